@@ -1,0 +1,100 @@
+"""The settings and the call that SFW and ASFW share."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from fw_plugins.attacks.checks import as_tensor, checked_inputs, require_choice, require_count
+from fw_plugins.attacks.classifier import Classifier, Model, as_module, device_of
+from fw_plugins.attacks.domain import Domain
+from fw_plugins.attacks.isolation import borrowed, seeded
+from fw_plugins.attacks.losses import LOSSES, LossName
+from fw_plugins.attacks.result import AttackResult, GradientWarning
+from fw_plugins.attacks.run import Run
+from fw_plugins.attacks.task import RANDOMISED_DRAWS, Task
+from fw_plugins.attacks.threat import Threat
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Attack(Threat, ABC):
+    steps: int
+    momentum: float
+    seed: int | None
+    """None draws from the global generators, as PGD does."""
+    loss: LossName = "ce"
+    targeted: bool = False
+    """Read ``y`` as the classes to reach."""
+    n_restarts: int = 1
+    """Runs in all. Those after the first start at random."""
+    eot_iter: int = 1
+    """Draws of a randomised model per gradient. Left at 1, such a model gets 10."""
+    eot_growth: float = 1.0
+    """Multiplies the draws after every ``eot_every`` steps."""
+    eot_every: int = 10
+    batch_size: int = 128
+    progress: bool = False
+    keep_modes: bool = False
+    """Attack the model in the train or eval modes that it is in, instead of in eval mode."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("loss", self.loss, LOSSES)
+        for name in ("steps", "n_restarts", "eot_iter", "eot_every", "batch_size"):
+            require_count(name, getattr(self, name))
+        if self.seed is not None:
+            require_count("seed", self.seed, 0)
+        if not 0 <= self.momentum < 1:
+            raise ValueError(f"momentum must be at least 0 and below 1, but is {self.momentum}.")
+        if not self.eot_growth >= 1:
+            raise ValueError(f"eot_growth must be at least 1, but is {self.eot_growth}.")
+
+    @abstractmethod
+    def _search(self, run: Run, advance: Callable[[int], object]) -> None:
+        """Fill the run's ledger, and call ``advance`` with the samples times steps dealt with."""
+
+    def __call__(self, model: Model, x: Any, y: Any = None, *, mask: Any = None) -> AttackResult:
+        """Attack ``x``. Without ``y``, the model's own predictions serve as labels.
+
+        ``mask`` broadcasts to ``x``, and is 0 where a value must not change.
+        """
+        module = as_module(model)
+        with borrowed(module, keep_modes=self.keep_modes):
+            inputs = checked_inputs(x)
+            device = device_of(module, inputs.device)
+            domain = Domain(self, inputs, device, mask)
+            if len(inputs) == 0 and (y is None or as_tensor("y", y).numel() == 0):
+                return _nothing(inputs)
+            with seeded(self.seed, device):
+                classifier = Classifier(module, inputs)
+                classifier.randomised |= self.eot_iter > 1
+                task = Task.of(
+                    classifier, domain, y, targeted=self.targeted, batch_size=self.batch_size
+                )
+                run = Run(task, lambda step: self._draws(step, classifier.randomised))
+                total = len(inputs) * self.steps * self.n_restarts
+                with tqdm(total=total, desc=type(self).__name__, disable=not self.progress) as bar:
+                    self._search(run, bar.update)
+            result = run.result()
+        if result.untested.any():
+            warnings.warn(
+                f"{int(result.untested.sum())} of {len(inputs)} samples withstood the attack, but "
+                "the model's gradient for them was zero or not finite. That is gradient masking, "
+                "not robustness: test the model with a gradient-free attack.",
+                GradientWarning,
+                stacklevel=2,
+            )
+        return result
+
+    def _draws(self, step: int, randomised: bool) -> int:
+        first = RANDOMISED_DRAWS if randomised and self.eot_iter == 1 else self.eot_iter
+        return round(first * self.eot_growth ** (step // self.eot_every))
+
+
+def _nothing(inputs: torch.Tensor) -> AttackResult:
+    flags, scores = inputs.new_zeros(0, dtype=torch.bool), inputs.new_zeros(0, dtype=torch.float32)
+    return AttackResult(inputs.clone(), flags, scores, scores, scores, scores, flags)

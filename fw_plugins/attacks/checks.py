@@ -1,0 +1,95 @@
+"""Checks on what users pass in. Each error names the cause and the remedy."""
+
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """A detached tensor, which may share memory with ``value`` and must not be written to."""
+    if isinstance(value, Tensor):
+        return value.detach()
+    try:
+        # Torch takes neither negative strides nor read-only memory.
+        return torch.from_numpy(np.require(value, requirements="CW"))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a number, or a tensor or array of numbers, but is {value!r:.60}."
+        ) from error
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def checked_inputs(x: Any) -> Tensor:
+    inputs = as_tensor("x", x)
+    if not inputs.is_floating_point():
+        raise TypeError(
+            f"The inputs are {inputs.dtype}, but an attack needs floats. "
+            "Convert them, and divide 8-bit images by 255 if the model takes [0, 1]."
+        )
+    if inputs.ndim < 2:
+        raise ValueError(
+            f"The inputs have shape {tuple(inputs.shape)}, but need (samples, features, ...). "
+            "Pass a single sample as x[None]."
+        )
+    if inputs.numel() and not torch.stack(inputs.aminmax()).isfinite().all():
+        first = int((~inputs.isfinite()).flatten(1).any(1).nonzero()[0])
+        raise ValueError(
+            f"The inputs hold NaN or infinity, first in sample {first}. Repair or drop such samples."
+        )
+    return inputs
+
+
+def checked_labels(y: Any, count: int, classes: int) -> Tensor:
+    """Class indices, from ``(N,)`` or ``(N, 1)`` indices or from one-hot rows."""
+    labels = as_tensor("y", y)
+    if labels.ndim == 0:
+        labels = labels[None]
+    if len(labels) != count:
+        raise ValueError(f"There are {count} inputs but {len(labels)} labels. Pass one per input.")
+    if labels.shape[1:] == (classes,):
+        scores = labels.float()
+        if not ((scores >= 0).all() and (scores.amax(1) > 0).all()):
+            raise ValueError(
+                "Some one-hot labels are negative, NaN or all zero. Mark one class in every row."
+            )
+        return scores.argmax(1)
+    if labels.shape[1:] not in ((), (1,)):
+        raise ValueError(
+            f"The labels have shape {tuple(labels.shape)}, but the model has {classes} classes. "
+            f"Pass class indices, or one-hot rows of length {classes}."
+        )
+    labels = labels.reshape(count)
+    indices = labels.long()
+    wrong = (indices < 0) | (indices >= classes)
+    if labels.is_floating_point():
+        wrong |= indices != labels
+    if wrong.any():
+        first = int(wrong.nonzero()[0])
+        raise ValueError(
+            f"Sample {first} has the label {labels[first].item()}, but the model's classes are "
+            f"0 to {classes - 1}. Map the labels to the model's classes, or drop such samples."
+        )
+    return indices
+
+
+def broadcast(name: str, value: Tensor, shape: torch.Size) -> Tensor:
+    try:
+        return value.expand(shape)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, which does not broadcast to the inputs' "
+            f"{tuple(shape)}. Give it size 1 along each axis where it does not vary."
+        ) from None

@@ -1,0 +1,61 @@
+"""One call's model, inputs and goal, checked before any long work."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fw_plugins.attacks.checks import checked_labels
+from fw_plugins.attacks.classifier import Classifier
+from fw_plugins.attacks.domain import Domain
+from fw_plugins.core.tensors import batches
+
+# The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
+RANDOMISED_DRAWS = 10
+# The draws that vote on a randomised model's prediction. Odd, so that a majority exists.
+VOTES = 41
+
+
+@dataclass(frozen=True)
+class Task:
+    classifier: Classifier
+    domain: Domain
+    labels: Tensor
+    """The true classes, or the targets."""
+    targeted: bool
+    batch_size: int
+
+    @classmethod
+    def of(
+        cls, classifier: Classifier, domain: Domain, y: Any, *, targeted: bool, batch_size: int
+    ) -> "Task":
+        if y is not None:
+            labels = checked_labels(y, len(domain.x), classifier.classes)
+        elif targeted:
+            raise ValueError("A targeted attack needs targets: pass them as the labels.")
+        else:
+            labels = _predictions(classifier, domain.x, batch_size)
+        # A clone, because autograd cannot keep a tensor made in inference mode.
+        return cls(classifier, domain, labels.to(classifier.device).clone(), targeted, batch_size)
+
+    @property
+    def all_rows(self) -> Tensor:
+        return torch.arange(len(self.labels), device=self.labels.device)
+
+    def batches(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return batches(rows, self.batch_size)
+
+
+def votes_needed(classifier: Classifier) -> int:
+    return VOTES if classifier.randomised else 1
+
+
+@torch.no_grad()
+def _predictions(classifier: Classifier, x: Tensor, batch_size: int) -> Tensor:
+    found = []
+    for rows in batches(torch.arange(len(x)), batch_size):
+        inputs = x[rows].to(classifier.device)
+        votes = [classifier(inputs).argmax(1) for _ in range(votes_needed(classifier))]
+        found.append(torch.stack(votes).mode(0).values)
+    return torch.cat(found)

@@ -1,0 +1,64 @@
+"""The threat model: how far an attacker may move which inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fw_plugins.attacks.checks import as_tensor, require_choice, require_count
+from fw_plugins.core.regions import REGIONS, Norm
+
+Numbers = float | Sequence[float] | Tensor | NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Threat:
+    norm: Norm = "Linf"
+    eps: Numbers = 8 / 255
+    """One radius, one per sample, or for Linf any shape that broadcasts to the inputs."""
+    bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0)
+    """The valid range of the data, in eps's units."""
+    normalization: tuple[Numbers, Numbers] | None = None
+    """The per-channel ``(mean, std)`` already applied to the inputs. eps and bounds precede it."""
+    levels: int | None = None
+    """Keep examples on this many evenly spaced values between the bounds: 256 for 8-bit images."""
+
+    def __post_init__(self) -> None:
+        require_choice("norm", self.norm, REGIONS)
+        eps = as_tensor("eps", self.eps)
+        if not ((eps >= 0) & eps.isfinite()).all():
+            raise ValueError(
+                f"eps must be finite and not negative, but is {self.eps}. A usual value is 8/255."
+            )
+        low, high = self.limits()
+        if not (low <= high).all():
+            raise ValueError(f"bounds must be (low, high) with low <= high, not {self.bounds}.")
+        width = float((high - low).max())
+        if self.norm == "Linf" and (eps > width).any():
+            radius = float(eps.max())
+            raise ValueError(
+                f"Linf eps={radius:g} is wider than the whole input range of {width:g}. "
+                f"eps is in the inputs' units: did you mean {radius:g}/255?"
+            )
+        if self.normalization is not None:
+            mean, std = pair("normalization", self.normalization)
+            if not (mean.isfinite().all() and (std > 0).all()):
+                raise ValueError("normalization must be (mean, std), with every std above zero.")
+        if self.levels is not None:
+            require_count("levels", self.levels, 2)
+            if width == torch.inf:
+                raise ValueError("levels are spaced between the bounds: give finite bounds too.")
+
+    def limits(self) -> tuple[Tensor, Tensor]:
+        return pair("bounds", (-torch.inf, torch.inf) if self.bounds is None else self.bounds)
+
+
+def pair(name: str, values: Any) -> tuple[Tensor, Tensor]:
+    try:
+        first, second = values
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a pair or None, but is {values!r}.") from None
+    return as_tensor(name, first).cpu().double(), as_tensor(name, second).cpu().double()

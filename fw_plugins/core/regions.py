@@ -1,0 +1,135 @@
+"""Feasible sets: a norm ball around zero, cut by a box. One set per row of a ``[B, D]`` batch."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+Norm = Literal["Linf", "L2", "L1"]
+R = TypeVar("R", bound="Region")
+
+# Room for the rounding in a float32 sum over a large image.
+NORM_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Region(ABC):
+    """The points with ``norm <= eps`` and ``lower <= point <= upper``."""
+
+    eps: Tensor
+    lower: Tensor
+    upper: Tensor
+
+    name: ClassVar[Norm]
+
+    @classmethod
+    def within(cls: type[R], eps: Tensor, lower: Tensor, upper: Tensor) -> R:
+        """Cut a ball by a box that holds zero. Sides may be infinite; a mask sets both to zero."""
+        return cls(eps, lower.maximum(-eps), upper.minimum(eps))
+
+    @abstractmethod
+    def vertex(self, direction: Tensor, point: Tensor) -> Tensor:
+        """The oracle: a maximiser of ``<v, direction>``. A zero direction returns ``point``."""
+
+    @abstractmethod
+    def norm(self, point: Tensor) -> Tensor:
+        """Each row's length, ``[B, 1]``."""
+
+    def contains(self, point: Tensor) -> Tensor:
+        in_box = ((self.lower <= point) & (point <= self.upper)).all(1)
+        return in_box & (self.norm(point) <= self.eps.amax(1, True) * (1 + NORM_TOLERANCE))[:, 0]
+
+    def pull_inside(self, point: Tensor) -> Tensor:
+        """A member close to ``point``, which may come from a larger region."""
+        point = point.clamp(self.lower, self.upper)
+        length, eps = self.norm(point), self.eps.amax(1, True)
+        return point * torch.where(length > eps, eps / length, 1.0)
+
+    def random_vertex(self) -> Tensor:
+        return self.vertex(torch.randn_like(self.lower), torch.zeros_like(self.lower))
+
+    def random_point(self) -> Tensor:
+        return self.pull_inside(self.lower.lerp(self.upper, torch.rand_like(self.lower)))
+
+
+class LinfRegion(Region):
+    """``eps`` may also be ``[B, D]``: a radius per coordinate."""
+
+    name = "Linf"
+
+    def norm(self, point: Tensor) -> Tensor:
+        return point.abs().amax(1, keepdim=True)
+
+    def vertex(self, direction: Tensor, point: Tensor) -> Tensor:
+        # A move longer than the box lands on its corner, and a zero sign does not move.
+        return point.addcmul(direction.sign(), self.eps, value=3).clamp_(self.lower, self.upper)
+
+
+class L2Region(Region):
+    name = "L2"
+
+    def norm(self, point: Tensor) -> Tensor:
+        return point.square().sum(1, keepdim=True).sqrt()
+
+    def vertex(self, direction: Tensor, point: Tensor) -> Tensor:
+        """``clamp(scale * direction)``, with the scale that makes its norm ``eps``.
+
+        The squared norm is concave and piecewise linear in ``scale**2``, so Newton's method
+        climbs to the exact answer from below, in a few rounds and without a sort.
+        """
+        limits = torch.finfo(direction.dtype)
+        peak = direction.abs().amax(1, keepdim=True)
+        direction = direction / peak.clamp_min(limits.tiny)
+        budget = self.eps.square()
+        scale = self.eps / self.norm(direction).clamp_min(limits.tiny**0.5)
+        for _ in range(direction.shape[1] + 1):
+            wanted = direction * scale
+            vertex = wanted.clamp(self.lower, self.upper)
+            squares = vertex.square()
+            unspent = budget - squares.sum(1, keepdim=True)
+            unclamped = squares.mul_(wanted.eq_(vertex)).sum(1, keepdim=True)
+            short = (unspent > 16 * limits.eps * budget) & (unclamped > 0)
+            if not short.any():
+                break
+            growth = ((unspent + unclamped).sqrt() / unclamped.sqrt()).where(short, 1.0)
+            scale = (scale * growth).clamp_max(limits.max)
+        return vertex.addcmul_(point, (peak == 0).to(point.dtype))
+
+
+class L1Region(Region):
+    name = "L1"
+
+    def norm(self, point: Tensor) -> Tensor:
+        return point.abs().sum(1, keepdim=True)
+
+    def vertex(self, direction: Tensor, point: Tensor) -> Tensor:
+        corner = (direction.sign() * self.eps).clamp_(self.lower, self.upper)
+        priority = direction.abs()
+        stays = priority.amax(1, keepdim=True) == 0
+        return self._spend(corner, priority).addcmul_(point, stays.to(point.dtype))
+
+    def pull_inside(self, point: Tensor) -> Tensor:
+        # Keep the largest moves whole: scaling them all down would undo a sparse attack.
+        point = point.clamp(self.lower, self.upper)
+        return self._spend(point, point.abs())
+
+    def _spend(self, moves: Tensor, priority: Tensor) -> Tensor:
+        """Grant ``moves`` in order of priority until ``eps`` is used up."""
+        priority = priority * moves.sign().abs_()
+        width = moves.shape[1]
+        # Few coordinates use up a usual budget, and topk is far cheaper than a full sort.
+        count = min(64, width)
+        while True:
+            ranked, columns = priority.topk(count, dim=1)
+            chosen = moves.gather(1, columns)
+            spent = chosen.abs().cumsum(1)
+            if count == width or ((spent[:, -1:] >= self.eps) | (ranked[:, -1:] == 0)).all():
+                break
+            count = min(4 * count, width)
+        left = (self.eps - torch.nn.functional.pad(spent[:, :-1], (1, 0))).clamp_min(0)
+        return torch.zeros_like(moves).scatter_(1, columns, chosen.clamp(-left, left))
+
+
+REGIONS: dict[str, type[Region]] = {kind.name: kind for kind in (LinfRegion, L2Region, L1Region)}

@@ -1,0 +1,65 @@
+"""Putting our classes into the namespaces of host libraries."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from importlib.metadata import entry_points
+
+ENTRY_POINT_GROUP = "fw_plugins.hosts"
+
+Exports = Mapping[str, Sequence[type]]
+"""What a host's entry point holds: for each of the host's modules, the classes to put there."""
+
+
+class MissingHostError(ImportError):
+    def __init__(self, host: str) -> None:
+        super().__init__(
+            f"The host library {host!r} is not installed. "
+            f"Install its extra: pip install 'fw-plugins[{host}]'",
+            name=host,
+        )
+
+    def __reduce__(self) -> tuple[type, tuple[str | None]]:
+        return type(self), (self.name,)
+
+
+def require_host(host: str, module: str) -> None:
+    """Import one of the host's modules, or say which extra brings it."""
+    try:
+        import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingHostError(host) from error
+
+
+def register(*hosts: str) -> list[str]:
+    """Add our classes to the named hosts, or to every installed one. Returns the hosts' names."""
+    known = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+    for host in hosts:
+        if host not in known:
+            raise ValueError(f"Unknown host {host!r}. The hosts are: {', '.join(sorted(known))}.")
+
+    registered = []
+    for host in hosts or sorted(known):
+        try:
+            exports: Exports = known[host].load()
+        except MissingHostError:
+            if hosts:
+                raise
+            continue
+        for module, classes in exports.items():
+            for ours in classes:
+                _publish(module, ours)
+        registered.append(host)
+    return registered
+
+
+def _publish(module_name: str, ours: type) -> None:
+    module, name = import_module(module_name), ours.__name__
+    if not hasattr(module, name):
+        setattr(module, name, ours)
+    elif getattr(module, name) is not ours:
+        warnings.warn(
+            f"{module_name}.{name} belongs to another package and was left as it is. "
+            f"Import ours directly: from {ours.__module__} import {name}",
+            stacklevel=3,
+        )

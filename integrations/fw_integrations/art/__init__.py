@@ -1,0 +1,10 @@
+"""Our attacks as classes of the Adversarial Robustness Toolbox."""
+
+from fw_plugins.hosts import Exports, require_host
+
+require_host("art", "art.attacks.attack")
+
+from fw_integrations.art.attacks import AutoStochasticFrankWolfe, StochasticFrankWolfe
+
+EXPORTS: Exports = {"art.attacks.evasion": (StochasticFrankWolfe, AutoStochasticFrankWolfe)}
+__all__ = ["AutoStochasticFrankWolfe", "StochasticFrankWolfe"]

@@ -1,0 +1,113 @@
+"""An ART classifier as a differentiable torch module on raw inputs."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
+from art.estimators.classification import PyTorchClassifier
+from numpy.typing import NDArray
+from sklearn.linear_model import LogisticRegression
+from sklearn.svm import LinearSVC
+from torch import Tensor, nn
+
+from fw_plugins.attacks.classifier import Wrapped
+from fw_plugins.attacks.outputs import log_probabilities, looks_like_probabilities
+
+
+def as_module(estimator: Any) -> nn.Module:
+    # Subclasses with their own predict, such as randomised smoothing, are more than their model.
+    if type(estimator).predict is PyTorchClassifier.predict:
+        model = estimator.model
+    elif isinstance(getattr(estimator, "model", None), LogisticRegression | LinearSVC):
+        model = _Linear(estimator.model)
+    else:
+        inner = getattr(estimator, "model", None)
+        owner = inner if isinstance(inner, nn.Module) else None
+        return Wrapped(partial(_through_numpy, estimator), owner)
+    return Wrapped(lambda x: model(_preprocess(estimator, x)), model)
+
+
+class _Linear(nn.Module):
+    """scikit-learn's decision function, which unlike its probabilities never saturates."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.weight = torch.tensor(model.coef_, dtype=torch.float64)
+        self.bias = torch.tensor(model.intercept_, dtype=torch.float64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.double() @ self.weight.T + self.bias
+
+
+def _preprocess(estimator: Any, x: Tensor) -> Tensor:
+    dtype = x.dtype
+    for operation in estimator.preprocessing_operations:
+        if not operation.apply_predict:
+            continue
+        if isinstance(operation, PreprocessorPyTorch):
+            x, _ = operation.forward(x, None)
+        else:
+            x = _NumpyDefence.apply(x, operation)
+    return x.to(dtype)
+
+
+def _array(tensor: Tensor) -> NDArray[Any]:
+    return tensor.detach().cpu().numpy().copy()
+
+
+def _like(array: Any, other: Tensor) -> Tensor:
+    return torch.tensor(np.ascontiguousarray(array)).to(other)
+
+
+class _NumpyDefence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, operation: Any) -> Tensor:
+        ctx.operation, ctx.x = operation, _array(x)
+        return _like(operation(_array(x))[0], x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _like(ctx.operation.estimate_gradient(ctx.x, _array(gradient)), gradient), None
+
+
+def _through_numpy(estimator: Any, x: Tensor) -> Tensor:
+    logits: Tensor = _NumpyClassifier.apply(x, estimator)
+    return logits
+
+
+class _NumpyClassifier(torch.autograd.Function):
+    """Logits from ``predict``, and their gradient from ``loss_gradient``."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, estimator: Any) -> Tensor:
+        ctx.estimator, ctx.x = estimator, _array(x)
+        scores = _like(estimator.predict(ctx.x), x).reshape(len(x), -1)
+        ctx.single = scores.shape[1] == 1
+        if ctx.single:  # ART reads one column as the probability of class 1
+            scores = torch.cat([1 - scores, scores], dim=1)
+        ctx.labels_only = bool(((scores == 0) | (scores == 1)).all())
+        return log_probabilities(scores) if looks_like_probabilities(scores) else scores
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None]:
+        """Our losses raise some logits and lower others by the same total.
+
+        The cross-entropy gradients for those two sets of soft labels differ by just that
+        direction, so two calls serve any number of classes.
+        """
+        raised, lowered = weights.clamp_min(0), (-weights).clamp_min(0)
+        total = raised.sum(1, keepdim=True)
+
+        def loss_gradient(share: Tensor) -> Tensor:
+            labels = share / total.clamp_min(torch.finfo(share.dtype).tiny)
+            if ctx.labels_only:
+                # Bare labels do not say which rival is closest, so only a named class counts.
+                named = (labels.amax(1) > 0.99).to(labels.dtype)
+            else:
+                named = torch.ones_like(labels[:, 0])
+            found = ctx.estimator.loss_gradient(ctx.x, _array(labels[:, ctx.single :]))
+            return _like(found, weights).flatten(1) * named[:, None]
+
+        return ((loss_gradient(lowered) - loss_gradient(raised)) * total).view(ctx.x.shape), None

@@ -1,0 +1,10 @@
+"""Our attacks as torchattacks classes."""
+
+from fw_plugins.hosts import Exports, require_host
+
+require_host("torchattacks", "torchattacks")
+
+from fw_integrations.torchattacks.attacks import ASFW, SFW
+
+EXPORTS: Exports = {"torchattacks": (SFW, ASFW)}
+__all__ = ["ASFW", "SFW"]

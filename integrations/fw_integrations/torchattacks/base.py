@@ -1,0 +1,131 @@
+"""torchattacks' conventions, and the repairs that its base class needs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchattacks.attack import Attack
+
+from fw_plugins.attacks.checks import checked_inputs, checked_labels
+from fw_plugins.attacks.classifier import Classifier, Wrapped, device_of
+from fw_plugins.attacks.isolation import borrowed, modes_restored
+
+
+class HostAttack(Attack, ABC):  # type: ignore[misc]
+    """Settings are plain attributes, read at each call."""
+
+    _normalization_applied: bool | None
+
+    def __init__(self, name: str, model: nn.Module, **settings: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"torchattacks needs a torch.nn.Module, but the model is a {type(model).__name__}. "
+                "Wrap it in one, or use the attacks in fw_plugins, which take any function."
+            )
+        super().__init__(name, model)
+        self._levels: int | None = None
+        for key, value in settings.items():
+            setattr(self, key, value)
+
+    @abstractmethod
+    def _run(self, model: nn.Module, images: Tensor, labels: Any, **options: Any) -> Any:
+        """Call the core, with the model's modes set and the targets chosen."""
+
+    def run(self, images: Tensor, labels: Tensor | None = None, **options: Any) -> Any:
+        """Like a call, but return the whole result instead of the examples alone."""
+        images = checked_inputs(images)
+        images = images.to(device_of(self.model, self.device or images.device))
+        with modes_restored(self.model):
+            self._change_model_mode(self.model.training)
+            if self.targeted and len(images):
+                labels = self._targets(images, labels)
+            return self._run(Wrapped(self.get_logits, self.model), images, labels, **options)
+
+    def forward(self, images: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
+        adversarial: Tensor = self.run(images, labels, **options).adversarial
+        return adversarial
+
+    def __call__(self, inputs: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
+        # The host's own call undoes and redoes the normalisation, which rounds the verified
+        # examples, and after an exception it leaves the attack and the model in the wrong state.
+        return self.forward(inputs, labels, **options)
+
+    def _threat(self) -> dict[str, Any]:
+        # Inside a MultiAttack the flag is False: images come raw, and get_logits normalises them.
+        used = self.normalization_used if self._normalization_applied else None
+        return {
+            "norm": self.norm,
+            "eps": self.eps,
+            "bounds": self.bounds,
+            "normalization": used and (used["mean"].flatten(), used["std"].flatten()),
+            "levels": self._levels,
+        }
+
+    def _targets(self, images: Tensor, labels: Any) -> Any:
+        if self.attack_mode == "targeted(label)":
+            return labels
+        if labels is not None:
+            classes = self.get_output_with_eval_nograd(images[:1]).shape[1]
+            labels = checked_labels(labels, len(images), classes).to(images.device)
+        with self._raw(images) as raw:
+            return self.get_target_label(raw, labels)
+
+    @contextmanager
+    def _raw(self, images: Tensor) -> Iterator[Tensor]:
+        """Target functions expect the host's state during ``forward``: images not normalised."""
+        if not self._normalization_applied:
+            yield images
+            return
+        self._set_normalization_applied(False)
+        try:
+            yield self.inverse_normalize(images)
+        finally:
+            self._set_normalization_applied(True)
+
+    def get_logits(self, inputs: Tensor, labels: Tensor | None = None) -> Any:
+        if self._normalization_applied is False:
+            inputs = self.normalize(inputs).to(inputs.dtype)
+        return self.model(inputs)
+
+    def get_output_with_eval_nograd(self, inputs: Tensor) -> Tensor:
+        model = Wrapped(self.get_logits, self.model)
+        with borrowed(model), torch.no_grad():
+            classifier = Classifier(model, inputs)
+            return classifier(inputs.to(classifier.device))
+
+    def save(
+        self,
+        data_loader: Any,
+        save_path: Any = None,
+        verbose: bool = True,
+        return_verbose: bool = False,
+        save_predictions: bool = False,
+        save_clean_inputs: bool = False,
+        save_type: str = "float",
+    ) -> Any:
+        """With ``save_type="int"`` the search keeps to 8-bit images, so rounding changes nothing."""
+        self._levels = 256 if save_type == "int" else None
+        try:
+            with modes_restored(self.model):
+                summary = super().save(
+                    data_loader,
+                    save_path,
+                    verbose,
+                    return_verbose or save_predictions,  # or the host computes no predictions
+                    save_predictions,
+                    save_clean_inputs,
+                    save_type,
+                )
+        finally:
+            self._levels = None
+        return summary if return_verbose else None
+
+    @staticmethod
+    def to_type(inputs: Tensor, type: str) -> Any:
+        if type == "int" and inputs.is_floating_point():
+            # The host truncates, which can drop a pixel by a whole level.
+            return (inputs * 255).round().to(torch.uint8)
+        return Attack.to_type(inputs, type)
