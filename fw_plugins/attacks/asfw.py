@@ -63,10 +63,10 @@ def shrinking_legs(opening: Leg, steps: int) -> list[Leg]:
     At eps itself the oracle keeps choosing the few features with the steepest gradient, and
     misses those that pay only once they have moved far.
     """
-    first, last = steps // 12, steps * 3 // 10
+    first, last = max(steps // 12, 1), steps * 3 // 10
     wide = steps - first - last
     count = min(MOST_WIDE_LEGS, wide // 2)
-    legs = [replace(opening, steps=first)] if first else []  # retires the easy samples
+    legs = [replace(opening, steps=first)]  # retires the easy samples, and solves a linear model
     for index in range(count):
         share = wide // count + (index < wide % count)
         rule = Linear(1.0 if index == 0 else 0.3)
@@ -79,7 +79,7 @@ def follow(run: Run, legs: list[Leg], *, at_random: bool, advance: Callable[[int
     """Take the unsettled samples through the legs, repacking the batches between legs."""
     task, x = run.task, run.task.domain.x
     points = x.new_zeros((len(x), x[0].numel()), dtype=task.domain.dtype)
-    lost = torch.full_like(run.blind, at_random)
+    lost = torch.zeros_like(run.blind)
     steps_done = 0
     for leg in legs:
         unsettled = run.ledger.unsettled()
@@ -87,8 +87,10 @@ def follow(run: Run, legs: list[Leg], *, at_random: bool, advance: Callable[[int
         for samples in _batches(run, unsettled):
             near = task.domain.around(samples, leg.widen)
             start = near.region.pull_inside(points[samples.to(x.device)].to(samples.device))
-            if lost[samples].any():
-                start = near.region.random_point().where(lost[samples, None], start)
+            if at_random and steps_done == 0:
+                start = near.region.random_point()
+            elif lost[samples].any():
+                start = near.region.random_vertex().where(lost[samples, None], start)
             stop = _stop_rule(run, leg)
             solution = run.climb(samples, near, start, leg, steps_done=steps_done, stop=stop)
             points[samples.to(x.device)] = solution.point.to(x.device)

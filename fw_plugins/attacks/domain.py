@@ -43,7 +43,9 @@ class Domain:
         if self.mask is not None:
             reach = reach * self._batch(self.mask, rows)
         floor = self.grid.farthest(clean, (clean - reach).maximum(self.low).minimum(clean), reach)
-        ceiling = self.grid.farthest(clean, (clean + reach).minimum(self.high).maximum(clean), reach)
+        ceiling = self.grid.farthest(
+            clean, (clean + reach).minimum(self.high).maximum(clean), reach
+        )
         lower, upper = (floor - clean).clamp_max_(0), (ceiling - clean).clamp_min_(0)
         if self.std is not None:
             lower, upper = lower * self.std, upper * self.std
@@ -115,7 +117,9 @@ class Domain:
         if self.threat.levels is None:
             return
         if self.x.dtype != self.dtype:
-            raise TypeError(f"{self.x.dtype} cannot hold evenly spaced levels. Pass float32 inputs.")
+            raise TypeError(
+                f"{self.x.dtype} cannot hold evenly spaced levels. Pass float32 inputs."
+            )
         for rows in torch.arange(len(self.x)).split(CHECK_BATCH):
             near = self.around(rows)
             rounded = self.grid.nearest(near.clean)

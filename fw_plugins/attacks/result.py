@@ -24,6 +24,6 @@ class AttackResult:
     gap: Tensor
     """The last Frank-Wolfe gap: what a linear model says is left to gain. NaN if never attacked."""
     distortion: Tensor
-    """How steady the gradient's signs were, from 0 to 1. NaN if never attacked."""
+    """How steady the gradient's signs were, from 0 to 1. NaN for ASFW, whose path doubles back."""
     untested: Tensor
     """The sample held, but its gradient was zero or not finite, so that proves nothing."""

@@ -45,6 +45,7 @@ class Run:
         *,
         steps_done: int = 0,
         stop: StopRule | None = None,
+        distortion: bool = False,
     ) -> Solution:
         """Run one leg on one batch, and put the outcome before the verifier."""
         objective = AttackObjective(
@@ -58,11 +59,13 @@ class Run:
             rule=leg.rule,
             momentum=leg.momentum,
             stop=stop,
+            distortion=distortion,
         )
         if leg.widen == 1:
             verdict = self.ledger.offer(samples, near, solution.point)
-            self.gap[samples] = solution.gap.float()
-            self.distortion[samples] = solution.distortion.float()
+            kept = (verdict.margin >= self.ledger.margin[samples]) | self.gap[samples].isnan()
+            self.gap[samples[kept]] = solution.gap[kept].float()
+            self.distortion[samples[kept]] = solution.distortion[kept].float()
             self.blind[samples] |= solution.blind | verdict.undefined
         return solution
 

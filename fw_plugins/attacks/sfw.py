@@ -35,5 +35,5 @@ class SFW(Attack):
             for restart in range(self.n_restarts):
                 at_random = self.random_start or restart > 0
                 start = near.region.random_point() if at_random else torch.zeros_like(near.clean)
-                run.climb(samples, near, start, leg)
+                run.climb(samples, near, start, leg, distortion=True)
                 advance(len(samples) * self.steps)

@@ -23,40 +23,45 @@ class Solution:
 
 @dataclass
 class Iterate:
-    """The rows still running. ``rows`` holds their positions in the original batch."""
+    """The rows still running. ``rows`` holds their positions in the original batch.
+
+    A pass over a ``[B, D]`` tensor costs about 1% of a small model's gradient, so the fields
+    that a run has no use for are None.
+    """
 
     rows: Tensor
     point: Tensor
     direction: Tensor
-    gap: Tensor
-    best_point: Tensor
-    best_direction: Tensor
     best_value: Tensor
-    mixed_signs: Tensor
-    mixed_support: Tensor
+    has_slope: Tensor
     not_finite: Tensor
+    best_point: Tensor | None
+    best_direction: Tensor | None
+    signs: Tensor | None
+    """``[B, 2, D]``: the direction's signs and their absolute values, mixed as the vertices are."""
 
     @classmethod
-    def at(cls, start: Tensor) -> "Iterate":
-        count = len(start)
+    def at(cls, start: Tensor, *, best: bool, rewinds: bool, distortion: bool) -> "Iterate":
+        count, width = start.shape
         return cls(
             rows=torch.arange(count, device=start.device),
             point=start.clone(),
             direction=torch.zeros_like(start),
-            gap=start.new_zeros(count),
-            best_point=start.clone(),
-            best_direction=torch.zeros_like(start),
             best_value=start.new_full((count,), -torch.inf),
-            mixed_signs=torch.zeros_like(start),
-            mixed_support=torch.zeros_like(start),
+            has_slope=start.new_zeros(count, dtype=torch.bool),
             not_finite=start.new_zeros(count, dtype=torch.bool),
+            best_point=start.clone() if best or rewinds else None,
+            best_direction=torch.zeros_like(start) if rewinds else None,
+            signs=start.new_zeros(count, 2, width) if distortion else None,
         )
 
     def absorb(self, gradient: Tensor, momentum: float, step: int) -> None:
         """``m <- beta m + (1 - beta) g``, rescaled to a mean so that the gap keeps its units."""
-        self.not_finite |= ~gradient.sum(1).isfinite()
-        gradient = gradient.nan_to_num(0.0, 1.0, -1.0)
         self.direction.lerp_(gradient, (1 - momentum) / (1 - momentum ** (step + 1)))
+        length = torch.linalg.vector_norm(self.direction, dim=1)
+        self.has_slope |= length > 0
+        self.not_finite |= ~length.isfinite()
+        self.direction.nan_to_num_(0.0, 1.0, -1.0)
 
     def remember_best(self, value: Tensor, success: Tensor) -> None:
         better = (value > self.best_value) | success
@@ -68,25 +73,28 @@ class Iterate:
         _copy_rows(self.point, self.best_point, rows)
         _copy_rows(self.direction, self.best_direction, rows)
 
+    def gap(self, vertex: Tensor) -> Tensor:
+        return (vertex - self.point).mul_(self.direction).sum(1)
+
     def mix(self, vertex: Tensor, size: Tensor) -> None:
-        """``x <- x + gamma (v - x)``, and the same mix of signs for the distortion."""
+        """``x <- x + gamma (v - x)``."""
         weight = size[:, None]
         self.point.lerp_(vertex, weight)
-        signs = self.direction.sign()
-        self.mixed_signs.lerp_(signs, weight)
-        self.mixed_support.lerp_(signs.abs_(), weight)
+        if self.signs is not None:
+            signs = self.direction.sign()
+            self.signs[:, 0].lerp_(signs, weight)
+            self.signs[:, 1].lerp_(signs.abs_(), weight)
 
-    def solution(self, *, best: bool) -> Solution:
-        support = self.mixed_support.norm(dim=1)
-        return Solution(
-            point=self.best_point if best else self.point,
-            value=self.best_value,
-            gap=self.gap,
-            distortion=(self.mixed_signs.norm(dim=1) / support).nan_to_num(0.0),
-            blind=self.not_finite | (support == 0),
-        )
+    def solution(self, gap: Tensor, *, best: bool) -> Solution:
+        distortion = torch.full_like(gap, torch.nan)
+        if self.signs is not None:
+            mixed, support = self.signs.square().sum(2).sqrt().unbind(1)
+            distortion = (mixed / support).nan_to_num(0.0)
+        point = self.best_point if best and self.best_point is not None else self.point
+        return Solution(point, self.best_value, gap, distortion, self.not_finite | ~self.has_slope)
 
 
-def _copy_rows(into: Tensor, source: Tensor, rows: Tensor) -> None:
-    # Exact at weights 0 and 1; faster than where(), and unlike a mask index it never waits.
-    into.lerp_(source, rows[:, None].to(into.dtype))
+def _copy_rows(into: Tensor | None, source: Tensor | None, rows: Tensor) -> None:
+    if into is not None and source is not None:
+        # Exact at weights 0 and 1; faster than where(), and unlike a mask index it never waits.
+        into.lerp_(source, rows[:, None].to(into.dtype))

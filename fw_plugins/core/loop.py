@@ -27,12 +27,13 @@ class Objective(Protocol):
         """Evaluate the problems numbered ``rows``, each at its row of ``point``."""
 
 
-StopRule = Callable[[int, Observation, Iterate], Tensor]
-"""Given the step, the observation and the state with its fresh gap: which rows are finished?"""
+StopRule = Callable[[int, Observation, Iterate, Tensor], Tensor]
+"""Given the step, the observation, the state and the oracle's vertex: which rows are finished?"""
 
 
-def stop_on_success(step: int, seen: Observation, state: Iterate) -> Tensor:
-    return seen.success
+def stop_on_success(step: int, seen: Observation, state: Iterate, vertex: Tensor) -> Tensor:
+    """Also stops a row that has no slope to start on, since it would never move."""
+    return seen.success | ~state.has_slope
 
 
 def frank_wolfe(
@@ -44,14 +45,17 @@ def frank_wolfe(
     rule: StepRule,
     momentum: float = 0.0,
     stop: StopRule | None = None,
+    distortion: bool = False,
 ) -> Solution:
     """Take up to ``steps`` gradients from ``start``.
 
     Without ``stop``, every row takes every step and its last iterate is returned. With it,
     finished rows leave the batch and each row's best iterate is returned.
     """
-    state = Iterate.at(start)
+    best = stop is not None
+    state = Iterate.at(start, best=best, rewinds=rule.rewinds, distortion=distortion)
     stepper = rule.start(steps, state.best_value)
+    gap = torch.zeros_like(state.best_value)
     finished: list[Iterate] = []
 
     for step in range(steps):
@@ -65,10 +69,13 @@ def frank_wolfe(
             state.rewind(stalled)
 
         vertex = region.vertex(state.direction, state.point)
-        state.gap = (vertex - state.point).mul_(state.direction).sum(1)
+        done = None if stop is None else stop(step, seen, state, vertex)
+        retiring = done is not None and bool(done.any())
+        if retiring or step == steps - 1:
+            gap[state.rows] = state.gap(vertex)
         state.mix(vertex, size)
 
-        if stop is not None and (done := stop(step, seen, state)).any():
+        if done is not None and retiring:
             running = (~done).nonzero()[:, 0]
             finished.append(select(state, done.nonzero()[:, 0]))
             state, region = select(state, running), select(region, running)
@@ -76,11 +83,10 @@ def frank_wolfe(
             if len(running) == 0:
                 break
 
-    if stop is None:
-        return state.solution(best=False)
-    if len(state.rows):
+    if best and len(state.rows):
         seen = objective(state.point, state.rows, steps, gradient=False)
         state.remember_best(seen.value, seen.success)
-    finished.append(state)
-    order = torch.cat([part.rows for part in finished]).argsort()
-    return select(concatenate([part.solution(best=True) for part in finished]), order)
+    if finished:
+        state = concatenate([*finished, state])
+        state = select(state, state.rows.argsort())
+    return state.solution(gap, best=best)

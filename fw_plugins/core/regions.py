@@ -80,19 +80,20 @@ class L2Region(Region):
         climbs to the exact answer from below, in a few rounds and without a sort.
         """
         limits = torch.finfo(direction.dtype)
-        peak = direction.abs().amax(1, keepdim=True)
+        peak = direction.amax(1, keepdim=True).maximum(-direction.amin(1, keepdim=True))
         direction = direction / peak.clamp_min(limits.tiny)
         budget = self.eps.square()
         scale = self.eps / self.norm(direction).clamp_min(limits.tiny**0.5)
+        wanted, vertex, squares = (torch.empty_like(direction) for _ in range(3))
+        unclamped = peak
         for _ in range(direction.shape[1] + 1):
-            wanted = direction * scale
-            vertex = wanted.clamp(self.lower, self.upper)
-            squares = vertex.square()
-            unspent = budget - squares.sum(1, keepdim=True)
-            unclamped = squares.mul_(wanted.eq_(vertex)).sum(1, keepdim=True)
-            short = (unspent > 16 * limits.eps * budget) & (unclamped > 0)
-            if not short.any():
+            torch.clamp(torch.mul(direction, scale, out=wanted), self.lower, self.upper, out=vertex)
+            unspent = budget - torch.mul(vertex, vertex, out=squares).sum(1, keepdim=True)
+            short = unspent > 32 * limits.eps * budget
+            if not (short & (unclamped > 0)).any():
                 break
+            unclamped = squares.mul_(wanted.eq_(vertex)).sum(1, keepdim=True)
+            short &= unclamped > 0
             growth = ((unspent + unclamped).sqrt() / unclamped.sqrt()).where(short, 1.0)
             scale = (scale * growth).clamp_max(limits.max)
         return vertex.addcmul_(point, (peak == 0).to(point.dtype))

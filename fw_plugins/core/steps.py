@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ class Stepper(Protocol):
 
 
 class StepRule(ABC):
+    rewinds: ClassVar[bool] = False
+
     @abstractmethod
     def start(self, steps: int, like: Tensor) -> Stepper:
         """Begin a run of ``steps`` steps on as many rows as the ``[B]`` tensor ``like``."""
@@ -130,6 +132,8 @@ class Halving(StepRule):
     ``first`` replaces the size of step 0 alone; None leaves it at ``size``, as in the paper.
     """
 
+    rewinds = True
+
     size: float = 0.75
     rho: float = 0.75
     first: float | None = None
@@ -182,5 +186,9 @@ class _HalvingRun:
         return self.size, stalled
 
     def keep(self, rows: Tensor) -> None:
-        self.size, self.rises, self.previous = self.size[rows], self.rises[rows], self.previous[rows]
+        self.size, self.rises, self.previous = (
+            self.size[rows],
+            self.rises[rows],
+            self.previous[rows],
+        )
         self.best_then, self.halved_then = self.best_then[rows], self.halved_then[rows]

@@ -16,7 +16,14 @@ NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1"
 class HostAttack(EvasionAttack):  # type: ignore[misc]
     """Settings are plain attributes, read at each call."""
 
-    attack_params: ClassVar[list[str]] = ["norm", "eps", "targeted", "batch_size", "seed", "verbose"]
+    attack_params: ClassVar[list[str]] = [
+        "norm",
+        "eps",
+        "targeted",
+        "batch_size",
+        "seed",
+        "verbose",
+    ]
 
     def __init__(self, estimator: Any, **settings: Any) -> None:
         super().__init__(estimator=estimator)
@@ -44,7 +51,9 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
 
     def generate(self, x: Any, y: Any = None, **kwargs: Any) -> NDArray[Any]:
         """Return an example for each of ``x``. ``mask`` is 0 where a value must not change."""
-        adversarial: NDArray[Any] = self.run(x, y, mask=kwargs.get("mask")).adversarial.cpu().numpy()
+        adversarial: NDArray[Any] = (
+            self.run(x, y, mask=kwargs.get("mask")).adversarial.cpu().numpy()
+        )
         return adversarial
 
     def _threat(self) -> dict[str, Any]:

@@ -107,7 +107,8 @@ class _NumpyClassifier(torch.autograd.Function):
                 named = (labels.amax(1) > 0.99).to(labels.dtype)
             else:
                 named = torch.ones_like(labels[:, 0])
-            found = ctx.estimator.loss_gradient(ctx.x, _array(labels[:, ctx.single :]))
+            with torch.enable_grad():  # for estimators that are themselves written in torch
+                found = ctx.estimator.loss_gradient(ctx.x, _array(labels[:, ctx.single :]))
             return _like(found, weights).flatten(1) * named[:, None]
 
         return ((loss_gradient(lowered) - loss_gradient(raised)) * total).view(ctx.x.shape), None

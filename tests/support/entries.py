@@ -1,0 +1,48 @@
+"""Every way into an attack, behind one signature: (model, x, y, eps, ...) -> examples."""
+
+import numpy as np
+import torch
+from art.estimators.classification import PyTorchClassifier
+
+import fw_plugins
+from fw_integrations import art, torchattacks
+
+ART_NORMS = {"Linf": np.inf, "L2": 2, "L1": 1}
+
+
+def art_classifier(model, shape, classes=10, **options):
+    options = {"clip_values": (0, 1), "device_type": "cpu", **options}
+    return PyTorchClassifier(model, torch.nn.CrossEntropyLoss(), tuple(shape), classes, **options)
+
+
+def _core(kind):
+    def attack(model, x, y, eps, **settings):
+        return kind(eps=eps, **settings)(model, x, y).adversarial
+
+    return attack
+
+
+def _torchattacks(kind):
+    def attack(model, x, y, eps, **settings):
+        return kind(model, eps=eps, **settings)(x, y)
+
+    return attack
+
+
+def _art(kind):
+    def attack(model, x, y, eps, norm="Linf", **settings):
+        made = kind(art_classifier(model, x.shape[1:]), ART_NORMS[norm], eps, **settings)
+        return torch.from_numpy(made.generate(x.detach().numpy(), y.numpy()))
+
+    return attack
+
+
+GRADIENT_ATTACKS = {
+    "SFW": _core(fw_plugins.SFW),
+    "ASFW": _core(fw_plugins.ASFW),
+    "torchattacks.SFW": _torchattacks(torchattacks.SFW),
+    "torchattacks.ASFW": _torchattacks(torchattacks.ASFW),
+    "art.SFW": _art(art.StochasticFrankWolfe),
+    "art.ASFW": _art(art.AutoStochasticFrankWolfe),
+}
+ENTRIES = {**GRADIENT_ATTACKS}
