@@ -42,7 +42,7 @@ class ASFW(Attack):
         return Halving(self.step_size, self.rho)
 
     def legs(self) -> list[Leg]:
-        """Algorithm 4 on ``loss``, then the margin: the highest loss is often no misclassification."""
+        """Algorithm 4 on ``loss``, then the margin, whose maximum decides the prediction."""
         finish = int(self.steps * self.margin_share)
         main = Leg(self.steps - finish, self.loss, self._halving(), self.momentum)
         if finish == 0:

@@ -15,7 +15,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
         return value.detach()
     try:
         # Torch takes neither negative strides nor read-only memory.
-        return torch.from_numpy(np.require(value, requirements="CW"))
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be a number, or a tensor or array of numbers, but is {value!r:.60}."
@@ -47,7 +47,7 @@ def checked_inputs(x: Any) -> Tensor:
     if inputs.numel() and not torch.stack(inputs.aminmax()).isfinite().all():
         first = int((~inputs.isfinite()).flatten(1).any(1).nonzero()[0])
         raise ValueError(
-            f"The inputs hold NaN or infinity, first in sample {first}. Repair or drop such samples."
+            f"The inputs hold NaN or infinity, first in sample {first}. Repair or drop it."
         )
     return inputs
 

@@ -82,7 +82,8 @@ class Classifier:
         with SquashTap() as tap:
             scores = self._scores(inputs)
         assert tap.logits is not None
-        return tap.logits.reshape(scores.shape)
+        logits: Tensor = tap.logits
+        return logits.reshape(scores.shape)
 
     def _log_scores(self, inputs: Tensor) -> Tensor:
         scores = self._scores(inputs)

@@ -105,11 +105,11 @@ class Domain:
         allowance = error * torch.cat([self.low, self.high]).nan_to_num(0, 0, 0).abs().amax(0)
         if ((least < self.low - allowance) | (most > self.high + allowance)).any():
             raise ValueError(
-                f"The inputs range from {float(least.min()):.4g} to {float(most.max()):.4g}, outside "
-                f"the bounds [{float(self.low.min()):.4g}, {float(self.high.max()):.4g}]. "
+                f"The inputs range from {float(least.min()):.4g} to {float(most.max()):.4g}, "
+                f"outside the bounds [{float(self.low.min()):.4g}, {float(self.high.max()):.4g}]. "
                 "If they are normalised, declare it: normalization=(mean, std), or "
-                "set_normalization_used(mean, std) in torchattacks; in ART, pass raw inputs and give "
-                "the classifier preprocessing=(mean, std). For data on another scale, set "
+                "set_normalization_used(mean, std) in torchattacks; in ART, pass raw inputs and "
+                "give the classifier preprocessing=(mean, std). For data on another scale, set "
                 "bounds=(low, high), or clip_values in ART."
             )
 
@@ -117,9 +117,7 @@ class Domain:
         if self.threat.levels is None:
             return
         if self.x.dtype != self.dtype:
-            raise TypeError(
-                f"{self.x.dtype} cannot hold evenly spaced levels. Pass float32 inputs."
-            )
+            raise TypeError(f"{self.x.dtype} is too coarse for levels. Pass float32 inputs.")
         for rows in torch.arange(len(self.x)).split(CHECK_BATCH):
             near = self.around(rows)
             rounded = self.grid.nearest(near.clean)
@@ -127,6 +125,6 @@ class Domain:
             too_far = near.point(rounded).abs() > allowed + self.slack
             if too_far.any() or not near.admits(rounded).all():
                 raise ValueError(
-                    f"Rounding the inputs to {self.threat.levels} levels already moves them farther "
+                    f"Rounding the inputs to {self.threat.levels} levels moves them farther "
                     "than eps or the mask allows. Round them before the attack, or keep floats."
                 )

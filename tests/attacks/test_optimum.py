@@ -17,7 +17,7 @@ RADII = {"Linf": 0.02, "L2": 0.1, "L1": 0.25}
 @pytest.mark.parametrize("kind", [SFW, ASFW])
 def test_closed_form_optimum_of_a_linear_model(kind, targeted, loss, norm):
     model, x, y = linear_problem()
-    attack = kind(norm=norm, eps=RADII[norm], loss=loss, targeted=targeted, steps=10)
+    attack = kind(norm=norm, eps=RADII[norm], loss=loss, targeted=targeted, steps=24)
     result = attack(model, x, 1 - y if targeted else y)
 
     optimum = best_margin(model, x, y, RADII[norm], norm)

@@ -38,7 +38,7 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         try:
             super().set_params(**kwargs)
         except (TypeError, ValueError):
-            vars(self).update(before)
+            self.__dict__.update(before)
             raise
 
     def run(self, x: Any, y: Any = None, *, mask: Any = None) -> Any:

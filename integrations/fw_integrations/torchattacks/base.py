@@ -106,7 +106,7 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         save_clean_inputs: bool = False,
         save_type: str = "float",
     ) -> Any:
-        """With ``save_type="int"`` the search keeps to 8-bit images, so rounding changes nothing."""
+        """With ``save_type="int"`` the search keeps to 8-bit images, so no rounding follows."""
         self._levels = 256 if save_type == "int" else None
         try:
             with modes_restored(self.model):
