@@ -8,11 +8,13 @@ from torch import Tensor
 
 from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.run import Leg, Run
-from fw_plugins.core.loop import StopRule, stop_on_success
+from fw_plugins.core.iterate import Iterate
+from fw_plugins.core.loop import Observation, StopRule, stop_on_success
 from fw_plugins.core.steps import Halving, Linear
 
 WIDEST_L1_BALL = 4.0
 MOST_WIDE_LEGS = 7
+RESTING_GAP = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -105,4 +107,12 @@ def _batches(run: Run, unsettled: Tensor) -> tuple[Tensor, ...]:
 
 def _stop_rule(run: Run, leg: Leg) -> StopRule | None:
     # Success in a wider ball does not count, and batch statistics need the batch kept whole.
-    return None if leg.widen > 1 or run.task.classifier.mixes_samples else stop_on_success
+    if leg.widen > 1 or run.task.classifier.mixes_samples:
+        return None
+    return _stop_at_rest if run.task.domain.threat.norm == "L2" else stop_on_success
+
+
+def _stop_at_rest(step: int, seen: Observation, state: Iterate, vertex: Tensor) -> Tensor:
+    """On a round ball a tiny gap puts the vertex at the point itself, so no step would move it."""
+    at_rest = state.gap(vertex) < RESTING_GAP * seen.value.abs()
+    return stop_on_success(step, seen, state, vertex) | at_rest

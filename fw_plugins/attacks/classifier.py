@@ -1,6 +1,7 @@
 """A user's model, seen as a function from inputs to logits."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain
 
 import torch
@@ -61,6 +62,7 @@ class Classifier:
             isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
             for module in model.modules()
         )
+        self._layout = torch.contiguous_format
         self._read: Callable[[Tensor], Tensor] = self._scores
         with torch.no_grad():
             self._probe(x[:PROBE_SAMPLES].detach().to(self.device))
@@ -75,7 +77,7 @@ class Classifier:
     def _scores(self, inputs: Tensor) -> Tensor:
         self.passes += len(inputs)
         # A copy, because some models change their input in place.
-        copy = inputs.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        copy = inputs.to(self.dtype, copy=True, memory_format=self._layout)
         return find_scores(self.model(copy), len(inputs))
 
     def _tapped_scores(self, inputs: Tensor) -> Tensor:
@@ -109,3 +111,14 @@ class Classifier:
             not torch.allclose(self._read(sample), first, rtol=0, atol=noise, equal_nan=True)
             for _ in range(draws)
         )
+        convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
+        if convolves and sample.ndim == 4 and not self.randomised:
+            self._try_channels_last(sample, first, 10 * noise)
+
+    def _try_channels_last(self, sample: Tensor, expected: Tensor, noise: float) -> None:
+        """Convolutions are faster in this layout, but a model that calls view() refuses it."""
+        self._layout = torch.channels_last
+        with suppress(RuntimeError):
+            if torch.allclose(self._read(sample), expected, rtol=0, atol=noise):
+                return
+        self._layout = torch.contiguous_format

@@ -125,6 +125,6 @@ class Domain:
             too_far = near.point(rounded).abs() > allowed + self.slack
             if too_far.any() or not near.admits(rounded).all():
                 raise ValueError(
-                    f"Rounding the inputs to {self.threat.levels} levels moves them farther "
-                    "than eps or the mask allows. Round them before the attack, or keep floats."
+                    f"Rounding the inputs to {self.threat.levels} levels already moves them "
+                    "farther than eps or the mask allows. Round them first, or keep floats."
                 )

@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from art.attacks.evasion import AutoAttack, ProjectedGradientDescent
+from art.attacks.evasion import AutoAttack, FastGradientMethod, ProjectedGradientDescent
 from art.defences.preprocessor import FeatureSqueezing, GaussianAugmentation, SpatialSmoothing
 from art.defences.trainer import AdversarialTrainer
 from art.estimators.classification import PyTorchClassifier, SklearnClassifier
@@ -98,19 +98,21 @@ def test_clip_values_per_feature():
     assert ((examples == low) | (examples == high)).all()
 
 
-@both
 @pytest.mark.parametrize(
     "defence",
     [FeatureSqueezing((0, 1), 3), SpatialSmoothing(2, channels_first=True, clip_values=(0, 1))],
 )
-def test_numpy_defences_are_attacked_as_hard_as_by_arts_pgd(kind, defence):
+def test_numpy_defences_are_attacked_along_arts_own_gradient_estimate(defence):
     model, x, y = digits_problem()
     x, y = x.numpy(), y.numpy()
     # FeatureSqueezing returns float64, on which ART's own predict would fail.
     model = Then(model, before=torch.Tensor.float)
     classifier = art_classifier(model, (1, 8, 8), preprocessing_defences=defence)
+    one_step = StochasticFrankWolfe(classifier, eps=0.1, max_iter=1).generate(x, y)
+    assert np.allclose(one_step, FastGradientMethod(classifier, eps=0.1).generate(x, y), atol=1e-6)
+
     pgd = ProjectedGradientDescent(classifier, eps=0.1, eps_step=0.025, max_iter=10, verbose=False)
-    result = kind(classifier, eps=0.1).run(x, y)
+    result = AutoStochasticFrankWolfe(classifier, eps=0.1).run(x, y)
     left = standing(classifier, result.adversarial.numpy(), y)
     assert left == (~result.success).sum()
     assert left <= standing(classifier, pgd.generate(x, y), y) + 1 < standing(classifier, x, y)
