@@ -65,16 +65,17 @@ def shrinking_legs(opening: Leg, steps: int) -> list[Leg]:
     At eps itself the oracle keeps choosing the few features with the steepest gradient, and
     misses those that pay only once they have moved far.
     """
-    first, last = max(steps // 12, 1), steps * 3 // 10
+    first, last = steps // 12, steps * 3 // 10
     wide = steps - first - last
-    count = min(MOST_WIDE_LEGS, wide // 2)
-    legs = [replace(opening, steps=first)]  # retires the easy samples, and solves a linear model
+    count = min(MOST_WIDE_LEGS, wide)
+    # The opening retires the easy samples, and solves a linear model.
+    legs = [replace(opening, steps=first)] if first else []
     for index in range(count):
         share = wide // count + (index < wide % count)
-        rule = Linear(1.0 if index == 0 else 0.3)
+        rule = Linear(1.0 if index == 0 else 0.4)
         widen = WIDEST_L1_BALL ** (1 - index / count)
         legs.append(replace(opening, steps=share, rule=rule, widen=widen))
-    return [*legs, replace(opening, steps=last, loss="margin", rule=Linear(0.2))]
+    return [*legs, replace(opening, steps=last, loss="margin", rule=Linear(0.3))]
 
 
 def follow(run: Run, legs: list[Leg], *, at_random: bool, advance: Callable[[int], object]) -> None:

@@ -1,7 +1,7 @@
 """A user's model, seen as a function from inputs to logits."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain
 
 import torch
@@ -63,16 +63,27 @@ class Classifier:
             for module in model.modules()
         )
         self._layout = torch.contiguous_format
+        self._autocast: torch.dtype | None = None
         self._read: Callable[[Tensor], Tensor] = self._scores
         with torch.no_grad():
             self._probe(x[:PROBE_SAMPLES].detach().to(self.device))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        logits = self._read(inputs)
+        with torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext():
+            logits = self._read(inputs)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if logits.shape[1] == 1:
             return torch.cat([torch.zeros_like(logits), logits], dim=1)
         return logits
+
+    @contextmanager
+    def lowered(self, dtype: torch.dtype | None) -> Iterator[None]:
+        """Run the model under autocast to ``dtype``, or with None at its own precision."""
+        before, self._autocast = self._autocast, dtype
+        try:
+            yield
+        finally:
+            self._autocast = before
 
     def _scores(self, inputs: Tensor) -> Tensor:
         self.passes += len(inputs)

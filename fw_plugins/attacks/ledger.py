@@ -17,6 +17,7 @@ class Ledger:
         self.fooled = torch.zeros(len(task.labels), device=task.labels.device, dtype=torch.float32)
         self.margin = torch.full_like(self.fooled, -torch.inf)
         self.distance = torch.zeros_like(self.fooled)
+        self.prediction = task.labels.clone()
 
     @property
     def success(self) -> Tensor:
@@ -39,6 +40,7 @@ class Ledger:
         self.fooled[kept] = verdict.fooled[better]
         self.margin[kept] = verdict.margin[better]
         self.distance[kept] = verdict.distance[better]
+        self.prediction[kept] = verdict.prediction[better]
         return verdict
 
     def offer_clean(self) -> None:

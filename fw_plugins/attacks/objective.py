@@ -5,10 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fw_plugins.attacks.classifier import Classifier
 from fw_plugins.attacks.losses import LossName, attack_loss
 from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.task import Task
 from fw_plugins.core.loop import Observation
+from fw_plugins.core.tensors import concatenate
 
 # Logits shift by about this share with the batch size. A slimmer lead may not survive the verifier.
 LOGIT_NOISE = 1e-5
@@ -34,21 +36,31 @@ class AttackObjective:
         loss: LossName,
         draws: Callable[[int], int],
     ) -> None:
-        self.classifier = task.classifier
+        self.classifier, self.batch_size = task.classifier, task.batch_size
         self.labels = task.labels[samples]
         self.near = self._running = near
         self.draws = draws
         self._loss = attack_loss(loss, task.targeted)
         self._margin = attack_loss("margin", task.targeted)
 
-    def loss(self, logits: Tensor, rows: Tensor) -> Tensor:
-        return self._loss(logits, self.labels[rows])
+    def score(self, logits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss to ascend, and the value by which points are compared."""
+        loss = self._loss(logits, self.labels[rows])
+        return loss, loss
 
     def __call__(self, point: Tensor, rows: Tensor, step: int, *, gradient: bool) -> Observation:
         if len(rows) != len(self._running.clean):  # rows only ever leave
             self._running = self.near[rows]
-        inputs = self._running.inputs(point).requires_grad_(gradient)
-        draws = self.draws(step)
+        inputs = self._running.inputs(point)
+        parts = [
+            self._average(part.detach().requires_grad_(gradient), part_rows, self.draws(step))
+            for part, part_rows in zip(
+                inputs.split(self.batch_size), rows.split(self.batch_size), strict=True
+            )
+        ]
+        return parts[0] if len(parts) == 1 else concatenate(parts)
+
+    def _average(self, inputs: Tensor, rows: Tensor, draws: int) -> Observation:
         value, success, slope = self._draw(inputs, rows)
         for _ in range(draws - 1):
             more_value, more_success, more_slope = self._draw(inputs, rows)
@@ -60,20 +72,26 @@ class AttackObjective:
         return Observation(value / draws, success, slope)
 
     def _draw(self, inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        slope = None
         with torch.set_grad_enabled(inputs.requires_grad):
             logits = self.classifier(inputs)
-            loss = self.loss(logits, rows)
-            slope = self._gradient(loss, inputs) if inputs.requires_grad else None
+            loss, value = self.score(logits, rows)
+            if inputs.requires_grad:
+                slope = self.near.pull_back(input_gradient(self.classifier, loss, inputs))
         logits = logits.detach()
         noise = LOGIT_NOISE * logits.amax(1).abs()
         success = self._margin(logits, self.labels[rows]) > noise
-        return loss.detach().to(self.near.clean.dtype), success, slope
+        return value.detach().to(self.near.clean.dtype), success, slope
 
-    def _gradient(self, loss: Tensor, inputs: Tensor) -> Tensor:
-        if not loss.requires_grad:
-            raise NoGradientError
-        (slope,) = torch.autograd.grad(loss.sum(), inputs, allow_unused=True)
-        if slope is None:
-            raise NoGradientError
-        self.classifier.passes += len(inputs)
-        return self.near.pull_back(slope)
+
+def input_gradient(
+    classifier: Classifier, loss: Tensor, inputs: Tensor, *, again: bool = False
+) -> Tensor:
+    """Each row's gradient of its own loss. ``again`` keeps the forward pass for another."""
+    if not loss.requires_grad:
+        raise NoGradientError
+    (slope,) = torch.autograd.grad(loss.sum(), inputs, retain_graph=again, allow_unused=True)
+    if slope is None:
+        raise NoGradientError
+    classifier.passes += len(inputs)
+    return slope

@@ -17,6 +17,7 @@ class Verdict:
     margin: Tensor
     """How far the attacker's class leads. Minus infinity for an example that is not allowed."""
     distance: Tensor
+    prediction: Tensor
     undefined: Tensor
     """The model answered with NaN or infinity."""
 
@@ -30,18 +31,21 @@ def verify(task: Task, samples: Tensor, near: Neighbourhood, examples: Tensor) -
     """Check the norm, the bounds, the mask, that all is finite, and a fresh prediction."""
     labels = task.labels[samples]
     margin_of = attack_loss("margin", task.targeted)
-    fooled, margins, defined = [], [], []
+    predictions, margins, defined = [], [], []
     for _ in range(votes_needed(task.classifier)):
-        logits = task.classifier(examples)
-        fooled.append((logits.argmax(1) == labels) == task.targeted)
+        with task.classifier.lowered(None):
+            logits = task.classifier(examples)
+        predictions.append(logits.argmax(1))
         margins.append(margin_of(logits, labels))
         # amax passes NaN on, and allows the -inf of a class that is ruled out.
         defined.append(logits.amax(1).isfinite())
     undefined = ~torch.stack(defined).all(0)
     valid = near.admits(examples) & ~undefined
+    votes = torch.stack(predictions)
     return Verdict(
-        fooled=torch.stack(fooled).float().mean(0) * valid,
+        fooled=((votes == labels) == task.targeted).float().mean(0) * valid,
         margin=torch.stack(margins).mean(0).float().where(valid, -torch.inf),
         distance=near.region.norm(near.point(examples))[:, 0].float(),
+        prediction=votes[0] if len(votes) == 1 else votes.mode(0).values,
         undefined=undefined,
     )

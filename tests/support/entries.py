@@ -22,6 +22,10 @@ def _core(kind):
     return attack
 
 
+def _evaluate(model, x, y, eps, **settings):
+    return fw_plugins.evaluate(model, (x, y), eps, progress=False, **settings).adversarial
+
+
 def _torchattacks(kind):
     def attack(model, x, y, eps, **settings):
         return kind(model, eps=eps, **settings)(x, y)
@@ -45,4 +49,9 @@ GRADIENT_ATTACKS = {
     "art.SFW": _art(art.StochasticFrankWolfe),
     "art.ASFW": _art(art.AutoStochasticFrankWolfe),
 }
-ENTRIES = {**GRADIENT_ATTACKS}
+ENSEMBLES = {
+    "evaluate": _evaluate,
+    "torchattacks.FWAutoAttack": _torchattacks(torchattacks.FWAutoAttack),
+    "art.FrankWolfeAutoAttack": _art(art.FrankWolfeAutoAttack),
+}
+ENTRIES = {**GRADIENT_ATTACKS, **ENSEMBLES}

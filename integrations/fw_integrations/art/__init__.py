@@ -5,6 +5,7 @@ from fw_plugins.hosts import Exports, require_host
 require_host("art", "art.attacks.attack")
 
 from fw_integrations.art.attacks import AutoStochasticFrankWolfe, StochasticFrankWolfe
+from fw_integrations.art.ensemble import FrankWolfeAutoAttack
 
-EXPORTS: Exports = {"art.attacks.evasion": (StochasticFrankWolfe, AutoStochasticFrankWolfe)}
-__all__ = ["AutoStochasticFrankWolfe", "StochasticFrankWolfe"]
+EXPORTS: Exports = {"art.attacks.evasion": (StochasticFrankWolfe, AutoStochasticFrankWolfe, FrankWolfeAutoAttack)}
+__all__ = ["AutoStochasticFrankWolfe", "FrankWolfeAutoAttack", "StochasticFrankWolfe"]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.classification import PyTorchClassifier
+from art.estimators.estimator import LossGradientsMixin
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
@@ -73,6 +74,8 @@ class _NumpyDefence(torch.autograd.Function):
 
 
 def _through_numpy(estimator: Any, x: Tensor) -> Tensor:
+    if not isinstance(estimator, LossGradientsMixin):
+        x = x.detach()
     logits: Tensor = _NumpyClassifier.apply(x, estimator)
     return logits
 

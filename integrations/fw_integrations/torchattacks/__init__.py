@@ -5,6 +5,7 @@ from fw_plugins.hosts import Exports, require_host
 require_host("torchattacks", "torchattacks")
 
 from fw_integrations.torchattacks.attacks import ASFW, SFW
+from fw_integrations.torchattacks.ensemble import FWAutoAttack
 
-EXPORTS: Exports = {"torchattacks": (SFW, ASFW)}
-__all__ = ["ASFW", "SFW"]
+EXPORTS: Exports = {"torchattacks": (SFW, ASFW, FWAutoAttack)}
+__all__ = ["ASFW", "SFW", "FWAutoAttack"]

@@ -1,0 +1,1 @@
+"""The ensemble: robust accuracy, with passes spent where they can change the answer."""

@@ -1,0 +1,59 @@
+"""Trying a dearer search on a few samples, and widening it as far as its gains could matter.
+
+Breaks are too rare to sample, so the audit compares margins. Everything is measured on the model
+at hand, in that model's own units.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fw_plugins.evaluation.contest import Contest
+
+Search = Callable[[Tensor], object]
+
+# A sample is in reach if its deficit is below this many root-mean-square gains. For gains with an
+# exponential tail that misses 1 in 5,000, and for rare jumps it shrinks as they get rarer.
+REACH = 6.0
+# A search that costs twice as much needs twice the chance, which with that tail is this much less.
+REACH_PER_DOUBLING = 0.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    samples: Tensor
+    gains: Tensor
+    """How far the search raised each sample's margin."""
+
+    @property
+    def typical_gain(self) -> float:
+        return float(self.gains.square().mean().sqrt().nan_to_num(0.0))
+
+
+def probes(contest: Contest, closest: int, at_random: int) -> Tensor:
+    """The closest calls, and some of the samples that look safe."""
+    standing = contest.standing()
+    rest = standing[closest:]
+    return torch.cat([standing[:closest], rest[torch.randperm(len(rest))[:at_random]]])
+
+
+def in_reach(contest: Contest, trial: Trial, doublings: int) -> Tensor:
+    standing = contest.standing()
+    reach = (REACH - REACH_PER_DOUBLING * doublings) * trial.typical_gain
+    return standing[contest.ledger.margin[standing] > -reach]
+
+
+def widen(contest: Contest, search: Search, wave: Tensor, doublings: int = 0) -> Trial:
+    """Search ``wave``, then whatever its gains put in reach, until nothing new is."""
+    trial = Trial(wave[:0], contest.ledger.margin[:0])
+    while len(wave):
+        before = contest.ledger.margin[wave]
+        search(wave)
+        gains = (contest.ledger.margin[wave] - before).nan_to_num(0, 0, 0)
+        trial = Trial(torch.cat([trial.samples, wave]), torch.cat([trial.gains, gains]))
+        wave = in_reach(contest, trial, doublings)
+        # At most tripling, so that one odd gain among the first few does not decide for all.
+        wave = wave[~torch.isin(wave, trial.samples)][: 2 * len(trial.samples)]
+    return trial

@@ -1,0 +1,85 @@
+"""One chunk of samples under attack at one eps: what every stage reads and adds to."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from fw_plugins.attacks.ledger import Ledger
+from fw_plugins.attacks.losses import leads
+from fw_plugins.attacks.neighbourhood import Neighbourhood
+from fw_plugins.attacks.task import RANDOMISED_DRAWS, Task
+from fw_plugins.core.tensors import batches
+from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.result import Cost
+
+# AutoAttack's number of target classes, whatever the model's number of classes.
+RIVALS = 9
+# Rows searched together, in model batches. The model's batches stay full as rows retire.
+POOL_BATCHES = 4
+
+
+class Contest:
+    def __init__(self, task: Task, announce: Callable[[str], object]) -> None:
+        self.task, self.announce = task, announce
+        self.ledger = Ledger(task)
+        self.draws = RANDOMISED_DRAWS if task.classifier.randomised else 1
+        self.leads = self.ledger.margin[:, None].repeat(1, task.classifier.classes)
+        """Each class's best lead over the label, at any point that any stage has tried."""
+        self.has_gradient = True
+        self.saw_flat_scores = False
+        self.broken_by: dict[int, str] = {}
+        self.costs: dict[str, Cost] = {}
+        self.doubts: Counter[Doubt] = Counter()
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Book the passes, the seconds and the samples that fall inside to ``name``."""
+        self.announce(name)
+        fallen, passes = self.ledger.success, self.task.classifier.passes
+        start = time.perf_counter()
+        yield
+        broken = (self.ledger.success & ~fallen).nonzero()[:, 0].tolist()
+        self.broken_by.update(dict.fromkeys(broken, name))
+        cost = Cost(self.task.classifier.passes - passes, time.perf_counter() - start, len(broken))
+        self.costs[name] = self.costs.get(name, Cost()) + cost
+
+    def standing(self, among: Tensor | None = None) -> Tensor:
+        """The samples that have not fallen, closest call first."""
+        samples = self.task.all_rows if among is None else among
+        samples = samples[~self.ledger.success[samples]]
+        return samples[self.ledger.margin[samples].argsort(descending=True, stable=True)]
+
+    def rivals(self, samples: Tensor) -> Tensor:
+        """``[samples, rivals]``: the wrong classes that have come closest, best first."""
+        seen = self.leads[samples].clamp_min(torch.finfo(self.leads.dtype).min)
+        seen.scatter_(1, self.task.labels[samples, None], -torch.inf)
+        return seen.topk(min(RIVALS, seen.shape[1] - 1), dim=1).indices
+
+    def pools(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return batches(rows, POOL_BATCHES * self.task.batch_size)
+
+    def note(self, samples: Tensor, seen: Tensor) -> None:
+        seen = seen.detach().to(self.leads.dtype).nan_to_num(-torch.inf)
+        self.leads.scatter_reduce_(0, samples[:, None].expand_as(seen), seen, "amax")
+
+    @torch.no_grad()
+    def query(self, samples: Tensor, near: Neighbourhood, point: Tensor) -> Tensor:
+        """Every class's lead at one point per row, without gradients."""
+        classifier, parts = self.task.classifier, near.inputs(point).split(self.task.batch_size)
+        draws = [torch.cat([classifier(part) for part in parts]) for _ in range(self.draws)]
+        return leads(torch.stack(draws).mean(0), self.task.labels[samples]).nan_to_num(-torch.inf)
+
+    def offer(self, samples: Tensor, near: Neighbourhood, point: Tensor, margin: Tensor) -> None:
+        """Put each sample's best row before the verifier, if it claims to be an improvement."""
+        margin = margin.to(self.ledger.margin.dtype)
+        rows = torch.arange(len(samples), device=samples.device)
+        best = self.ledger.margin.scatter_reduce(0, samples, margin, "amax")
+        wins = (margin == best[samples]) & (margin > self.ledger.margin[samples])
+        winner = torch.full_like(self.task.labels, -1)
+        winner.scatter_reduce_(0, samples, rows.where(wins, -1), "amax")
+        for chosen in self.task.batches(winner[(winner >= 0) & ~self.ledger.success]):
+            self.ledger.offer(samples[chosen], near[chosen], point[chosen])

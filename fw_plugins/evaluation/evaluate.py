@@ -1,0 +1,51 @@
+"""The one call that answers: how robust is my model?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fw_plugins.attacks.classifier import Model
+from fw_plugins.attacks.threat import Numbers
+from fw_plugins.core.regions import Norm
+from fw_plugins.evaluation.ensemble import Effort, Ensemble
+from fw_plugins.evaluation.members import Member
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.runtime.devices import Precision
+
+
+def evaluate(
+    model: Model,
+    data: Any,
+    eps: Numbers = 8 / 255,
+    norm: Norm = "Linf",
+    effort: Effort = "standard",
+    seed: int = 0,
+    *,
+    bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
+    normalization: tuple[Numbers, Numbers] | None = None,
+    levels: int | None = None,
+    members: Sequence[Member] = (),
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
+    precision: Precision = "model",
+    progress: bool = True,
+) -> Evaluation:
+    """Clean and robust accuracy on a pair ``(x, y)``, a Dataset or a DataLoader.
+
+    ``eps`` is a radius or a list of radii. The other settings are described in ``Threat`` and
+    ``Ensemble``.
+    """
+    ensemble = Ensemble.over(
+        eps,
+        norm=norm,
+        effort=effort,
+        seed=seed,
+        bounds=bounds,
+        normalization=normalization,
+        levels=levels,
+        members=members,
+        batch_size=batch_size,
+        chunk_size=chunk_size,
+        precision=precision,
+        progress=progress,
+    )
+    return ensemble(model, data)

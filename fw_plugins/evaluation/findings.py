@@ -1,0 +1,76 @@
+"""Reasons to doubt a figure, in plain words."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Literal
+
+from torch import Tensor
+
+Doubt = Literal[
+    "no gradient", "zero gradient", "misleading gradient", "flat scores", "rough", "randomised"
+]
+
+WORDING: dict[Doubt, str] = {
+    "no gradient": (
+        "The model has no gradient with respect to its input: its forward pass leaves autograd. "
+        "Only gradient-free searches ran, and they are weaker. Remove any detach(), no_grad() or "
+        "NumPy step for a tighter figure."
+    ),
+    "zero gradient": (
+        "The gradient was zero or not finite for {samples}. That is gradient masking, as rounding, "
+        "thresholds or saturation cause it, and not robustness. Gradient-free searches took over; "
+        "an attack built for this defence may break more."
+    ),
+    "misleading gradient": (
+        "The model's gradient is misleading: slopes measured without it led to better examples. "
+        "That is gradient masking. Gradient-free searches took over; an attack built for this "
+        "defence may break more."
+    ),
+    "flat scores": (
+        "The scores did not respond to any change for {samples} counted as robust, so only the "
+        "predicted class could guide the search, which is far weaker. Do not rely on this figure: "
+        "have the model return its logits."
+    ),
+    "rough": (
+        "The loss surface is rough: restarts and Square gained well beyond what the gradient "
+        "promised, so the search was widened. A longer search may still break a few more."
+    ),
+    "randomised": (
+        "The model is randomised. Gradients were averaged over its draws, and a sample counts as "
+        "broken when most fresh draws misclassify it, so a single draw can be wrong more often."
+    ),
+}
+FEWEST_TO_JUDGE = 10
+
+
+class FindingWarning(UserWarning):
+    """A finding, where a host's interface returns only the examples."""
+
+
+def warn_of(doubts: Mapping[Doubt, int]) -> None:
+    for finding in describe(doubts):
+        warnings.warn(finding, FindingWarning, stacklevel=3)
+
+
+def describe(doubts: Mapping[Doubt, int]) -> list[str]:
+    return [
+        wording.format(samples=f"{count:,} sample{'s' * (count != 1)}")
+        for doubt, wording in WORDING.items()
+        if (count := doubts.get(doubt))
+    ]
+
+
+def near_chance(labels: Tensor, prediction: Tensor, classes: int) -> list[str]:
+    """A model that guesses, or always says the same, holds its answer without being robust."""
+    if len(labels) < FEWEST_TO_JUDGE:
+        return []
+    accuracy, chance = float((prediction == labels).float().mean()), 1 / classes
+    noise = math.sqrt(chance * (1 - chance) / len(labels))
+    constant = len(prediction.unique()) == 1 < len(labels.unique())
+    if accuracy > chance + min(chance / 2, 0.05) + 2 * noise and not constant:
+        return []
+    return [
+        f"Clean accuracy is {accuracy:.1%}, near chance, so robust accuracy says little. "
+        "Check the weights, the normalisation and the order of the classes."
+    ]

@@ -1,0 +1,153 @@
+"""What an evaluation returns."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.tensors import concatenate
+from fw_plugins.evaluation.findings import Doubt, describe, near_chance
+
+Z_95 = 1.959964
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One stage's account. A pass is one sample through the model, forward or backward."""
+
+    passes: int = 0
+    seconds: float = 0.0
+    broken: int = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.passes + other.passes, self.seconds + other.seconds, self.broken + other.broken
+        )
+
+
+def add_costs(accounts: Sequence[dict[str, Cost]]) -> dict[str, Cost]:
+    total: dict[str, Cost] = {}
+    for account in accounts:
+        for stage, cost in account.items():
+            total[stage] = total.get(stage, Cost()) + cost
+    return total
+
+
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+    """95% confidence in a share, from the sampling of the data alone."""
+    if count == 0:
+        return 0.0, 1.0
+    middle = (successes + Z_95**2 / 2) / (count + Z_95**2)
+    spread = math.sqrt(successes * (count - successes) / count + Z_95**2 / 4)
+    half = Z_95 * spread / (count + Z_95**2)
+    return max(middle - half, 0.0), min(middle + half, 1.0)
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """Tensors have one row per sample. Given several radii, the figures are for the largest."""
+
+    norm: str
+    radii: tuple[float, ...]
+    classes: int
+    labels: Tensor
+    prediction: Tensor
+    """The model's class for the clean input."""
+    withstood: Tensor
+    """How many of the radii the sample withstood, or -1 if it was misclassified to begin with."""
+    broken_by: tuple[str | None, ...]
+    """The stage that found the example: "clean" if none was needed, None for a robust sample."""
+    adversarial: Tensor
+    """The verified example, from the smallest radius that had one, or else the closest call."""
+    adversarial_prediction: Tensor
+    margin: Tensor
+    """The best wrong class's lead there, in logits: negative where the model holds."""
+    distance: Tensor
+    stages: dict[str, Cost]
+    doubts: Counter[Doubt]
+
+    @staticmethod
+    def join(parts: Sequence["Evaluation"]) -> "Evaluation":
+        return replace(
+            concatenate(parts),
+            broken_by=tuple(stage for part in parts for stage in part.broken_by),
+            stages=add_costs([part.stages for part in parts]),
+            doubts=sum((part.doubts for part in parts), Counter()),
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def correct(self) -> Tensor:
+        return self.withstood >= 0
+
+    @property
+    def robust(self) -> Tensor:
+        return self.withstood == len(self.radii)
+
+    @property
+    def status(self) -> list[str]:
+        """ "misclassified", "broken" or "robust"."""
+        names = ("misclassified", "broken", "robust")
+        return [names[index] for index in (self.correct.long() + self.robust).tolist()]
+
+    @property
+    def clean_accuracy(self) -> float:
+        return _share(self.correct)
+
+    @property
+    def robust_accuracy(self) -> float:
+        return _share(self.robust)
+
+    @property
+    def clean_interval(self) -> tuple[float, float]:
+        return wilson_interval(int(self.correct.sum()), len(self))
+
+    @property
+    def robust_interval(self) -> tuple[float, float]:
+        return wilson_interval(int(self.robust.sum()), len(self))
+
+    @property
+    def curve(self) -> dict[float, float]:
+        """Robust accuracy at each radius."""
+        return {eps: _share(self.withstood > index) for index, eps in enumerate(self.radii)}
+
+    @property
+    def passes(self) -> int:
+        return sum(cost.passes for cost in self.stages.values())
+
+    @property
+    def seconds(self) -> float:
+        return sum(cost.seconds for cost in self.stages.values())
+
+    @property
+    def findings(self) -> list[str]:
+        """Reasons for doubt. Empty on a smooth, sound model."""
+        return near_chance(self.labels, self.prediction, self.classes) + describe(self.doubts)
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self):,} samples, {self.norm}", f"{'':<22}accuracy   95% interval"]
+        names = ["clean", *(f"robust at {radius_text(eps)}" for eps in self.radii)]
+        for least, name in enumerate(names):
+            held = self.withstood >= least
+            low, high = wilson_interval(int(held.sum()), len(self))
+            lines.append(f"{name:<22}{_share(held):8.2%}   {low:.1%} to {high:.1%}")
+        lines += ["", f"{'stage':<22}{'broke':>8}{'passes':>13}{'seconds':>10}"]
+        for name, cost in self.stages.items():
+            lines.append(f"{name:<22}{cost.broken:8,}{cost.passes:13,}{cost.seconds:10.1f}")
+        return "\n".join(lines + [f"\nFinding: {finding}" for finding in self.findings])
+
+
+def radius_text(eps: float) -> str:
+    """8/255 rather than 0.0313725, but 0.2 rather than 51/255."""
+    levels = eps * 255
+    is_levels = abs(levels - round(levels)) < 1e-5 and abs(eps - round(eps, 4)) > 1e-7
+    return f"{round(levels)}/255" if is_levels else f"{eps:g}"
+
+
+def _share(flags: Tensor) -> float:
+    return int(flags.sum()) / len(flags) if len(flags) else torch.nan

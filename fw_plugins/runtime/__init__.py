@@ -1,0 +1,1 @@
+"""Devices, ranks and files: what a long run needs around the algorithms."""
