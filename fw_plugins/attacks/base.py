@@ -70,7 +70,7 @@ class Attack(Threat, ABC):
             if len(inputs) == 0 and (y is None or as_tensor("y", y).numel() == 0):
                 return _nothing(inputs)
             with seeded(self.seed, device):
-                classifier = Classifier(module, inputs)
+                classifier = Classifier(module, inputs, min(self.batch_size, len(inputs)))
                 classifier.randomised |= self.eot_iter > 1
                 task = Task.of(
                     classifier, domain, y, targeted=self.targeted, batch_size=self.batch_size

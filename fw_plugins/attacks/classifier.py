@@ -1,8 +1,10 @@
 """A user's model, seen as a function from inputs to logits."""
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,8 @@ Model = Callable[[Tensor], object]
 PROBE_SAMPLES = 4
 # A model that draws random numbers gets this many chances to show it in its output.
 PROBE_DRAWS = 16
+# Padded batches have the full size, or that halved up to this many times.
+SIZE_HALVINGS = 4
 
 
 class Wrapped(nn.Module):
@@ -49,10 +53,18 @@ def device_of(model: nn.Module, default: torch.device) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
 
 
-class Classifier:
-    """Looks at a few samples once to learn how the model answers, and counts its passes."""
+def _is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
-    def __init__(self, model: nn.Module, x: Tensor) -> None:
+
+class Classifier:
+    """Looks at a few samples once to learn how the model answers, and counts its passes.
+
+    Given the ``batch_size``, it pads smaller batches to a few sizes wherever a new shape is dear:
+    on a GPU, and in a compiled model.
+    """
+
+    def __init__(self, model: nn.Module, x: Tensor, batch_size: int | None = None) -> None:
         self.model = model
         self.device = device_of(model, x.device)
         dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
@@ -62,19 +74,36 @@ class Classifier:
             isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
             for module in model.modules()
         )
+        self._compiled = any(map(_is_compiled, model.modules()))
+        self.sizes: list[int] = []
+        if batch_size and not self.mixes_samples and (self._compiled or self.device.type != "cpu"):
+            # A size of 1 would be compiled apart from all others.
+            self.sizes = [max(batch_size >> halvings, 2) for halvings in range(SIZE_HALVINGS + 1)]
         self._layout = torch.contiguous_format
         self._autocast: torch.dtype | None = None
-        self._read: Callable[[Tensor], Tensor] = self._scores
+        self._squash: Literal["none", "tapped", "probabilities"] = "none"
         with torch.no_grad():
             self._probe(x[:PROBE_SAMPLES].detach().to(self.device))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext():
+        with self.autocast():
             logits = self._read(inputs)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if logits.shape[1] == 1:
             return torch.cat([torch.zeros_like(logits), logits], dim=1)
         return logits
+
+    def through(self, model: nn.Module) -> "Classifier":
+        """The same reading of a wrapper around the same model."""
+        twin = copy.copy(self)
+        twin.model = model
+        return twin
+
+    def padded(self, count: int) -> int:
+        return min((size for size in self.sizes if size >= count), default=count)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext()
 
     @contextmanager
     def lowered(self, dtype: torch.dtype | None) -> Iterator[None]:
@@ -85,21 +114,30 @@ class Classifier:
         finally:
             self._autocast = before
 
-    def _scores(self, inputs: Tensor) -> Tensor:
+    def output(self, inputs: Tensor) -> object:
+        """Whatever the model returns."""
         self.passes += len(inputs)
         # A copy, because some models change their input in place.
-        copy = inputs.to(self.dtype, copy=True, memory_format=self._layout)
-        return find_scores(self.model(copy), len(inputs))
+        inputs = inputs.to(self.dtype, copy=True, memory_format=self._layout)
+        if self._compiled and self.sizes:
+            torch._dynamo.maybe_mark_dynamic(inputs, 0)
+        return self.model(inputs)
 
-    def _tapped_scores(self, inputs: Tensor) -> Tensor:
-        with SquashTap() as tap:
-            scores = self._scores(inputs)
-        assert tap.logits is not None
-        logits: Tensor = tap.logits
-        return logits.reshape(scores.shape)
+    def _scores(self, inputs: Tensor) -> Tensor:
+        count, size = len(inputs), self.padded(len(inputs))
+        if size == count:
+            return find_scores(self.output(inputs), size)
+        padding = inputs[:1].detach().expand(size - count, *inputs.shape[1:])
+        return find_scores(self.output(torch.cat([inputs, padding])), size)[:count]
 
-    def _log_scores(self, inputs: Tensor) -> Tensor:
+    def _read(self, inputs: Tensor) -> Tensor:
+        if self._squash == "tapped":
+            with SquashTap(self.padded(len(inputs))) as tap:
+                scores = self._scores(inputs)
+            return tap.logits_of(scores)
         scores = self._scores(inputs)
+        if self._squash == "none":
+            return scores
         return log_probabilities(scores.to(torch.promote_types(scores.dtype, torch.float32)))
 
     def _probe(self, sample: Tensor) -> None:
@@ -109,14 +147,14 @@ class Classifier:
         self.classes = max(scores.shape[1], 2)
 
         if ((scores >= 0) & (scores <= 1)).all():
-            with SquashTap() as tap:
+            with SquashTap(self.padded(len(sample))) as tap:
                 again = self._scores(sample)
             if tap.explains(again):
-                self._read = self._tapped_scores
+                self._squash = "tapped"
             elif scores.shape[1] > 1 and looks_like_probabilities(scores):
-                self._read = self._log_scores
+                self._squash = "probabilities"
 
-        first = scores if self._read == self._scores else self._read(sample)
+        first = scores if self._squash == "none" else self._read(sample)
         noise = 1e-5 * float(first.nan_to_num(0, 0, 0).abs().max())
         self.randomised = any(
             not torch.allclose(self._read(sample), first, rtol=0, atol=noise, equal_nan=True)

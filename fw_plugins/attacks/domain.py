@@ -37,11 +37,14 @@ class Domain:
 
     def around(self, rows: Tensor, widen: float = 1.0) -> Neighbourhood:
         """The neighbourhood of the given samples on the model's device, at ``widen`` times eps."""
-        clean = self._batch(self.x, rows)
-        eps = self._batch(self.eps, rows) * widen
+        mask = None if self.mask is None else self._batch(self.mask, rows)
+        return self.surround(self._batch(self.x, rows), self._batch(self.eps, rows) * widen, mask)
+
+    def surround(self, clean: Tensor, eps: Tensor, mask: Tensor | None = None) -> Neighbourhood:
+        """The neighbourhood of any flat inputs of this domain's form."""
         reach = eps if self.std is None else eps / self.std
-        if self.mask is not None:
-            reach = reach * self._batch(self.mask, rows)
+        if mask is not None:
+            reach = reach * mask
         floor = self.grid.farthest(clean, (clean - reach).maximum(self.low).minimum(clean), reach)
         ceiling = self.grid.farthest(
             clean, (clean + reach).minimum(self.high).maximum(clean), reach
@@ -67,7 +70,7 @@ class Domain:
     def _radii(self, eps: Tensor) -> Tensor:
         count = len(self.x)
         if eps.numel() == 1 or eps.shape == (count,):
-            return eps.reshape(-1, 1).expand(count, 1)
+            return eps.to(self.x.device, self.dtype).reshape(-1, 1).expand(count, 1)
         eps = broadcast("eps", eps, self.x.shape)
         if self.threat.norm == "Linf":
             return eps

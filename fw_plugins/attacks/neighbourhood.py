@@ -41,6 +41,10 @@ class Neighbourhood:
             flat = self._shrink(point, fits)
         return flat.to(self.dtype).view(-1, *self.shape)
 
+    def rounded_inputs(self, point: Tensor) -> Tensor:
+        """Without the wait to learn whether rounding took an L2 or L1 move just beyond eps."""
+        return self._round(point).to(self.dtype).view(-1, *self.shape)
+
     def point(self, inputs: Tensor) -> Tensor:
         moved = inputs.flatten(1).to(self.clean) - self.clean
         return moved if self.std is None else moved * self.std

@@ -93,5 +93,5 @@ def input_gradient(
     (slope,) = torch.autograd.grad(loss.sum(), inputs, retain_graph=again, allow_unused=True)
     if slope is None:
         raise NoGradientError
-    classifier.passes += len(inputs)
+    classifier.passes += classifier.padded(len(inputs))
     return slope

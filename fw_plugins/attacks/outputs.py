@@ -63,6 +63,11 @@ class SquashTap(TorchFunctionMode):
     logits: Tensor | None = None
     squashed: Tensor | None = None
 
+    def __init__(self, rows: int) -> None:
+        """``rows`` counts any padding too."""
+        super().__init__()
+        self.rows = rows
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -77,7 +82,14 @@ class SquashTap(TorchFunctionMode):
 
     def explains(self, scores: Tensor) -> bool:
         """Whether ``scores`` are what came out of the caught call."""
-        if self.squashed is None or self.squashed.numel() != scores.numel():
+        if self.squashed is None or self.squashed.numel() != self.rows * scores.shape[1]:
             return False
-        squashed = self.squashed.reshape(scores.shape).to(scores.dtype)
+        squashed = self._like(self.squashed, scores).to(scores.dtype)
         return torch.equal(squashed, scores) or torch.equal(squashed.exp(), scores)
+
+    def logits_of(self, scores: Tensor) -> Tensor:
+        assert self.logits is not None
+        return self._like(self.logits, scores)
+
+    def _like(self, caught: Tensor, scores: Tensor) -> Tensor:
+        return caught.reshape(self.rows, -1)[: len(scores)]

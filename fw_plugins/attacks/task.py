@@ -44,6 +44,8 @@ class Task:
         return torch.arange(len(self.labels), device=self.labels.device)
 
     def batches(self, rows: Tensor) -> tuple[Tensor, ...]:
+        if self.classifier.sizes and len(rows):
+            return tuple(rows.split(self.batch_size))  # so that only the last is padded
         return batches(rows, self.batch_size)
 
 

@@ -72,7 +72,7 @@ def frank_wolfe(
         done = None if stop is None else stop(step, seen, state, vertex)
         retiring = done is not None and bool(done.any())
         if retiring or step == steps - 1:
-            gap[state.rows] = state.gap(vertex)
+            gap.index_copy_(0, state.rows, state.gap(vertex))
         state.mix(vertex, size)
 
         if done is not None and retiring:

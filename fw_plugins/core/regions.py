@@ -21,13 +21,15 @@ class Region(ABC):
     eps: Tensor
     lower: Tensor
     upper: Tensor
+    may_wait: bool = True
+    """Let the oracle read values back and stop early. That suits a CPU, and stalls a GPU."""
 
     name: ClassVar[Norm]
 
     @classmethod
     def within(cls: type[R], eps: Tensor, lower: Tensor, upper: Tensor) -> R:
         """Cut a ball by a box that holds zero. Sides may be infinite; a mask sets both to zero."""
-        return cls(eps, lower.maximum(-eps), upper.minimum(eps))
+        return cls(eps, lower.maximum(-eps), upper.minimum(eps), may_wait=eps.device.type == "cpu")
 
     @abstractmethod
     def vertex(self, direction: Tensor, point: Tensor) -> Tensor:
@@ -74,18 +76,35 @@ class L2Region(Region):
         return point.square().sum(1, keepdim=True).sqrt()
 
     def vertex(self, direction: Tensor, point: Tensor) -> Tensor:
-        """``clamp(scale * direction)``, with the scale that makes its norm ``eps``.
+        """``clamp(scale * direction)``, with the scale that makes its norm ``eps``."""
+        peak = direction.amax(1, keepdim=True).maximum(-direction.amin(1, keepdim=True))
+        direction = direction / peak.clamp_min(torch.finfo(direction.dtype).tiny)
+        vertex = self._by_newton(direction) if self.may_wait else self._by_sorting(direction)
+        return vertex.addcmul_(point, (peak == 0).to(point.dtype))
 
-        The squared norm is concave and piecewise linear in ``scale**2``, so Newton's method
-        climbs to the exact answer from below, in a few rounds and without a sort.
+    def _by_sorting(self, direction: Tensor) -> Tensor:
+        """Take the coordinates as clamped in the order in which they meet the box.
+
+        Each guess at their number gives a scale that is not too large, and the right one is exact.
+        """
+        room = self.upper.where(direction > 0, -self.lower)
+        order = (room / direction.abs()).nan_to_num(torch.inf).argsort(1)
+        clamped = torch.nn.functional.pad(room.gather(1, order).square()[:, :-1], (1, 0)).cumsum(1)
+        free = direction.gather(1, order).square().flip(1).cumsum(1).flip(1)
+        limits = torch.finfo(direction.dtype)
+        scales = (self.eps.square() - clamped).clamp_min(0).sqrt() / free.clamp_min(limits.tiny).sqrt()
+        return self.pull_inside(direction * scales.amax(1, keepdim=True))
+
+    def _by_newton(self, direction: Tensor) -> Tensor:
+        """The squared norm is concave and piecewise linear in ``scale**2``.
+
+        So Newton's method climbs to the exact answer from below, in a few rounds.
         """
         limits = torch.finfo(direction.dtype)
-        peak = direction.amax(1, keepdim=True).maximum(-direction.amin(1, keepdim=True))
-        direction = direction / peak.clamp_min(limits.tiny)
         budget = self.eps.square()
         scale = self.eps / self.norm(direction).clamp_min(limits.tiny**0.5)
         wanted, vertex, squares = (torch.empty_like(direction) for _ in range(3))
-        unclamped = peak
+        unclamped = torch.ones_like(scale)
         for _ in range(direction.shape[1] + 1):
             torch.clamp(torch.mul(direction, scale, out=wanted), self.lower, self.upper, out=vertex)
             unspent = budget - torch.mul(vertex, vertex, out=squares).sum(1, keepdim=True)
@@ -96,7 +115,7 @@ class L2Region(Region):
             short &= unclamped > 0
             growth = ((unspent + unclamped).sqrt() / unclamped.sqrt()).where(short, 1.0)
             scale = (scale * growth).clamp_max(limits.max)
-        return vertex.addcmul_(point, (peak == 0).to(point.dtype))
+        return vertex
 
 
 class L1Region(Region):
@@ -121,7 +140,7 @@ class L1Region(Region):
         priority = priority * moves.sign().abs_()
         width = moves.shape[1]
         # Few coordinates use up a usual budget, and topk is far cheaper than a full sort.
-        count = min(64, width)
+        count = min(64, width) if self.may_wait else width
         while True:
             ranked, columns = priority.topk(count, dim=1)
             chosen = moves.gather(1, columns)

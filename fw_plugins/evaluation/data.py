@@ -79,10 +79,10 @@ def batches_of(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
             f"The data must be a pair (x, y), a Dataset or a DataLoader, but is a "
             f"{type(data).__name__}."
         )
-    return map(_unpack, data)
+    return map(unpack, data)
 
 
-def _unpack(batch: Any) -> tuple[Tensor, Tensor]:
+def unpack(batch: Any) -> tuple[Tensor, Tensor]:
     pair = in_memory(batch[:2]) if isinstance(batch, tuple | list) else None
     if pair is None or pair[1] is None:
         raise TypeError(
@@ -97,12 +97,12 @@ def _indexed_chunks(
 ) -> Iterator[Chunk]:
     if len(data) == 0:
         return
-    size = size or default_chunk_size(_unpack(next(iter(DataLoader(data))))[0])
+    size = size or default_chunk_size(unpack(next(iter(DataLoader(data))))[0])
     firsts = [first for first in range(0, len(data), size) if wanted(first // size)]
     rows = [range(first, min(first + size, len(data))) for first in firsts]
     loader = DataLoader(data, batch_sampler=rows, **loading)  # type: ignore[arg-type]
     for first, batch in zip(firsts, loader, strict=True):
-        yield Chunk(first // size, first, *_unpack(batch))
+        yield Chunk(first // size, first, *unpack(batch))
 
 
 def _streamed_chunks(batches: Iterator[tuple[Tensor, Tensor]], size: int | None) -> Iterator[Chunk]:

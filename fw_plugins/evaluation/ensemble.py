@@ -108,7 +108,7 @@ class Ensemble(Threat):
         while True:
             try:
                 with borrowed(model, keep_modes=self.keep_modes), seeded(seed, device):
-                    classifier = Classifier(model, chunk.x)
+                    classifier = Classifier(model, chunk.x, batch_size)
                     if all_labels is not None:
                         checked_labels(all_labels, len(all_labels), classifier.classes)
                     return self._attack(classifier, chunk, whole, batch_size, announce)

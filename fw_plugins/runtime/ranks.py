@@ -1,0 +1,58 @@
+"""The processes of a ``torchrun`` job. Each function also serves a process that runs alone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+# One rank may meet hard samples and finish long after the others.
+PATIENCE = timedelta(days=1)
+
+
+def is_joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if is_joined() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if is_joined() else 1
+
+
+def total(values: Tensor) -> list[float]:
+    """A vector's sum over the ranks, read back from the device."""
+    if is_joined():
+        dist.all_reduce(values)
+    return values.tolist()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value. It also makes the ranks wait for each other."""
+    values: list[Any] = [value] * count()
+    if is_joined():
+        dist.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    """Join the other ranks, if ``torchrun`` started this process and nobody has yet."""
+    if is_joined() or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

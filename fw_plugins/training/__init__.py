@@ -1,0 +1,1 @@
+"""Adversarial training with Frank-Wolfe attacks whose length follows the distortion."""

@@ -1,0 +1,125 @@
+"""A whole training run: epochs, progress, and a folder to resume from."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import Dataset
+from tqdm.auto import tqdm
+
+from fw_plugins.attacks.checks import as_tensor, require_count
+from fw_plugins.attacks.isolation import seeded
+from fw_plugins.evaluation.data import chunks, in_memory, unpack
+from fw_plugins.runtime import ranks
+from fw_plugins.runtime.store import claimed, write_json
+from fw_plugins.training import checkpoints
+from fw_plugins.training.checkpoints import BEST, HISTORY, LAST
+
+if TYPE_CHECKING:
+    from fw_plugins.training.trainer import AdversarialTrainer
+
+
+def fit(
+    trainer: "AdversarialTrainer",
+    loader: Iterable[Any],
+    epochs: int,
+    validation: Any,
+    out: str | Path | None,
+    progress: bool,
+    identity: Mapping[str, Any],
+) -> None:
+    require_count("epochs", epochs)
+    if isinstance(loader, Dataset) or in_memory(loader) is not None:
+        raise TypeError("fit takes batches. Pass DataLoader(dataset, batch_size, shuffle=True).")
+    if validation is not None:
+        _check_validation(trainer, validation)
+    folder = None if out is None else Path(out)
+    trainer.history, trainer.best_weights = [], None
+    with nullcontext() if folder is None else claimed(folder, _identity(trainer) | dict(identity)):
+        if folder is not None and (folder / LAST).exists():
+            _resume(trainer, loader, folder)
+        elif folder is not None:
+            _save(trainer, loader, folder)
+            checkpoints.load(folder / LAST)  # a state that cannot come back fails now
+        for epoch in range(len(trainer.history), epochs):
+            _train_epoch(trainer, loader, epoch, epochs, progress and ranks.rank() == 0)
+            record = trainer.end_epoch(validation)
+            if folder is not None:
+                _save(trainer, loader, folder)
+            if progress and ranks.rank() == 0:
+                tqdm.write(str(record))
+
+
+def _train_epoch(
+    trainer: "AdversarialTrainer", loader: Any, epoch: int, epochs: int, progress: bool
+) -> None:
+    for name in ("sampler", "batch_sampler"):
+        if hasattr(sampler := getattr(loader, name, None), "set_epoch"):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+    try:
+        batches = len(loader)
+    except TypeError:
+        batches = None
+    trainer.begin_epoch(batches)
+    title = f"epoch {epoch + 1}/{epochs}"
+    with tqdm(loader, title, batches, leave=False, disable=not progress) as bar:
+        for batch in bar:
+            bar.set_postfix_str(f"loss {trainer.step(*unpack(batch)):.3f}", refresh=False)
+
+
+def _check_validation(trainer: "AdversarialTrainer", validation: Any) -> None:
+    if isinstance(validation, Iterable) and not hasattr(validation, "__len__"):
+        raise TypeError("The validation data is read every epoch. Pass a DataLoader or (x, y).")
+    with seeded(0, torch.device("cpu")):
+        first = list(islice(chunks(validation, None), 1))
+        if not first or first[0].y is None:
+            raise ValueError("The validation data holds no labelled samples. Check it.")
+        trainer.attack_for(first[0].x, first[0].y)
+
+
+def _identity(trainer: "AdversarialTrainer") -> dict[str, Any]:
+    assert trainer.update is not None
+    threat, update = trainer.threat, trainer.update
+    return {
+        "kind": "training",
+        "norm": threat.norm,
+        "eps": as_tensor("eps", threat.eps).unique().tolist()[-1],
+        "budget": repr(trainer.budget),
+        "parameters": sum(weight.numel() for weight in trainer.network.parameters()),
+        "optimizer": type(update.optimizer).__name__,
+        "scheduler": update.scheduler and type(update.scheduler).__name__,
+        "precision": trainer.precision,
+    }
+
+
+def _save(trainer: "AdversarialTrainer", loader: object, folder: Path) -> None:
+    """The best goes first: if the last is then lost, its epoch runs again to the same end."""
+    random_states = ranks.gather(checkpoints.random_state(trainer.device, loader))
+    if ranks.rank() == 0:
+        best = trainer.best_epoch
+        if best is not None and best is trainer.history[-1]:
+            checkpoints.save(folder / BEST, {"model": trainer.best_weights, "epoch": asdict(best)})
+        checkpoints.save(folder / LAST, trainer.state_dict() | {"random": random_states})
+        _save_history(trainer, folder)
+    ranks.gather(None)
+
+
+def _save_history(trainer: "AdversarialTrainer", folder: Path) -> None:
+    best = trainer.best_epoch
+    epochs = [asdict(epoch) for epoch in trainer.history]
+    write_json(folder / HISTORY, {"best_epoch": best and best.epoch, "epochs": epochs})
+
+
+def _resume(trainer: "AdversarialTrainer", loader: object, folder: Path) -> None:
+    state = checkpoints.load(folder / LAST)
+    trainer.load_state_dict(state)
+    if (folder / BEST).exists():
+        trainer.best_weights = checkpoints.load(folder / BEST)["model"]
+    if ranks.rank() < len(state["random"]):
+        checkpoints.set_random_state(state["random"][ranks.rank()], trainer.device, loader)
+    if ranks.rank() == 0:
+        _save_history(trainer, folder)

@@ -1,0 +1,79 @@
+"""What each epoch records."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fw_plugins.runtime import ranks
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Means are over the samples of all ranks. What was not measured is None."""
+
+    epoch: int
+    loss: float | None
+    distortion: float | None
+    """Linf only."""
+    attack_steps: float
+    passes: int
+    seconds: float
+    """Passes and seconds are the training's own, without the validation's."""
+    learning_rate: float | None = None
+    clean_accuracy: float | None = None
+    robust_accuracy: float | None = None
+    validation_passes: int = 0
+    validation_seconds: float = 0.0
+    findings: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        parts = [
+            ("loss {:.3f}", self.loss),
+            ("distortion {:.3f}", self.distortion),
+            ("{:.1f} steps", self.attack_steps),
+            ("clean {:.1%}", self.clean_accuracy),
+            ("robust {:.1%}", self.robust_accuracy),
+            ("{:.1f} s", self.seconds),
+        ]
+        shown = (form.format(value) for form, value in parts if value is not None)
+        return f"epoch {self.epoch}: {', '.join(shown)}"
+
+
+class Tally:
+    """An epoch's running sums. The distortion stays on the device until the epoch ends."""
+
+    def __init__(self) -> None:
+        self.started = time.perf_counter()
+        self.samples = self.steps = self.trained = 0
+        self.loss = 0.0
+        self.distortion: Tensor | float = 0.0
+
+    def add_attack(self, steps: int, distortion: Tensor) -> None:
+        self.samples += len(distortion)
+        self.steps += steps * len(distortion)
+        self.distortion = self.distortion + distortion.sum()
+
+    def add_update(self, loss: float, samples: int) -> None:
+        self.trained += samples
+        self.loss += loss * samples
+
+    def record(self, epoch: int, norm: str, device: torch.device) -> Epoch:
+        counts = torch.tensor([self.samples, self.steps, self.trained], device=device)
+        samples, steps, trained = ranks.total(counts)
+        if samples == 0:
+            raise ValueError(
+                "The epoch held no samples. Check the data, and pass a DataLoader rather than an "
+                "iterator, which is empty after one epoch."
+            )
+        sums = torch.tensor([self.loss, float(self.distortion)], device=device)
+        loss, distortion = ranks.total(sums)
+        return Epoch(
+            epoch=epoch,
+            loss=loss / trained if trained else None,
+            distortion=distortion / samples if norm == "Linf" else None,
+            attack_steps=steps / samples,
+            passes=int(2 * (steps + trained)),
+            seconds=time.perf_counter() - self.started,
+        )
