@@ -28,7 +28,9 @@ def main():
     args = parser.parse_args()
 
     case = Case.load(args.model, args.images, args.device)
-    header("Defence", "Clean", "APGD-CE", "Ours", "Passes per image", "Findings", device=args.device)
+    header(
+        "Defence", "Clean", "APGD-CE", "Ours", "Passes per image", "Findings", device=args.device
+    )
     for name in args.defences:
         model = case.model if name == "none" else Defended(case.model, DEFENCES[name])
         result = fw_plugins.evaluate(model, (case.x, case.y), case.eps, case.norm, progress=False)

@@ -87,7 +87,9 @@ def plain_loop(model, optimizer, scheduler, loader, eps, epochs, steps):
 
 
 def ours(model, optimizer, scheduler, loader, eps, epochs, **settings):
-    trainer = fw_plugins.AdversarialTrainer(model, optimizer, eps=eps, scheduler=scheduler, **settings)
+    trainer = fw_plugins.AdversarialTrainer(
+        model, optimizer, eps=eps, scheduler=scheduler, **settings
+    )
     history = trainer.fit(loader, epochs, progress=False)
     return {
         "passes": sum(epoch.passes for epoch in history),
@@ -102,7 +104,13 @@ def art_madry(model, optimizer, scheduler, loader, eps, epochs):
 
     counted, x, y = zoo().Counted(model), loader.x.numpy(), np.eye(10)[loader.y]
     classifier = PyTorchClassifier(
-        counted, nn.CrossEntropyLoss(), x.shape[1:], 10, optimizer, clip_values=(0, 1), device_type="cpu"
+        counted,
+        nn.CrossEntropyLoss(),
+        x.shape[1:],
+        10,
+        optimizer,
+        clip_values=(0, 1),
+        device_type="cpu",
     )
     trainer = AdversarialTrainerMadryPGD(classifier, 1, BATCH, eps, eps / 4, max_iter=10)
     for _ in range(epochs):
@@ -130,7 +138,9 @@ def run(method, train, test, eps, epochs, seed):
     model = network(*train[0].shape[1:3])
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=5e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    cost, seconds = timed(METHODS[method], model, optimizer, scheduler, Shuffled(*train), eps, epochs)
+    cost, seconds = timed(
+        METHODS[method], model, optimizer, scheduler, Shuffled(*train), eps, epochs
+    )
     result = fw_plugins.evaluate(model, test, eps, progress=False)
     accuracy = {"clean": result.clean_accuracy, "robust": result.robust_accuracy}
     return {"method": method, "seconds": seconds, **accuracy, **cost}
@@ -166,7 +176,9 @@ def main():
 
     load, eps = SETTINGS[args.data]
     train, test = load()
-    results = json.loads(args.results.read_bytes()) if args.results and args.results.exists() else {}
+    results = (
+        json.loads(args.results.read_bytes()) if args.results and args.results.exists() else {}
+    )
     header("Method", "Clean", "Robust", "Passes", "Seconds", "Steps by epoch", "Distortion")
     for method in args.methods:
         if method not in results:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.metadata import entry_points
 
+from fw_plugins.errors import InputError
+
 ENTRY_POINT_GROUP = "fw_plugins.hosts"
 
 Exports = Mapping[str, Sequence[type]]
@@ -36,7 +38,7 @@ def register(*hosts: str) -> list[str]:
     known = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
     for host in hosts:
         if host not in known:
-            raise ValueError(f"Unknown host {host!r}. The hosts are: {', '.join(sorted(known))}.")
+            raise InputError(f"Unknown host {host!r}. The hosts are: {', '.join(sorted(known))}.")
 
     registered = []
     for host in hosts or sorted(known):

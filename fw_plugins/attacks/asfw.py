@@ -11,6 +11,7 @@ from fw_plugins.attacks.run import Leg, Run
 from fw_plugins.core.iterate import Iterate
 from fw_plugins.core.loop import Observation, StopRule, stop_on_success
 from fw_plugins.core.steps import Halving, Linear
+from fw_plugins.errors import InputError
 
 WIDEST_L1_BALL = 4.0
 MOST_WIDE_LEGS = 7
@@ -33,7 +34,7 @@ class ASFW(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 <= self.margin_share < 1:
-            raise ValueError(
+            raise InputError(
                 f"margin_share must be at least 0 and below 1, but is {self.margin_share}."
             )
         self._halving()
@@ -103,7 +104,11 @@ def follow(run: Run, legs: list[Leg], *, at_random: bool, advance: Callable[[int
 
 
 def _batches(run: Run, unsettled: Tensor) -> tuple[Tensor, ...]:
-    return run.task.batches(run.task.all_rows if run.task.classifier.mixes_samples else unsettled)
+    task = run.task
+    if task.classifier.mixes_samples:
+        return task.batches(task.all_rows)
+    # Without padding a short batch wastes nothing, and smaller tensors stay in a CPU's cache.
+    return task.pools(unsettled) if task.classifier.sizes else task.batches(unsettled)
 
 
 def _stop_rule(run: Run, leg: Leg) -> StopRule | None:

@@ -18,6 +18,7 @@ from fw_plugins.attacks.result import AttackResult, GradientWarning
 from fw_plugins.attacks.run import Run
 from fw_plugins.attacks.task import RANDOMISED_DRAWS, Task
 from fw_plugins.attacks.threat import Threat
+from fw_plugins.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,9 +50,9 @@ class Attack(Threat, ABC):
         if self.seed is not None:
             require_count("seed", self.seed, 0)
         if not 0 <= self.momentum < 1:
-            raise ValueError(f"momentum must be at least 0 and below 1, but is {self.momentum}.")
+            raise InputError(f"momentum must be at least 0 and below 1, but is {self.momentum}.")
         if not self.eot_growth >= 1:
-            raise ValueError(f"eot_growth must be at least 1, but is {self.eot_growth}.")
+            raise InputError(f"eot_growth must be at least 1, but is {self.eot_growth}.")
 
     @abstractmethod
     def _search(self, run: Run, advance: Callable[[int], object]) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fw_plugins.errors import InputError, InputTypeError
+
 
 def as_tensor(name: str, value: Any) -> Tensor:
     """A detached tensor, which may share memory with ``value`` and must not be written to."""
@@ -17,36 +19,36 @@ def as_tensor(name: str, value: Any) -> Tensor:
         # Torch takes neither negative strides nor read-only memory.
         return torch.from_numpy(np.require(value, requirements=["C", "W"]))
     except (TypeError, ValueError) as error:
-        raise TypeError(
+        raise InputTypeError(
             f"{name} must be a number, or a tensor or array of numbers, but is {value!r:.60}."
         ) from error
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+        raise InputError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def checked_inputs(x: Any) -> Tensor:
     inputs = as_tensor("x", x)
     if not inputs.is_floating_point():
-        raise TypeError(
+        raise InputTypeError(
             f"The inputs are {inputs.dtype}, but an attack needs floats. "
             "Convert them, and divide 8-bit images by 255 if the model takes [0, 1]."
         )
     if inputs.ndim < 2:
-        raise ValueError(
+        raise InputError(
             f"The inputs have shape {tuple(inputs.shape)}, but need (samples, features, ...). "
             "Pass a single sample as x[None]."
         )
     if inputs.numel() and not torch.stack(inputs.aminmax()).isfinite().all():
         first = int((~inputs.isfinite()).flatten(1).any(1).nonzero()[0])
-        raise ValueError(
+        raise InputError(
             f"The inputs hold NaN or infinity, first in sample {first}. Repair or drop it."
         )
     return inputs
@@ -58,16 +60,16 @@ def checked_labels(y: Any, count: int, classes: int) -> Tensor:
     if labels.ndim == 0:
         labels = labels[None]
     if len(labels) != count:
-        raise ValueError(f"There are {count} inputs but {len(labels)} labels. Pass one per input.")
+        raise InputError(f"There are {count} inputs but {len(labels)} labels. Pass one per input.")
     if labels.shape[1:] == (classes,):
         scores = labels.float()
         if not ((scores >= 0).all() and (scores.amax(1) > 0).all()):
-            raise ValueError(
+            raise InputError(
                 "Some one-hot labels are negative, NaN or all zero. Mark one class in every row."
             )
         return scores.argmax(1)
     if labels.shape[1:] not in ((), (1,)):
-        raise ValueError(
+        raise InputError(
             f"The labels have shape {tuple(labels.shape)}, but the model has {classes} classes. "
             f"Pass class indices, or one-hot rows of length {classes}."
         )
@@ -78,7 +80,7 @@ def checked_labels(y: Any, count: int, classes: int) -> Tensor:
         wrong |= indices != labels
     if wrong.any():
         first = int(wrong.nonzero()[0])
-        raise ValueError(
+        raise InputError(
             f"Sample {first} has the label {labels[first].item()}, but the model's classes are "
             f"0 to {classes - 1}. Map the labels to the model's classes, or drop such samples."
         )
@@ -89,7 +91,7 @@ def broadcast(name: str, value: Tensor, shape: torch.Size) -> Tensor:
     try:
         return value.expand(shape)
     except RuntimeError:
-        raise ValueError(
+        raise InputError(
             f"{name} has shape {tuple(value.shape)}, which does not broadcast to the inputs' "
             f"{tuple(shape)}. Give it size 1 along each axis where it does not vary."
         ) from None

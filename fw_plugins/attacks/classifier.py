@@ -16,6 +16,7 @@ from fw_plugins.attacks.outputs import (
     log_probabilities,
     looks_like_probabilities,
 )
+from fw_plugins.errors import InputTypeError
 
 Model = Callable[[Tensor], object]
 
@@ -41,7 +42,7 @@ def as_module(model: Model) -> nn.Module:
     if isinstance(model, nn.Module):
         return model
     if not callable(model):
-        raise TypeError(
+        raise InputTypeError(
             f"The model must be a torch module or a function, but is a {type(model).__name__}. "
             "If you have a state dict, load it into its architecture first."
         )

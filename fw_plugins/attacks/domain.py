@@ -10,6 +10,7 @@ from fw_plugins.attacks.grids import FloatGrid, Grid, LevelGrid
 from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.threat import Threat, pair
 from fw_plugins.core.regions import REGIONS
+from fw_plugins.errors import InputError, InputTypeError
 
 CHECK_BATCH = 256
 
@@ -76,7 +77,7 @@ class Domain:
             return eps
         flat = eps.flatten(1)
         if (flat != flat[:, :1]).any():
-            raise ValueError(
+            raise InputError(
                 f"eps varies within a sample, which means nothing for the {self.threat.norm} norm. "
                 "Give one eps per sample, or use Linf."
             )
@@ -84,7 +85,7 @@ class Domain:
 
     def _movable(self, mask: Tensor) -> Tensor:
         if not ((mask == 0) | (mask == 1)).all():
-            raise ValueError(
+            raise InputError(
                 "The mask must hold only 0 (fixed) and 1 (may change). "
                 "To scale the budget per feature, pass an array as eps."
             )
@@ -107,7 +108,7 @@ class Domain:
         error = 4 * max(torch.finfo(self.x.dtype).eps, torch.finfo(torch.float32).eps)
         allowance = error * torch.cat([self.low, self.high]).nan_to_num(0, 0, 0).abs().amax(0)
         if ((least < self.low - allowance) | (most > self.high + allowance)).any():
-            raise ValueError(
+            raise InputError(
                 f"The inputs range from {float(least.min()):.4g} to {float(most.max()):.4g}, "
                 f"outside the bounds [{float(self.low.min()):.4g}, {float(self.high.max()):.4g}]. "
                 "If they are normalised, declare it: normalization=(mean, std), or "
@@ -120,14 +121,14 @@ class Domain:
         if self.threat.levels is None:
             return
         if self.x.dtype != self.dtype:
-            raise TypeError(f"{self.x.dtype} is too coarse for levels. Pass float32 inputs.")
-        for rows in torch.arange(len(self.x)).split(CHECK_BATCH):
+            raise InputTypeError(f"{self.x.dtype} is too coarse for levels. Pass float32 inputs.")
+        for rows in torch.arange(len(self.x), device=self.x.device).split(CHECK_BATCH):
             near = self.around(rows)
             rounded = self.grid.nearest(near.clean)
             allowed = near.region.eps * (1 if self.mask is None else self._batch(self.mask, rows))
             too_far = near.point(rounded).abs() > allowed + self.slack
             if too_far.any() or not near.admits(rounded).all():
-                raise ValueError(
+                raise InputError(
                     f"Rounding the inputs to {self.threat.levels} levels already moves them "
                     "farther than eps or the mask allows. Round them first, or keep floats."
                 )

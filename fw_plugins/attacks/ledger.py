@@ -6,6 +6,7 @@ from torch import Tensor
 from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.task import Task
 from fw_plugins.attacks.verifier import Verdict, verify
+from fw_plugins.errors import InputError
 
 
 class Ledger:
@@ -49,7 +50,7 @@ class Ledger:
             near = self.task.domain.around(samples)
             undefined = self.offer(samples, near, torch.zeros_like(near.clean)).undefined
             if undefined.any():
-                raise ValueError(
+                raise InputError(
                     f"The model returns NaN or infinity for clean sample "
                     f"{int(samples[undefined][0])}, so it has no prediction to attack. "
                     "Check its weights, its precision and the scale of the inputs."

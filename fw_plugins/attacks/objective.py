@@ -11,12 +11,13 @@ from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.task import Task
 from fw_plugins.core.loop import Observation
 from fw_plugins.core.tensors import concatenate
+from fw_plugins.errors import InputError
 
 # Logits shift by about this share with the batch size. A slimmer lead may not survive the verifier.
 LOGIT_NOISE = 1e-5
 
 
-class NoGradientError(ValueError):
+class NoGradientError(InputError):
     def __init__(self) -> None:
         super().__init__(
             "The model's output has no gradient with respect to its input, so a gradient attack "

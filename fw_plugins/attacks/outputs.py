@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fw_plugins.errors import InputTypeError
+
 
 def find_scores(output: object, count: int) -> Tensor:
     """The one tensor in ``output`` that can be the class scores of ``count`` samples."""
@@ -30,7 +32,7 @@ def find_scores(output: object, count: int) -> Tensor:
         f"{part.dtype} {tuple(part.shape)}" if isinstance(part, Tensor) else type(part).__name__
         for part in parts
     )
-    raise TypeError(
+    raise InputTypeError(
         f"The model's output holds {problem} the logits of {count} samples: {seen}. "
         "Wrap the model so that it returns one float tensor of shape (samples, classes)."
     )

@@ -8,6 +8,7 @@ import torch
 from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.run import Leg, Run
 from fw_plugins.core.steps import Harmonic, StepRule
+from fw_plugins.errors import InputTypeError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,7 +24,7 @@ class SFW(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.step_rule, StepRule):
-            raise TypeError(
+            raise InputTypeError(
                 f"step_rule must be a rule from fw_plugins.steps, such as Constant(0.5), "
                 f"but is {self.step_rule!r}."
             )

@@ -10,11 +10,14 @@ from fw_plugins.attacks.checks import checked_labels
 from fw_plugins.attacks.classifier import Classifier
 from fw_plugins.attacks.domain import Domain
 from fw_plugins.core.tensors import batches
+from fw_plugins.errors import InputError
 
 # The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
 RANDOMISED_DRAWS = 10
 # The draws that vote on a randomised model's prediction. Odd, so that a majority exists.
 VOTES = 41
+# Rows searched together, in model batches. The model's batches stay full as rows retire.
+POOL_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Task:
         if y is not None:
             labels = checked_labels(y, len(domain.x), classifier.classes)
         elif targeted:
-            raise ValueError("A targeted attack needs targets: pass them as the labels.")
+            raise InputError("A targeted attack needs targets: pass them as the labels.")
         else:
             labels = _predictions(classifier, domain.x, batch_size)
         # A clone, because autograd cannot keep a tensor made in inference mode.
@@ -48,6 +51,9 @@ class Task:
             return tuple(rows.split(self.batch_size))  # so that only the last is padded
         return batches(rows, self.batch_size)
 
+    def pools(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return batches(rows, POOL_BATCHES * self.batch_size)
+
 
 def votes_needed(classifier: Classifier) -> int:
     return VOTES if classifier.randomised else 1
@@ -56,7 +62,7 @@ def votes_needed(classifier: Classifier) -> int:
 @torch.no_grad()
 def _predictions(classifier: Classifier, x: Tensor, batch_size: int) -> Tensor:
     found = []
-    for rows in batches(torch.arange(len(x)), batch_size):
+    for rows in batches(torch.arange(len(x), device=x.device), batch_size):
         inputs = x[rows].to(classifier.device)
         votes = [classifier(inputs).argmax(1) for _ in range(votes_needed(classifier))]
         found.append(torch.stack(votes).mode(0).values)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fw_plugins.attacks.checks import as_tensor, require_choice, require_count
 from fw_plugins.core.regions import REGIONS, Norm
+from fw_plugins.errors import InputError
 
 Numbers = float | Sequence[float] | Tensor | NDArray[Any]
 
@@ -30,27 +31,27 @@ class Threat:
         require_choice("norm", self.norm, REGIONS)
         eps = as_tensor("eps", self.eps)
         if not ((eps >= 0) & eps.isfinite()).all():
-            raise ValueError(
+            raise InputError(
                 f"eps must be finite and not negative, but is {self.eps}. A usual value is 8/255."
             )
         low, high = self.limits()
         if not (low <= high).all():
-            raise ValueError(f"bounds must be (low, high) with low <= high, not {self.bounds}.")
+            raise InputError(f"bounds must be (low, high) with low <= high, not {self.bounds}.")
         width = float((high - low).max())
         if self.norm == "Linf" and (eps > width).any():
             radius = float(eps.max())
-            raise ValueError(
+            raise InputError(
                 f"Linf eps={radius:g} is wider than the whole input range of {width:g}. "
                 f"eps is in the inputs' units: did you mean {radius:g}/255?"
             )
         if self.normalization is not None:
             mean, std = pair("normalization", self.normalization)
             if not (mean.isfinite().all() and (std > 0).all()):
-                raise ValueError("normalization must be (mean, std), with every std above zero.")
+                raise InputError("normalization must be (mean, std), with every std above zero.")
         if self.levels is not None:
             require_count("levels", self.levels, 2)
             if width == torch.inf:
-                raise ValueError("levels are spaced between the bounds: give finite bounds too.")
+                raise InputError("levels are spaced between the bounds: give finite bounds too.")
 
     def limits(self) -> tuple[Tensor, Tensor]:
         return pair("bounds", (-torch.inf, torch.inf) if self.bounds is None else self.bounds)
@@ -60,5 +61,5 @@ def pair(name: str, values: Any) -> tuple[Tensor, Tensor]:
     try:
         first, second = values
     except (TypeError, ValueError):
-        raise ValueError(f"{name} must be a pair or None, but is {values!r}.") from None
+        raise InputError(f"{name} must be a pair or None, but is {values!r}.") from None
     return as_tensor(name, first).cpu().double(), as_tensor(name, second).cpu().double()

@@ -92,7 +92,9 @@ class L2Region(Region):
         clamped = torch.nn.functional.pad(room.gather(1, order).square()[:, :-1], (1, 0)).cumsum(1)
         free = direction.gather(1, order).square().flip(1).cumsum(1).flip(1)
         limits = torch.finfo(direction.dtype)
-        scales = (self.eps.square() - clamped).clamp_min(0).sqrt() / free.clamp_min(limits.tiny).sqrt()
+        scales = (self.eps.square() - clamped).clamp_min(0).sqrt() / free.clamp_min(
+            limits.tiny
+        ).sqrt()
         return self.pull_inside(direction * scales.amax(1, keepdim=True))
 
     def _by_newton(self, direction: Tensor) -> Tensor:

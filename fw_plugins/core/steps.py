@@ -7,6 +7,8 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from fw_plugins.errors import InputError
+
 
 class Stepper(Protocol):
     """A rule's state during one run."""
@@ -50,7 +52,7 @@ class _ScheduleRun:
 
 def _require_fraction(name: str, value: float) -> None:
     if not 0 < value <= 1:
-        raise ValueError(
+        raise InputError(
             f"{name} must be above 0 and at most 1, but is {value}. "
             "Frank-Wolfe steps are mixing weights, not distances: try 0.5."
         )
@@ -75,7 +77,7 @@ class Harmonic(Schedule):
 
     def __post_init__(self) -> None:
         if not self.c >= 1:
-            raise ValueError(f"c must be at least 1, but is {self.c}. The usual value is 2.")
+            raise InputError(f"c must be at least 1, but is {self.c}. The usual value is 2.")
 
     def size_at(self, step: int, steps: int) -> float:
         return self.c / (self.c + step)
@@ -106,7 +108,7 @@ class Stepwise(Schedule):
         _require_fraction("size", self.size)
         _require_fraction("factor", self.factor)
         if self.every < 1:
-            raise ValueError(f"every must be a number of steps, at least 1, but is {self.every}.")
+            raise InputError(f"every must be a number of steps, at least 1, but is {self.every}.")
 
     def size_at(self, step: int, steps: int) -> float:
         return self.size * self.factor ** (step // self.every)

@@ -36,7 +36,9 @@ def probes(contest: Contest, closest: int, at_random: int) -> Tensor:
     """The closest calls, and some of the samples that look safe."""
     standing = contest.standing()
     rest = standing[closest:]
-    return torch.cat([standing[:closest], rest[torch.randperm(len(rest))[:at_random]]])
+    return torch.cat(
+        [standing[:closest], rest[torch.randperm(len(rest), device="cpu")[:at_random]]]
+    )
 
 
 def in_reach(contest: Contest, trial: Trial, doublings: int) -> Tensor:

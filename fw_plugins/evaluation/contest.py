@@ -4,27 +4,32 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import astuple
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fw_plugins.attacks.isolation import seeded
 from fw_plugins.attacks.ledger import Ledger
 from fw_plugins.attacks.losses import leads
 from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.task import RANDOMISED_DRAWS, Task
-from fw_plugins.core.tensors import batches
 from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.journal import Journal, Record
 from fw_plugins.evaluation.result import Cost
 
 # AutoAttack's number of target classes, whatever the model's number of classes.
 RIVALS = 9
-# Rows searched together, in model batches. The model's batches stay full as rows retire.
-POOL_BATCHES = 4
+
+T = TypeVar("T")
 
 
 class Contest:
-    def __init__(self, task: Task, announce: Callable[[str], object]) -> None:
-        self.task, self.announce = task, announce
+    def __init__(
+        self, task: Task, announce: Callable[[str], object], journal: Journal | None = None
+    ) -> None:
+        self.task, self.announce, self.journal = task, announce, journal
         self.ledger = Ledger(task)
         self.draws = RANDOMISED_DRAWS if task.classifier.randomised else 1
         self.leads = self.ledger.margin[:, None].repeat(1, task.classifier.classes)
@@ -34,6 +39,48 @@ class Contest:
         self.broken_by: dict[int, str] = {}
         self.costs: dict[str, Cost] = {}
         self.doubts: Counter[Doubt] = Counter()
+        self._pieces = 0
+
+    def piece(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do one separately seeded piece of work, unless the journal holds its outcome."""
+        seed, self._pieces = int(torch.randint(2**31, (), device="cpu")), self._pieces + 1
+        if self.journal is not None and (done := self.journal.replay()) is not None:
+            value: T = self._restore(*done)
+            return value
+        with seeded(seed, self.task.classifier.device):
+            value = work(*arguments)
+        if self.journal is not None:
+            self.journal.add(*self._records(value), continues=self._pieces > 1)
+        return value
+
+    def _records(self, value: object) -> tuple[Record, Record]:
+        """What steers the stages, kept for every piece, and what is only needed of the last."""
+        ledger = self.ledger
+        piece = {
+            "value": value,
+            "scores": torch.stack([ledger.fooled, ledger.margin]),
+            "state": (self.has_gradient, self.saw_flat_scores, self.task.classifier.passes),
+        }
+        return piece, {
+            "tensors": self._found_tensors(),
+            "broken_by": dict(self.broken_by),
+            "costs": {name: astuple(cost) for name, cost in self.costs.items()},
+        }
+
+    def _found_tensors(self) -> list[Tensor]:
+        return [self.ledger.examples, self.ledger.distance, self.ledger.prediction, self.leads]
+
+    def _restore(self, piece: Record, findings: Record | None) -> Any:
+        self.ledger.fooled.copy_(piece["scores"][0])
+        self.ledger.margin.copy_(piece["scores"][1])
+        self.has_gradient, self.saw_flat_scores, self.task.classifier.passes = piece["state"]
+        if findings is not None:
+            for tensor, stored in zip(self._found_tensors(), findings["tensors"], strict=True):
+                tensor.copy_(stored)
+            self.broken_by = findings["broken_by"]
+            self.costs = {name: Cost(*cost) for name, cost in findings["costs"].items()}
+        value = piece["value"]
+        return value.to(self.leads.device) if isinstance(value, Tensor) else value
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -58,9 +105,6 @@ class Contest:
         seen = self.leads[samples].clamp_min(torch.finfo(self.leads.dtype).min)
         seen.scatter_(1, self.task.labels[samples, None], -torch.inf)
         return seen.topk(min(RIVALS, seen.shape[1] - 1), dim=1).indices
-
-    def pools(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return batches(rows, POOL_BATCHES * self.task.batch_size)
 
     def note(self, samples: Tensor, seen: Tensor) -> None:
         seen = seen.detach().to(self.leads.dtype).nan_to_num(-torch.inf)

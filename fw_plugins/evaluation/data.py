@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fw_plugins.attacks.checks import as_tensor, checked_inputs
+from fw_plugins.errors import InputError, InputTypeError
 
 LOADER_BATCH = 64
 # Inputs up to this size, 3 x 64 x 64, are small: their chunks are larger.
@@ -41,7 +42,7 @@ def in_memory(data: Any) -> tuple[Tensor, Tensor | None] | None:
     if y is not None:
         y = torch.atleast_1d(y)
         if len(y) != len(x):
-            raise ValueError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
+            raise InputError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
     return x, y
 
 
@@ -66,16 +67,18 @@ def chunks(
     elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         yield from _indexed_chunks(data, size, wanted, loading)
     else:
-        yield from (chunk for chunk in _streamed_chunks(batches_of(data), size) if wanted(chunk.number))
+        yield from (
+            chunk for chunk in _streamed_chunks(batches_of(data), size) if wanted(chunk.number)
+        )
 
 
 def batches_of(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
     if isinstance(data, DataLoader) and data.drop_last:
-        raise ValueError("The DataLoader would drop its last samples. Set drop_last=False.")
+        raise InputError("The DataLoader would drop its last samples. Set drop_last=False.")
     if isinstance(data, IterableDataset):
         data = DataLoader(data, LOADER_BATCH)
     if isinstance(data, Tensor | np.ndarray | str) or not isinstance(data, Iterable):
-        raise TypeError(
+        raise InputTypeError(
             f"The data must be a pair (x, y), a Dataset or a DataLoader, but is a "
             f"{type(data).__name__}."
         )
@@ -85,7 +88,7 @@ def batches_of(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
 def unpack(batch: Any) -> tuple[Tensor, Tensor]:
     pair = in_memory(batch[:2]) if isinstance(batch, tuple | list) else None
     if pair is None or pair[1] is None:
-        raise TypeError(
+        raise InputTypeError(
             f"Each batch must begin with inputs and labels, but one is {batch!r:.60}. "
             "Have the data set return (tensor, label), or give the loader such a collate_fn."
         )

@@ -16,9 +16,11 @@ from fw_plugins.attacks.domain import Domain
 from fw_plugins.attacks.isolation import borrowed, seeded
 from fw_plugins.attacks.task import Task
 from fw_plugins.attacks.threat import Numbers, Threat
+from fw_plugins.errors import InputError
 from fw_plugins.evaluation import stages
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.data import Chunk, chunks, count_of, in_memory
+from fw_plugins.evaluation.journal import Journal
 from fw_plugins.evaluation.members import Member, check_members, offer_examples, run_member
 from fw_plugins.evaluation.reference import run_autoattack, unit_radius
 from fw_plugins.evaluation.result import Cost, Evaluation, add_costs
@@ -66,7 +68,7 @@ class Ensemble(Threat):
         """``eps`` is one radius, or a list of them in any order."""
         radii = as_tensor("eps", eps)
         if radii.ndim > 1 or radii.numel() == 0:
-            raise ValueError(f"eps must be a number or a list of numbers, but is {eps!r:.60}.")
+            raise InputError(f"eps must be a number or a list of numbers, but is {eps!r:.60}.")
         *smaller, largest = radii.unique().tolist()
         return cls(eps=largest, smaller_eps=tuple(smaller), **settings)
 
@@ -90,7 +92,7 @@ class Ensemble(Threat):
                 parts.append(self.run_chunk(module, chunk, bar.set_postfix_str, whole, checked))
                 bar.update(len(chunk.x))
         if not parts:
-            raise ValueError("The data holds no samples. Check its path and any filter on it.")
+            raise InputError("The data holds no samples. Check its path and any filter on it.")
         return Evaluation.join(parts)
 
     def run_chunk(
@@ -100,26 +102,29 @@ class Ensemble(Threat):
         announce: Callable[[str], object],
         whole: Domain | None = None,
         all_labels: Tensor | None = None,
+        journal: Journal | None = None,
     ) -> Evaluation:
         """The result depends on the chunk, the seed and the batch size, and on no other chunk."""
         device = device_of(model, chunk.x.device)
         seed = int(np.random.SeedSequence([self.seed, chunk.number]).generate_state(1)[0])
         batch_size = self.batch_size or default_batch_size(chunk.x[0], device)
         while True:
+            if journal is not None:
+                journal.begin(batch_size)
             try:
                 with borrowed(model, keep_modes=self.keep_modes), seeded(seed, device):
                     classifier = Classifier(model, chunk.x, batch_size)
                     if all_labels is not None:
                         checked_labels(all_labels, len(all_labels), classifier.classes)
-                    return self._attack(classifier, chunk, whole, batch_size, announce)
+                    return self._attack(classifier, chunk, whole, batch_size, announce, journal)
             except torch.OutOfMemoryError:
                 if batch_size == 1:
                     raise
                 batch_size //= 2
-            except ValueError as error:
+            except InputError as error:
                 if chunk.first == 0:
                     raise
-                raise ValueError(f"Counting from sample {chunk.first}: {error}") from error
+                raise InputError(f"Counting from sample {chunk.first}: {error}") from error
 
     def search(self, contest: Contest) -> None:
         rungs = RUNGS[self.effort]
@@ -138,25 +143,28 @@ class Ensemble(Threat):
         whole: Domain | None,
         batch_size: int,
         announce: Callable[[str], object],
+        journal: Journal | None,
     ) -> Evaluation:
         if classifier.mixes_samples:
-            raise ValueError(
+            raise InputError(
                 "With BatchNorm in train mode a prediction depends on the rest of the batch, so "
                 "no example can be verified. Evaluate the model in eval mode."
             )
-        rows = torch.arange(len(chunk.x))
-        largest = self._domain(chunk, rows, self.eps, whole, classifier.device)
+        given, rows = chunk.x, torch.arange(len(chunk.x), device="cpu")
+        chunk = replace(chunk, x=given.to(classifier.device, non_blocking=given.is_cpu))
+        largest = self._domain(chunk, rows, self.eps, whole)
         if self.effort == "reference":
             unit_radius(largest)
         labels = Task.of(classifier, largest, chunk.y, targeted=False, batch_size=batch_size).labels
-        outcome = self._blank(chunk.x, labels, classifier.classes)
+        outcome = self._blank(given, labels, classifier.classes)
         outcome.stages["clean"] = Cost(classifier.passes)
         if classifier.randomised:
             outcome.doubts["randomised"] = len(rows)
 
         for index, eps in enumerate([*self.smaller_eps, self.eps]):
-            domain = self._domain(chunk, rows, eps, whole, classifier.device)
-            contest = Contest(Task(classifier, domain, labels[rows], False, batch_size), announce)
+            domain = self._domain(chunk, rows, eps, whole)
+            task = Task(classifier, domain, labels[rows], False, batch_size)
+            contest = Contest(task, announce, journal)
             _begin(contest, outcome, rows, is_first=index == 0)
             if as_tensor("eps", eps).max() > 0 and len(contest.standing()):
                 self.search(contest)
@@ -170,16 +178,14 @@ class Ensemble(Threat):
         settings = {field.name: getattr(self, field.name) for field in fields(Threat)}
         return Threat(**{**settings, "eps": eps})
 
-    def _domain(
-        self, chunk: Chunk, rows: Tensor, eps: Numbers, whole: Domain | None, device: torch.device
-    ) -> Domain:
+    def _domain(self, chunk: Chunk, rows: Tensor, eps: Numbers, whole: Domain | None) -> Domain:
         mask = None
         if whole is not None:
             mask = None if whole.mask is None else whole.mask[chunk.first + rows]
             if as_tensor("eps", eps).numel() > 1:
                 eps = whole.eps[chunk.first + rows]
                 eps = eps[:, 0] if eps.shape[1:] == (1,) else eps
-        return Domain(self._threat(eps), chunk.x[rows], device, mask)
+        return Domain(self._threat(eps), chunk.x[rows], chunk.x.device, mask)
 
     def _blank(self, x: Tensor, labels: Tensor, classes: int) -> Evaluation:
         labels = labels.to(x.device)
@@ -202,22 +208,27 @@ class Ensemble(Threat):
 
 def _begin(contest: Contest, outcome: Evaluation, rows: Tensor, *, is_first: bool) -> None:
     """Score the clean inputs, or take up the closest calls of the last radius."""
-    ledger, device = contest.ledger, outcome.labels.device
+    ledger = contest.ledger
+
+    def score_clean() -> Tensor:
+        ledger.offer_clean()
+        return ledger.prediction.clone()
+
     if is_first:
         with contest.stage("clean"):
-            ledger.offer_clean()
-        outcome.prediction.copy_(ledger.prediction)
-        outcome.withstood.add_(~ledger.success.to(device))
+            outcome.prediction.copy_(contest.piece(score_clean))
+        outcome.withstood.add_(~ledger.success.to(outcome.labels.device))
         return
     with contest.stage("opening"):
         for samples in contest.task.batches(contest.task.all_rows):
-            offer_examples(contest, samples, outcome.adversarial[rows[samples.cpu()]])
+            closest = outcome.adversarial[rows[samples.cpu()]]
+            contest.piece(offer_examples, contest, samples, closest)
 
 
 def _record(contest: Contest, outcome: Evaluation, rows: Tensor) -> Evaluation:
     ledger, device = contest.ledger, outcome.labels.device
     outcome.withstood[rows] += ~ledger.success.to(device)
-    outcome.adversarial[rows] = ledger.examples
+    outcome.adversarial[rows] = ledger.examples.to(device)
     outcome.adversarial_prediction[rows] = ledger.prediction.to(device)
     outcome.margin[rows] = ledger.margin.to(device)
     outcome.distance[rows] = ledger.distance.to(device)

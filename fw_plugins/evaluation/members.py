@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.checks import as_tensor
 from fw_plugins.attacks.classifier import Classifier, Wrapped
+from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.contest import Contest
 
 Member = Attack | Callable[[Tensor, Tensor], Any]
@@ -18,7 +19,7 @@ Member = Attack | Callable[[Tensor, Tensor], Any]
 
 def check_members(members: Any) -> None:
     if not isinstance(members, list | tuple) or not all(map(callable, members)):
-        raise TypeError(
+        raise InputTypeError(
             "members must be a list of attacks, each callable as attack(x, y). For an ART attack, "
             "pass lambda x, y: attack.generate(x.cpu().numpy(), y.cpu().numpy())."
         )
@@ -28,19 +29,24 @@ def run_member(contest: Contest, member: Member) -> None:
     task, name = contest.task, getattr(member, "__name__", type(member).__name__)
     with contest.stage(name):
         for samples in task.batches(contest.standing()):
-            near = task.domain.around(samples)
-            x, y = near.inputs(torch.zeros_like(near.clean)), task.labels[samples]
-            with _counted(task.classifier):
-                if isinstance(member, Attack):
-                    found = member(task.classifier.model, x, y).adversarial
-                else:
-                    found = as_tensor(f"The result of {name}", member(x, y))
-            if found.shape != x.shape:
-                raise ValueError(
-                    f"The member {name} returned shape {tuple(found.shape)} for inputs of shape "
-                    f"{tuple(x.shape)}. It must return one example per input."
-                )
-            offer_examples(contest, samples, found)
+            contest.piece(_run_batch, contest, member, name, samples)
+
+
+def _run_batch(contest: Contest, member: Member, name: str, samples: Tensor) -> None:
+    task = contest.task
+    near = task.domain.around(samples)
+    x, y = near.inputs(torch.zeros_like(near.clean)), task.labels[samples]
+    with _counted(task.classifier):
+        if isinstance(member, Attack):
+            found = member(task.classifier.model, x, y).adversarial
+        else:
+            found = as_tensor(f"The result of {name}", member(x, y))
+    if found.shape != x.shape:
+        raise InputError(
+            f"The member {name} returned shape {tuple(found.shape)} for inputs of shape "
+            f"{tuple(x.shape)}. It must return one example per input."
+        )
+    offer_examples(contest, samples, found)
 
 
 def offer_examples(contest: Contest, samples: Tensor, examples: Tensor) -> None:

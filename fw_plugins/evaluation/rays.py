@@ -18,21 +18,25 @@ LEAST_STRIDE, MOST_STRIDE = 1e-3, 0.25
 
 
 def follow_rays(contest: Contest, samples: Tensor, queries: int) -> None:
-    for pool in contest.pools(samples):
-        near = contest.task.domain.around(pool)
-        signs = patchwork(near.shape, near.clean).sign()
-        unit = near.region.eps / near.region.norm(signs)
-        length = torch.full_like(signs[:, :1], LONGEST_RAY)
-        stride = torch.full_like(length, LEAST_STRIDE)
-        for _ in range(queries // QUERIES_PER_LOOK):
-            rows = (length[:, 0] > 1).nonzero()[:, 0]
-            if len(rows) == 0:
-                break
-            signs[rows], length[rows], stride[rows] = _shorten(
-                contest, pool[rows], unit[rows], signs[rows], length[rows], stride[rows]
-            )
-        point = near.region.pull_inside(signs * unit * length)
-        contest.offer(pool, near, point, contest.query(pool, near, point).amax(1))
+    for pool in contest.task.pools(samples):
+        contest.piece(_follow, contest, pool, queries)
+
+
+def _follow(contest: Contest, pool: Tensor, queries: int) -> None:
+    near = contest.task.domain.around(pool)
+    signs = patchwork(near.shape, near.clean).sign()
+    unit = near.region.eps / near.region.norm(signs)
+    length = torch.full_like(signs[:, :1], LONGEST_RAY)
+    stride = torch.full_like(length, LEAST_STRIDE)
+    for _ in range(queries // QUERIES_PER_LOOK):
+        rows = (length[:, 0] > 1).nonzero()[:, 0]
+        if len(rows) == 0:
+            break
+        signs[rows], length[rows], stride[rows] = _shorten(
+            contest, pool[rows], unit[rows], signs[rows], length[rows], stride[rows]
+        )
+    point = near.region.pull_inside(signs * unit * length)
+    contest.offer(pool, near, point, contest.query(pool, near, point).amax(1))
 
 
 def _shorten(

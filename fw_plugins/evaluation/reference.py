@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fw_plugins.attacks.classifier import Wrapped
 from fw_plugins.attacks.domain import Domain
+from fw_plugins.errors import InputError
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.members import offer_examples
 
@@ -23,7 +24,7 @@ def unit_radius(domain: Domain) -> float:
         or not 0 < width.min() == width.max() < torch.inf
         or radii.min() != radii.max()
     ):
-        raise ValueError(
+        raise InputError(
             'effort="reference" runs AutoAttack, which needs images of shape (N, C, H, W), one eps '
             'for all, one pair of finite bounds, and no mask. Use effort="standard" here.'
         )
@@ -50,7 +51,7 @@ def run_autoattack(contest: Contest) -> None:
         Wrapped(logits_of),
         norm=domain.threat.norm,
         eps=unit_radius(domain),
-        seed=int(torch.randint(2**31, ())),
+        seed=int(torch.randint(2**31, (), device="cpu")),
         version="rand" if task.classifier.randomised else "standard",
         device=domain.device,
     )
@@ -58,15 +59,18 @@ def run_autoattack(contest: Contest) -> None:
     for member in (attack.apgd_targeted, attack.fab):
         member.n_target_classes = min(member.n_target_classes, classes - 1)
     if classes < FEWEST_DLR_CLASSES:
-        attack.attacks_to_run = [a for a in attack.attacks_to_run if a not in ("apgd-t", "apgd-dlr")]
+        attack.attacks_to_run = [
+            a for a in attack.attacks_to_run if a not in ("apgd-t", "apgd-dlr")
+        ]
     if not contest.has_gradient:
         attack.attacks_to_run = ["square"]
 
+    def run_batch(samples: Tensor) -> None:
+        clean = domain.around(samples).clean.view(-1, *low.shape)
+        unit = ((clean - low) / width).clamp(0, 1).float()
+        found, _ = attack.run_standard_evaluation(unit, task.labels[samples], batch_size=len(unit))
+        offer_examples(contest, samples, low + found * width)
+
     with contest.stage("autoattack"):
         for samples in task.batches(contest.standing()):
-            clean = domain.around(samples).clean.view(-1, *low.shape)
-            unit = ((clean - low) / width).clamp(0, 1).float()
-            found, _ = attack.run_standard_evaluation(
-                unit, task.labels[samples], batch_size=len(samples)
-            )
-            offer_examples(contest, samples, low + found * width)
+            contest.piece(run_batch, samples)

@@ -26,8 +26,8 @@ def play_rounds(contest: Contest, samples: Tensor, rounds: range) -> None:
         rounds = rounds[len(abreast) :]
         numbers = torch.tensor(abreast, device=samples.device).repeat(len(samples))
         rows = samples.repeat_interleave(len(abreast))
-        for pool in contest.pools(torch.arange(len(rows), device=rows.device)):
-            _play(contest, rows[pool], numbers[pool])
+        for pool in contest.task.pools(torch.arange(len(rows), device=rows.device)):
+            contest.piece(_play, contest, rows[pool], numbers[pool])
 
 
 def _play(contest: Contest, samples: Tensor, numbers: Tensor) -> None:
@@ -48,9 +48,13 @@ def _play(contest: Contest, samples: Tensor, numbers: Tensor) -> None:
 
 
 def polish_best(contest: Contest, samples: Tensor) -> None:
-    for pool in contest.pools(samples):
-        near = contest.task.domain.around(pool)
-        _polish(contest, pool, near, contest.ledger.best_point(pool, near))
+    for pool in contest.task.pools(samples):
+        contest.piece(_polish_best, contest, pool)
+
+
+def _polish_best(contest: Contest, samples: Tensor) -> None:
+    near = contest.task.domain.around(samples)
+    _polish(contest, samples, near, contest.ledger.best_point(samples, near))
 
 
 def _polish(contest: Contest, samples: Tensor, near: Neighbourhood, start: Tensor) -> None:

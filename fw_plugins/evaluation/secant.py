@@ -18,20 +18,25 @@ def secant_step(contest: Contest, samples: Tensor, blocks: int) -> None:
     labels, count = partition(domain.x.shape[1:], blocks, domain.device)
     parts = contest.task.batches(torch.arange(count, device=domain.device))
     for sample in samples[:, None]:
-        near = domain.around(sample)  # its one row broadcasts
-        point = contest.ledger.best_point(sample, near)
-        slopes = torch.cat([_slopes(contest, sample, point, labels == p[:, None]) for p in parts])
-        if not slopes.any():
-            contest.saw_flat_scores = True
-            continue
+        contest.piece(_step, contest, sample, labels, parts)
 
-        directions = slopes[:, contest.rivals(sample)[0]].T[:, labels]
-        vertices = near.region.vertex(directions, point.expand_as(directions))
-        tried = torch.cat([point.lerp(vertices, size) for size in STEP_SIZES])
-        copies = sample.expand(len(tried))
-        seen = contest.query(copies, near, tried)
-        contest.note(copies, seen)
-        contest.offer(copies, domain.around(copies), tried, seen.amax(1))
+
+def _step(contest: Contest, sample: Tensor, labels: Tensor, parts: tuple[Tensor, ...]) -> None:
+    domain = contest.task.domain
+    near = domain.around(sample)  # its one row broadcasts
+    point = contest.ledger.best_point(sample, near)
+    slopes = torch.cat([_slopes(contest, sample, point, labels == p[:, None]) for p in parts])
+    if not slopes.any():
+        contest.saw_flat_scores = True
+        return
+
+    directions = slopes[:, contest.rivals(sample)[0]].T[:, labels]
+    vertices = near.region.vertex(directions, point.expand_as(directions))
+    tried = torch.cat([point.lerp(vertices, size) for size in STEP_SIZES])
+    copies = sample.expand(len(tried))
+    seen = contest.query(copies, near, tried)
+    contest.note(copies, seen)
+    contest.offer(copies, domain.around(copies), tried, seen.amax(1))
 
 
 def _slopes(contest: Contest, sample: Tensor, point: Tensor, members: Tensor) -> Tensor:

@@ -38,18 +38,21 @@ def opening(contest: Contest) -> Tensor:
     Returns the samples whose gradient was of no use.
     """
     standing, blind = contest.standing(), torch.zeros_like(contest.ledger.success)
-    leg = Leg(OPENING_STEPS, "ce", Linear(), MOMENTUM)
     with contest.stage("opening"):
-        try:
-            for pool in contest.pools(standing):
-                near = contest.task.domain.around(pool)
-                solution = ascend(contest, pool, near, torch.zeros_like(near.clean), [leg])
-                blind[pool] = solution.blind
-        except NoGradientError:
-            contest.has_gradient = False
-            contest.doubts["no gradient"] += len(standing)
-            blind[standing] = True
+        for pool in contest.task.pools(standing):
+            blind[pool] = contest.piece(_open, contest, pool)
+    if not contest.has_gradient:
+        contest.doubts["no gradient"] += len(standing)
     return contest.standing(blind.nonzero()[:, 0])
+
+
+def _open(contest: Contest, samples: Tensor) -> Tensor:
+    near, leg = contest.task.domain.around(samples), Leg(OPENING_STEPS, "ce", Linear(), MOMENTUM)
+    try:
+        return ascend(contest, samples, near, torch.zeros_like(near.clean), [leg]).blind
+    except NoGradientError:
+        contest.has_gradient = False
+        return torch.ones_like(samples, dtype=torch.bool)
 
 
 def pairs(contest: Contest) -> Survey:
@@ -59,21 +62,24 @@ def pairs(contest: Contest) -> Survey:
         promise = found.lead + found.gap
         wanted = promise == promise.amax(1, keepdim=True)
         tried = torch.zeros_like(wanted)
+        slack = contest.piece(slack_needed, contest, found)
         while wanted.any():
-            ascend_pairs(contest, found, wanted, slack_needed(contest, found))
+            for pool in contest.task.pools(wanted.nonzero()):
+                contest.piece(ascend_pairs, contest, found, pool, slack)
             tried |= wanted
-            wanted = ~tried & (found.lead + slack_needed(contest, found) * found.gap > 0)
+            slack = contest.piece(slack_needed, contest, found)
+            wanted = ~tried & (found.lead + slack * found.gap > 0)
     return found
 
 
-def ascend_pairs(contest: Contest, found: Survey, wanted: Tensor, slack: float | None) -> None:
-    for pool in contest.pools(wanted.nonzero()):
-        pool = pool[~contest.ledger.success[found.samples[pool[:, 0]]]]
-        if len(pool):
-            samples, rivals = found.samples[pool[:, 0]], found.rivals[pool[:, 0], pool[:, 1]]
-            near = contest.task.domain.around(samples)
-            legs = legs_for(contest, PAIR_STEPS, 1.0)
-            ascend(contest, samples, near, torch.zeros_like(near.clean), legs, rivals, slack)
+def ascend_pairs(contest: Contest, found: Survey, pool: Tensor, slack: float | None) -> None:
+    """Each row of ``pool`` holds a pair's row and column in the survey."""
+    pool = pool[~contest.ledger.success[found.samples[pool[:, 0]]]]
+    if len(pool):
+        samples, rivals = found.samples[pool[:, 0]], found.rivals[pool[:, 0], pool[:, 1]]
+        near = contest.task.domain.around(samples)
+        legs = legs_for(contest, PAIR_STEPS, 1.0)
+        ascend(contest, samples, near, torch.zeros_like(near.clean), legs, rivals, slack)
 
 
 def slack_needed(contest: Contest, found: Survey) -> float:
@@ -99,9 +105,11 @@ def second_opinion(contest: Contest, blind: Tensor, searched: Tensor) -> bool:
     for blocks, probes in SECANT_BLOCKS_AND_PROBES:
         search = partial(secant_step, contest, blocks=blocks // contest.draws)
         candidates = contest.standing(searched)
-        wave = candidates[torch.randperm(len(candidates))[:probes]]
+        wave = candidates[torch.randperm(len(candidates), device="cpu")[:probes]]
         with contest.stage("secants"):
-            trial = audit.widen(contest, search, torch.cat([contest.standing(blind), wave]).unique())
+            trial = audit.widen(
+                contest, search, torch.cat([contest.standing(blind), wave]).unique()
+            )
         sighted = trial.gains[~torch.isin(trial.samples, blind)]
         outdone |= bool((sighted > 0).float().mean() > 0.5)
     with contest.stage("secants"):

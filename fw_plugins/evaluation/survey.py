@@ -8,7 +8,6 @@ from torch import Tensor
 from fw_plugins.attacks.losses import leads
 from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.objective import input_gradient
-from fw_plugins.core.tensors import concatenate
 from fw_plugins.evaluation.blocks import patchwork
 from fw_plugins.evaluation.contest import Contest
 
@@ -43,10 +42,12 @@ def survey(contest: Contest, samples: Tensor) -> Survey:
     """One forward pass per sample serves a backward pass for each of its rivals."""
     parts = contest.task.batches(samples)
     share = -(-CHECKED_SAMPLES // len(parts))
-    return concatenate([_survey_batch(contest, part, share) for part in parts])
+    tables = torch.cat([contest.piece(_survey_batch, contest, part, share) for part in parts], 1)
+    return Survey(samples, tables[0].long(), *tables[1:])
 
 
-def _survey_batch(contest: Contest, samples: Tensor, checked: int) -> Survey:
+def _survey_batch(contest: Contest, samples: Tensor, checked: int) -> Tensor:
+    """The survey's tables, stacked in the order of its fields."""
     near, rivals = contest.task.domain.around(samples), contest.rivals(samples)
     origin = torch.zeros_like(near.clean)
     pattern = patchwork(near.shape, origin)
@@ -63,7 +64,7 @@ def _survey_batch(contest: Contest, samples: Tensor, checked: int) -> Survey:
     ends = [contest.query(samples[rows], near[rows], end[rows]) for end in (there, back)]
     measured = torch.full_like(lead, torch.nan)
     measured[rows] = (ends[0] - ends[1]).gather(1, rivals[rows])
-    return Survey(samples, rivals, lead, torch.stack(gap, 1), torch.stack(predicted, 1), measured)
+    return torch.stack([rivals, lead, torch.stack(gap, 1), torch.stack(predicted, 1), measured])
 
 
 def _slopes(

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from fw_plugins.errors import InputError
 from fw_plugins.runtime import ranks
 
 FORMAT_VERSION = 1
@@ -43,7 +44,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     require_known_format(path, content)
     return content
 
@@ -51,14 +52,14 @@ def read_json(path: Path) -> dict[str, Any]:
 def require_known_format(path: Path, content: object) -> None:
     version = content.get("format_version") if isinstance(content, Mapping) else None
     if version is None:
-        raise ValueError(f"{path} was not written by fw-plugins. Choose another folder.")
+        raise InputError(f"{path} was not written by fw-plugins. Choose another folder.")
     if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has the newer format {version}. Upgrade fw-plugins to open it.")
+        raise InputError(f"{path} has the newer format {version}. Upgrade fw-plugins to open it.")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
-        raise ValueError(f"{folder} is not a run folder. Give the path that was passed as --out.")
+        raise InputError(f"{folder} is not a run folder. Give the path that was passed as --out.")
     return read_json(folder / MANIFEST)
 
 
@@ -80,9 +81,9 @@ def claimed(folder: Path, identity: Mapping[str, Any], **details: Any) -> Iterat
         if isinstance(outcome, Exception):
             raise outcome
         if not all(ranks.gather((folder / MANIFEST).exists())):
-            raise ValueError(f"Some ranks cannot see {folder}. Put it on a disk that all share.")
+            raise InputError(f"Some ranks cannot see {folder}. Put it on a disk that all share.")
         if any(other != identity for other in ranks.gather(identity)):
-            raise ValueError("The ranks have different models, data or settings. Make them equal.")
+            raise InputError("The ranks have different models, data or settings. Make them equal.")
         yield outcome
 
 
@@ -92,11 +93,11 @@ def _claim(
     folder.mkdir(parents=True, exist_ok=True)
     names = {path.name for path in folder.iterdir()} - {LOCK, MANIFEST + PARTIAL}
     if names and MANIFEST not in names:
-        raise ValueError(f"{folder} already holds other files. Choose a new or empty folder.")
+        raise InputError(f"{folder} already holds other files. Choose a new or empty folder.")
     try:
         held.enter_context(FileLock(folder / LOCK, timeout=0))
     except Timeout:
-        raise ValueError(
+        raise InputError(
             f"Another process is using {folder}. Wait for it to end, or choose another folder."
         ) from None
     if not (folder / MANIFEST).exists():
@@ -109,7 +110,7 @@ def _claim(
         if stored.get(key) != identity[key]
     ]
     if changed:
-        raise ValueError(
+        raise InputError(
             f"{folder} holds a different run: {'; '.join(changed[:3])}. "
             "Repeat that run's settings to resume it, or choose another folder."
         )

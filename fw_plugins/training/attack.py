@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.attacks.checks import checked_inputs, checked_labels
-from fw_plugins.attacks.classifier import Classifier
+from fw_plugins.attacks.classifier import Classifier, device_of
 from fw_plugins.attacks.domain import Domain
 from fw_plugins.attacks.isolation import borrowed
 from fw_plugins.attacks.losses import cross_entropy_odds
@@ -14,6 +14,7 @@ from fw_plugins.attacks.objective import input_gradient
 from fw_plugins.attacks.threat import Threat
 from fw_plugins.core.loop import Observation, frank_wolfe
 from fw_plugins.core.steps import Harmonic
+from fw_plugins.errors import InputError
 
 
 class TrainingAttack:
@@ -29,7 +30,8 @@ class TrainingAttack:
         self.eps = self.domain.eps.to(self.domain.device, self.domain.dtype).flatten(1)
 
     def suits(self, x: Tensor) -> bool:
-        return (x.shape[1:], x.dtype) == (self.domain.x.shape[1:], self.domain.x.dtype)
+        same_form = (x.shape[1:], x.dtype) == (self.domain.x.shape[1:], self.domain.x.dtype)
+        return same_form and device_of(self.model, self.domain.device) == self.domain.device
 
     def check(self, x: Tensor, y: Tensor) -> None:
         Domain(self.threat, checked_inputs(x), x.device)
@@ -40,7 +42,7 @@ class TrainingAttack:
         shares = class_shares(y, classes)
         checked_labels(shares, len(x), classes)
         if not ((shares.sum(1) - 1).abs() < 0.01).all():
-            raise ValueError("Each row of soft labels must add up to 1. Divide it by its sum.")
+            raise InputError("Each row of soft labels must add up to 1. Divide it by its sum.")
 
     def __call__(self, x: Tensor, y: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """The last iterate, and each sample's distortion."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fw_plugins.attacks.checks import require_choice, require_count
+from fw_plugins.errors import InputError
 
 # Where the length of an epoch is unknown, this many batches count as one: about CIFAR-10's.
 NOMINAL_BATCHES = 400
@@ -44,7 +45,7 @@ class _Adaptive(Fixed):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 <= self.threshold <= 1:
-            raise ValueError(f"threshold is a distortion from 0 to 1, but is {self.threshold}.")
+            raise InputError(f"threshold is a distortion from 0 to 1, but is {self.threshold}.")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class AdaptE(_Adaptive):
         require_count("window", self.window)
         require_count("warmup_epochs", self.warmup_epochs, 0)
         if self.low_steps > self.steps:
-            raise ValueError(
+            raise InputError(
                 f"low_steps is {self.low_steps}, more than steps, which is {self.steps}. "
                 'Lower it, or use the budget "fixed".'
             )
@@ -120,7 +121,7 @@ def checked_budget(budget: Budget | str, norm: str) -> Budget:
         require_choice("budget", budget, BUDGETS)
         budget = BUDGETS[budget]()
     if isinstance(budget, _Adaptive) and norm != "Linf":
-        raise ValueError(
+        raise InputError(
             f'The budget "{budget.name}" reads the distortion, which needs the Linf norm. '
             f'For {norm}, use the budget "fixed".'
         )

@@ -13,14 +13,16 @@ from tqdm.auto import tqdm
 
 from fw_plugins.attacks.checks import as_tensor, require_count
 from fw_plugins.attacks.isolation import seeded
+from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.data import chunks, in_memory, unpack
-from fw_plugins.runtime import ranks
+from fw_plugins.runtime import ranks, states
 from fw_plugins.runtime.store import claimed, write_json
-from fw_plugins.training import checkpoints
-from fw_plugins.training.checkpoints import BEST, HISTORY, LAST
+from fw_plugins.training.randomness import random_state, set_random_state
 
 if TYPE_CHECKING:
     from fw_plugins.training.trainer import AdversarialTrainer
+
+LAST, BEST, HISTORY = "last.pt", "best.pt", "history.json"
 
 
 def fit(
@@ -34,7 +36,9 @@ def fit(
 ) -> None:
     require_count("epochs", epochs)
     if isinstance(loader, Dataset) or in_memory(loader) is not None:
-        raise TypeError("fit takes batches. Pass DataLoader(dataset, batch_size, shuffle=True).")
+        raise InputTypeError(
+            "fit takes batches. Pass DataLoader(dataset, batch_size, shuffle=True)."
+        )
     if validation is not None:
         _check_validation(trainer, validation)
     folder = None if out is None else Path(out)
@@ -44,7 +48,7 @@ def fit(
             _resume(trainer, loader, folder)
         elif folder is not None:
             _save(trainer, loader, folder)
-            checkpoints.load(folder / LAST)  # a state that cannot come back fails now
+            states.load(folder / LAST)  # a state that cannot come back fails now
         for epoch in range(len(trainer.history), epochs):
             _train_epoch(trainer, loader, epoch, epochs, progress and ranks.rank() == 0)
             record = trainer.end_epoch(validation)
@@ -73,11 +77,13 @@ def _train_epoch(
 
 def _check_validation(trainer: "AdversarialTrainer", validation: Any) -> None:
     if isinstance(validation, Iterable) and not hasattr(validation, "__len__"):
-        raise TypeError("The validation data is read every epoch. Pass a DataLoader or (x, y).")
+        raise InputTypeError(
+            "The validation data is read every epoch. Pass a DataLoader or (x, y)."
+        )
     with seeded(0, torch.device("cpu")):
         first = list(islice(chunks(validation, None), 1))
         if not first or first[0].y is None:
-            raise ValueError("The validation data holds no labelled samples. Check it.")
+            raise InputError("The validation data holds no labelled samples. Check it.")
         trainer.attack_for(first[0].x, first[0].y)
 
 
@@ -98,12 +104,12 @@ def _identity(trainer: "AdversarialTrainer") -> dict[str, Any]:
 
 def _save(trainer: "AdversarialTrainer", loader: object, folder: Path) -> None:
     """The best goes first: if the last is then lost, its epoch runs again to the same end."""
-    random_states = ranks.gather(checkpoints.random_state(trainer.device, loader))
+    random_states = ranks.gather(random_state(trainer.device, loader))
     if ranks.rank() == 0:
         best = trainer.best_epoch
         if best is not None and best is trainer.history[-1]:
-            checkpoints.save(folder / BEST, {"model": trainer.best_weights, "epoch": asdict(best)})
-        checkpoints.save(folder / LAST, trainer.state_dict() | {"random": random_states})
+            states.save(folder / BEST, {"model": trainer.best_weights, "epoch": asdict(best)})
+        states.save(folder / LAST, trainer.state_dict() | {"random": random_states})
         _save_history(trainer, folder)
     ranks.gather(None)
 
@@ -115,11 +121,11 @@ def _save_history(trainer: "AdversarialTrainer", folder: Path) -> None:
 
 
 def _resume(trainer: "AdversarialTrainer", loader: object, folder: Path) -> None:
-    state = checkpoints.load(folder / LAST)
+    state = states.load(folder / LAST)
     trainer.load_state_dict(state)
     if (folder / BEST).exists():
-        trainer.best_weights = checkpoints.load(folder / BEST)["model"]
+        trainer.best_weights = states.load(folder / BEST)["model"]
     if ranks.rank() < len(state["random"]):
-        checkpoints.set_random_state(state["random"][ranks.rank()], trainer.device, loader)
+        set_random_state(state["random"][ranks.rank()], trainer.device, loader)
     if ranks.rank() == 0:
         _save_history(trainer, folder)

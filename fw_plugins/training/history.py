@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fw_plugins.errors import InputError
 from fw_plugins.runtime import ranks
 
 
@@ -63,7 +64,7 @@ class Tally:
         counts = torch.tensor([self.samples, self.steps, self.trained], device=device)
         samples, steps, trained = ranks.total(counts)
         if samples == 0:
-            raise ValueError(
+            raise InputError(
                 "The epoch held no samples. Check the data, and pass a DataLoader rather than an "
                 "iterator, which is empty after one epoch."
             )
@@ -72,7 +73,7 @@ class Tally:
         return Epoch(
             epoch=epoch,
             loss=loss / trained if trained else None,
-            distortion=distortion / samples if norm == "Linf" else None,
+            distortion=distortion / samples if norm == "Linf" and steps else None,
             attack_steps=steps / samples,
             passes=int(2 * (steps + trained)),
             seconds=time.perf_counter() - self.started,

@@ -14,6 +14,7 @@ from fw_plugins.attacks.checks import as_tensor, require_choice
 from fw_plugins.attacks.classifier import Wrapped, device_of
 from fw_plugins.attacks.threat import Numbers, Threat
 from fw_plugins.core.regions import Norm
+from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.runtime import ranks
 from fw_plugins.runtime.devices import PRECISIONS, Precision
@@ -51,9 +52,12 @@ class AdversarialTrainer:
     ) -> None:
         self.threat = Threat(norm=norm, eps=eps, bounds=bounds, normalization=normalization)
         self.budget = checked_budget(budget, norm)
+        self._is_plain = not as_tensor("eps", eps).any()
         require_choice("precision", precision, PRECISIONS)
         if not isinstance(model, nn.Module):
-            raise TypeError(f"The model must be a torch module, but is a {type(model).__name__}.")
+            raise InputTypeError(
+                f"The model must be a torch module, but is a {type(model).__name__}."
+            )
         self.loss, self.precision, self.preprocess = loss, precision, preprocess
         wrappers = (part for part in model.modules() if isinstance(part, DistributedDataParallel))
         wrapper = next(wrappers, None)
@@ -66,7 +70,7 @@ class AdversarialTrainer:
                 optimizer, scheduler, scheduler_interval, accumulate, max_grad_norm, scaler
             )
             if set(self.update.weights).isdisjoint(model.parameters()):
-                raise ValueError("The optimizer holds none of the model's parameters. Rebuild it.")
+                raise InputError("The optimizer holds none of the model's parameters. Rebuild it.")
         self.pace = Pace(self.budget.steps)
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] | None = None
@@ -110,6 +114,9 @@ class AdversarialTrainer:
         x, y = as_tensor("x", x), as_tensor("y", y)
         attack = self.attack_for(x, y)
         x, y = (part.to(attack.domain.device, non_blocking=True) for part in (x, y))
+        if self._is_plain:
+            self._tally.add_attack(0, x.new_full((len(x),), torch.nan))
+            return x.clone()
         is_check = self.pace.is_check(self.budget)
         steps = self.budget.check_steps if is_check else self.pace.steps
         examples, distortion = attack(x, y, steps)
@@ -140,7 +147,9 @@ class AdversarialTrainer:
         record = self._tally.record(len(self.history) + 1, self.threat.norm, self.device)
         if self.update is not None:
             self.update.flush()
-            record = replace(record, learning_rate=float(self.update.optimizer.param_groups[0]["lr"]))
+            record = replace(
+                record, learning_rate=float(self.update.optimizer.param_groups[0]["lr"])
+            )
         if not torch.stack([weight.isfinite().all() for weight in self.model.parameters()]).all():
             raise DivergedError
         if ranks.is_joined():
@@ -151,7 +160,9 @@ class AdversarialTrainer:
         self.history.append(record)
         if record is self.best_epoch:
             weights = self.network.state_dict()
-            self.best_weights = {name: value.to("cpu", copy=True) for name, value in weights.items()}
+            self.best_weights = {
+                name: value.to("cpu", copy=True) for name, value in weights.items()
+            }
         if self.update is not None:
             self.update.end_epoch(record)
         self.begin_epoch(self.pace.batches)
@@ -181,7 +192,7 @@ class AdversarialTrainer:
     def attack_for(self, x: Tensor, y: Tensor) -> TrainingAttack:
         """Built and checked anew on each epoch's first batch, and when the inputs' form changes."""
         if x.numel() == 0:
-            raise ValueError("The batch is empty. Skip it.")
+            raise InputError("The batch is empty. Skip it.")
         if self._attack is None or not self._attack.suits(x):
             attack = TrainingAttack(self.predictor(), self.threat, x, PRECISIONS[self.precision])
             attack.check(x, y)
@@ -225,5 +236,7 @@ class AdversarialTrainer:
 
     def _require_update(self) -> Update:
         if self.update is None:
-            raise ValueError("Give the trainer an optimizer, or call perturb() and update yourself.")
+            raise InputError(
+                "Give the trainer an optimizer, or call perturb() and update yourself."
+            )
         return self.update

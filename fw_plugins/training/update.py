@@ -11,6 +11,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from fw_plugins.attacks.checks import require_choice, require_count
 from fw_plugins.attacks.isolation import modes_restored
+from fw_plugins.errors import InputError
 from fw_plugins.runtime import ranks
 from fw_plugins.training.history import Epoch
 
@@ -54,9 +55,9 @@ class Update:
         interval = interval or ("batch" if isinstance(scheduler, PER_BATCH) else "epoch")
         require_choice("scheduler_interval", interval, ("epoch", "batch"))
         if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-            raise ValueError("The scheduler drives another optimizer. Build it on the one in use.")
+            raise InputError("The scheduler drives another optimizer. Build it on the one in use.")
         if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ValueError(f"max_grad_norm must be above 0, or None, but is {max_grad_norm}.")
+            raise InputError(f"max_grad_norm must be above 0, or None, but is {max_grad_norm}.")
         self.optimizer, self.scheduler, self.interval = optimizer, scheduler, interval
         self.accumulate, self.max_grad_norm, self.scaler = accumulate, max_grad_norm, scaler
         self.updates = self._pending_batches = 0

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fw_integrations.art.estimators import as_module
+from fw_plugins.errors import InputError
 
 NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1"}
 
@@ -58,5 +59,5 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
 
     def _threat(self) -> dict[str, Any]:
         if self.norm not in NORMS:
-            raise ValueError(f'norm must be 1, 2, np.inf or "inf", not {self.norm!r}.')
+            raise InputError(f'norm must be 1, 2, np.inf or "inf", not {self.norm!r}.')
         return {"norm": NORMS[self.norm], "eps": self.eps, "bounds": self.estimator.clip_values}

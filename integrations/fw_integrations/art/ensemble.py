@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fw_integrations.art.base import HostAttack
 from fw_integrations.signatures import arguments
 from fw_plugins.attacks.threat import Numbers
+from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.members import Member
@@ -41,11 +42,11 @@ class FrankWolfeAutoAttack(HostAttack):
 
     def _core(self, threat: dict[str, Any]) -> Ensemble:
         if self.targeted:
-            raise ValueError(
+            raise InputError(
                 "FrankWolfeAutoAttack is untargeted. For targets, use AutoStochasticFrankWolfe."
             )
         if not all(isinstance(attack, EvasionAttack) for attack in self.attacks):
-            raise TypeError("attacks must be a list of ART evasion attacks.")
+            raise InputTypeError("attacks must be a list of ART evasion attacks.")
         return Ensemble(
             **threat,
             **{name: getattr(self, name) for name in ("effort", "seed", "batch_size", "precision")},

@@ -12,6 +12,7 @@ from torchattacks.attack import Attack
 from fw_plugins.attacks.checks import checked_inputs, checked_labels
 from fw_plugins.attacks.classifier import Classifier, Wrapped, device_of
 from fw_plugins.attacks.isolation import borrowed, modes_restored
+from fw_plugins.errors import InputTypeError
 
 
 class HostAttack(Attack, ABC):  # type: ignore[misc]
@@ -21,7 +22,7 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
 
     def __init__(self, name: str, model: nn.Module, **settings: Any) -> None:
         if not isinstance(model, nn.Module):
-            raise TypeError(
+            raise InputTypeError(
                 f"torchattacks needs a torch.nn.Module, but the model is a {type(model).__name__}. "
                 "Wrap it in one, or use the attacks in fw_plugins, which take any function."
             )

@@ -1,7 +1,6 @@
-"""Training state as plain values and tensors, which load without unpickling."""
+"""State on disk as plain values and tensors, which load without running any code."""
 
 import pickle
-import random
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fw_plugins.errors import InputError
 from fw_plugins.runtime.store import FORMAT_VERSION, atomic, require_known_format
-
-LAST, BEST, HISTORY = "last.pt", "best.pt", "history.json"
 
 
 def plain(value: Any) -> Any:
@@ -37,37 +35,9 @@ def load(path: Path) -> dict[str, Any]:
     try:
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-        raise ValueError(
+        raise InputError(
             f"{path} is damaged, or holds objects other than tensors and plain values. Restore it "
             "from a copy, and keep such objects out of the optimizer's and scheduler's state."
         ) from error
     require_known_format(path, state)
     return state
-
-
-def _generators(loader: object) -> list[torch.Generator]:
-    owners = loader, getattr(loader, "sampler", None)
-    found = (getattr(owner, "generator", None) for owner in owners)
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-
-def random_state(device: torch.device, loader: object) -> dict[str, Any]:
-    state = {
-        "python": random.getstate(),
-        "numpy": plain(np.random.get_state()),
-        "cpu": torch.get_rng_state(),
-        "loader": [generator.get_state() for generator in _generators(loader)],
-    }
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def set_random_state(state: Mapping[str, Any], device: torch.device, loader: object) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    for generator, stored in zip(_generators(loader), state["loader"], strict=False):
-        generator.set_state(stored)
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
