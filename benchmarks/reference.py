@@ -51,6 +51,9 @@ class Case:
         fallen += [stage["broken"] for stage in self.stored["stages"][:stages]]
         return len(self.x) - sum(index < len(self.x) for part in fallen for index in part)
 
+    def stored_passes(self):
+        return sum(stage["forwards"] + stage["backwards"] for stage in self.stored["stages"])
+
     @torch.no_grad()
     def standing(self, examples):
         """Counted here, not taken from the attack."""

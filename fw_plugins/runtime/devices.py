@@ -1,9 +1,13 @@
 """Where to compute, in what precision, and how much at once."""
 
-from typing import Literal
+import os
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+from fw_plugins.attacks.checks import require_count
+from fw_plugins.errors import InputError
 
 Precision = Literal["model", "bf16", "fp16"]
 PRECISIONS: dict[str, torch.dtype | None] = {
@@ -14,6 +18,28 @@ PRECISIONS: dict[str, torch.dtype | None] = {
 
 # (input values per batch, most samples per batch). A CPU gains nothing beyond its caches.
 CPU_BATCH, ACCELERATOR_BATCH = (2**21, 128), (2**24, 512)
+LOADING_WORKERS = 4
+
+
+def chosen_device(name: str | None) -> torch.device:
+    """By default a CUDA GPU if there is one: under ``torchrun``, this rank's."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device == torch.device("cuda"):
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"The device {name!r} cannot be used ({reason}). Try cpu.") from None
+    return device
+
+
+def loading_options(device: torch.device, workers: int | None = None) -> dict[str, Any]:
+    """For a DataLoader. A GPU is fed ahead from pinned memory, while a CPU needs its cores."""
+    if workers is None:
+        workers = 0 if device.type == "cpu" else min(LOADING_WORKERS, os.cpu_count() or 1)
+    require_count("workers", workers, 0)
+    return {"num_workers": workers, "pin_memory": device.type == "cuda"}
 
 
 def default_batch_size(sample: Tensor, device: torch.device) -> int:

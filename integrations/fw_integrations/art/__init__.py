@@ -1,4 +1,4 @@
-"""Our attacks as classes of the Adversarial Robustness Toolbox."""
+"""Our attacks and trainer as classes of the Adversarial Robustness Toolbox."""
 
 from fw_plugins.hosts import Exports, require_host
 
@@ -6,8 +6,15 @@ require_host("art", "art.attacks.attack")
 
 from fw_integrations.art.attacks import AutoStochasticFrankWolfe, StochasticFrankWolfe
 from fw_integrations.art.ensemble import FrankWolfeAutoAttack
+from fw_integrations.art.trainer import AdversarialTrainerFWAdapt
 
 EXPORTS: Exports = {
-    "art.attacks.evasion": (StochasticFrankWolfe, AutoStochasticFrankWolfe, FrankWolfeAutoAttack)
+    "art.attacks.evasion": (StochasticFrankWolfe, AutoStochasticFrankWolfe, FrankWolfeAutoAttack),
+    "art.defences.trainer": (AdversarialTrainerFWAdapt,),
 }
-__all__ = ["AutoStochasticFrankWolfe", "FrankWolfeAutoAttack", "StochasticFrankWolfe"]
+__all__ = [
+    "AdversarialTrainerFWAdapt",
+    "AutoStochasticFrankWolfe",
+    "FrankWolfeAutoAttack",
+    "StochasticFrankWolfe",
+]

@@ -14,6 +14,15 @@ from fw_plugins.errors import InputError
 NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1"}
 
 
+def threat_of(estimator: Any, norm: float | str, eps: Any) -> dict[str, Any]:
+    name = NORMS.get(norm, norm)
+    if name not in NORMS.values():
+        raise InputError(f'norm must be 1, 2, np.inf or "inf", not {norm!r}.')
+    if np.ndim(eps) == 1 and np.shape(eps) == tuple(estimator.input_shape or ())[-1:]:
+        eps = np.asarray(eps)[None]  # ART's arrays broadcast as NumPy's do: this is per feature
+    return {"norm": name, "eps": eps, "bounds": estimator.clip_values}
+
+
 class HostAttack(EvasionAttack):  # type: ignore[misc]
     """Settings are plain attributes, read at each call."""
 
@@ -44,11 +53,7 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
 
     def run(self, x: Any, y: Any = None, *, mask: Any = None) -> Any:
         """Like ``generate``, but return the whole result instead of the examples alone."""
-        threat = self._threat()
-        eps = np.asarray(self.eps)
-        if eps.ndim == 1 and eps.shape == np.shape(x)[-1:]:
-            threat["eps"] = eps[None]  # ART's arrays broadcast as NumPy's do: this is per feature
-        return self._run(as_module(self.estimator), x, y, threat, mask)
+        return self._run(as_module(self.estimator), x, y, self._threat(), mask)
 
     def generate(self, x: Any, y: Any = None, **kwargs: Any) -> NDArray[Any]:
         """Return an example for each of ``x``. ``mask`` is 0 where a value must not change."""
@@ -58,6 +63,4 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         return adversarial
 
     def _threat(self) -> dict[str, Any]:
-        if self.norm not in NORMS:
-            raise InputError(f'norm must be 1, 2, np.inf or "inf", not {self.norm!r}.')
-        return {"norm": NORMS[self.norm], "eps": self.eps, "bounds": self.estimator.clip_values}
+        return threat_of(self.estimator, self.norm, self.eps)

@@ -54,6 +54,21 @@ def _preprocess(estimator: Any, x: Tensor) -> Tensor:
     return x.to(dtype)
 
 
+@torch.no_grad()
+def preprocess_for_fit(estimator: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Defences such as label smoothing and mixup change the one-hot labels too."""
+    dtype = x.dtype
+    for operation in estimator.preprocessing_operations:
+        if not operation.apply_fit:
+            continue
+        if isinstance(operation, PreprocessorPyTorch):
+            x, y = operation.forward(x, y)
+        else:
+            new_x, new_y = operation(_array(x), _array(y))
+            x, y = _like(new_x, x), _like(new_y, y)
+    return x.to(dtype), y
+
+
 def _array(tensor: Tensor) -> NDArray[Any]:
     return tensor.detach().cpu().numpy().copy()
 

@@ -1,0 +1,51 @@
+"""The SFW paper's increasing batch size."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch.utils.data import BatchSampler, Sampler
+
+from fw_plugins.errors import InputError
+
+
+class GrowingBatchSampler(BatchSampler):
+    """Batches of ``batch_size``, multiplied by ``factor`` after every ``every`` epochs.
+
+    Each complete pass counts as an epoch. To resume, call ``set_epoch`` or ``load_state_dict``.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler[int] | Iterable[int],
+        batch_size: int,
+        factor: float,
+        every: int,
+        *,
+        max_batch_size: int = 2**31,
+        drop_last: bool = False,
+    ) -> None:
+        super().__init__(sampler, batch_size, drop_last)
+        if not (factor >= 1 and every >= 1 and max_batch_size >= batch_size):
+            raise InputError(
+                f"factor and every must be at least 1, and max_batch_size at least {batch_size}, "
+                f"but they are {factor}, {every} and {max_batch_size}."
+            )
+        self.first_size, self.max_batch_size = batch_size, max_batch_size
+        self.factor, self.every, self.epoch = factor, every, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        size = float(self.first_size)
+        for _ in range(epoch // self.every):
+            size = min(size * self.factor, self.max_batch_size)
+        self.epoch, self.batch_size = epoch, round(size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(self.epoch)
+        yield from super().__iter__()
+        self.set_epoch(self.epoch + 1)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self.set_epoch(state["epoch"])

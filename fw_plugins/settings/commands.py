@@ -1,0 +1,87 @@
+"""The settings of each command."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fw_plugins.settings.recipe import Recipe
+from fw_plugins.settings.values import number, numbers, setting, share
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    model: str | None = setting(
+        None, "timm:NAME, robustbench:NAME, module:callable or file.py:callable"
+    )
+    weights: str | None = setting(None, "a safetensors file or a state dict")
+    model_dir: str = setting("models", "RobustBench's model folder")
+    mean: tuple[float, ...] | None = setting(
+        None, "normalise inside the attack with this mean per channel, and std", numbers
+    )
+    std: tuple[float, ...] | None = setting(None, "see mean", numbers)
+    size: int | None = setting(None, "resize and crop images to this side; by default the model's")
+    data: str | None = setting(
+        None, "cifar10, cifar100, mnist, imagenet, digits, an image folder or an .npz file"
+    )
+    data_dir: str = setting("data", "where the named data sets lie, or are downloaded to")
+    n: int | None = setting(None, "use only this many samples")
+    bounds: tuple[float, ...] = setting((0.0, 1.0), "the range of an .npz file's floats", numbers)
+    device: str | None = setting(None, "by default a GPU, if there is one")
+    workers: int | None = setting(None, "processes that load images; by default 4 for a GPU")
+    seed: int = setting(0, "seeds every random choice")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Sources):
+    """Measure clean and robust accuracy, and write a report."""
+
+    eps: tuple[float, ...] | None = setting(
+        None, "a radius such as 8/255, or several with commas for a curve", numbers
+    )
+    norm: Literal["Linf", "L2", "L1"] | None = setting(None, "by default Linf, or the model's")
+    effort: Literal["quick", "standard", "reference"] = setting(
+        "standard", "reference adds the real AutoAttack on the survivors"
+    )
+    levels: int | None = setting(None, "256 keeps examples to values that 8-bit images can hold")
+    batch_size: int | None = setting(None, "by default chosen by device and input size")
+    chunk_size: int | None = setting(None, "samples per unit of work: 512, or 128 large images")
+    precision: Literal["model", "bf16", "fp16"] = setting("model", "for the first, cheap stages")
+    out: str | None = setting(None, "the run folder; the same command again resumes")
+    fail_under: float | None = setting(
+        None, "exit with 3 if robust accuracy is below this share, such as 0.4", share
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Recipe, Sources):
+    """Train or fine-tune a model against Frank-Wolfe attacks."""
+
+    validation: int | None = setting(
+        None, "training samples held out to choose the best epoch: a tenth, at most 1000"
+    )
+    augment: Literal["none", "crop", "crop-flip"] = setting("none", "random shifts and mirroring")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnose(Sources):
+    """Look for gradient masking, and write a page of pictures with a verdict."""
+
+    n: int | None = setting(200, "use only this many samples")
+    eps: float | None = setting(None, "a radius such as 8/255", number)
+    norm: Literal["Linf", "L2", "L1"] | None = setting(None, "by default Linf, or the model's")
+    queries: int = setting(1000, "Square's queries per sample")
+    batch_size: int | None = setting(None, "by default chosen by device and input size")
+    out: str = setting("diagnosis.html", "the page to write, or a folder for it")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Rebuild the reports of runs, and put the runs side by side."""
+
+    format: Literal["markdown", "latex"] = setting("markdown", "the table's form")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo:
+    """Train a plain and a robust model on bundled digits, offline, and evaluate both."""
+
+    out: str = setting("runs/demo", "the folder for its runs")

@@ -1,0 +1,80 @@
+"""From a YAML file, a mapping and flags to one of the settings' dataclasses."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser
+
+from fw_plugins.errors import InputError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record", bound="DataclassInstance")
+Config = str | PathLike[str] | Mapping[str, Any]
+
+# ART's words for the same things.
+SYNONYMS = {"nb_epochs": "epochs", "max_iter": "steps"}
+NORM_NAMES = {"inf": "Linf", "linf": "Linf", "2": "L2", "l2": "L2", "1": "L1", "l1": "L1"}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    by_lower_case = {other.lower(): other for other in known}
+    near = get_close_matches(name.lower(), by_lower_case, cutoff=0.5)
+    return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(" ".join(message.split()))
+
+    def add_settings(self, kind: type[Record]) -> None:
+        for field in fields(kind):
+            self.add_argument(
+                *dict.fromkeys([f"--{field.name.replace('_', '-')}", f"--{field.name}"]),
+                type=field.metadata["read"] or field.type,
+                default=field.default,
+                help=field.metadata["help"],
+            )
+
+
+def read_mapping(config: Config) -> Mapping[str, Any]:
+    if isinstance(config, Mapping):
+        return config
+    try:
+        content = yaml.safe_load(Path(config).read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(
+            f"{config} is not valid YAML: {' '.join(str(error).split())} "
+            "Save it as UTF-8, with one 'key: value' on each line."
+        ) from None
+    if not isinstance(content, Mapping):
+        raise InputError(f"{config} holds no settings. Write one 'key: value' on each line.")
+    return content
+
+
+def read_settings(kind: type[Record], config: Config) -> Record:
+    """A key that is null keeps its default."""
+    known = [field.name for field in fields(kind)]
+    values: dict[str, Any] = {}
+    for key, value in read_mapping(config).items():
+        name = SYNONYMS.get(key, str(key).replace("-", "_"))
+        if name not in known:
+            hint = suggestion(name, known) or f" The keys are: {', '.join(known)}."
+            raise InputError(f"The config has the unknown key {key!r}.{hint}")
+        if name == "norm":
+            value = NORM_NAMES.get(str(value).lower(), value)
+        if value is not None:
+            values[name] = str(value) if isinstance(value, PathLike) else value
+    parser = Parser()
+    parser.add_settings(kind)
+    try:
+        parsed = parser.parse_object(values)
+    except ArgumentError as error:
+        parser.error(str(error))
+    return kind(**{name: parsed[name] for name in values})

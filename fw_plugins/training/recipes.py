@@ -1,0 +1,96 @@
+"""A recipe's words as the objects that they name."""
+
+from dataclasses import fields
+from typing import Any
+
+from torch import nn
+from torch.optim import SGD, AdamW, Optimizer, lr_scheduler
+from torch.utils.data import DistributedSampler
+
+from fw_plugins.attacks.checks import require_count
+from fw_plugins.errors import InputError
+from fw_plugins.optim import SFW, GrowingBatchSampler
+from fw_plugins.runtime import ranks
+from fw_plugins.settings.recipe import Recipe
+from fw_plugins.training.budgets import BUDGETS, Budget
+
+BUDGET_KEYS = ("steps", "low_steps", "threshold", "window", "warmup_epochs")
+OPTIMIZER_KEYS = ("lr", "momentum", "weight_decay", "radius", "weight_norm")
+OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "sgd": (SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}),
+    "adamw": (AdamW, {"lr": 1e-3, "weight_decay": 0.01}),
+    "sfw": (SFW, {"lr": 0.1, "momentum": 0.9, "radius": 300.0, "weight_norm": "L2"}),
+}
+
+
+def given(recipe: Recipe, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(recipe, key)) is not None}
+
+
+def _require_known(owner: str, values: dict[str, Any], known: Any) -> None:
+    for key in values:
+        if key not in known:
+            raise InputError(f"{key} means nothing to {owner}. Remove it, or choose another.")
+
+
+def budget_of(recipe: Recipe) -> Budget:
+    kind, values = BUDGETS[recipe.budget], given(recipe, BUDGET_KEYS)
+    _require_known(f"the budget {recipe.budget}", values, [field.name for field in fields(kind)])
+    return kind(**values)
+
+
+def optimizer_of(recipe: Recipe, model: nn.Module) -> Optimizer:
+    name, values = recipe.optimizer or "sgd", given(recipe, OPTIMIZER_KEYS)
+    kind, defaults = OPTIMIZERS[name]
+    _require_known(f"the optimizer {name}", values, defaults)
+    options = {key.replace("weight_norm", "norm"): v for key, v in (defaults | values).items()}
+    try:
+        optimizer: Optimizer = kind([p for p in model.parameters() if p.requires_grad], **options)
+    except ValueError as error:
+        raise InputError(f"The optimizer {name} cannot be built: {error}") from None
+    return optimizer
+
+
+def scheduler_of(recipe: Recipe, optimizer: Optimizer) -> lr_scheduler.LRScheduler | None:
+    milestones = recipe.milestones or ()
+    if recipe.schedule is not None and (recipe.schedule == "steps") != bool(milestones):
+        raise InputError("milestones and the schedule steps need each other. Give both or neither.")
+    if any(epoch != int(epoch) or epoch < 1 for epoch in milestones):
+        raise InputError(f"milestones must be epochs, counted from 1, but are {milestones}.")
+    if milestones:
+        return lr_scheduler.MultiStepLR(optimizer, [int(e) for e in milestones], recipe.decay)
+    if recipe.schedule == "cosine":
+        return lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs)
+    return None
+
+
+def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
+    """This rank's share of each batch, in an order that depends on the seed and epoch alone."""
+    require_count("batch_size", recipe.batch_size, ranks.count())
+    order: DistributedSampler[Any] = DistributedSampler(
+        samples, ranks.count(), ranks.rank(), seed=seed
+    )
+    size = recipe.batch_size // ranks.count()
+    # BatchNorm cannot train on a last batch of one sample.
+    lone = len(order) > size and len(order) % size == 1
+    return GrowingBatchSampler(
+        order,
+        size,
+        recipe.batch_growth,
+        recipe.growth_every,
+        max_batch_size=max(len(order), size),
+        drop_last=lone,
+    )
+
+
+def trainer_settings(recipe: Recipe) -> dict[str, Any]:
+    names = ("eps", "norm", "precision", "accumulate", "max_grad_norm")
+    return {name: getattr(recipe, name) for name in names} | {"budget": budget_of(recipe)}
+
+
+def identity_of(recipe: Recipe) -> dict[str, Any]:
+    """What must not change on resuming. More epochs may be added, unless they shape the schedule."""
+    free = {"out"} if recipe.schedule == "cosine" else {"out", "epochs"}
+    shown_elsewhere = {"eps", "norm", "budget", "optimizer", "precision", *BUDGET_KEYS}
+    names = (field.name for field in fields(Recipe))
+    return {name: getattr(recipe, name) for name in names if name not in free | shown_elsewhere}
