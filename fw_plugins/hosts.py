@@ -16,8 +16,8 @@ Exports = Mapping[str, Sequence[type]]
 class MissingHostError(ImportError):
     def __init__(self, host: str) -> None:
         super().__init__(
-            f"The host library {host!r} is not installed. "
-            f"Install its extra: pip install 'fw-plugins[{host}]'",
+            f"The libraries for {host!r} are not installed. Install the extra fw-plugins[{host}]: "
+            f"in a clone, pip install '.[{host}]'",
             name=host,
         )
 

@@ -1,6 +1,7 @@
 """A user's model, seen as a function from inputs to logits."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain
@@ -16,7 +17,7 @@ from fw_plugins.attacks.outputs import (
     log_probabilities,
     looks_like_probabilities,
 )
-from fw_plugins.errors import InputTypeError
+from fw_plugins.errors import InputError, InputTypeError
 
 Model = Callable[[Tensor], object]
 
@@ -58,6 +59,19 @@ def _is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
+@contextmanager
+def _misfit_named(x: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:
+        if not re.search(r"shape|size|channel|dimension|height|width", str(error), re.IGNORECASE):
+            raise
+        raise InputError(
+            f"The model fails on inputs of shape {tuple(x.shape[1:])}: {str(error).splitlines()[0]}. "
+            "Give it the size and the channels that it was built for."
+        ) from error
+
+
 class Classifier:
     """Looks at a few samples once to learn how the model answers, and counts its passes.
 
@@ -83,7 +97,7 @@ class Classifier:
         self._layout = torch.contiguous_format
         self._autocast: torch.dtype | None = None
         self._squash: Literal["none", "tapped", "probabilities"] = "none"
-        with torch.no_grad():
+        with torch.no_grad(), _misfit_named(x):
             self._probe(x[:PROBE_SAMPLES].detach().to(self.device))
 
     def __call__(self, inputs: Tensor) -> Tensor:

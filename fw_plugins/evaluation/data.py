@@ -1,6 +1,7 @@
 """Any source of labelled samples, as a stream of numbered chunks of equal size."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -30,6 +31,17 @@ class Chunk:
 
 def default_chunk_size(sample: Tensor) -> int:
     return SMALL_CHUNK if sample.numel() <= SMALL_INPUT else LARGE_CHUNK
+
+
+@contextmanager
+def counting_from(first: int) -> Iterator[None]:
+    """An error about a chunk's samples says where the chunk begins."""
+    try:
+        yield
+    except InputError as error:
+        if first == 0:
+            raise
+        raise InputError(f"Counting from sample {first}: {error}") from error
 
 
 def in_memory(data: Any) -> tuple[Tensor, Tensor | None] | None:

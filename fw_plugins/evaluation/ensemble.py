@@ -19,7 +19,7 @@ from fw_plugins.attacks.threat import Numbers, Threat
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation import stages
 from fw_plugins.evaluation.contest import Contest
-from fw_plugins.evaluation.data import Chunk, chunks, count_of, in_memory
+from fw_plugins.evaluation.data import Chunk, chunks, count_of, counting_from, in_memory
 from fw_plugins.evaluation.journal import Journal
 from fw_plugins.evaluation.members import Member, check_members, offer_examples, run_member
 from fw_plugins.evaluation.reference import run_autoattack, unit_radius
@@ -84,10 +84,10 @@ class Ensemble(Threat):
             whole = Domain(self, pair[0], torch.device("cpu"), mask)
             if len(whole.x) == 0:
                 return self._blank(whole.x, torch.zeros(0, dtype=torch.long), 2)
-        parts = []
+        parts, is_cuda = [], device_of(module, torch.device("cpu")).type == "cuda"
         bar = tqdm(total=count_of(data), desc="evaluate", unit="sample", disable=not self.progress)
         with bar, seeded(self.seed, torch.device("cpu")):  # a loader may shuffle
-            for chunk in chunks(data, self.chunk_size):
+            for chunk in chunks(data, self.chunk_size, pin_memory=is_cuda):
                 checked = pair[1] if pair and chunk.number == 0 else None
                 parts.append(self.run_chunk(module, chunk, bar.set_postfix_str, whole, checked))
                 bar.update(len(chunk.x))
@@ -112,7 +112,7 @@ class Ensemble(Threat):
             if journal is not None:
                 journal.begin(batch_size)
             try:
-                with borrowed(model, keep_modes=self.keep_modes), seeded(seed, device):
+                with borrowed(model, keep_modes=self.keep_modes), seeded(seed, device), counting_from(chunk.first):
                     classifier = Classifier(model, chunk.x, batch_size)
                     if all_labels is not None:
                         checked_labels(all_labels, len(all_labels), classifier.classes)
@@ -121,10 +121,6 @@ class Ensemble(Threat):
                 if batch_size == 1:
                     raise
                 batch_size //= 2
-            except InputError as error:
-                if chunk.first == 0:
-                    raise
-                raise InputError(f"Counting from sample {chunk.first}: {error}") from error
 
     def search(self, contest: Contest) -> None:
         rungs = RUNGS[self.effort]

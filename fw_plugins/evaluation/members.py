@@ -25,8 +25,12 @@ def check_members(members: Any) -> None:
         )
 
 
+def name_of(member: Member) -> str:
+    return getattr(member, "__name__", type(member).__name__)
+
+
 def run_member(contest: Contest, member: Member) -> None:
-    task, name = contest.task, getattr(member, "__name__", type(member).__name__)
+    task, name = contest.task, name_of(member)
     with contest.stage(name):
         for samples in task.batches(contest.standing()):
             contest.piece(_run_batch, contest, member, name, samples)

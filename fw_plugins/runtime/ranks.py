@@ -44,6 +44,18 @@ def gather(value: T) -> list[T]:
 
 
 @contextmanager
+def in_turn() -> Iterator[None]:
+    """The first rank goes ahead, so that only it downloads."""
+    if rank() > 0:
+        gather(None)
+    try:
+        yield
+    finally:
+        if rank() == 0:
+            gather(None)
+
+
+@contextmanager
 def joined(device: torch.device) -> Iterator[None]:
     """Join the other ranks, if ``torchrun`` started this process and nobody has yet."""
     if is_joined() or int(os.environ.get("WORLD_SIZE", "1")) == 1:

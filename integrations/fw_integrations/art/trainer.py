@@ -172,11 +172,7 @@ class _ClassifierTrainer(AdversarialTrainer):
             output = output.to(torch.promote_types(output.dtype, torch.float32))
             if output.shape[1:] in ((), (1,)):  # one score: that of class 1
                 return torch.as_tensor(loss(output, shares[:, 1].view_as(output).to(output)))
-        # ART's own fit would turn soft labels into hard ones, which cross-entropy has no need of.
-        is_soft = isinstance(loss, nn.CrossEntropyLoss) and bool((shares.amax(1) < 1).any())
-        return torch.as_tensor(
-            loss(output, shares if is_soft else self.classifier.reduce_labels(shares))
-        )
+        return torch.as_tensor(loss(output, self.classifier.reduce_labels(shares)))
 
 
 @dataclass(frozen=True)

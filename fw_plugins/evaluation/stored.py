@@ -1,0 +1,92 @@
+"""A finished chunk as one safetensors file."""
+
+import json
+from collections import Counter
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from fw_plugins.errors import InputError
+from fw_plugins.evaluation.result import Cost, Evaluation
+from fw_plugins.runtime.store import FORMAT_VERSION, atomic, read_manifest, require_known_format
+
+CHUNKS = "chunks"
+# The clean inputs that a chunk keeps, for the report's gallery.
+SHOWN = 8
+
+
+def chunk_path(folder: Path, number: int) -> Path:
+    return folder / CHUNKS / f"{number:06}.safetensors"
+
+
+def write_chunk(path: Path, result: Evaluation, clean: Tensor, names: list[str]) -> None:
+    values = {field.name: getattr(result, field.name) for field in fields(result)}
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    shown = (result.correct & ~result.robust).nonzero()[:SHOWN, 0]
+    tensors |= {"shown": shown, "shown_clean": clean[shown]}
+    facts = {name: value for name, value in values.items() if name not in tensors} | {
+        "format_version": FORMAT_VERSION,
+        "stages": {name: astuple(cost) for name, cost in result.stages.items()},
+        "names": names,
+    }
+    on_cpu = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+    with atomic(path) as file:
+        file.write(save(on_cpu, {"facts": json.dumps(facts)}))
+
+
+@dataclass(frozen=True)
+class StoredChunk:
+    result: Evaluation
+    names: list[str]
+    shown: list[tuple[int, Tensor, Tensor]]
+    """Some broken samples: each one's row, its clean input and its example."""
+
+
+def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
+    try:
+        with safe_open(path, "pt") as file:
+            facts = json.loads(file.metadata()["facts"])
+            require_known_format(path, facts)
+            names = [f.name for f in fields(Evaluation) if f.name not in (*facts, "adversarial")]
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+            stored = file.get_slice("adversarial")
+            tensors["adversarial"] = stored[:] if examples else torch.zeros(len(facts["names"]), 0)
+            pictures = [
+                (row, file.get_slice("shown_clean")[index].clone(), stored[row].clone())
+                for index, row in enumerate(file.get_tensor("shown").tolist()[:shown])
+            ]
+    except SafetensorError:
+        raise InputError(f"{path} is damaged. Delete it, and repeat the run's command.") from None
+    result = Evaluation(
+        norm=facts["norm"],
+        radii=tuple(facts["radii"]),
+        classes=facts["classes"],
+        broken_by=tuple(facts["broken_by"]),
+        stages={name: Cost(*cost) for name, cost in facts["stages"].items()},
+        doubts=Counter(facts["doubts"]),
+        **tensors,
+    )
+    return StoredChunk(result, facts["names"], pictures)
+
+
+def finished_chunks(folder: Path) -> list[Path]:
+    """All of a run's chunks. A part of them would give a figure for other data."""
+    manifest: dict[str, Any] = read_manifest(folder)
+    if manifest["identity"]["kind"] != "evaluation":
+        raise InputError(f"{folder} holds a training run. Give the folder of an evaluation.")
+    count = -(-manifest["identity"]["samples"] // manifest["identity"]["chunk_size"])
+    paths = [chunk_path(folder, number) for number in range(count)]
+    if (done := sum(path.exists() for path in paths)) < count:
+        raise InputError(f"{folder} holds {done} of {count} chunks. Repeat its command to finish.")
+    return paths
+
+
+def load_evaluation(folder: str | Path, *, examples: bool = True) -> Evaluation:
+    """A finished run. Without ``examples``, ``adversarial`` is empty and little memory is needed."""
+    paths = finished_chunks(Path(folder))
+    return Evaluation.join([read_chunk(path, examples=examples).result for path in paths])

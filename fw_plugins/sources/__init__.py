@@ -1,0 +1,1 @@
+"""Models and data by name, for the command line and for Python."""

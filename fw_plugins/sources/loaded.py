@@ -1,0 +1,76 @@
+"""What a model source is asked for, and what it returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from fw_plugins.core.regions import Norm
+from fw_plugins.errors import InputError
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    name: str
+    """What follows the source's name and the colon."""
+    weights: dict[str, Tensor] | None
+    """The user's own. They are loaded afterwards, so the source need not fetch any."""
+    folder: Path
+    classes: int | None
+    """Those of the data that the model is about to be trained on."""
+    size: int | None
+    data: str | None
+    norm: Norm | None
+
+
+class Normalize(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        if len(mean) != len(std) or not all(value > 0 for value in std):
+            raise InputError("mean and std need one value for each channel, with std above 0.")
+        self.register_buffer("mean", torch.tensor(mean))
+        self.register_buffer("std", torch.tensor(std))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(self.mean) not in (1, x.shape[1]):
+            raise InputError(
+                f"mean and std have {len(self.mean)} values, but the inputs {x.shape[1]} channels. "
+                "Give one value for each."
+            )
+        shape = (-1, *[1] * (x.ndim - 2))
+        return (x - self.mean.view(shape)) / self.std.view(shape)
+
+
+class LoadedModel(nn.Module):
+    """Takes inputs that are not normalised. Weight files belong to the bare ``network``."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        normalize: Normalize | None = None,
+        transform: Callable[[Image], Tensor] | None = None,
+        shape: tuple[int, int, int] | None = None,
+        wordnet_ids: Sequence[str] | None = None,
+        data: str | None = None,
+        norm: Norm = "Linf",
+        eps: float | None = None,
+    ) -> None:
+        """``transform`` makes an image into a [0, 1] tensor of ``shape``.
+
+        ``wordnet_ids`` are the classes, where they are not ImageNet's usual 1,000. ``data``,
+        ``norm`` and ``eps`` are the benchmark that the model was made for.
+        """
+        super().__init__()
+        self.network, self.normalize = network, normalize
+        self.transform, self.shape, self.wordnet_ids = transform, shape, wordnet_ids
+        self.data, self.norm, self.eps = data, norm, eps
+
+    def forward(self, x: Tensor) -> object:
+        return self.network(x if self.normalize is None else self.normalize(x))

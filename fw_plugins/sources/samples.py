@@ -1,0 +1,46 @@
+"""Labelled samples that are read one at a time, and made to fit a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+
+@dataclass(frozen=True)
+class Samples(Dataset[tuple[Tensor, int]]):
+    read: Callable[[int], Tensor] = field(repr=False)
+    """From a row of the source to its input."""
+    labels: Sequence[int] = field(repr=False)
+    rows: Sequence[int] = field(repr=False)
+    """The rows in use."""
+    class_names: dict[int, str] = field(repr=False)
+    files: Sequence[str] = field(default=(), repr=False)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        row = self.rows[index]
+        return self.read(row), self.labels[row]
+
+    def name(self, index: int) -> str:
+        return self.files[self.rows[index]] if self.files else str(self.rows[index])
+
+    @property
+    def class_count(self) -> int:
+        return max([*self.labels, *self.class_names]) + 1
+
+    def spread(self) -> "Samples":
+        """The classes in turns, in a fixed random order, so that any first part is a fair sample."""
+        by_class: dict[int, list[int]] = {}
+        generator = torch.Generator().manual_seed(0)
+        for index in torch.randperm(len(self), generator=generator, device="cpu").tolist():
+            by_class.setdefault(self.labels[self.rows[index]], []).append(self.rows[index])
+        turns = zip_longest(*by_class.values())
+        return replace(self, rows=[row for turn in turns for row in turn if row is not None])
+
+    def part(self, rows: slice) -> "Samples":
+        return replace(self, rows=self.rows[rows])
