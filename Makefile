@@ -14,7 +14,7 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 demo: install
-	$(BIN)/python examples/demo.py
+	$(BIN)/fw-plugins demo
 
 test: install
 	$(BIN)/python -m pytest

@@ -15,7 +15,9 @@ from reference import MODELS, Case, header, row, timed, zoo
 
 def ours(case, model, seed=0, **settings):
     data = case.x, case.y
-    return fw_plugins.evaluate(model, data, case.eps, case.norm, seed=seed, progress=False, **settings)
+    return fw_plugins.evaluate(
+        model, data, case.eps, case.norm, seed=seed, progress=False, **settings
+    )
 
 
 def autoattack(case, model, members=None):
@@ -56,11 +58,17 @@ def measure(case, attack, **settings):
     """Standing, passes per image and seconds, all counted outside the attack."""
     counted = zoo().Counted(case.model)
     found, seconds = timed(attack, case, counted, **settings)
-    return case.standing(getattr(found, "adversarial", found)), counted.passes / len(case.x), seconds
+    return (
+        case.standing(getattr(found, "adversarial", found)),
+        counted.passes / len(case.x),
+        seconds,
+    )
 
 
 def against_stored(cases, seeds):
-    header("Model", "Images", "AutoAttack", "Ours, by seed", "Its passes", "Ours", "Fewer", "Seconds")
+    header(
+        "Model", "Images", "AutoAttack", "Ours, by seed", "Its passes", "Ours", "Fewer", "Seconds"
+    )
     for name, case in cases:
         standing, passes, seconds = zip(*(measure(case, ours, seed=s) for s in seeds), strict=True)
         theirs = case.stored_passes() / len(case.x)
@@ -117,7 +125,12 @@ def precisions(cases, seeds):
         row(name, *(", ".join(map(str, standing)) for standing in counts))
 
 
-TABLES = {"stored": against_stored, "rivals": side_by_side, "ablation": ablation, "precision": precisions}
+TABLES = {
+    "stored": against_stored,
+    "rivals": side_by_side,
+    "ablation": ablation,
+    "precision": precisions,
+}
 
 
 def main():

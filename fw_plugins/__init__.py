@@ -8,15 +8,21 @@ if TYPE_CHECKING:
     from fw_plugins.attacks.asfw import ASFW
     from fw_plugins.attacks.result import AttackResult, GradientWarning
     from fw_plugins.attacks.sfw import SFW
-    from fw_plugins.diagnostics.diagnosis import Diagnosis, diagnose
+    from fw_plugins.diagnostics.diagnosis import diagnose
+    from fw_plugins.diagnostics.result import Diagnosis
+    from fw_plugins.errors import DivergedError, InputError
     from fw_plugins.evaluation.evaluate import evaluate
     from fw_plugins.evaluation.findings import FindingWarning
     from fw_plugins.evaluation.result import Evaluation
+    from fw_plugins.evaluation.stored import load_evaluation
     from fw_plugins.hosts import register
+    from fw_plugins.reports.building import compare_runs, write_report
+    from fw_plugins.reports.evaluating import run_evaluation
+    from fw_plugins.reports.pages import write_diagnosis
     from fw_plugins.sources.datasets import load_data
+    from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
     from fw_plugins.sources.models import load_model
     from fw_plugins.training.trainer import AdversarialTrainer
-    from fw_plugins.training.update import DivergedError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,14 +35,23 @@ __all__ = [
     "Evaluation",
     "FindingWarning",
     "GradientWarning",
+    "InputError",
+    "LoadedModel",
+    "ModelRequest",
+    "Normalize",
     "budgets",
+    "compare_runs",
     "diagnose",
     "evaluate",
     "load_data",
+    "load_evaluation",
     "load_model",
     "optim",
     "register",
+    "run_evaluation",
     "steps",
+    "write_diagnosis",
+    "write_report",
 ]
 
 # Names load on first use, so that the command line's help does not wait for torch.
@@ -44,15 +59,21 @@ _HOMES = {
     "attacks.asfw": ["ASFW"],
     "attacks.result": ["AttackResult", "GradientWarning"],
     "attacks.sfw": ["SFW"],
-    "diagnostics.diagnosis": ["Diagnosis", "diagnose"],
+    "diagnostics.diagnosis": ["diagnose"],
+    "diagnostics.result": ["Diagnosis"],
+    "errors": ["DivergedError", "InputError"],
     "evaluation.evaluate": ["evaluate"],
     "evaluation.findings": ["FindingWarning"],
     "evaluation.result": ["Evaluation"],
+    "evaluation.stored": ["load_evaluation"],
     "hosts": ["register"],
+    "reports.building": ["compare_runs", "write_report"],
+    "reports.evaluating": ["run_evaluation"],
+    "reports.pages": ["write_diagnosis"],
     "sources.datasets": ["load_data"],
+    "sources.loaded": ["LoadedModel", "ModelRequest", "Normalize"],
     "sources.models": ["load_model"],
     "training.trainer": ["AdversarialTrainer"],
-    "training.update": ["DivergedError"],
 }
 
 

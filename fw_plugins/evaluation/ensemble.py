@@ -112,7 +112,11 @@ class Ensemble(Threat):
             if journal is not None:
                 journal.begin(batch_size)
             try:
-                with borrowed(model, keep_modes=self.keep_modes), seeded(seed, device), counting_from(chunk.first):
+                with (
+                    borrowed(model, keep_modes=self.keep_modes),
+                    seeded(seed, device),
+                    counting_from(chunk.first),
+                ):
                     classifier = Classifier(model, chunk.x, batch_size)
                     if all_labels is not None:
                         checked_labels(all_labels, len(all_labels), classifier.classes)

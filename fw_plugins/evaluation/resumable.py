@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +90,10 @@ def _identity(ensemble: Ensemble, model: nn.Module, seen: Inspection) -> dict[st
         "samples": seen.samples,
         "data": seen.fingerprint,
         "eps": ensemble.radii,
-        **{name: getattr(ensemble, name) for name in ("norm", "effort", "seed", "levels", "precision")},
+        **{
+            name: getattr(ensemble, name)
+            for name in ("norm", "effort", "seed", "levels", "precision")
+        },
         "bounds": listed(ensemble.bounds),
         "normalization": listed(ensemble.normalization),
         "members": [name_of(member) for member in ensemble.members],
@@ -113,12 +115,10 @@ def completed(
     device = device_of(model, torch.device("cpu"))
     details = {
         "about": dict(about),
-        "versions": {name: version(name) for name in ("fw-plugins", "torch")},
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "class_names": getattr(data, "class_names", dict(enumerate(getattr(data, "classes", ())))),
         "probe": seen.probe,
     }
-    with claimed(folder, _identity(ensemble, model, seen), **details) as manifest:
+    with claimed(folder, _identity(ensemble, model, seen), device, **details) as manifest:
         _require_same_answers(folder, manifest["probe"], seen.probe)
         (folder / CHUNKS).mkdir(exist_ok=True)
         numbers = range(-(-seen.samples // seen.chunk_size))
@@ -148,7 +148,9 @@ def completed(
 
 def _require_same_answers(folder: Path, stored: list[float], now: list[float]) -> None:
     allowed = PROBE_TOLERANCE * max(map(abs, stored), default=0.0)
-    if len(stored) != len(now) or any(abs(a - b) > allowed for a, b in zip(stored, now, strict=True)):
+    if len(stored) != len(now) or any(
+        abs(a - b) > allowed for a, b in zip(stored, now, strict=True)
+    ):
         raise InputError(
             f"{folder} holds a different run: the model now gives other answers. "
             "Restore that model to resume the run, or choose another folder."

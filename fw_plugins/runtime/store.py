@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import torch
 from filelock import FileLock, Timeout
 
+from fw_plugins import __version__
 from fw_plugins.errors import InputError
 from fw_plugins.runtime import ranks
 
@@ -64,12 +66,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def claimed(folder: Path, identity: Mapping[str, Any], **details: Any) -> Iterator[dict[str, Any]]:
+def claimed(
+    folder: Path, identity: Mapping[str, Any], device: torch.device, **details: Any
+) -> Iterator[dict[str, Any]]:
     """Own ``folder`` for a run, new or resumed. Yields the manifest of the run's first start.
 
     ``identity`` is what must not change between starts. ``details`` are only recorded.
     """
     identity = json.loads(json.dumps(identity))
+    details["versions"] = {"fw-plugins": __version__, "torch": torch.__version__}
+    details["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     with ExitStack() as held:
         outcome: dict[str, Any] | Exception = {}
         if ranks.rank() == 0:

@@ -70,7 +70,9 @@ def _downloaded(name: str, folder: Path, split: Split, fit: Fit) -> Samples:
             "Point --data-dir at a folder where torchvision has stored it."
         ) from None
     images = np.asarray(data.data)
-    return from_arrays(images[:, None] if name == "mnist" else images, data.targets, fit, data.classes)
+    return from_arrays(
+        images[:, None] if name == "mnist" else images, data.targets, fit, data.classes
+    )
 
 
 def _digits(split: Split, fit: Fit) -> Samples:

@@ -26,7 +26,9 @@ class Fit:
         size = None if side is None else (side, side)
         if isinstance(model, LoadedModel) and model.shape is not None:
             is_own_size = size in (None, model.shape[1:])
-            return cls(model.transform if is_own_size else None, model.shape[0], size or model.shape[1:])
+            return cls(
+                model.transform if is_own_size else None, model.shape[0], size or model.shape[1:]
+            )
         layers = () if model is None else model.modules()
         first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
         return cls(None, first.in_channels if first and first.in_channels in (1, 3) else None, size)

@@ -49,7 +49,9 @@ class _Images:
             with Image.open(path) as image:
                 x = self.fit.image(image)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise InputError(f"The image {path} cannot be read ({error}). Replace or remove it.") from None
+            raise InputError(
+                f"The image {path} cannot be read ({error}). Replace or remove it."
+            ) from None
         self.shape = self.shape or x.shape
         if x.shape != self.shape:
             raise InputError(

@@ -37,7 +37,14 @@ def read_checkpoint(path: Path) -> Any:
             return load_file(path)
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm's training script's
             return torch.load(path, map_location="cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+    except (
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        OSError,
+        LookupError,
+    ) as error:
         if "Unsupported global" in str(error) or "TorchScript" in str(error):
             raise InputError(
                 f"{path} holds Python objects, and loading those could run any code. "

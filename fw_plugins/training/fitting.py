@@ -33,6 +33,7 @@ def fit(
     out: str | Path | None,
     progress: bool,
     identity: Mapping[str, Any],
+    about: Mapping[str, str],
 ) -> None:
     require_count("epochs", epochs)
     if isinstance(loader, Dataset) or in_memory(loader) is not None:
@@ -43,7 +44,10 @@ def fit(
         _check_validation(trainer, validation)
     folder = None if out is None else Path(out)
     trainer.history, trainer.best_weights = [], None
-    with nullcontext() if folder is None else claimed(folder, _identity(trainer) | dict(identity)):
+    identity = _identity(trainer) | dict(identity)
+    with (
+        nullcontext() if folder is None else claimed(folder, identity, trainer.device, about=about)
+    ):
         if folder is not None and (folder / LAST).exists():
             _resume(trainer, loader, folder)
         elif folder is not None:

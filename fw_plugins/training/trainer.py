@@ -14,7 +14,7 @@ from fw_plugins.attacks.checks import as_tensor, require_choice
 from fw_plugins.attacks.classifier import Wrapped, device_of
 from fw_plugins.attacks.threat import Numbers, Threat
 from fw_plugins.core.regions import Norm
-from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.errors import DivergedError, InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.runtime import ranks
 from fw_plugins.runtime.devices import PRECISIONS, Precision
@@ -22,7 +22,7 @@ from fw_plugins.training import fitting
 from fw_plugins.training.attack import TrainingAttack, class_shares
 from fw_plugins.training.budgets import Budget, Pace, checked_budget
 from fw_plugins.training.history import Epoch, Tally
-from fw_plugins.training.update import DivergedError, Interval, Update, in_training
+from fw_plugins.training.update import Interval, Update, in_training
 
 
 class AdversarialTrainer:
@@ -95,14 +95,15 @@ class AdversarialTrainer:
         out: str | Path | None = None,
         progress: bool = True,
         identity: Mapping[str, Any] | None = None,
+        about: Mapping[str, str] | None = None,
     ) -> list[Epoch]:
         """Train for ``epochs``, less those that the folder ``out`` already holds.
 
         ``validation`` is held-out data in any form that ``evaluate`` takes. ``identity`` adds to
-        the settings that must not change when the run resumes.
+        the settings that must not change when the run resumes, and ``about`` to its report.
         """
         self._require_update()
-        fitting.fit(self, loader, epochs, validation, out, progress, identity or {})
+        fitting.fit(self, loader, epochs, validation, out, progress, identity or {}, about or {})
         return self.history
 
     def begin_epoch(self, batches: int | None = None) -> None:

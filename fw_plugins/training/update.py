@@ -11,20 +11,12 @@ from torch.optim import Optimizer, lr_scheduler
 
 from fw_plugins.attacks.checks import require_choice, require_count
 from fw_plugins.attacks.isolation import modes_restored
-from fw_plugins.errors import InputError
+from fw_plugins.errors import DivergedError, InputError
 from fw_plugins.runtime import ranks
 from fw_plugins.training.history import Epoch
 
 Interval = Literal["epoch", "batch"]
 PER_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
-
-
-class DivergedError(ArithmeticError):
-    def __init__(self) -> None:
-        super().__init__(
-            "Training diverged: the loss or a weight is NaN or infinite. Any checkpoints are "
-            "intact. Lower the learning rate, set max_grad_norm, or use bf16 in place of fp16."
-        )
 
 
 @contextmanager

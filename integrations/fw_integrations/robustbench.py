@@ -18,7 +18,12 @@ from fw_plugins.settings.reading import suggestion
 from fw_plugins.sources.loaded import LoadedModel, ModelRequest
 from fw_plugins.sources.weights import read_checkpoint
 
-RADII = {("cifar10", "Linf"): 8 / 255, ("cifar10", "L2"): 0.5, ("cifar100", "Linf"): 8 / 255, ("imagenet", "Linf"): 4 / 255}
+RADII = {
+    ("cifar10", "Linf"): 8 / 255,
+    ("cifar10", "L2"): 0.5,
+    ("cifar100", "Linf"): 8 / 255,
+    ("imagenet", "Linf"): 4 / 255,
+}
 
 Entry = tuple[str, str, str]
 """A data set, a threat model and a name."""
@@ -28,7 +33,9 @@ Entry = tuple[str, str, str]
 def import_robustbench() -> Any:
     """RobustBench, which does not import as it is installed."""
     _require_own_files()
-    stand_ins = {name: ModuleType(name) for name in ("autoattack", "autoattack.state", "pkg_resources")}
+    stand_ins = {
+        name: ModuleType(name) for name in ("autoattack", "autoattack.state", "pkg_resources")
+    }
     vars(stand_ins["autoattack"]).update(AutoAttack=import_module("pyautoattack").AutoAttack)
     vars(stand_ins["autoattack.state"]).update(EvaluationState=None)
     vars(stand_ins["pkg_resources"]).update(resource_filename=_beside_module)

@@ -14,7 +14,12 @@ from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
 require_host("timm", "timm")
 
 import timm
-from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_model_data_config
+from timm.data import (
+    ImageNetInfo,
+    create_transform,
+    infer_imagenet_subset,
+    resolve_model_data_config,
+)
 
 
 def load(request: ModelRequest) -> LoadedModel:
@@ -23,7 +28,9 @@ def load(request: ModelRequest) -> LoadedModel:
     if request.size is not None:
         config["input_size"] = (config["input_size"][0], request.size, request.size)
     has_own_head = network.num_classes == network.pretrained_cfg.get("num_classes")
-    subset = infer_imagenet_subset(network) if has_own_head and network.num_classes != 1000 else None
+    subset = (
+        infer_imagenet_subset(network) if has_own_head and network.num_classes != 1000 else None
+    )
     return LoadedModel(
         network,
         normalize=Normalize(config["mean"], config["std"]),

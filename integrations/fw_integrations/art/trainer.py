@@ -163,7 +163,9 @@ class _ClassifierTrainer(AdversarialTrainer):
         return as_module(self.classifier)
 
     def _loss(self, attack: TrainingAttack, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        x, shares = preprocess_for_fit(self.classifier, x, class_shares(y, attack.classifier.classes))
+        x, shares = preprocess_for_fit(
+            self.classifier, x, class_shares(y, attack.classifier.classes)
+        )
         reader, loss = attack.classifier.through(model), self.classifier.loss
         with reader.lowered(attack.precision), reader.autocast():
             output: Any = reader.output(x)

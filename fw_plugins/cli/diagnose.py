@@ -1,0 +1,21 @@
+"""``fw-plugins diagnose``."""
+
+from pathlib import Path
+
+from fw_plugins.cli.loading import data_of, model_of, threat_of
+from fw_plugins.diagnostics.diagnosis import diagnose
+from fw_plugins.reports.pages import write_diagnosis
+from fw_plugins.runtime.devices import chosen_device
+from fw_plugins.settings.commands import Diagnose
+
+
+def run(settings: Diagnose) -> None:
+    page = Path(settings.out)
+    page = page if page.suffix in (".html", ".htm") else page / Diagnose.out
+    model = model_of(settings).to(chosen_device(settings.device))
+    data, threat = data_of(settings, model), threat_of(settings, model)
+    page.parent.mkdir(parents=True, exist_ok=True)
+    options = {name: getattr(settings, name) for name in ("queries", "seed", "batch_size")}
+    found = diagnose(model, data, n=len(data), **threat, **options)
+    write_diagnosis(found, page, str(settings.model))
+    print(f"{found}\n\nPage: {page}")

@@ -1,0 +1,43 @@
+"""``fw-plugins evaluate``."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fw_plugins.attacks.isolation import seeded
+from fw_plugins.cli.loading import about, data_of, model_of, require, say, threat_of
+from fw_plugins.reports.building import HTML
+from fw_plugins.reports.evaluating import run_evaluation
+from fw_plugins.runtime import ranks
+from fw_plugins.runtime.devices import chosen_device
+from fw_plugins.settings.commands import Evaluate
+
+PASSED_ON = ("effort", "seed", "levels", "batch_size", "chunk_size", "precision", "workers")
+
+
+def run(settings: Evaluate) -> bool:
+    """Returns whether robust accuracy reached ``fail_under``."""
+    device = chosen_device(settings.device)
+    with ranks.joined(device), ExitStack() as cleanup:
+        if ranks.count() > 1:
+            require("out", settings.out, "runs/first")
+        with seeded(0, device):  # a model may set parts of itself at random
+            model = model_of(settings).to(device)
+        result = run_evaluation(
+            model,
+            data_of(settings, model),
+            settings.out or cleanup.enter_context(TemporaryDirectory()),
+            about=about(settings, model),
+            **threat_of(settings, model),
+            **{name: getattr(settings, name) for name in PASSED_ON},
+        )
+        say(result)
+        say(
+            f"\nReport: {Path(settings.out, HTML)}"
+            if settings.out
+            else "\nFor a report, add --out."
+        )
+        if settings.fail_under is not None and result.robust_accuracy < settings.fail_under:
+            say(f"Robust accuracy {result.robust_accuracy:.2%} is below {settings.fail_under:.2%}.")
+            return False
+    return True

@@ -1,0 +1,60 @@
+"""The model, the data and the threat that a command's settings name."""
+
+from typing import Any
+
+from fw_plugins.errors import InputError
+from fw_plugins.runtime import ranks
+from fw_plugins.settings.commands import Diagnose, Evaluate, Sources, Train
+from fw_plugins.sources.datasets import Split, load_data
+from fw_plugins.sources.loaded import LoadedModel
+from fw_plugins.sources.models import load_model
+from fw_plugins.sources.samples import Samples
+
+
+def require(name: str, value: Any, example: str) -> Any:
+    if value is None:
+        raise InputError(f"--{name} is missing. Add it, such as --{name} {example}.")
+    return value
+
+
+def model_of(settings: Evaluate | Train | Diagnose, classes: int | None = None) -> LoadedModel:
+    names = ("model_dir", "mean", "std", "size", "data", "norm")
+    spec = require("model", settings.model, "timm:resnet18.a1_in1k")
+    with ranks.in_turn():
+        options = {name: getattr(settings, name) for name in names}
+        return load_model(spec, settings.weights, classes=classes, **options)
+
+
+def data_of(settings: Sources, model: LoadedModel | None, split: Split = "test") -> Samples:
+    spec = require("data", settings.data or getattr(model, "data", None), "cifar10")
+    return load_data(
+        spec, model, split=split, n=settings.n, size=settings.size, data_dir=settings.data_dir
+    )
+
+
+def bounds_of(settings: Sources) -> tuple[float, float]:
+    if len(settings.bounds) != 2:
+        raise InputError("bounds needs two numbers, such as --bounds 0,255 or --bounds=-1,1.")
+    return settings.bounds[0], settings.bounds[1]
+
+
+def threat_of(settings: Evaluate | Diagnose, model: LoadedModel) -> dict[str, Any]:
+    """A leaderboard's eps holds only in its own norm."""
+    norm = settings.norm or model.norm
+    own = model.eps if norm == model.norm else None
+    eps = require("eps", own if settings.eps is None else settings.eps, "8/255")
+    return {"eps": eps, "norm": norm, "bounds": bounds_of(settings)}
+
+
+def about(settings: Sources, model: LoadedModel) -> dict[str, str]:
+    names = {
+        "model": settings.model,
+        "weights": settings.weights,
+        "data": settings.data or model.data,
+    }
+    return {key: value for key, value in names.items() if value is not None}
+
+
+def say(*words: object) -> None:
+    if ranks.rank() == 0:
+        print(*words, flush=True)

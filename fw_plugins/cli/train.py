@@ -1,0 +1,125 @@
+"""``fw-plugins train``."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
+
+from fw_plugins.attacks.checks import require_count
+from fw_plugins.cli.loading import about, bounds_of, data_of, model_of, require, say
+from fw_plugins.errors import InputError
+from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.fingerprints import code_fingerprint, weights_fingerprint
+from fw_plugins.evaluation.resumable import inspect
+from fw_plugins.reports.building import HTML, write_report
+from fw_plugins.runtime import ranks
+from fw_plugins.runtime.devices import chosen_device, loading_options
+from fw_plugins.settings.commands import Train
+from fw_plugins.sources.loaded import LoadedModel
+from fw_plugins.sources.samples import Samples
+from fw_plugins.training import recipes
+from fw_plugins.training.fitting import BEST, LAST
+from fw_plugins.training.trainer import AdversarialTrainer
+
+MOST_HELD_OUT = 1000
+
+
+def run(settings: Train) -> None:
+    out = Path(require("out", settings.out, "runs/first"))
+    require_count("seed", settings.seed, 0)
+    require_count("epochs", settings.epochs)
+    method, device = recipes.trainer_settings(settings), chosen_device(settings.device)
+    with ranks.joined(device):
+        _seed(settings.seed)
+        model, data = _model_and_data(settings)
+        model.to(device)
+        _seed(settings.seed + ranks.rank())
+        torch.backends.cudnn.benchmark = True
+        optimizer = recipes.optimizer_of(settings, model.network)
+        trainer = AdversarialTrainer(
+            model.network,
+            optimizer,
+            scheduler=recipes.scheduler_of(settings, optimizer),
+            preprocess=model.normalize,
+            bounds=bounds_of(settings),
+            **method,
+        )
+        checked = inspect(
+            Ensemble(**vars(trainer.threat), progress=True), model, data, settings.workers
+        )
+        train, validation = _hold_out(data, settings.validation)
+        loader = DataLoader(
+            _augmented(train, settings.augment),
+            batch_sampler=recipes.sampler_of(settings, train, settings.seed),
+            **loading_options(device, settings.workers),
+        )
+        identity = recipes.identity_of(settings) | {
+            "model weights": weights_fingerprint(model),
+            "model code": code_fingerprint(model),
+            "data": checked.fingerprint,
+            "held out": len(validation),
+            "seed": settings.seed,
+            "augment": settings.augment,
+        }
+        trainer.fit(
+            loader,
+            settings.epochs,
+            validation=validation or None,
+            out=out,
+            identity=identity,
+            about=about(settings, model),
+        )
+        if ranks.rank() == 0:
+            write_report(out)
+        say(f"Weights: {out / (BEST if trainer.best_epoch else LAST)}\nReport: {out / HTML}")
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def _model_and_data(settings: Train) -> tuple[LoadedModel, Samples]:
+    """The data comes first, since its classes size a timm model's head."""
+    classes = (
+        data_of(replace(settings, n=None), None, "train").class_count if settings.data else None
+    )
+    model = model_of(settings, classes)
+    return model, data_of(settings, model, "train")
+
+
+def _hold_out(data: Samples, count: int | None) -> tuple[Samples, Samples]:
+    count = min(len(data) // 10, MOST_HELD_OUT) if count is None else count
+    if not 0 <= count < len(data):
+        raise InputError(f"validation must be from 0 to {len(data) - 1} samples, but is {count}.")
+    spread = data.spread()
+    return spread.part(slice(count, None)), spread.part(slice(count))
+
+
+@dataclass(frozen=True)
+class _Augmented:
+    read: Callable[[int], Tensor]
+    change: Callable[[Tensor], Tensor]
+
+    def __call__(self, row: int) -> Tensor:
+        return self.change(self.read(row))
+
+
+def _augmented(data: Samples, augment: str) -> Samples:
+    if augment == "none":
+        return data
+    shape = data[0][0].shape
+    if len(shape) != 3:
+        raise InputError(
+            f"augment needs images, but the inputs have shape {tuple(shape)}. Omit it."
+        )
+    changes = [RandomCrop(shape[1:], padding=min(shape[1:]) // 8)]
+    changes += [RandomHorizontalFlip()] if augment == "crop-flip" else []
+    return replace(data, read=_Augmented(data.read, Compose(changes)))

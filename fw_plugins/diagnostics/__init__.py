@@ -1,0 +1,1 @@
+"""The training paper's checks for gradient masking."""

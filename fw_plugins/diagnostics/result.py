@@ -1,0 +1,91 @@
+"""What a diagnosis holds, and the verdict that follows from it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fw_plugins.evaluation.findings import near_chance
+from fw_plugins.evaluation.result import radius_text
+
+# Shares of the samples that the white-box attacks left standing. A search without gradients beats
+# a sound gradient only by luck, and a gradient is zero only where something hides it.
+MASKED_SHARE, SUSPECT_SHARE = 0.25, 0.05
+
+
+@dataclass(frozen=True)
+class Surface:
+    """Cross-entropy on a grid around one sample."""
+
+    sample: int
+    offsets: Tensor
+    """In multiples of eps, the same on both axes."""
+    loss: Tensor
+    """Rows follow the attack's direction, and columns a random one at right angles to it."""
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """``distortion``, ``blind`` and the margins have a row for each correctly classified sample."""
+
+    norm: str
+    eps: float
+    classes: int
+    labels: Tensor
+    prediction: Tensor
+    queries: int
+    accuracy: dict[str, float]
+    """Under each attack."""
+    distortion: Tensor
+    blind: Tensor
+    """The gradient was absent, zero or not finite."""
+    white_box_margin: Tensor
+    square_margin: Tensor
+    """A margin is the best wrong class's lead in logits: negative where the model holds."""
+    surfaces: list[Surface]
+
+    @property
+    def square_wins(self) -> float:
+        """Among the samples that withstood the white-box attacks: those where Square got closer."""
+        return self._share_of_held(self.square_margin > self.white_box_margin)
+
+    @property
+    def blind_share(self) -> float:
+        return self._share_of_held(self.blind)
+
+    def _share_of_held(self, flags: Tensor) -> float:
+        held = self.white_box_margin <= 0
+        # Among a handful of survivors, one lucky query must not read as a large share.
+        return int((flags & held).sum()) / max(int(held.sum()), min(len(held), 20), 1)
+
+    @property
+    def masked(self) -> bool:
+        return max(self.square_wins, self.blind_share) >= MASKED_SHARE
+
+    @property
+    def verdict(self) -> str:
+        if guessing := near_chance(self.labels, self.prediction, self.classes):
+            return f"No verdict. {guessing[0]}"
+        evidence = (
+            f"Of the samples that gradient attacks left standing, Square, which uses no gradient, "
+            f"did better on {self.square_wins:.0%}, and the gradient was zero or unusable on "
+            f"{self.blind_share:.0%}."
+        )
+        if self.masked:
+            return (
+                f"The gradients are masked. {evidence} Gradient attacks such as PGD overstate this "
+                "model's robustness. Run fw-plugins evaluate, which does not rely on them alone."
+            )
+        if max(self.square_wins, self.blind_share) >= SUSPECT_SHARE:
+            return (
+                f"There are mild signs of gradient masking. {evidence} A short gradient attack may "
+                "overstate robustness a little. Run fw-plugins evaluate for the figure."
+            )
+        if (self.white_box_margin > 0).all():
+            return "No sign of gradient masking: gradient attacks broke every sample."
+        return f"No sign of gradient masking. {evidence}"
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self.labels):,} samples, {self.norm} {radius_text(self.eps)}"]
+        lines += [f"{attack:<32}{share:8.1%}" for attack, share in self.accuracy.items()]
+        lines.append(f"{'mean FW(20) distortion':<32}{float(self.distortion.mean()):8.3f}")
+        return "\n".join([*lines, "", self.verdict])

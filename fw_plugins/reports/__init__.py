@@ -1,0 +1,1 @@
+"""From a run folder to JSON, and from the JSON to pages and tables."""

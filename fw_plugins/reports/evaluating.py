@@ -1,0 +1,37 @@
+"""An evaluation that survives being stopped, and ends in a report."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fw_plugins.attacks.classifier import Model, as_module
+from fw_plugins.attacks.threat import Numbers
+from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.resumable import completed
+from fw_plugins.evaluation.stored import load_evaluation
+from fw_plugins.reports.building import write_report
+from fw_plugins.runtime import ranks
+
+
+def run_evaluation(
+    model: Model,
+    data: Any,
+    out: str | Path,
+    eps: Numbers = 8 / 255,
+    *,
+    about: Mapping[str, str] | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Evaluation:
+    """``evaluate``, with its settings, into the folder ``out``. The same call again resumes.
+
+    The examples stay on disk, for ``load_evaluation``. ``about`` may name the ``model`` and the
+    ``data`` for the report.
+    """
+    ensemble = Ensemble.over(eps, progress=progress, **settings)
+    with completed(ensemble, as_module(model), data, Path(out), about or {}, workers):
+        if ranks.rank() == 0:
+            write_report(out)
+    return load_evaluation(out, examples=False)
