@@ -66,8 +66,9 @@ def _misfit_named(x: Tensor) -> Iterator[None]:
     except (RuntimeError, AssertionError) as error:
         if not re.search(r"shape|size|channel|dimension|height|width", str(error), re.IGNORECASE):
             raise
+        reason = str(error).splitlines()[0]
         raise InputError(
-            f"The model fails on inputs of shape {tuple(x.shape[1:])}: {str(error).splitlines()[0]}. "
+            f"The model fails on inputs of shape {tuple(x.shape[1:])}: {reason}. "
             "Give it the size and the channels that it was built for."
         ) from error
 

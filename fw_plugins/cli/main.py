@@ -64,7 +64,7 @@ def _run(arguments: list[str]) -> int:
     parser.add_settings(kind)
     known = [f"--{field.name.replace('_', '-')}" for field in fields(kind)] + ["--config", "--help"]
     for flag in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
-        if flag.replace("_", "-") not in known:
+        if flag not in known:
             raise InputError(
                 f"{name} has no option {flag}.{suggestion(flag, known) or ' See --help.'}"
             )

@@ -45,7 +45,7 @@ def diagnose(
     batch_size: int | None = None,
     progress: bool = True,
 ) -> Diagnosis:
-    """Look at the first ``n`` samples of ``data``, which takes the forms that ``evaluate`` takes."""
+    """Look at the first ``n`` samples of ``data``, in any form that ``evaluate`` takes."""
     threat = Threat(norm=norm, eps=eps, bounds=bounds, normalization=normalization)
     if not eps > 0:
         raise InputError("A diagnosis needs room to attack in. Give an eps above 0, such as 8/255.")

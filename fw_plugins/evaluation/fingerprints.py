@@ -18,7 +18,8 @@ class Digest:
         self._hash.update(text.encode())
 
     def add_tensor(self, tensor: Tensor) -> None:
-        self._hash.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        flat = tensor.detach().cpu().contiguous().view(-1)
+        self._hash.update(flat.view(torch.uint8).numpy().data)
 
     def __str__(self) -> str:
         return self._hash.hexdigest()[:16]

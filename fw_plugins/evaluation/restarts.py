@@ -64,7 +64,7 @@ def _polish(contest: Contest, samples: Tensor, near: Neighbourhood, start: Tenso
 
 
 def _restart(contest: Contest, samples: Tensor, near: Neighbourhood, numbers: Tensor) -> None:
-    # Rounds 1, 2, 3, 4, ... go to the rivals ranked 0, 1, 0, 2, ...: each half as often as the last.
+    # Rounds 1, 2, 3, 4, ... go to the rivals ranked 0, 1, 0, 2, ...: each half as often.
     rivals = contest.rivals(samples)
     rank = (numbers & -numbers).log2().round().long() % rivals.shape[1]
     noise = torch.randn_like(near.clean).where(

@@ -87,6 +87,6 @@ def finished_chunks(folder: Path) -> list[Path]:
 
 
 def load_evaluation(folder: str | Path, *, examples: bool = True) -> Evaluation:
-    """A finished run. Without ``examples``, ``adversarial`` is empty and little memory is needed."""
+    """A finished run. Without ``examples``, ``adversarial`` is empty to save memory."""
     paths = finished_chunks(Path(folder))
     return Evaluation.join([read_chunk(path, examples=examples).result for path in paths])

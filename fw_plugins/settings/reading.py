@@ -1,5 +1,6 @@
 """From a YAML file, a mapping and flags to one of the settings' dataclasses."""
 
+from argparse import Action
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
 
 from fw_plugins.errors import InputError
 
@@ -29,14 +30,24 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
 
 
+class _PlainHelp(DefaultHelpFormatter):
+    def _get_help_string(self, action: Action) -> str:
+        """Without Python's type names."""
+        is_shown = action.default is not None and action.dest != "help"
+        return f"{action.help}{f' (default: {action.default})' * is_shown}"
+
+
 class Parser(ArgumentParser):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **{"formatter_class": _PlainHelp, **options})
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(" ".join(message.split()))
 
     def add_settings(self, kind: type[Record]) -> None:
         for field in fields(kind):
             self.add_argument(
-                *dict.fromkeys([f"--{field.name.replace('_', '-')}", f"--{field.name}"]),
+                f"--{field.name.replace('_', '-')}",
                 type=field.metadata["read"] or field.type,
                 default=field.default,
                 help=field.metadata["help"],

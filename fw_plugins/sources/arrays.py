@@ -58,7 +58,7 @@ class _StoredRows:
     def _stream(self) -> IO[bytes]:
         """One for each loading process, since forked ones would share a position."""
         if os.getpid() not in self._streams:
-            self._streams[os.getpid()] = zipfile.ZipFile(self.path).open(self.member)
+            self._streams[os.getpid()] = zipfile.Path(self.path, self.member).open("rb")
         return self._streams[os.getpid()]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class Samples(Dataset[tuple[Tensor, int]]):
         return max([*self.labels, *self.class_names]) + 1
 
     def spread(self) -> "Samples":
-        """The classes in turns, in a fixed random order, so that any first part is a fair sample."""
+        """The classes in turns, in a fixed random order, so that any first part is fair."""
         by_class: dict[int, list[int]] = {}
         generator = torch.Generator().manual_seed(0)
         for index in torch.randperm(len(self), generator=generator, device="cpu").tolist():

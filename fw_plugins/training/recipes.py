@@ -89,7 +89,7 @@ def trainer_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def identity_of(recipe: Recipe) -> dict[str, Any]:
-    """What must not change on resuming. More epochs may be added, unless they shape the schedule."""
+    """What must not change on resuming. Epochs may be added, unless they shape the schedule."""
     free = {"out"} if recipe.schedule == "cosine" else {"out", "epochs"}
     shown_elsewhere = {"eps", "norm", "budget", "optimizer", "precision", *BUDGET_KEYS}
     names = (field.name for field in fields(Recipe))

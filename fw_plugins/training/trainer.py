@@ -117,7 +117,7 @@ class AdversarialTrainer:
         x, y = (part.to(attack.domain.device, non_blocking=True) for part in (x, y))
         if self._is_plain:
             self._tally.add_attack(0, x.new_full((len(x),), torch.nan))
-            return x.clone()
+            return torch.clone(x)
         is_check = self.pace.is_check(self.budget)
         steps = self.budget.check_steps if is_check else self.pace.steps
         examples, distortion = attack(x, y, steps)

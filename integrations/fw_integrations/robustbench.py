@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import cache
 from importlib import import_module, metadata
@@ -109,7 +110,7 @@ def _choose(request: ModelRequest, entries: list[Entry]) -> Entry:
         known = ("/".join(entry) if is_known else entry[2] for entry in entries)
         near = suggestion(request.name, known) or " Its leaderboard lists the names."
         raise InputError(f"RobustBench has no model {request.name!r}.{near}")
-    preferences = (
+    preferences: tuple[Callable[[Entry], bool], ...] = (
         lambda entry: entry[0] == request.data,
         lambda entry: entry[1] == request.norm,
         lambda entry: bool(_files(entry, request.folder)),

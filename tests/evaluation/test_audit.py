@@ -1,0 +1,77 @@
+"""False defences change no prediction to speak of, so the bare model gives the truth."""
+
+import pytest
+import torch
+from torch import nn
+
+import fw_plugins
+from defences import DEFENCES, Defended
+from entries import ENSEMBLES
+from models import Then, digits_problem, standing
+
+EPS = 0.1
+
+
+@pytest.fixture(scope="module")
+def problem():
+    model, x, y = digits_problem(30)
+    truth = int(fw_plugins.evaluate(model, (x, y), EPS, progress=False).robust.sum())
+    assert truth + 8 < standing(model, x, y)
+    return model, x, y, truth
+
+
+@pytest.mark.parametrize(
+    ("defence", "finding"),
+    [
+        ("detached", "no gradient"),
+        ("half_detached", "misleading"),
+        ("reversed_gradient", "misleading"),
+        ("decoy_gradient", "misleading"),
+        ("shattered_gradient", "misleading"),
+        ("nan_gradient", "zero or not finite"),
+        ("input_noise", "randomised"),
+        ("noisy_rounding", "randomised"),
+        ("bent_scores", "gradient"),
+    ],
+)
+def test_false_defences_are_seen_through_and_named(problem, defence, finding):
+    model, x, y, truth = problem
+    result = fw_plugins.evaluate(Defended(model, DEFENCES[defence]), (x, y), EPS, progress=False)
+    assert result.robust.sum() <= truth + 1
+    assert finding in " ".join(result.findings)
+
+
+def test_a_model_that_gives_only_labels_is_attacked_and_doubted(problem):
+    model, x, y, truth = problem
+    result = fw_plugins.evaluate(
+        Defended(model, DEFENCES["labels_only"]), (x, y), EPS, progress=False
+    )
+    assert result.robust.sum() <= truth + 3
+    assert "Do not rely on this figure" in " ".join(result.findings)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("L2", 0.5), ("L1", 1.5)])
+def test_masking_in_the_other_norms_and_on_flat_inputs(problem, norm, eps):
+    model, x, y, _ = problem
+    truth = fw_plugins.evaluate(model, (x, y), eps, norm, progress=False).robust.sum()
+    masked = Defended(model, DEFENCES["detached"])
+    assert (
+        fw_plugins.evaluate(masked, (x.flatten(1), y), eps, norm, progress=False).robust.sum()
+        <= truth + 1
+    )
+
+
+@pytest.mark.parametrize("host", ["torchattacks.FWAutoAttack", "art.FrankWolfeAutoAttack"])
+def test_the_hosts_pass_findings_on_as_warnings(problem, host):
+    model, x, y, truth = problem
+    rounding = Then(model, before=lambda v: (v * 255).round() / 255)
+    with pytest.warns(fw_plugins.FindingWarning, match="gradient masking"):
+        examples = ENSEMBLES[host](rounding, x, y, EPS)
+    assert standing(rounding, examples, y) <= truth + 1
+
+
+def test_a_model_that_guesses_is_a_finding():
+    _, x, y = digits_problem(60)
+    constant = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    constant[1].bias.data = 100 * torch.eye(10)[3]
+    assert "near chance" in fw_plugins.evaluate(constant, (x, y), EPS, progress=False).findings[0]

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import torch
+from art.data_generators import NumpyDataGenerator
+from art.defences.preprocessor import FeatureSqueezing, LabelSmoothing
+from art.estimators.classification import PyTorchClassifier
+from torch import nn
+
+import fw_plugins
+import networks
+from fw_integrations.art import AdversarialTrainerFWAdapt
+from fw_plugins.budgets import AdaptP, Fixed
+from models import Counter, digits_problem
+
+
+def classifier_of(model=None, loss=None, optimizer=torch.optim.SGD, classes=10, **options):
+    torch.manual_seed(0)
+    model = model or networks.digits()
+    options = {"clip_values": (0, 1), "device_type": "cpu", **options}
+    made = optimizer and optimizer(model.parameters(), lr=0.1)
+    return PyTorchClassifier(
+        model, loss or nn.CrossEntropyLoss(), (1, 8, 8), classes, made, **options
+    )
+
+
+def arrays(count=200):
+    _, x, y = digits_problem(count)
+    return x.numpy(), np.eye(10)[y]
+
+
+def test_it_registers_trains_validates_and_follows_the_scheduler():
+    fw_plugins.register("art")
+    from art.defences import trainer as trainers
+
+    classifier, (x, y) = classifier_of(networks.stateful()), arrays()
+    scheduler = torch.optim.lr_scheduler.StepLR(classifier.optimizer, 4, 0.5)
+    trainer = trainers.AdversarialTrainerFWAdapt(classifier, eps=0.05, verbose=False)
+    trainer.fit(x, y, (x[:50], y[:50]), batch_size=20, nb_epochs=6, scheduler=scheduler)
+    accuracy = (trainer.get_classifier().predict(x[:50]).argmax(1) == y[:50].argmax(1)).mean()
+    assert trainer.history[-1].clean_accuracy == accuracy > 0.8
+    assert [epoch.learning_rate for epoch in trainer.history] == [0.1] * 4 + [0.05] * 2
+    assert classifier.model[2].num_batches_tracked == 60
+
+
+def test_preprocessing_and_clip_values_are_applied_once():
+    x, y = arrays(32)
+    plain = classifier_of()
+    AdversarialTrainerFWAdapt(plain, 0.125, verbose=False).fit(x, y, (x, y), 32, 1)
+    in_bytes = classifier_of(clip_values=(0, 256), preprocessing=(0, 256))
+    AdversarialTrainerFWAdapt(in_bytes, 32, verbose=False).fit(x * 256, y, (x * 256, y), 32, 1)
+    torch.testing.assert_close(in_bytes.model.state_dict(), plain.model.state_dict())
+
+
+def test_defences_for_fit_reach_the_classifiers_own_loss():
+    seen = []
+
+    class Spy(nn.CrossEntropyLoss):
+        def forward(self, output, target):
+            seen.append(target)
+            return super().forward(output, target)
+
+    defences = [
+        LabelSmoothing(0.7),
+        FeatureSqueezing((0, 1), 1, apply_fit=True, apply_predict=False),
+    ]
+    classifier = classifier_of(loss=Spy(), preprocessing_defences=defences)
+    classifier.model.register_forward_pre_hook(lambda model, inputs: seen.append(inputs[0]))
+    AdversarialTrainerFWAdapt(classifier, 0.1, verbose=False).fit(*arrays(16), nb_epochs=1)
+    attacked, trained, target = seen[-3:]
+    assert len(attacked.unique()) > len(trained.unique()) == 2
+    assert target.amax(1).tolist() == pytest.approx([0.7] * 16)
+
+
+def test_a_single_logit_with_binary_cross_entropy():
+    x, y = arrays()
+    is_low = (y.argmax(1) < 5).astype(np.float32)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 1))
+    trainer = AdversarialTrainerFWAdapt(
+        classifier_of(model, nn.BCEWithLogitsLoss(), classes=2), 0.01, verbose=False
+    )
+    trainer.fit(x, is_low, (x, is_low), 20, 10)
+    assert trainer.history[-1].robust_accuracy > 0.7
+
+
+def test_fit_generator_takes_each_epochs_batches():
+    counter = Counter(networks.digits())
+    trainer = AdversarialTrainerFWAdapt(classifier_of(counter), 0.1, 2, Fixed(2), verbose=False)
+    trainer.fit_generator(NumpyDataGenerator(*arrays(64), batch_size=16), nb_epochs=2)
+    assert counter.backwards == [16] * (3 * 4 * 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_from_a_config_saved_anywhere(tmp_path, encoding):
+    text = "# ε\neps: 8/255\nbudget: adapt-p\nsteps: 5\nnb_epochs: 2\noptimizer: adamw\nlr: 1e-2\n"
+    (tmp_path / "train.yaml").write_text(text, encoding, newline="\r\n")
+    trainer = AdversarialTrainerFWAdapt.from_config(
+        classifier_of(optimizer=None), tmp_path / "train.yaml"
+    )
+    trainer.fit(*arrays(20))
+    assert (trainer.eps, trainer.budget) == (8 / 255, AdaptP(steps=5))
+    assert [epoch.learning_rate for epoch in trainer.history] == [0.01, 0.01]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"epz": 0.1}, "unknown key 'epz'. Did you mean eps"),
+        ({"eps": 8}, "8/255"),
+        ({"eps": "8/0"}, "not a number"),
+        ({"norm": 2, "eps": 0.5}, "needs the Linf norm"),
+        ({"budget": "fixed", "low_steps": 2}, "low_steps means nothing"),
+        ({"steps": 2.5}, "steps"),
+        ({"lr": 0.5}, "has its own optimizer"),
+    ],
+)
+def test_mistakes_in_a_config_are_named(config, message):
+    with pytest.raises(ValueError, match=message):
+        AdversarialTrainerFWAdapt.from_config(classifier_of(), config)
+
+
+def test_the_sfw_optimizer_serves_an_art_classifier():
+    classifier = classifier_of(
+        optimizer=lambda weights, lr: fw_plugins.optim.SFW(weights, 0.02, radius=15)
+    )
+    x, y = arrays()
+    classifier.fit(x, y.astype(np.float32), batch_size=50, nb_epochs=10)
+    assert (classifier.predict(x).argmax(1) == y.argmax(1)).mean() > 0.8
+    assert nn.utils.parameters_to_vector(classifier.model.parameters()).norm() <= 15.001

@@ -1,0 +1,32 @@
+"""Trains under torchrun on data for which the two ranks, left alone, would choose other steps."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fw_plugins
+from fw_plugins.budgets import AdaptE
+
+out = Path(sys.argv[1])
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(rank)
+
+# The first rank's inputs are all negative, where the first layer has no gradient.
+model = nn.Sequential(nn.ReLU(), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+batches = [(0.2 + 0.5 * torch.rand(16, 8) - (rank == 0), torch.randint(2, (16,))) for _ in range(8)]
+threat, budget = {"eps": 0.1, "bounds": (-1, 1)}, AdaptE(threshold=0.4)
+alone = fw_plugins.SFW(**threat)(model, *batches[0]).distortion.mean() > budget.threshold
+
+optimizer = fw_plugins.optim.SFW(model.parameters(), 0.01, radius=10)
+trainer = fw_plugins.AdversarialTrainer(model, optimizer, budget=budget, **threat)
+steps = []
+model.register_forward_hook(lambda *_: steps.append(trainer.pace.steps) if model.training else None)
+trainer.fit(batches, 3, out=out / "run", progress=False)
+torch.save(
+    {"weights": model.state_dict(), "steps": steps, "alone": bool(alone)}, out / f"{rank}.pt"
+)
+dist.destroy_process_group()
