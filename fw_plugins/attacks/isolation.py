@@ -66,6 +66,10 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
+def new_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
 def random_state(device: torch.device) -> bytes:
     """A value that changes whenever something draws from a global generator."""
     states = [torch.get_rng_state()]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.isolation import seeded
+from fw_plugins.attacks.isolation import new_seed, seeded
 from fw_plugins.attacks.ledger import Ledger
 from fw_plugins.attacks.losses import leads
 from fw_plugins.attacks.neighbourhood import Neighbourhood
@@ -43,7 +43,7 @@ class Contest:
 
     def piece(self, work: Callable[..., T], *arguments: Any) -> T:
         """Do one separately seeded piece of work, unless the journal holds its outcome."""
-        seed, self._pieces = int(torch.randint(2**31, (), device="cpu")), self._pieces + 1
+        seed, self._pieces = new_seed(), self._pieces + 1
         if self.journal is not None and (done := self.journal.replay()) is not None:
             value: T = self._restore(*done)
             return value
@@ -111,11 +111,15 @@ class Contest:
         self.leads.scatter_reduce_(0, samples[:, None].expand_as(seen), seen, "amax")
 
     @torch.no_grad()
-    def query(self, samples: Tensor, near: Neighbourhood, point: Tensor) -> Tensor:
+    def query(
+        self, samples: Tensor, near: Neighbourhood, point: Tensor, draws: int | None = None
+    ) -> Tensor:
         """Every class's lead at one point per row, without gradients."""
         classifier, parts = self.task.classifier, near.inputs(point).split(self.task.batch_size)
-        draws = [torch.cat([classifier(part) for part in parts]) for _ in range(self.draws)]
-        return leads(torch.stack(draws).mean(0), self.task.labels[samples]).nan_to_num(-torch.inf)
+        drawn = [
+            torch.cat([classifier(part) for part in parts]) for _ in range(draws or self.draws)
+        ]
+        return leads(torch.stack(drawn).mean(0), self.task.labels[samples]).nan_to_num(-torch.inf)
 
     def offer(self, samples: Tensor, near: Neighbourhood, point: Tensor, margin: Tensor) -> None:
         """Put each sample's best row before the verifier, if it claims to be an improvement."""

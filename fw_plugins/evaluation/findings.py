@@ -23,8 +23,8 @@ WORDING: dict[Doubt, str] = {
         "an attack built for this defence may break more."
     ),
     "misleading gradient": (
-        "The model's gradient is misleading: slopes measured without it led to better examples. "
-        "That is gradient masking. Gradient-free searches took over; an attack built for this "
+        "The model's gradient is misleading: ignoring it, or going against it, led to better "
+        "examples. That is gradient masking. Other searches took over; an attack built for this "
         "defence may break more."
     ),
     "flat scores": (

@@ -30,10 +30,11 @@ class PairObjective(AttackObjective):
         leg: Leg,
         rivals: Tensor | None,
         slack: float | None,
+        backwards: bool,
     ) -> None:
         super().__init__(contest.task, samples, near, leg.loss, lambda step: contest.draws)
         self.contest, self.samples, self.leg = contest, samples, leg
-        self.rivals, self.slack = rivals, slack
+        self.rivals, self.slack, self.backwards = rivals, slack, backwards
         self.ascended = torch.zeros_like(near.clean[:, 0])
         self.fallen = contest.ledger.success.long()
 
@@ -46,7 +47,7 @@ class PairObjective(AttackObjective):
         self.ascended[rows] = loss.detach().to(self.ascended.dtype)
         if self.leg.widen == 1:
             self.contest.note(self.samples[rows], seen)
-        return loss, seen.amax(1)
+        return -loss if self.backwards else loss, seen.amax(1)
 
     def finished(self, step: int, seen: Observation, state: Iterate, vertex: Tensor) -> Tensor:
         samples = self.samples[state.rows]
@@ -73,14 +74,19 @@ def ascend(
     legs: Sequence[Leg],
     rivals: Tensor | None = None,
     slack: float | None = None,
+    *,
+    backwards: bool = False,
 ) -> Solution:
-    """Take one pool of rows through the legs. A sample may have several rows."""
+    """Take one pool of rows through the legs. A sample may have several rows.
+
+    ``backwards`` goes against the gradient, and still keeps the highest margin that it meets.
+    """
     for leg in legs:
         wide = leg.widen > 1
         here = contest.task.domain.around(samples, leg.widen) if wide else near
         # The gap at eps says little about where the wider balls will lead.
         objective = PairObjective(
-            contest, samples, here, leg, rivals, slack if len(legs) == 1 else None
+            contest, samples, here, leg, rivals, slack if len(legs) == 1 else None, backwards
         )
         solution = frank_wolfe(
             objective,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fw_plugins.attacks.classifier import Wrapped
 from fw_plugins.attacks.domain import Domain
+from fw_plugins.attacks.isolation import new_seed
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.members import offer_examples
@@ -51,7 +52,7 @@ def run_autoattack(contest: Contest) -> None:
         Wrapped(logits_of),
         norm=domain.threat.norm,
         eps=unit_radius(domain),
-        seed=int(torch.randint(2**31, (), device="cpu")),
+        seed=new_seed(),
         version="rand" if task.classifier.randomised else "standard",
         device=domain.device,
     )

@@ -13,7 +13,7 @@ from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.pairs import MOMENTUM, ascend, legs_for
 from fw_plugins.evaluation.rays import follow_rays
 from fw_plugins.evaluation.restarts import play_rounds, polish_best
-from fw_plugins.evaluation.secant import secant_step
+from fw_plugins.evaluation.secant import draws_per_slope, secant_step
 from fw_plugins.evaluation.survey import Survey, survey
 
 OPENING_STEPS, PAIR_STEPS = 3, 10
@@ -27,6 +27,8 @@ SECANT_BLOCKS_AND_PROBES = ((192, 8), (3072, 3))
 # Further steps at the finest blocks. Each costs about as much as a fifth rung.
 LATER_SECANT_STEPS, SECANT_DOUBLINGS = 3, 5
 RAY_QUERIES = 4000
+# A gradient misleads if going against it does better on this share of the samples.
+REVERSAL_SHARE, REVERSAL_ROUNDS = 0.25, 4
 # A model is reported as rough if one round adds this share of what the first gap promised, or if
 # its gradients explain less than this share. Neither figure steers the search.
 ROUGH_GAIN, ROUGH_FIDELITY = 0.1, 0.5
@@ -93,6 +95,29 @@ def polish(contest: Contest) -> None:
     audit.widen(contest, partial(polish_best, contest), audit.probes(contest, 12, 4))
 
 
+def reversal(contest: Contest) -> bool:
+    """Go against the gradient. Returns whether that pays, as it does where scores are bent.
+
+    Such scores agree with their own gradient over a short step, and so mislead Square too.
+    """
+    with contest.stage("reversal"):
+        trial = audit.widen(contest, partial(_reverse, contest), audit.probes(contest, 4, 4))
+        pays = bool((trial.gains > 0).float().mean() >= REVERSAL_SHARE)
+        for _ in range(REVERSAL_ROUNDS if pays else 0):
+            _reverse(contest, contest.standing(), at_random=True)
+    return pays
+
+
+def _reverse(contest: Contest, samples: Tensor, at_random: bool = False) -> None:
+    def descend(pool: Tensor) -> None:
+        near = contest.task.domain.around(pool)
+        start = near.region.random_vertex() if at_random else torch.zeros_like(near.clean)
+        ascend(contest, pool, near, start, legs_for(contest, PAIR_STEPS, 1.0), backwards=True)
+
+    for pool in contest.task.pools(samples):
+        contest.piece(descend, pool)
+
+
 def rung(contest: Contest, wave: Tensor, number: int) -> audit.Trial:
     """Rung 0 is one round of restarts and Square, and each later rung has twice as many."""
     rounds = range(2**number, 2 ** (number + 1))
@@ -101,9 +126,9 @@ def rung(contest: Contest, wave: Tensor, number: int) -> audit.Trial:
 
 def second_opinion(contest: Contest, blind: Tensor, searched: Tensor) -> bool:
     """Measure slopes without autograd. Returns whether that outdid it on ``searched`` samples."""
-    outdone = False
+    outdone, draws = False, contest.piece(draws_per_slope, contest)
     for blocks, probes in SECANT_BLOCKS_AND_PROBES:
-        search = partial(secant_step, contest, blocks=blocks // contest.draws)
+        search = partial(secant_step, contest, blocks=blocks // draws, draws=draws)
         candidates = contest.standing(searched)
         wave = candidates[torch.randperm(len(candidates), device="cpu")[:probes]]
         with contest.stage("secants"):
@@ -142,21 +167,21 @@ def search(contest: Contest, rungs: int, precision: torch.dtype | None) -> None:
         if contest.has_gradient and len(contest.standing()) > len(blind):
             found = pairs(contest)
             fidelity, promised = found.fidelity(), float(found.gap.median())
+    misleads = False
     if contest.has_gradient:
         contest.doubts["zero gradient"] += len(blind)
-
-    if contest.has_gradient:
         polish(contest)
+        misleads = len(contest.standing()) > len(blind) and reversal(contest)
     trial = first = rung(contest, audit.probes(contest, 12, 4), 0)
 
-    masked = len(blind) > 0
-    if (masked or fidelity < LEAST_FIDELITY) and second_opinion(contest, blind, first.samples):
+    if len(blind) or misleads or fidelity < LEAST_FIDELITY:
+        misleads |= second_opinion(contest, blind, first.samples)
+    if misleads:
         contest.doubts["misleading gradient"] += len(contest.standing())
-        masked = True
     for number in range(1, rungs):
         trial = rung(contest, audit.in_reach(contest, trial, number), number)
 
-    if masked or contest.saw_flat_scores:
+    if len(blind) or misleads or contest.saw_flat_scores:
         unmoved = (contest.ledger.margin == clean_margin) & contest.saw_flat_scores
         flat = contest.standing(unmoved.nonzero()[:, 0])
         rays(contest, flat)

@@ -1,7 +1,7 @@
 """From a YAML file, a mapping and flags to one of the settings' dataclasses."""
 
-from argparse import Action
-from collections.abc import Iterable, Mapping
+from argparse import Action, ArgumentTypeError
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
 from os import PathLike
@@ -30,6 +30,18 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
 
 
+def _explaining(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """argparse replaces the message of any other kind of error."""
+
+    def checked(value: Any) -> Any:
+        try:
+            return read(value)
+        except InputError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
 class _PlainHelp(DefaultHelpFormatter):
     def _get_help_string(self, action: Action) -> str:
         """Without Python's type names."""
@@ -48,7 +60,7 @@ class Parser(ArgumentParser):
         for field in fields(kind):
             self.add_argument(
                 f"--{field.name.replace('_', '-')}",
-                type=field.metadata["read"] or field.type,
+                type=_explaining(read) if (read := field.metadata["read"]) else field.type,
                 default=field.default,
                 help=field.metadata["help"],
             )
@@ -86,6 +98,6 @@ def read_settings(kind: type[Record], config: Config) -> Record:
     parser.add_settings(kind)
     try:
         parsed = parser.parse_object(values)
-    except ArgumentError as error:
+    except (ArgumentError, ArgumentTypeError) as error:
         parser.error(str(error))
     return kind(**{name: parsed[name] for name in values})

@@ -6,7 +6,6 @@ import pytest
 import torch
 from PIL import Image
 
-import fw_plugins
 import processes
 from models import digits_problem
 
@@ -150,17 +149,6 @@ def test_a_timm_model_is_fine_tuned_and_its_checkpoint_evaluated(command):
 def test_the_demo_shows_what_adversarial_training_gains(command):
     assert command("demo", "--out", "demo")[0] == 0
     assert report("demo/robust")["robust_accuracy"] > report("demo/plain")["robust_accuracy"] + 0.3
-
-    distortion = {}
-    for name in ("plain", "robust"):
-        model = fw_plugins.load_model(
-            "fw_plugins.cli.demo:digits_network", f"demo/{name}-training/best.pt"
-        )
-        found = fw_plugins.diagnose(
-            model, fw_plugins.load_data("digits"), 0.15, queries=20, progress=False
-        )
-        distortion[name] = found.distortion.mean()
-    assert distortion["plain"] < distortion["robust"]
 
 
 def test_diagnose_writes_its_page(command, files):

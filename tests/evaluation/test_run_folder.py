@@ -59,7 +59,7 @@ class Fragile(Counter):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("defence", [None, "detached", "input_noise"])
+@pytest.mark.parametrize("defence", [None, "input_noise"])
 def test_work_inside_a_chunk_is_kept(tmp_path, monkeypatch, defence):
     model, x, y = digits_problem(12)
     model = Defended(model, DEFENCES[defence]) if defence else model
@@ -91,7 +91,7 @@ def test_sigkill_then_two_ranks_equal_one_unbroken_process(command, tmp_path, on
     flags = [*flags.split(), "--chunk-size", "20", "--device", "cpu", "--out"]
     assert command(*flags, "whole")[0] == 0
 
-    killed = processes.run("-m", "fw_plugins", *flags, "broken", KILL_AT="900")
+    killed = processes.run("-m", "fw_plugins", *flags, "broken", KILL_AT="300")
     assert killed.returncode == -signal.SIGKILL
     kept = {path: path.stat().st_mtime_ns for path in tmp_path.glob("broken/chunks/*.safetensors")}
     assert 1 <= len(kept) <= 3

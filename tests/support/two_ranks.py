@@ -17,7 +17,7 @@ torch.manual_seed(rank)
 
 # The first rank's inputs are all negative, where the first layer has no gradient.
 model = nn.Sequential(nn.ReLU(), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
-batches = [(0.2 + 0.5 * torch.rand(16, 8) - (rank == 0), torch.randint(2, (16,))) for _ in range(8)]
+batches = [(0.2 + 0.5 * torch.rand(16, 8) - (1 - rank), torch.randint(2, (16,))) for _ in range(8)]
 threat, budget = {"eps": 0.1, "bounds": (-1, 1)}, AdaptE(threshold=0.4)
 alone = fw_plugins.SFW(**threat)(model, *batches[0]).distortion.mean() > budget.threshold
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fw_integrations.art.base import threat_of
 from fw_integrations.art.estimators import as_module, preprocess_for_fit
 from fw_plugins.attacks.checks import require_count
+from fw_plugins.attacks.isolation import new_seed
 from fw_plugins.attacks.threat import Numbers
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.data import unpack
@@ -93,7 +94,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         """``batch_size`` is 128 and ``nb_epochs`` 20, unless the config says otherwise."""
         x, y = unpack((np.asarray(x), np.asarray(y)))
         recipe = self._recipe(batch_size=batch_size, epochs=nb_epochs)
-        seed = int(torch.randint(2**31, (), device="cpu")) if recipe.out is None else 0
+        seed = new_seed() if recipe.out is None else 0
         loader = _Rows(x, y, recipes.sampler_of(recipe, x, seed))
         self._fit(loader, recipe, validation_data, scheduler, whole=(x, y))
 
