@@ -118,10 +118,11 @@ def _reverse(contest: Contest, samples: Tensor, at_random: bool = False) -> None
         contest.piece(descend, pool)
 
 
-def rung(contest: Contest, wave: Tensor, number: int) -> audit.Trial:
+def rung(contest: Contest, number: int, last: audit.Trial | None) -> audit.Trial:
     """Rung 0 is one round of restarts and Square, and each later rung has twice as many."""
     rounds = range(2**number, 2 ** (number + 1))
-    return audit.widen(contest, partial(play_rounds, contest, rounds=rounds), wave, number)
+    wave = audit.probes(contest, 12, 4) if last is None else audit.in_reach(contest, last, number)
+    return audit.widen(contest, partial(play_rounds, contest, rounds=rounds), wave, number, last)
 
 
 def second_opinion(contest: Contest, blind: Tensor, searched: Tensor) -> bool:
@@ -172,14 +173,14 @@ def search(contest: Contest, rungs: int, precision: torch.dtype | None) -> None:
         contest.doubts["zero gradient"] += len(blind)
         polish(contest)
         misleads = len(contest.standing()) > len(blind) and reversal(contest)
-    trial = first = rung(contest, audit.probes(contest, 12, 4), 0)
+    trial = first = rung(contest, 0, None)
 
     if len(blind) or misleads or fidelity < LEAST_FIDELITY:
         misleads |= second_opinion(contest, blind, first.samples)
     if misleads:
         contest.doubts["misleading gradient"] += len(contest.standing())
     for number in range(1, rungs):
-        trial = rung(contest, audit.in_reach(contest, trial, number), number)
+        trial = rung(contest, number, trial)
 
     if len(blind) or misleads or contest.saw_flat_scores:
         unmoved = (contest.ledger.margin == clean_margin) & contest.saw_flat_scores
