@@ -10,7 +10,7 @@ from pyautoattack import AutoAttack
 
 import fw_plugins
 from fw_plugins.evaluation import stages
-from reference import MODELS, Case, header, row, timed, zoo
+from reference import MODELS, Case, Counted, header, row, timed, zoo
 
 
 def ours(case, model, seed=0, **settings):
@@ -56,7 +56,7 @@ def _pgd_step(case, x, point, slope, size):
 
 def measure(case, attack, **settings):
     """Standing, passes per image and seconds, all counted outside the attack."""
-    counted = zoo().Counted(case.model)
+    counted = (zoo().Counted if case.stored else Counted)(case.model)
     found, seconds = timed(attack, case, counted, **settings)
     return (
         case.standing(getattr(found, "adversarial", found)),
@@ -107,7 +107,12 @@ def ablation(cases, seeds):
         cells = []
         for title, changes in ABLATIONS.items():
             if title == "No audit":
-                changes = {**changes, "second_opinion": _no_search, "rays": _no_search}
+                changes = {
+                    **changes,
+                    "second_opinion": _no_search,
+                    "reversal": _no_search,
+                    "rays": _no_search,
+                }
             with ExitStack() as patches:
                 for target, value in changes.items():
                     patches.enter_context(patch(f"{stages.__name__}.{target}", value))
@@ -125,11 +130,50 @@ def precisions(cases, seeds):
         row(name, *(", ".join(map(str, standing)) for standing in counts))
 
 
+class Shapes(torch.nn.Module):
+    """Notes each call's batch size, layout and number of backward passes."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.calls = model, []
+
+    def forward(self, x):
+        logits, backwards = self.model(x), []
+        self.calls.append((len(x), x.is_contiguous(), backwards))
+        if logits.requires_grad:
+            logits.register_hook(lambda gradient: backwards.append(None))
+        return logits
+
+
+def bare_passes(case, calls):
+    inputs = {True: case.x, False: case.x.contiguous(memory_format=torch.channels_last)}
+    for size, is_contiguous, backwards in calls:
+        x = inputs[is_contiguous][:size].detach().requires_grad_(bool(backwards))
+        logits = case.model(x)
+        for left in reversed(range(len(backwards))):
+            torch.autograd.grad(logits, x, torch.ones_like(logits), retain_graph=left > 0)
+
+
+def overhead(cases, seeds):
+    header("Model", "Ours, seconds", "The bare model on the same batches", "Ratio")
+    for name, case in cases:
+        case.model.requires_grad_(False)
+        times = []
+        for seed in seeds:
+            shapes = Shapes(case.model)
+            times.append(
+                [timed(ours, case, shapes, seed)[1], timed(bare_passes, case, shapes.calls)[1]]
+            )
+        whole, bare = torch.tensor(times).mean(0).tolist()
+        row(name, f"{whole:.1f}", f"{bare:.1f}", f"{whole / bare:.2f}")
+
+
 TABLES = {
     "stored": against_stored,
     "rivals": side_by_side,
     "ablation": ablation,
     "precision": precisions,
+    "overhead": overhead,
 }
 
 

@@ -66,6 +66,24 @@ class Case:
         return int((correct & ~(fooled & allowed)).sum())
 
 
+class Counted(torch.nn.Module):
+    """Counts a model's passes: one image, forward or backward."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.passes = model, 0
+
+    def forward(self, x):
+        logits = self.model(x)
+        self._count(logits)
+        if logits.requires_grad:
+            logits.register_hook(self._count)
+        return logits
+
+    def _count(self, rows):
+        self.passes += len(rows)
+
+
 def clock():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

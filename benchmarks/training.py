@@ -56,7 +56,7 @@ class Shuffled:
         return -(-len(self.x) // self.batch_size)
 
     def __iter__(self):
-        for rows in torch.randperm(len(self.x)).split(self.batch_size):
+        for rows in torch.randperm(len(self.x), device=self.x.device).split(self.batch_size):
             yield self.x[rows], self.y[rows]
 
 

@@ -1,11 +1,22 @@
+from contextlib import suppress
+
 import pytest
 import torch
-from hypothesis import settings
 
 from reference import SHARED
 
-settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
+with suppress(ImportError):  # tests/devices runs on machines that have only torch and pytest
+    from hypothesis import settings
+
+    settings.register_profile(
+        "quick", max_examples=40, derandomize=True, deadline=None, database=None
+    )
+    settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA GPU")
 
 
 @pytest.fixture

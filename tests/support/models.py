@@ -4,7 +4,6 @@ import copy
 from functools import cache
 
 import torch
-from sklearn.datasets import load_digits
 from torch import nn
 
 ORDER = {"Linf": torch.inf, "L2": 2, "L1": 1}
@@ -68,6 +67,8 @@ def distance(examples, x, norm="Linf"):
 
 @cache
 def _digits():
+    from sklearn.datasets import load_digits
+
     digits = load_digits()
     x = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
     y = torch.tensor(digits.target)

@@ -1,0 +1,168 @@
+"""Everything that needs a GPU, in parts that are sized for under ten minutes on a recent one.
+
+With no part named, all run in order. --small runs them on a CPU, on the bundled digits.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from pyautoattack.autopgd_base import APGDAttack
+from torch.utils.data import default_collate
+
+import fw_plugins
+from ensemble import autoattack, cell, measure, ours
+from fw_plugins.settings.commands import Train
+from fw_plugins.settings.reading import read_settings
+from fw_plugins.training import recipes
+from reference import Case, header, row, timed
+from training import Shuffled, plain_loop
+
+ROOT = Path(__file__).resolve().parents[1]
+SMALL = {"model": "fw_plugins.cli.demo:digits_network", "data": "digits", "epochs": 2, "lr": 0.03}
+
+
+def recipe_of(args, name):
+    recipe = read_settings(Train, ROOT / "examples" / "recipes" / f"{name}.yaml")
+    recipe = replace(recipe, model=str(ROOT / recipe.model), data=args.data, epochs=args.epochs)
+    return replace(recipe, **SMALL) if args.small else recipe
+
+
+def tensors(args, spec, model, **options):
+    data = fw_plugins.load_data(spec, model, data_dir=args.data_dir, **options)
+    return [part.to(args.device) for part in default_collate(list(data))]
+
+
+class Augmented(Shuffled):
+    """Shifts and mirrors on the device, so that loading slows neither method."""
+
+    def __iter__(self):
+        for x, y in super().__iter__():
+            side, pad = x.shape[-1], x.shape[-1] // 8
+            top, left = torch.randint(2 * pad + 1, (2,)).tolist()
+            x = torch.nn.functional.pad(x, [pad] * 4)[..., top : top + side, left : left + side]
+            yield x.where(torch.rand_like(x[:, :1, :1, :1]) < 0.5, x.flip(-1)), y
+
+
+def fit(recipe, model, optimizer, scheduler, loader):
+    settings = recipes.trainer_settings(recipe)
+    trainer = fw_plugins.AdversarialTrainer(model, optimizer, scheduler=scheduler, **settings)
+    return {
+        "passes": sum(epoch.passes for epoch in trainer.fit(loader, recipe.epochs, progress=False))
+    }
+
+
+def fit_by_pgd(recipe, *parts):
+    return plain_loop(*parts, recipe.eps, recipe.epochs, steps=10)
+
+
+def train(args, name, method):
+    torch.manual_seed(0)
+    is_first = name == "standard"
+    recipe = recipe_of(args, "cifar10_standard" if is_first else "cifar10_resnet18")
+    model = fw_plugins.load_model(
+        recipe.model, None if is_first else args.out / "standard.pt"
+    ).network
+    model.to(args.device, memory_format=torch.channels_last)
+    loader = Augmented(*tensors(args, recipe.data, model, split="train"))
+    optimizer = recipes.optimizer_of(recipe, model)
+    cost, seconds = timed(
+        method, recipe, model, optimizer, recipes.scheduler_of(recipe, optimizer), loader
+    )
+    torch.save(model.state_dict(), args.out / f"{name}.pt")
+
+    test = tensors(args, recipe.data, model, n=2000)
+    result = fw_plugins.evaluate(model, test, 8 / 255, progress=False)
+    cells = [
+        name,
+        f"{result.clean_accuracy:.2%}",
+        f"{result.robust_accuracy:.2%}",
+        cost["passes"],
+        round(seconds),
+    ]
+    (args.out / f"{name}.json").write_text(json.dumps(cells))
+    header("Training", "Clean", "Robust", "Passes", "Seconds", device=args.device)
+    for path in sorted(args.out.glob("*.json")):
+        row(*json.loads(path.read_text()))
+
+
+def robust_case(args):
+    recipe = recipe_of(args, "cifar10_resnet18")
+    source = [args.model] if args.model else [recipe.model, args.out / "adapt.pt"]
+    model = fw_plugins.load_model(*source).to(args.device)
+    x, y = tensors(args, model.data or recipe.data, model, n=4 if args.small else args.images)
+    return Case(model, x, y, model.norm, model.eps or recipe.eps, {})
+
+
+def apgd_of(case, model):
+    try:
+        from torchattacks import APGD
+    except ImportError:
+        return "pyautoattack's APGD", APGDAttack(model, 100, case.norm, eps=case.eps).perturb
+    return "torchattacks.APGD", APGD(model, case.norm, case.eps, steps=100)
+
+
+def by_apgd(case, model):
+    attack = apgd_of(case, model)[1]
+    return torch.cat(
+        [attack(*batch) for batch in zip(case.x.split(500), case.y.split(500), strict=True)]
+    )
+
+
+def by_asfw(case, model):
+    return fw_plugins.ASFW(norm=case.norm, eps=case.eps, batch_size=500)(model, case.x, case.y)
+
+
+def compare(args, attacks):
+    case = robust_case(args)
+    header("Attack", "Standing / passes per image / seconds", device=args.device)
+    for name, attack in attacks(case).items():
+        if attack is not autoattack:  # warms up cuDNN, which AutoAttack's long run does in passing
+            measure(case, attack)
+        row(name, cell(*measure(case, attack)))
+
+
+def tests(args):
+    subprocess.run([sys.executable, "-m", "pytest", "tests/devices"], cwd=ROOT, check=True)
+
+
+PARTS = {
+    "tests": tests,
+    "standard": lambda args: train(args, "standard", fit),
+    "adapt": lambda args: train(args, "adapt", fit),
+    "pgd": lambda args: train(args, "pgd", fit_by_pgd),
+    "attack": lambda args: compare(
+        args, lambda case: {"ASFW": by_asfw, apgd_of(case, case.model)[0]: by_apgd}
+    ),
+    "ensemble": lambda args: compare(args, lambda case: {"ours": ours, "AutoAttack": autoattack}),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(PARTS))
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--data", default="cifar10", help="or a folder with train/ and test/")
+    parser.add_argument("--data-dir", default="data")
+    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--model", help="attack this, such as robustbench:Wong2020Fast")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu"))
+    args = parser.parse_args()
+    if set(args.parts) - set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
+    if not (args.small or torch.cuda.is_available()):
+        parser.error("there is no CUDA GPU: add --small")
+    args.device = "cuda" if torch.cuda.is_available() else "cpu"
+    args.out = args.out / "small" if args.small else args.out
+    args.out.mkdir(parents=True, exist_ok=True)
+    for part in args.parts or PARTS:
+        PARTS[part](args)
+
+
+if __name__ == "__main__":
+    main()

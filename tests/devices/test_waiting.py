@@ -1,0 +1,107 @@
+"""What would stall a GPU, counted on any device: reading values back, and new batch shapes."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fw_plugins
+from fw_plugins.budgets import Fixed
+from models import Counter, best_margin, linear_problem
+
+READS_BACK = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "is_nonzero")
+THREATS = pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.01), ("L2", 0.06), ("L1", 0.15)])
+
+
+class Waits(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        name = operation.overloadpacket.__name__
+        by_mask = name.startswith("index") and isinstance(arguments[1], list | tuple)
+        by_mask = by_mask and any(i is not None and i.dtype == torch.bool for i in arguments[1])
+        self.count += name in READS_BACK or by_mask
+        return operation(*arguments, **keywords or {})
+
+
+def waits(function, *arguments, **settings):
+    with Waits() as seen:
+        function(*arguments, **settings)
+    return seen.count
+
+
+@pytest.fixture
+def never_waiting_oracles(monkeypatch):
+    """Those that any device but a CPU gets."""
+    from fw_plugins.core.regions import Region
+
+    def within(cls, eps, lower, upper):
+        return cls(eps, lower.maximum(-eps), upper.minimum(eps), may_wait=False)
+
+    monkeypatch.setattr(Region, "within", classmethod(within))
+
+
+def test_the_counter_sees_each_kind_of_wait():
+    x = torch.rand(4)
+    assert [waits(f) for f in (x[0].item, x.nonzero, lambda: x[x > 0], x.sum)] == [1, 1, 1, 0]
+
+
+@THREATS
+def test_a_training_attack_never_waits(device, norm, eps):
+    model, x, y = (part.to(device) for part in linear_problem(10))
+    trainer = fw_plugins.AdversarialTrainer(model, eps=eps, norm=norm, budget=Fixed(5))
+    trainer.perturb(x, y)  # each epoch's first batch is checked
+    assert waits(trainer.perturb, x, y) == 0
+
+
+@pytest.mark.cuda
+@THREATS
+def test_cuda_itself_agrees(norm, eps):
+    model, x, y = (part.cuda() for part in linear_problem(10))
+    trainer = fw_plugins.AdversarialTrainer(model, eps=eps, norm=norm, budget=Fixed(5))
+    expected = trainer.perturb(x, y)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        examples = trainer.perturb(x, y)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(examples, expected)
+
+
+@THREATS
+@pytest.mark.parametrize(("kind", "per_step"), [(fw_plugins.SFW, 1), (fw_plugins.ASFW, 4)])
+def test_attacks_wait_a_bounded_number_of_times_per_step(
+    device, never_waiting_oracles, kind, per_step, norm, eps
+):
+    model, x, y = (part.to(device) for part in linear_problem(10, count=100))
+    short, long = (waits(kind(norm=norm, eps=eps, steps=steps), model, x, y) for steps in (50, 100))
+    assert long - short <= 50 * (per_step - (norm == "Linf"))
+
+
+@THREATS
+def test_the_ensemble_waits_a_bounded_number_of_times_per_batch(
+    device, never_waiting_oracles, norm, eps
+):
+    model, x, y = (part.to(device) for part in linear_problem(10, count=500))
+    counter = Counter(model)
+    with Waits() as seen:
+        result = fw_plugins.evaluate(counter, (x, y), eps, norm, progress=False)
+    assert seen.count <= 6 * len(counter.forwards)
+    assert torch.equal(result.robust, best_margin(model, x, y, eps, norm) <= 0)
+
+
+def test_a_compiled_model_sees_few_shapes_and_is_not_compiled_for_each(device):
+    model, x, y = (part.to(device) for part in linear_problem(10, count=300))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    counter = Counter(torch.compile(model, backend=backend))
+    result = fw_plugins.evaluate(counter, (x, y), 0.01, batch_size=64, progress=False)
+    attacked = fw_plugins.ASFW(eps=0.01, batch_size=64)(counter, x, y)
+    assert torch.equal(result.robust, best_margin(model, x, y, 0.01) <= 0)
+    assert torch.equal(attacked.success, ~result.robust)
+    assert set(counter.forwards) <= {4, 8, 16, 32, 64}
+    assert len(graphs) <= 3
