@@ -4,10 +4,13 @@ Joining a network's weights would cost more than the step itself. These oracles 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+
+CACHED_VALUES = 2**17
 
 
 def length(tensors: list[Tensor], order: float) -> Tensor:
@@ -32,6 +35,12 @@ def _cpu_length(tensor: Tensor, order: float) -> Tensor:
 def _as_stored(tensor: Tensor) -> Tensor:
     """With its axes in memory order, so that channels-last weights flatten without a copy."""
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def _blocks(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Views that stay in a CPU's cache from one operation to the next."""
+    for tensor in tensors:
+        yield from torch.atleast_1d(tensor).chunk(-(-tensor.numel() // CACHED_VALUES))
 
 
 class Ball(ABC):
@@ -69,16 +78,16 @@ class LinfBall(Ball):
     order, dual_order = torch.inf, 1
 
     def mix(self, points: list[Tensor], slopes: list[Tensor], radius: float, rate: float) -> None:
-        # A CPU is faster with one tensor at a time, which then stays in its cache.
-        size = 1 if points[0].is_cpu else len(points)
-        for first in range(0, len(points), size):
-            part = slice(first, first + size)
-            vertices = torch._foreach_sign(slopes[part])
-            torch._foreach_mul_(vertices, -3 * radius)
-            torch._foreach_add_(vertices, points[part])
-            torch._foreach_clamp_min_(vertices, -radius)
-            torch._foreach_clamp_max_(vertices, radius)
-            torch._foreach_lerp_(points[part], vertices, rate)
+        if points[0].is_cpu:
+            for point, slope in zip(_blocks(points), _blocks(slopes), strict=True):
+                vertex = slope.sign()
+                torch.add(point, vertex, alpha=-3 * radius, out=vertex).clamp_(-radius, radius)
+                point.lerp_(vertex, rate)
+            return
+        vertices = torch._foreach_add(points, torch._foreach_sign(slopes), alpha=-3 * radius)
+        torch._foreach_clamp_min_(vertices, -radius)
+        torch._foreach_clamp_max_(vertices, radius)
+        torch._foreach_lerp_(points, vertices, rate)
 
 
 class L1Ball(Ball):
