@@ -53,7 +53,7 @@ def gallery(manifest: dict[str, Any], chunks: list[Path]) -> Iterator[dict[str, 
                 "prediction": class_name(manifest, int(result.adversarial_prediction[row])),
                 "eps": result.radii[result.withstood[row]],
                 "clean": pictures.image(clean),
-                "change": pictures.image(0.5 + change / (2 * change.abs().max())),
+                "change": pictures.image(0.5 + change / (2.5 * change.abs().max())),
                 "example": pictures.image(example),
             }
 

@@ -1,0 +1,100 @@
+"""The manual's code samples and the examples run as they are written."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
+
+import fw_plugins
+from entries import art_classifier
+from fw_plugins.settings.commands import Train
+from fw_plugins.settings.reading import read_settings
+from fw_plugins.training import recipes
+from models import digits_problem
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEEDS_A_DOWNLOAD = re.compile("robustbench:|cifar10")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def readers_own(command):
+    """The files and the variables that the samples take for granted."""
+    model, images, labels = digits_problem(24)
+    Path("model.py").write_text("from networks import digits as build")
+    torch.save(model.state_dict(), "weights.pt")
+    np.savez("test.npz", x=images, y=labels)
+    Path("images/n01440764").mkdir(parents=True)
+    Image.new("RGB", (40, 30)).save("images/n01440764/black.png")
+    shutil.copytree(ROOT / "examples", "examples")
+    dataset, x, y = TensorDataset(images, labels), images.numpy(), labels.numpy()
+    classifier = art_classifier(model, (1, 8, 8), optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    return {
+        **{"model": model, "images": images, "labels": labels, "classifier": classifier},
+        **{"x": x, "y": y, "x_held_out": x, "y_held_out": y},
+        **{"dataset": dataset, "loader": DataLoader(dataset, 8)},
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_samples_run_and_links_lead_somewhere(page, readers_own, command, monkeypatch):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        name, *arguments = shlex.split(line, comments=True)
+        if name == "fw-plugins":
+            with monkeypatch.context() as patch:
+                if NEEDS_A_DOWNLOAD.search(line):  # so only its flags are checked
+                    patch.setattr(import_module(f"fw_plugins.cli.{arguments[0]}"), "run", print)
+                code, _, error = command(*arguments)
+            assert code == 0, error
+    for block in blocks(page, "python"):
+        exec(block, readers_own)
+
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize(
+    ("line", "printed"),
+    [
+        ("attack_in_torchattacks.py", "FWAutoAttack"),
+        ("evaluate_and_diagnose.py", "The gradients are masked"),
+        ("fine_tune_in_art.py", "Accuracy under attack"),
+        ("train_in_own_loop.py", "robust at 0.1"),
+        ("gap_convergence.py --epochs-per-stage 1", "momentum 0.9, both"),
+    ],
+)
+def test_examples(line, printed, command, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", line.split())
+    runpy.run_path(ROOT / "examples" / sys.argv[0], run_name="__main__")
+    assert printed in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/recipes/cifar*.yaml")), ids=lambda path: path.name)
+def test_the_papers_recipes_build(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    recipe = read_settings(Train, path)
+    model = fw_plugins.load_model(recipe.model)
+    optimizer = recipes.optimizer_of(recipe, model)
+    assert recipes.scheduler_of(recipe, optimizer).get_last_lr() == [0.1]
+    assert model(torch.rand(1, 3, 32, 32)).shape[1] == int(recipe.data.removeprefix("cifar"))
+    sampler = recipes.sampler_of(recipe, range(50_000), 0)
+    sampler.set_epoch(recipe.epochs - 1)
+    assert sampler.batch_size == (2048 if recipe.optimizer == "sfw" else 128)
