@@ -56,7 +56,7 @@ def _pgd_step(case, x, point, slope, size):
 
 def measure(case, attack, **settings):
     """Standing, passes per image and seconds, all counted outside the attack."""
-    counted = (zoo().Counted if case.stored else Counted)(case.model)
+    counted = (zoo().Counted if case.stored else Counted)(case.model).eval()
     found, seconds = timed(attack, case, counted, **settings)
     return (
         case.standing(getattr(found, "adversarial", found)),

@@ -1,6 +1,7 @@
 """Everything that needs a GPU, in parts that are sized for under ten minutes on a recent one.
 
-With no part named, all run in order. --small runs them on a CPU, on the bundled digits.
+A training part that is named stops after eight minutes, and goes on when it is repeated. With no
+part named, all run in order. --small runs them on a CPU, on the bundled digits.
 """
 
 import argparse
@@ -16,10 +17,11 @@ from torch.utils.data import default_collate
 
 import fw_plugins
 from ensemble import autoattack, cell, measure, ours
+from fw_plugins.runtime import states
 from fw_plugins.settings.commands import Train
 from fw_plugins.settings.reading import read_settings
 from fw_plugins.training import recipes
-from reference import Case, header, row, timed
+from reference import Case, clock, header, row, timed
 from training import Shuffled, plain_loop
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -48,46 +50,53 @@ class Augmented(Shuffled):
             yield x.where(torch.rand_like(x[:, :1, :1, :1]) < 0.5, x.flip(-1)), y
 
 
-def fit(recipe, model, optimizer, scheduler, loader):
+def by_frank_wolfe(recipe, model, optimizer, scheduler, loader, done):
+    """One epoch. Each begins with a check, so the budget needs only its number."""
     settings = recipes.trainer_settings(recipe)
     trainer = fw_plugins.AdversarialTrainer(model, optimizer, scheduler=scheduler, **settings)
-    return {
-        "passes": sum(epoch.passes for epoch in trainer.fit(loader, recipe.epochs, progress=False))
-    }
+    trainer.pace.epoch = done
+    return trainer.fit(loader, 1, progress=False)[0].passes
 
 
-def fit_by_pgd(recipe, *parts):
-    return plain_loop(*parts, recipe.eps, recipe.epochs, steps=10)
+def by_pgd(recipe, model, optimizer, scheduler, loader, done):
+    return plain_loop(model, optimizer, scheduler, loader, recipe.eps, 1, steps=10)["passes"]
 
 
 def train(args, name, method):
-    torch.manual_seed(0)
-    is_first = name == "standard"
+    deadline = clock() + 60 * args.minutes
+    is_first, path = name == "standard", args.out / f"{name}.pt"
     recipe = recipe_of(args, "cifar10_standard" if is_first else "cifar10_resnet18")
-    model = fw_plugins.load_model(
-        recipe.model, None if is_first else args.out / "standard.pt"
-    ).network
-    model.to(args.device, memory_format=torch.channels_last)
+    torch.manual_seed(0)
+    model = fw_plugins.load_model(recipe.model, None if is_first else args.out / "standard.pt")
+    model = model.network.to(args.device, memory_format=torch.channels_last)
     loader = Augmented(*tensors(args, recipe.data, model, split="train"))
     optimizer = recipes.optimizer_of(recipe, model)
-    cost, seconds = timed(
-        method, recipe, model, optimizer, recipes.scheduler_of(recipe, optimizer), loader
-    )
-    torch.save(model.state_dict(), args.out / f"{name}.pt")
+    parts = {"model": model, "optimizer": optimizer}
+    parts["scheduler"] = recipes.scheduler_of(recipe, optimizer)
+
+    costs = []
+    if path.exists():
+        stored = states.load(path)
+        costs = stored["costs"]
+        for key, part in parts.items():
+            part.load_state_dict(stored[key])
+    for done in range(len(costs), recipe.epochs):
+        if clock() > deadline:
+            raise SystemExit(f"{done} of {recipe.epochs} epochs are done. Repeat the command.")
+        torch.manual_seed(done)
+        costs.append(timed(method, recipe, *parts.values(), loader, done))
+        states.save(
+            path, {"costs": costs} | {key: part.state_dict() for key, part in parts.items()}
+        )
 
     test = tensors(args, recipe.data, model, n=2000)
     result = fw_plugins.evaluate(model, test, 8 / 255, progress=False)
-    cells = [
-        name,
-        f"{result.clean_accuracy:.2%}",
-        f"{result.robust_accuracy:.2%}",
-        cost["passes"],
-        round(seconds),
-    ]
-    (args.out / f"{name}.json").write_text(json.dumps(cells))
+    passes, seconds = map(sum, zip(*costs, strict=True))
+    accuracy = f"{result.clean_accuracy:.2%}", f"{result.robust_accuracy:.2%}"
+    path.with_suffix(".json").write_text(json.dumps([name, *accuracy, passes, round(seconds)]))
     header("Training", "Clean", "Robust", "Passes", "Seconds", device=args.device)
-    for path in sorted(args.out.glob("*.json")):
-        row(*json.loads(path.read_text()))
+    for finished in sorted(args.out.glob("*.json")):
+        row(*json.loads(finished.read_text()))
 
 
 def robust_case(args):
@@ -132,9 +141,9 @@ def tests(args):
 
 PARTS = {
     "tests": tests,
-    "standard": lambda args: train(args, "standard", fit),
-    "adapt": lambda args: train(args, "adapt", fit),
-    "pgd": lambda args: train(args, "pgd", fit_by_pgd),
+    "standard": lambda args: train(args, "standard", by_frank_wolfe),
+    "adapt": lambda args: train(args, "adapt", by_frank_wolfe),
+    "pgd": lambda args: train(args, "pgd", by_pgd),
     "attack": lambda args: compare(
         args, lambda case: {"ASFW": by_asfw, apgd_of(case, case.model)[0]: by_apgd}
     ),
@@ -157,6 +166,8 @@ def main():
         parser.error(f"the parts are {', '.join(PARTS)}")
     if not (args.small or torch.cuda.is_available()):
         parser.error("there is no CUDA GPU: add --small")
+    args.minutes = 8 if args.parts else torch.inf
+    torch.backends.cudnn.benchmark = True
     args.device = "cuda" if torch.cuda.is_available() else "cpu"
     args.out = args.out / "small" if args.small else args.out
     args.out.mkdir(parents=True, exist_ok=True)

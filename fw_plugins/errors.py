@@ -9,6 +9,11 @@ class InputTypeError(InputError, TypeError):
     pass
 
 
+class NoSamplesError(InputError):
+    def __init__(self) -> None:
+        super().__init__("The data holds no samples. Check its path and any filter on it.")
+
+
 class DivergedError(ArithmeticError):
     def __init__(self) -> None:
         super().__init__(

@@ -41,7 +41,9 @@ def readers_own(command):
     Image.new("RGB", (40, 30)).save("images/n01440764/black.png")
     shutil.copytree(ROOT / "examples", "examples")
     dataset, x, y = TensorDataset(images, labels), images.numpy(), labels.numpy()
-    classifier = art_classifier(model, (1, 8, 8), optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    classifier = art_classifier(
+        model, (1, 8, 8), optimizer=torch.optim.SGD(model.parameters(), 0.1)
+    )
     return {
         **{"model": model, "images": images, "labels": labels, "classifier": classifier},
         **{"x": x, "y": y, "x_held_out": x, "y_held_out": y},
@@ -87,7 +89,9 @@ def test_examples(line, printed, command, monkeypatch, capsys):
     assert printed in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/recipes/cifar*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("examples/recipes/cifar*.yaml")), ids=lambda path: path.name
+)
 def test_the_papers_recipes_build(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     recipe = read_settings(Train, path)

@@ -288,3 +288,11 @@ def test_a_randomised_model_gets_averaged_gradients(attack):
     examples = attack(Then(model, before=shake), x, y, EPS, seed=0)
     must_fall = best_margin(model, x, y, 0.9 * EPS) > 0
     assert (model(examples).argmax(1) != y)[must_fall].all()
+
+
+def test_one_probability_is_never_read_as_a_logit(attack):
+    model, x, y = linear_problem()
+    with pytest.raises(ValueError, match="Return the logit itself"):
+        attack(Then(model, lambda z: z.softmax(1)[:, 1]), x, y, EPS)
+    small_logit = Then(model, lambda z: 0.5 + 0.01 * (z[:, 1] - z[:, 0]))
+    assert attack(small_logit, x, y, EPS).shape == x.shape

@@ -10,14 +10,15 @@ import torch
 from tqdm.auto import tqdm
 
 from fw_plugins.attacks.checks import as_tensor, checked_inputs, require_choice, require_count
-from fw_plugins.attacks.classifier import Classifier, Model, as_module, device_of
+from fw_plugins.attacks.classifier import Classifier
 from fw_plugins.attacks.domain import Domain
 from fw_plugins.attacks.isolation import borrowed, seeded
 from fw_plugins.attacks.losses import LOSSES, LossName
 from fw_plugins.attacks.result import AttackResult, GradientWarning
 from fw_plugins.attacks.run import Run
-from fw_plugins.attacks.task import RANDOMISED_DRAWS, Task
+from fw_plugins.attacks.task import Task
 from fw_plugins.attacks.threat import Threat
+from fw_plugins.attacks.wrapping import Model, as_module, device_of
 from fw_plugins.errors import InputError
 
 
@@ -76,7 +77,7 @@ class Attack(Threat, ABC):
                 task = Task.of(
                     classifier, domain, y, targeted=self.targeted, batch_size=self.batch_size
                 )
-                run = Run(task, lambda step: self._draws(step, classifier.randomised))
+                run = Run(task, lambda step: self._draws(step, classifier.draws))
                 total = len(inputs) * self.steps * self.n_restarts
                 with tqdm(total=total, desc=type(self).__name__, disable=not self.progress) as bar:
                     self._search(run, bar.update)
@@ -91,8 +92,8 @@ class Attack(Threat, ABC):
             )
         return result
 
-    def _draws(self, step: int, randomised: bool) -> int:
-        first = RANDOMISED_DRAWS if randomised and self.eot_iter == 1 else self.eot_iter
+    def _draws(self, step: int, default: int) -> int:
+        first = default if self.eot_iter == 1 else self.eot_iter
         return round(first * self.eot_growth ** (step // self.eot_every))
 
 

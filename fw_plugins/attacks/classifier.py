@@ -2,9 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from itertools import chain
 from typing import Literal
 
 import torch
@@ -17,42 +16,17 @@ from fw_plugins.attacks.outputs import (
     log_probabilities,
     looks_like_probabilities,
 )
-from fw_plugins.errors import InputError, InputTypeError
-
-Model = Callable[[Tensor], object]
+from fw_plugins.attacks.wrapping import device_of
+from fw_plugins.errors import InputError
 
 PROBE_SAMPLES = 4
 # A model that draws random numbers gets this many chances to show it in its output.
 PROBE_DRAWS = 16
+FAR_AWAY = ((100, 1), (-100, -1))
+# The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
+RANDOMISED_DRAWS = 10
 # Padded batches have the full size, or that halved up to this many times.
 SIZE_HALVINGS = 4
-
-
-class Wrapped(nn.Module):
-    """A function as a module. ``owner`` is the module behind it, whose state needs guarding."""
-
-    def __init__(self, function: Model, owner: nn.Module | None = None) -> None:
-        super().__init__()
-        self.function, self.owner = function, owner
-
-    def forward(self, inputs: Tensor) -> object:
-        return self.function(inputs)
-
-
-def as_module(model: Model) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    if not callable(model):
-        raise InputTypeError(
-            f"The model must be a torch module or a function, but is a {type(model).__name__}. "
-            "If you have a state dict, load it into its architecture first."
-        )
-    owner = getattr(model, "__self__", None)
-    return Wrapped(model, owner if isinstance(owner, nn.Module) else None)
-
-
-def device_of(model: nn.Module, default: torch.device) -> torch.device:
-    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
 
 
 def _is_compiled(module: nn.Module) -> bool:
@@ -82,7 +56,7 @@ class Classifier:
 
     def __init__(self, model: nn.Module, x: Tensor, batch_size: int | None = None) -> None:
         self.model = model
-        self.device = device_of(model, x.device)
+        self.device: torch.device = device_of(model, x.device)
         dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else x.dtype
         self.passes = 0
@@ -103,11 +77,15 @@ class Classifier:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         with self.autocast():
-            logits = self._read(inputs)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            logits: Tensor = self._read(inputs)
+        logits = logits.to(self.device, torch.promote_types(logits.dtype, torch.float32))
         if logits.shape[1] == 1:
             return torch.cat([torch.zeros_like(logits), logits], dim=1)
         return logits
+
+    @property
+    def draws(self) -> int:
+        return RANDOMISED_DRAWS if self.randomised else 1
 
     def through(self, model: nn.Module) -> "Classifier":
         """The same reading of a wrapper around the same model."""
@@ -169,6 +147,8 @@ class Classifier:
                 self._squash = "tapped"
             elif scores.shape[1] > 1 and looks_like_probabilities(scores):
                 self._squash = "probabilities"
+            elif scores.shape[1] == 1:
+                self._require_logit(sample)
 
         first = scores if self._squash == "none" else self._read(sample)
         noise = 1e-5 * float(first.nan_to_num(0, 0, 0).abs().max())
@@ -178,7 +158,17 @@ class Classifier:
         )
         convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
         if convolves and sample.ndim == 4 and not self.randomised:
-            self._try_channels_last(sample, first, 10 * noise)
+            # cuDNN rounds to TF32, and differently in each layout.
+            self._try_channels_last(sample, first, (10 if sample.is_cpu else 1000) * noise)
+
+    def _require_logit(self, sample: Tensor) -> None:
+        """Far from the data, a logit leaves [0, 1] and a probability does not."""
+        far = torch.cat([self._scores(scale * sample + shift) for scale, shift in FAR_AWAY])
+        if not ((far < 0) | (far > 1)).any():
+            raise InputError(
+                "The model returns one score from 0 to 1, which read as a logit would always mean "
+                "class 1. Return the logit itself, or both classes' probabilities."
+            )
 
     def _try_channels_last(self, sample: Tensor, expected: Tensor, noise: float) -> None:
         """Convolutions are faster in this layout, but a model that calls view() refuses it."""

@@ -65,6 +65,12 @@ class Domain:
             dtype=self.x.dtype,
         )
 
+    def within_bounds(self, flat: Tensor) -> Tensor:
+        # Normalising and undoing it leaves values a few roundings outside the bounds.
+        error = 4 * max(torch.finfo(self.x.dtype).eps, torch.finfo(torch.float32).eps)
+        allowance = error * torch.cat([self.low, self.high]).nan_to_num(0, 0, 0).abs().amax(0)
+        return (flat >= self.low - allowance) & (flat <= self.high + allowance)
+
     def _batch(self, values: Tensor, rows: Tensor) -> Tensor:
         return values.index_select(0, rows.to(values.device)).to(self.device, self.dtype).flatten(1)
 
@@ -104,10 +110,7 @@ class Domain:
         if len(self.x) == 0:
             return
         least, most = (extreme.flatten().to(self.low) for extreme in self.x.aminmax(dim=0))
-        # Normalising and undoing it leaves values a few roundings outside the bounds.
-        error = 4 * max(torch.finfo(self.x.dtype).eps, torch.finfo(torch.float32).eps)
-        allowance = error * torch.cat([self.low, self.high]).nan_to_num(0, 0, 0).abs().amax(0)
-        if ((least < self.low - allowance) | (most > self.high + allowance)).any():
+        if not self.within_bounds(torch.stack([least, most])).all():
             raise InputError(
                 f"The inputs range from {float(least.min()):.4g} to {float(most.max()):.4g}, "
                 f"outside the bounds [{float(self.low.min()):.4g}, {float(self.high.max()):.4g}]. "

@@ -12,8 +12,6 @@ from fw_plugins.attacks.domain import Domain
 from fw_plugins.core.tensors import batches
 from fw_plugins.errors import InputError
 
-# The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
-RANDOMISED_DRAWS = 10
 # The draws that vote on a randomised model's prediction. Odd, so that a majority exists.
 VOTES = 41
 # Rows searched together, in model batches. The model's batches stay full as rows retire.

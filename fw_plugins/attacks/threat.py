@@ -53,6 +53,16 @@ class Threat:
             if width == torch.inf:
                 raise InputError("levels are spaced between the bounds: give finite bounds too.")
 
+    def scales(self) -> dict[str, Any]:
+        """The bounds and the normalisation as plain, finite numbers, for a run's record."""
+        given = {"bounds": self.bounds, "normalization": self.normalization}
+        return {
+            name: None
+            if both is None
+            else [part.nan_to_num().tolist() for part in pair(name, both)]
+            for name, both in given.items()
+        }
+
     def limits(self) -> tuple[Tensor, Tensor]:
         return pair("bounds", (-torch.inf, torch.inf) if self.bounds is None else self.bounds)
 

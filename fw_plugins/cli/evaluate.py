@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 from fw_plugins.attacks.isolation import seeded
 from fw_plugins.cli.loading import about, data_of, model_of, require, say, threat_of
+from fw_plugins.evaluation.findings import VOIDING
 from fw_plugins.reports.building import HTML
 from fw_plugins.reports.evaluating import run_evaluation
 from fw_plugins.runtime import ranks
@@ -39,5 +40,8 @@ def run(settings: Evaluate) -> bool:
         )
         if settings.fail_under is not None and result.robust_accuracy < settings.fail_under:
             say(f"Robust accuracy {result.robust_accuracy:.2%} is below {settings.fail_under:.2%}.")
+            return False
+        if settings.fail_under and any(result.doubts[doubt] for doubt in VOIDING):
+            say("A finding says not to rely on this figure, so it does not pass --fail-under.")
             return False
     return True

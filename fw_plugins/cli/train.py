@@ -14,9 +14,8 @@ from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 from fw_plugins.attacks.checks import require_count
 from fw_plugins.cli.loading import about, bounds_of, data_of, model_of, require, say
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.fingerprints import code_fingerprint, weights_fingerprint
-from fw_plugins.evaluation.resumable import inspect
+from fw_plugins.evaluation.inspection import inspect
 from fw_plugins.reports.building import HTML, write_report
 from fw_plugins.runtime import ranks
 from fw_plugins.runtime.devices import chosen_device, loading_options
@@ -51,7 +50,7 @@ def run(settings: Train) -> None:
             **method,
         )
         checked = inspect(
-            Ensemble(**vars(trainer.threat), progress=True), model, data, settings.workers
+            trainer.threat, model, data, seed=0, workers=settings.workers, progress=True
         )
         train, validation = _hold_out(data, settings.validation)
         loader = DataLoader(

@@ -8,17 +8,18 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fw_plugins.attacks.checks import require_count
-from fw_plugins.attacks.classifier import Classifier, Model, as_module, device_of
+from fw_plugins.attacks.classifier import Classifier
 from fw_plugins.attacks.domain import Domain
 from fw_plugins.attacks.isolation import borrowed, seeded
 from fw_plugins.attacks.ledger import Ledger
 from fw_plugins.attacks.losses import LossName
 from fw_plugins.attacks.task import Task
 from fw_plugins.attacks.threat import Numbers, Threat
+from fw_plugins.attacks.wrapping import Model, as_module, device_of
 from fw_plugins.core.regions import Norm
 from fw_plugins.diagnostics.measurements import black_box, judged, surface, white_box
 from fw_plugins.diagnostics.result import Diagnosis
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.data import chunks
 from fw_plugins.runtime.devices import default_batch_size
 
@@ -55,7 +56,7 @@ def diagnose(
     with seeded(seed, torch.device("cpu")):
         first = list(islice(chunks(data, n), 1))
     if not first:
-        raise InputError("The data holds no samples. Check its path and any filter on it.")
+        raise NoSamplesError
     device = device_of(module, first[0].x.device)
     with borrowed(module), seeded(seed, device):
         x = first[0].x.to(device)

@@ -9,7 +9,7 @@ from fw_plugins.attacks.ledger import Ledger
 from fw_plugins.attacks.losses import LossName
 from fw_plugins.attacks.objective import NoGradientError
 from fw_plugins.attacks.run import Leg, Run
-from fw_plugins.attacks.task import RANDOMISED_DRAWS, Task
+from fw_plugins.attacks.task import Task
 from fw_plugins.core.steps import Harmonic
 from fw_plugins.diagnostics.result import Surface
 from fw_plugins.evaluation.blocks import patchwork
@@ -23,7 +23,7 @@ SURFACE_POINTS, SURFACE_REACH = 21, 1.5
 def white_box(task: Task, samples: Tensor, loss: LossName, targets: Tensor | None = None) -> Run:
     """FW(20) from the clean point, with every step taken."""
     aimed = task if targets is None else replace(task, labels=targets, targeted=True)
-    run = Run(aimed, lambda step: RANDOMISED_DRAWS if task.classifier.randomised else 1)
+    run = Run(aimed, lambda step: task.classifier.draws)
     leg = Leg(STEPS, loss, Harmonic(), 0.0)
     try:
         for batch in task.batches(samples):

@@ -14,7 +14,7 @@ from fw_plugins.attacks.isolation import new_seed, seeded
 from fw_plugins.attacks.ledger import Ledger
 from fw_plugins.attacks.losses import leads
 from fw_plugins.attacks.neighbourhood import Neighbourhood
-from fw_plugins.attacks.task import RANDOMISED_DRAWS, Task
+from fw_plugins.attacks.task import Task
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.journal import Journal, Record
 from fw_plugins.evaluation.result import Cost
@@ -31,9 +31,11 @@ class Contest:
     ) -> None:
         self.task, self.announce, self.journal = task, announce, journal
         self.ledger = Ledger(task)
-        self.draws = RANDOMISED_DRAWS if task.classifier.randomised else 1
+        self.draws = task.classifier.draws
         self.leads = self.ledger.margin[:, None].repeat(1, task.classifier.classes)
         """Each class's best lead over the label, at any point that any stage has tried."""
+        self.undefined = torch.zeros_like(task.labels)
+        """How often the model has answered NaN near each sample."""
         self.has_gradient = True
         self.saw_flat_scores = False
         self.broken_by: dict[int, str] = {}
@@ -68,7 +70,8 @@ class Contest:
         }
 
     def _found_tensors(self) -> list[Tensor]:
-        return [self.ledger.examples, self.ledger.distance, self.ledger.prediction, self.leads]
+        ledger = self.ledger
+        return [ledger.examples, ledger.distance, ledger.prediction, self.leads, self.undefined]
 
     def _restore(self, piece: Record, findings: Record | None) -> Any:
         self.ledger.fooled.copy_(piece["scores"][0])
@@ -107,6 +110,7 @@ class Contest:
         return seen.topk(min(RIVALS, seen.shape[1] - 1), dim=1).indices
 
     def note(self, samples: Tensor, seen: Tensor) -> None:
+        self.undefined.index_add_(0, samples, seen.isnan().any(1).long())
         seen = seen.detach().to(self.leads.dtype).nan_to_num(-torch.inf)
         self.leads.scatter_reduce_(0, samples[:, None].expand_as(seen), seen, "amax")
 

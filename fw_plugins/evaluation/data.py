@@ -112,7 +112,9 @@ def _indexed_chunks(
 ) -> Iterator[Chunk]:
     if len(data) == 0:
         return
-    size = size or default_chunk_size(unpack(next(iter(DataLoader(data))))[0])
+    sample = unpack(next(iter(DataLoader(data))))[0]
+    size = size or default_chunk_size(sample)
+    loading = loading if sample.is_cpu else {}  # a GPU's tensors can be neither pinned nor forked
     firsts = [first for first in range(0, len(data), size) if wanted(first // size)]
     rows = [range(first, min(first + size, len(data))) for first in firsts]
     loader = DataLoader(data, batch_sampler=rows, **loading)  # type: ignore[arg-type]

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fw_plugins.attacks.checks import as_tensor, checked_labels, require_choice, require_count
-from fw_plugins.attacks.classifier import Classifier, Model, as_module, device_of
+from fw_plugins.attacks.classifier import Classifier
 from fw_plugins.attacks.domain import Domain
 from fw_plugins.attacks.isolation import borrowed, seeded
 from fw_plugins.attacks.task import Task
 from fw_plugins.attacks.threat import Numbers, Threat
-from fw_plugins.errors import InputError
+from fw_plugins.attacks.wrapping import Model, as_module, device_of
+from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation import stages
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.data import Chunk, chunks, count_of, counting_from, in_memory
@@ -24,7 +25,7 @@ from fw_plugins.evaluation.journal import Journal
 from fw_plugins.evaluation.members import Member, check_members, offer_examples, run_member
 from fw_plugins.evaluation.reference import run_autoattack, unit_radius
 from fw_plugins.evaluation.result import Cost, Evaluation, add_costs
-from fw_plugins.runtime.devices import PRECISIONS, Precision, default_batch_size
+from fw_plugins.runtime.devices import PRECISIONS, Precision, default_batch_size, loading_options
 
 Effort = Literal["quick", "standard", "reference"]
 
@@ -84,15 +85,15 @@ class Ensemble(Threat):
             whole = Domain(self, pair[0], torch.device("cpu"), mask)
             if len(whole.x) == 0:
                 return self._blank(whole.x, torch.zeros(0, dtype=torch.long), 2)
-        parts, is_cuda = [], device_of(module, torch.device("cpu")).type == "cuda"
+        parts, loading = [], loading_options(device_of(module, torch.device("cpu")), workers=0)
         bar = tqdm(total=count_of(data), desc="evaluate", unit="sample", disable=not self.progress)
         with bar, seeded(self.seed, torch.device("cpu")):  # a loader may shuffle
-            for chunk in chunks(data, self.chunk_size, pin_memory=is_cuda):
+            for chunk in chunks(data, self.chunk_size, **loading):
                 checked = pair[1] if pair and chunk.number == 0 else None
                 parts.append(self.run_chunk(module, chunk, bar.set_postfix_str, whole, checked))
                 bar.update(len(chunk.x))
         if not parts:
-            raise InputError("The data holds no samples. Check its path and any filter on it.")
+            raise NoSamplesError
         return Evaluation.join(parts)
 
     def run_chunk(
@@ -109,8 +110,6 @@ class Ensemble(Threat):
         seed = int(np.random.SeedSequence([self.seed, chunk.number]).generate_state(1)[0])
         batch_size = self.batch_size or default_batch_size(chunk.x[0], device)
         while True:
-            if journal is not None:
-                journal.begin(batch_size)
             try:
                 with (
                     borrowed(model, keep_modes=self.keep_modes),
@@ -118,6 +117,8 @@ class Ensemble(Threat):
                     counting_from(chunk.first),
                 ):
                     classifier = Classifier(model, chunk.x, batch_size)
+                    if journal is not None:
+                        journal.begin(batch_size, classifier.sizes)
                     if all_labels is not None:
                         checked_labels(all_labels, len(all_labels), classifier.classes)
                     return self._attack(classifier, chunk, whole, batch_size, announce, journal)

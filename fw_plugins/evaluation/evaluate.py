@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fw_plugins.attacks.classifier import Model
 from fw_plugins.attacks.threat import Numbers
+from fw_plugins.attacks.wrapping import Model
 from fw_plugins.core.regions import Norm
 from fw_plugins.evaluation.ensemble import Effort, Ensemble
 from fw_plugins.evaluation.members import Member

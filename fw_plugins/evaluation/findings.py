@@ -8,7 +8,13 @@ from typing import Literal
 from torch import Tensor
 
 Doubt = Literal[
-    "no gradient", "zero gradient", "misleading gradient", "flat scores", "rough", "randomised"
+    "no gradient",
+    "zero gradient",
+    "misleading gradient",
+    "flat scores",
+    "undefined",
+    "rough",
+    "randomised",
 ]
 
 WORDING: dict[Doubt, str] = {
@@ -32,6 +38,10 @@ WORDING: dict[Doubt, str] = {
         "predicted class could guide the search, which is far weaker. Do not rely on this figure: "
         "have the model return its logits."
     ),
+    "undefined": (
+        "The model returned NaN within eps of {samples} counted as robust. NaN is no prediction, "
+        "right or wrong. Do not rely on this figure: make the model's output finite."
+    ),
     "rough": (
         "The loss surface is rough: restarts and Square gained well beyond what the gradient "
         "promised, so the search was widened. A longer search may still break a few more."
@@ -41,6 +51,8 @@ WORDING: dict[Doubt, str] = {
         "broken when most fresh draws misclassify it, so a single draw can be wrong more often."
     ),
 }
+# With one of these, the figure passes no threshold.
+VOIDING: tuple[Doubt, ...] = ("flat scores", "undefined")
 FEWEST_TO_JUDGE = 10
 
 

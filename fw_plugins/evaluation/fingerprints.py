@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -9,10 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.evaluation.members import Member, name_of
+
 
 class Digest:
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
+
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> str:
+        digest = cls()
+        for tensor in tensors:
+            digest.add_tensor(tensor)
+        return str(digest)
 
     def add_text(self, text: str) -> None:
         self._hash.update(text.encode())
@@ -26,10 +36,7 @@ class Digest:
 
 
 def weights_fingerprint(model: nn.Module) -> str:
-    digest = Digest()
-    for tensor in chain(model.parameters(), model.buffers()):
-        digest.add_tensor(tensor)
-    return str(digest)
+    return Digest.of(chain(model.parameters(), model.buffers()))
 
 
 def code_fingerprint(model: nn.Module) -> str:
@@ -47,3 +54,11 @@ def code_fingerprint(model: nn.Module) -> str:
                     sources[kind] += inspect.getsource(kind.forward)
         digest.add_text(sources[kind])
     return str(digest)
+
+
+def member_fingerprint(member: Member) -> str:
+    """Its name, and those of its settings that are plain values."""
+    settings = getattr(member, "__dict__", {}).items()
+    plain = {name: value for name, value in settings if isinstance(value, int | float | str)}
+    shown = (f"{name}={value}" for name, value in plain.items() if not name.startswith("_"))
+    return f"{name_of(member)}({', '.join(shown)})"

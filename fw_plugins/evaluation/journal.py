@@ -5,10 +5,12 @@ run again from the top, and each finished piece only hands back the margins that
 """
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fw_plugins import __version__
+from fw_plugins.errors import InputError
 from fw_plugins.runtime import states
 
 SECONDS_BETWEEN_SAVES = 60.0
@@ -20,10 +22,11 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def begin(self, batch_size: int) -> None:
-        """Another batch size or release cuts the work differently, and so starts afresh."""
-        self._cut = [batch_size, __version__]
-        stored = states.load(self.path) if self.path.exists() else {}
+    def begin(self, batch_size: int, padded_sizes: list[int]) -> None:
+        """Other batches or another release cut the work differently, and so start afresh."""
+        self._cut, stored = [batch_size, padded_sizes, __version__], {}
+        with suppress(InputError):  # absent or damaged
+            stored = states.load(self.path)
         fits = stored.get("cut") == self._cut
         self._pieces: list[Record] = stored["pieces"] if fits else []
         self._findings: dict[int, Record] = stored["findings"] if fits else {}

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.checks import as_tensor
-from fw_plugins.attacks.classifier import Classifier, Wrapped
+from fw_plugins.attacks.classifier import Classifier
+from fw_plugins.attacks.wrapping import Wrapped
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.contest import Contest
 

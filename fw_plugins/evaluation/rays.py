@@ -18,7 +18,7 @@ LEAST_STRIDE, MOST_STRIDE = 1e-3, 0.25
 
 
 def follow_rays(contest: Contest, samples: Tensor, queries: int) -> None:
-    for pool in contest.task.pools(samples):
+    for pool in contest.task.batches(samples):
         contest.piece(_follow, contest, pool, queries)
 
 

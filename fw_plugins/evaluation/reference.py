@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.classifier import Wrapped
 from fw_plugins.attacks.domain import Domain
 from fw_plugins.attacks.isolation import new_seed
+from fw_plugins.attacks.wrapping import Wrapped
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.members import offer_examples
@@ -66,12 +66,14 @@ def run_autoattack(contest: Contest) -> None:
     if not contest.has_gradient:
         attack.attacks_to_run = ["square"]
 
-    def run_batch(samples: Tensor) -> None:
+    def run_batch(samples: Tensor, member: str) -> None:
+        attack.attacks_to_run = [member]
         clean = domain.around(samples).clean.view(-1, *low.shape)
         unit = ((clean - low) / width).clamp(0, 1).float()
         found, _ = attack.run_standard_evaluation(unit, task.labels[samples], batch_size=len(unit))
         offer_examples(contest, samples, low + found * width)
 
     with contest.stage("autoattack"):
-        for samples in task.batches(contest.standing()):
-            contest.piece(run_batch, samples)
+        for member in list(attack.attacks_to_run):
+            for samples in task.batches(contest.standing()):
+                contest.piece(run_batch, samples, member)

@@ -182,6 +182,7 @@ def search(contest: Contest, rungs: int, precision: torch.dtype | None) -> None:
     for number in range(1, rungs):
         trial = rung(contest, number, trial)
 
+    contest.doubts["undefined"] += len(contest.standing(contest.undefined.nonzero()[:, 0]))
     if len(blind) or misleads or contest.saw_flat_scores:
         unmoved = (contest.ledger.margin == clean_margin) & contest.saw_flat_scores
         flat = contest.standing(unmoved.nonzero()[:, 0])

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fw_plugins.attacks.classifier import Model, as_module
 from fw_plugins.attacks.threat import Numbers
+from fw_plugins.attacks.wrapping import Model, as_module
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.resumable import completed

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fw_plugins.attacks.checks import as_tensor, checked_labels
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.samples import Samples
 
@@ -36,7 +36,7 @@ class _Inputs:
 def from_arrays(x: Any, y: Any, fit: Fit, class_names: Any = ()) -> Samples:
     """Bytes are 8-bit images, and are divided by 255."""
     if len(x) == 0:
-        raise InputError("The data holds no samples. Check its path and any filter on it.")
+        raise NoSamplesError
     y = as_tensor("y", y)
     is_one_hot = y.ndim == 2 and y.shape[1] > 1
     labels = checked_labels(y, len(x), y.shape[1] if is_one_hot else 2**31).tolist()

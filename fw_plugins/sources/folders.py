@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torchvision.datasets.folder import IMG_EXTENSIONS
 from torchvision.models import ResNet18_Weights
 
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.isolation import borrowed, seeded
 from fw_plugins.errors import InputError
+from fw_plugins.evaluation.inspection import count_classes
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.samples import Samples
@@ -85,17 +84,12 @@ def image_folder(root: Path, split: str, fit: Fit, model: nn.Module | None) -> S
         raise InputError(f"{root} holds no images in subfolders. Put each class in its own one.")
     read = _Images(root, files, fit)
     first = read(0)
-    classes = None if model is None else count_classes(model, first)
+    classes = None if model is None else count_classes(model, first[None])
     if classes != len(folders):  # an empty folder only counts where it keeps a class's place
         folders = [folder for folder in folders if images[folder]]
     indices, names = _class_indices(root, folders, classes, getattr(model, "wordnet_ids", None))
     labels = [index for folder, index in zip(folders, indices, strict=True) for _ in images[folder]]
     return Samples(read, labels, range(len(files)), names, files).spread()
-
-
-def count_classes(model: nn.Module, sample: Tensor) -> int:
-    with borrowed(model), seeded(0, sample.device):
-        return Classifier(model, torch.stack([sample, sample])).classes
 
 
 def _class_indices(

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.attacks.checks import checked_inputs, checked_labels
-from fw_plugins.attacks.classifier import Classifier, device_of
+from fw_plugins.attacks.classifier import Classifier
 from fw_plugins.attacks.domain import Domain
 from fw_plugins.attacks.isolation import borrowed
 from fw_plugins.attacks.losses import cross_entropy_odds
 from fw_plugins.attacks.objective import input_gradient
 from fw_plugins.attacks.threat import Threat
+from fw_plugins.attacks.wrapping import device_of
 from fw_plugins.core.loop import Observation, frank_wolfe
 from fw_plugins.core.steps import Harmonic
 from fw_plugins.errors import InputError
@@ -43,6 +44,11 @@ class TrainingAttack:
         checked_labels(shares, len(x), classes)
         if not ((shares.sum(1) - 1).abs() < 0.01).all():
             raise InputError("Each row of soft labels must add up to 1. Divide it by its sum.")
+
+    def is_flawed(self, x: Tensor, y: Tensor) -> Tensor:
+        """The gist of ``check``, as a flag that stays on the device."""
+        totals = class_shares(y, self.classifier.classes).sum(1)
+        return ~(self.domain.within_bounds(x.flatten(1)).all() & ((totals - 1).abs() < 0.01).all())
 
     def __call__(self, x: Tensor, y: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """The last iterate, and each sample's distortion."""

@@ -1,6 +1,6 @@
 """A whole training run: epochs, progress, and a folder to resume from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import islice
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fw_plugins.training.trainer import AdversarialTrainer
 
 LAST, BEST, HISTORY = "last.pt", "best.pt", "history.json"
+OPTIMIZER_SETTINGS = ("lr", "momentum", "weight_decay", "radius")
 
 
 def fit(
@@ -44,7 +45,7 @@ def fit(
         _check_validation(trainer, validation)
     folder = None if out is None else Path(out)
     trainer.history, trainer.best_weights = [], None
-    identity = _identity(trainer) | dict(identity)
+    identity = _identity(trainer, loader) | dict(identity)
     with (
         nullcontext() if folder is None else claimed(folder, identity, trainer.device, about=about)
     ):
@@ -91,9 +92,10 @@ def _check_validation(trainer: "AdversarialTrainer", validation: Any) -> None:
         trainer.attack_for(first[0].x, first[0].y)
 
 
-def _identity(trainer: "AdversarialTrainer") -> dict[str, Any]:
+def _identity(trainer: "AdversarialTrainer", loader: object) -> dict[str, Any]:
     assert trainer.update is not None
     threat, update = trainer.threat, trainer.update
+    built, dataset = update.optimizer.defaults, getattr(loader, "dataset", None)
     return {
         "kind": "training",
         "norm": threat.norm,
@@ -103,7 +105,14 @@ def _identity(trainer: "AdversarialTrainer") -> dict[str, Any]:
         "parameters": sum(weight.numel() for weight in trainer.network.parameters()),
         "optimizer": type(update.optimizer).__name__,
         "scheduler": update.scheduler and type(update.scheduler).__name__,
+        "optimizer settings": {
+            key: float(built[key]) for key in OPTIMIZER_SETTINGS if built.get(key)
+        },
+        "accumulate": update.accumulate,
+        "max_grad_norm": update.max_grad_norm,
         "precision": trainer.precision,
+        "samples": len(dataset) if isinstance(dataset, Sized) else None,
+        **threat.scales(),
     }
 
 

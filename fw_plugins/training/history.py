@@ -39,7 +39,8 @@ class Epoch:
             ("{:.1f} s", self.seconds),
         ]
         shown = (form.format(value) for form, value in parts if value is not None)
-        return f"epoch {self.epoch}: {', '.join(shown)}"
+        doubts = (f"\n  Finding: {finding.partition('. ')[0]}." for finding in self.findings)
+        return f"epoch {self.epoch}: {', '.join(shown)}{''.join(doubts)}"
 
 
 class Tally:

@@ -9,7 +9,8 @@ import torch
 
 
 def _generators(loader: object) -> list[torch.Generator]:
-    owners = loader, getattr(loader, "sampler", None)
+    holders = loader, getattr(loader, "batch_sampler", None)
+    owners = loader, *(getattr(holder, "sampler", None) for holder in holders)
     found = (getattr(owner, "generator", None) for owner in owners)
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 

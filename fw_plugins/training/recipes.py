@@ -72,7 +72,7 @@ def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
     )
     size = recipe.batch_size // ranks.count()
     # BatchNorm cannot train on a last batch of one sample.
-    lone = len(order) > size and len(order) % size == 1
+    lone = recipe.batch_growth == 1 and len(order) > size and len(order) % size == 1
     return GrowingBatchSampler(
         order,
         size,
@@ -92,5 +92,6 @@ def identity_of(recipe: Recipe) -> dict[str, Any]:
     """What must not change on resuming. Epochs may be added, unless they shape the schedule."""
     free = {"out"} if recipe.schedule == "cosine" else {"out", "epochs"}
     shown_elsewhere = {"eps", "norm", "budget", "optimizer", "precision", *BUDGET_KEYS}
+    shown_elsewhere |= {"accumulate", "max_grad_norm", *OPTIMIZER_KEYS[:-1]}
     names = (field.name for field in fields(Recipe))
     return {name: getattr(recipe, name) for name in names if name not in free | shown_elsewhere}

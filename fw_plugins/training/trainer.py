@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fw_plugins.attacks.checks import as_tensor, require_choice
-from fw_plugins.attacks.classifier import Wrapped, device_of
 from fw_plugins.attacks.threat import Numbers, Threat
+from fw_plugins.attacks.wrapping import Wrapped, device_of, unwrapped
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
@@ -59,10 +59,8 @@ class AdversarialTrainer:
                 f"The model must be a torch module, but is a {type(model).__name__}."
             )
         self.loss, self.precision, self.preprocess = loss, precision, preprocess
-        wrappers = (part for part in model.modules() if isinstance(part, DistributedDataParallel))
-        wrapper = next(wrappers, None)
-        self.model: nn.Module = model if wrapper is None else wrapper.module
-        self._parallel = None if wrapper is None else model
+        self.model = unwrapped(model)
+        self._parallel = None if self.model is model else model
         self.update = None
         if optimizer is not None:
             scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
@@ -76,6 +74,7 @@ class AdversarialTrainer:
         self.best_weights: dict[str, Tensor] | None = None
         self._tally = Tally()
         self._attack: TrainingAttack | None = None
+        self._flawed: Tensor | bool = False
 
     @property
     def device(self) -> torch.device:
@@ -107,6 +106,7 @@ class AdversarialTrainer:
         return self.history
 
     def begin_epoch(self, batches: int | None = None) -> None:
+        self._require_sound_batches()
         self.pace.begin_epoch(batches)
         self._tally, self._attack = Tally(), None
 
@@ -115,6 +115,7 @@ class AdversarialTrainer:
         x, y = as_tensor("x", x), as_tensor("y", y)
         attack = self.attack_for(x, y)
         x, y = (part.to(attack.domain.device, non_blocking=True) for part in (x, y))
+        self._flawed = attack.is_flawed(x, y) | self._flawed
         if self._is_plain:
             self._tally.add_attack(0, x.new_full((len(x),), torch.nan))
             return torch.clone(x)
@@ -122,6 +123,7 @@ class AdversarialTrainer:
         steps = self.budget.check_steps if is_check else self.pace.steps
         examples, distortion = attack(x, y, steps)
         if is_check:
+            self._require_sound_batches()
             reading = torch.stack([distortion.sum(), torch.ones_like(distortion).sum()])
             self.pace.read(self.budget, *ranks.total(reading))
         self.pace.advance(checked=is_check)
@@ -145,6 +147,7 @@ class AdversarialTrainer:
 
     def end_epoch(self, validation: Any = None) -> Epoch:
         """Finish any accumulated update, validate, step the scheduler, and add to ``history``."""
+        self._require_sound_batches()
         record = self._tally.record(len(self.history) + 1, self.threat.norm, self.device)
         if self.update is not None:
             self.update.flush()
@@ -234,6 +237,15 @@ class AdversarialTrainer:
             validation_seconds=result.seconds,
             findings=tuple(result.findings),
         )
+
+    def _require_sound_batches(self) -> None:
+        """Batches are checked on their device, and the outcome read when a wait is due anyway."""
+        flawed, self._flawed = self._flawed, False
+        if flawed:
+            raise InputError(
+                "A recent batch held NaN, inputs outside the bounds, or a label that is none of "
+                "the model's classes. Repair the data, or declare its bounds or normalization."
+            )
 
     def _require_update(self) -> Update:
         if self.update is None:

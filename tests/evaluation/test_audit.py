@@ -1,5 +1,6 @@
 """False defences change no prediction to speak of, so the bare model gives the truth."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,7 +8,7 @@ from torch import nn
 import fw_plugins
 from defences import DEFENCES, Defended
 from entries import ENSEMBLES
-from models import Then, digits_problem, standing
+from models import Then, digits_problem, linear_problem, standing
 
 EPS = 0.1
 
@@ -75,3 +76,20 @@ def test_a_model_that_guesses_is_a_finding():
     constant = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
     constant[1].bias.data = 100 * torch.eye(10)[3]
     assert "near chance" in fw_plugins.evaluate(constant, (x, y), EPS, progress=False).findings[0]
+
+
+def test_nan_beyond_the_boundary_is_a_finding_and_passes_no_gate(command):
+    _, x, _ = linear_problem()
+    np.savez("data.npz", x=x, y=np.zeros(len(x), int))
+    flags = ["--model", "networks:Cliff", "--data", "data.npz", "--eps", "0.3", "--effort", "quick"]
+    code, printed, _ = command("evaluate", *flags, "--fail-under", "0.1")
+    assert "returned NaN within eps of 24 samples" in printed
+    assert code == 3
+
+
+def test_a_function_around_a_model_in_train_mode_leaves_it_as_it_is():
+    inner, x, y = digits_problem(30)
+    model = nn.Sequential(nn.BatchNorm2d(1), inner).train()
+    found = fw_plugins.evaluate(lambda v: model(v), (x, y), EPS, effort="quick", progress=False)
+    assert (model[0].num_batches_tracked, model.training) == (0, True)
+    assert found.correct.sum() == standing(inner, x, y)

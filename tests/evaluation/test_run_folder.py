@@ -1,8 +1,10 @@
 import csv
 import errno
 import json
+import shutil
 import signal
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -147,7 +149,7 @@ def test_a_different_run_or_a_second_process_is_refused(tmp_path):
 def test_a_late_mistake_is_found_before_any_attack(tmp_path):
     model, x, y = digits_problem(60)
     counter, y[55] = Counter(model), 10
-    with pytest.raises(ValueError, match="sample 40: Sample 15 has the label 10"):
+    with pytest.raises(ValueError, match="Sample 55 has the label 10"):
         run(counter, TensorDataset(x, y), tmp_path / "run")
     assert counter.backwards == []
     assert not (tmp_path / "run").exists()
@@ -214,3 +216,30 @@ def test_reports_are_rebuilt_from_the_folder_alone(tmp_path):
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(ValueError, match="Upgrade"):
         fw_plugins.write_report(tmp_path)
+
+
+def test_other_noise_or_other_members_are_another_run(tmp_path):
+    model, x, y = digits_problem(4)
+
+    def noisy(scale):
+        return Then(model, before=lambda v: v + scale * torch.randn_like(v))
+
+    settings = {"eps": 0.3, "effort": "quick", "members": [fw_plugins.SFW(steps=1)]}
+    for _ in range(2):
+        run(noisy(0.001), (x, y), tmp_path, **settings)
+    with pytest.raises(ValueError, match="other answers"):
+        run(noisy(0.1), (x, y), tmp_path, **settings)
+    with pytest.raises(ValueError, match="members was"):
+        run(noisy(0.001), (x, y), tmp_path, **settings | {"members": [fw_plugins.SFW(steps=2)]})
+
+
+def test_the_released_formats_still_open(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "format1", tmp_path, dirs_exist_ok=True)
+    for kind in ("evaluation", "training"):
+        then = json.loads((tmp_path / kind / "report.json").read_text())
+        assert then.items() <= fw_plugins.write_report(tmp_path / kind).items()
+    assert fw_plugins.load_evaluation(tmp_path / "evaluation").adversarial.shape == (12, 1, 8, 8)
+    model = fw_plugins.load_model("networks:linear", tmp_path / "training" / "best.pt").network
+    trainer = fw_plugins.AdversarialTrainer(model, torch.optim.SGD(model.parameters()))
+    trainer.load_state_dict(torch.load(tmp_path / "training" / "last.pt", weights_only=True))
+    assert len(trainer.history) == 2

@@ -109,7 +109,8 @@ def test_other_packages_can_add_a_source(tmp_path, monkeypatch):
     )
     (tmp_path / "own_hub.py").write_text(
         "import fw_plugins, torch\n"
-        "def load(request): return fw_plugins.LoadedModel(getattr(torch.nn, request.name)(), eps=0.3)"
+        "def load(request):\n"
+        "    return fw_plugins.LoadedModel(getattr(torch.nn, request.name)(), eps=0.3)"
     )
     monkeypatch.syspath_prepend(tmp_path)
     model = load_model("hub:Flatten")

@@ -56,7 +56,11 @@ def best_margin(model, x, y, eps, norm="Linf"):
     """The closed-form optimum for `linear_problem`, while the bounds are out of reach."""
     weight, logits = model[1].weight, model(x)
     reach = (weight[None] - weight[y][:, None]).norm(DUAL[norm], dim=2)
-    leads = logits - logits.gather(1, y[:, None]) + torch.as_tensor(eps).reshape(-1, 1) * reach
+    leads = (
+        logits
+        - logits.gather(1, y[:, None])
+        + torch.as_tensor(eps, device=x.device).reshape(-1, 1) * reach
+    )
     return leads.scatter(1, y[:, None], -torch.inf).amax(1)
 
 

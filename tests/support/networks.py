@@ -3,6 +3,7 @@
 import os
 import signal
 
+import torch
 from torch import nn
 
 
@@ -22,6 +23,10 @@ def digits():
     return Mortal(nn.Flatten(), nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 10))
 
 
+def linear():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+
 def stateful():
     hidden = [nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1)]
     return Mortal(nn.Flatten(), *hidden, nn.Linear(32, 10))
@@ -34,3 +39,11 @@ def colours():
 
 def faulty():
     raise RuntimeError("a fault in the user's own code")
+
+
+class Cliff(nn.Module):
+    """Says class 0 for dark images, and NaN for all others."""
+
+    def forward(self, x):
+        lead = (0.65 - x.flatten(1).mean(1, keepdim=True)).sqrt()
+        return torch.cat([lead, -lead], 1)

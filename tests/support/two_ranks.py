@@ -22,10 +22,12 @@ threat, budget = {"eps": 0.1, "bounds": (-1, 1)}, AdaptE(threshold=0.4)
 alone = fw_plugins.SFW(**threat)(model, *batches[0]).distortion.mean() > budget.threshold
 
 optimizer = fw_plugins.optim.SFW(model.parameters(), 0.01, radius=10)
-trainer = fw_plugins.AdversarialTrainer(model, optimizer, budget=budget, **threat)
+trainer = fw_plugins.AdversarialTrainer(
+    nn.parallel.DistributedDataParallel(model), optimizer, budget=budget, **threat
+)
 steps = []
 model.register_forward_hook(lambda *_: steps.append(trainer.pace.steps) if model.training else None)
-trainer.fit(batches, 3, out=out / "run", progress=False)
+trainer.fit(batches, 3, validation=batches[0], out=out / "run", progress=False)
 torch.save(
     {"weights": model.state_dict(), "steps": steps, "alone": bool(alone)}, out / f"{rank}.pt"
 )

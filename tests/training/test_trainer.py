@@ -42,7 +42,7 @@ def test_a_batch_costs_exactly_k_gradients_and_solves_a_linear_model(norm, eps):
 
 
 def test_adaptive_budgets_need_linf():
-    with pytest.raises(ValueError, match='needs the Linf norm. For L2, use the budget "fixed"'):
+    with pytest.raises(ValueError, match=r'needs the Linf norm\. For L2, use the budget "fixed"'):
         AdversarialTrainer(networks.digits(), eps=0.5, norm="L2")
 
 
@@ -191,7 +191,7 @@ def test_sigkill_and_resume_equal_an_unbroken_run(command, one_thread):
         assert_equal_weights(broken["model"], whole["model"])
     code, _, error = command(*flags.split(), "broken", "--lr", "0.2")
     assert code == 2
-    assert "lr was None and is now 0.2" in error
+    assert "and is now {'lr': 0.2" in error
 
 
 def test_two_ranks_keep_equal_weights_and_equal_step_counts(tmp_path):
@@ -202,3 +202,30 @@ def test_two_ranks_keep_equal_weights_and_equal_step_counts(tmp_path):
     assert first["steps"] == second["steps"]
     assert set(first["steps"]) == {10, 3}
     assert first["alone"] != second["alone"]
+
+
+@pytest.mark.parametrize("spoil", [lambda x, y: (x * 255, y), lambda x, y: (x, y + 5)])
+def test_a_later_bad_batch_is_named_by_the_end_of_the_epoch(spoil):
+    model, x, y = digits_problem(30)
+    trainer = AdversarialTrainer(model, eps=0.1)
+    for batch in [(x, y), spoil(x, y), (x, y)]:
+        trainer.perturb(*batch)
+    with pytest.raises(ValueError, match="A recent batch"):
+        trainer.end_epoch()
+
+
+def test_fit_resumes_a_samplers_generator_and_refuses_other_settings(tmp_path):
+    def fitted(out, epochs, lr=0.1):
+        model, data = fresh()[0], TensorDataset(*digits_problem(32)[1:])
+        order = torch.utils.data.RandomSampler(data, generator=torch.Generator().manual_seed(1))
+        batches = DataLoader(
+            data, batch_sampler=fw_plugins.optim.GrowingBatchSampler(order, 4, 2, 1)
+        )
+        trainer = AdversarialTrainer(model, SGD(model.parameters(), lr), eps=0.1)
+        trainer.fit(batches, epochs, out=tmp_path / out, progress=False)
+        return model.state_dict()
+
+    fitted("broken", 1)
+    assert_equal_weights(fitted("broken", 3), fitted("whole", 3))
+    with pytest.raises(ValueError, match="optimizer settings was"):
+        fitted("broken", 4, lr=0.01)

@@ -13,14 +13,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 from torch import Tensor, nn
 
-from fw_plugins.attacks.classifier import Wrapped
 from fw_plugins.attacks.outputs import log_probabilities, looks_like_probabilities
+from fw_plugins.attacks.wrapping import Wrapped, unwrapped
 
 
 def as_module(estimator: Any) -> nn.Module:
     # Subclasses with their own predict, such as randomised smoothing, are more than their model.
     if type(estimator).predict is PyTorchClassifier.predict:
-        model = estimator.model
+        model = unwrapped(estimator.model)
     elif isinstance(getattr(estimator, "model", None), LogisticRegression | LinearSVC):
         model = _Linear(estimator.model)
     else:

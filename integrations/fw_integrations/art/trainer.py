@@ -18,6 +18,8 @@ from fw_plugins.attacks.isolation import new_seed
 from fw_plugins.attacks.threat import Numbers
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.data import unpack
+from fw_plugins.evaluation.fingerprints import Digest
+from fw_plugins.runtime import ranks
 from fw_plugins.runtime.devices import Precision
 from fw_plugins.settings.reading import Config, read_settings
 from fw_plugins.settings.recipe import Recipe
@@ -94,7 +96,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         """``batch_size`` is 128 and ``nb_epochs`` 20, unless the config says otherwise."""
         x, y = unpack((np.asarray(x), np.asarray(y)))
         recipe = self._recipe(batch_size=batch_size, epochs=nb_epochs)
-        seed = new_seed() if recipe.out is None else 0
+        seed = ranks.gather(new_seed())[0] if recipe.out is None else 0
         loader = _Rows(x, y, recipes.sampler_of(recipe, x, seed))
         self._fit(loader, recipe, validation_data, scheduler, whole=(x, y))
 
@@ -136,6 +138,9 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         if optimizer is None:
             raise InputError("The classifier has no optimizer. Build it with one.")
         core = self._core(optimizer, scheduler or recipes.scheduler_of(recipe, optimizer))
+        identity = recipes.identity_of(recipe)
+        if whole is not None and recipe.out is not None:
+            identity["data"] = Digest.of(whole)
         if whole is not None:
             core.attack_for(*(part[:2] for part in whole)).check(*whole)
         if isinstance(validation, list | tuple):
@@ -147,7 +152,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
                 validation=validation,
                 out=recipe.out,
                 progress=self.verbose,
-                identity=recipes.identity_of(recipe),
+                identity=identity,
             )
         finally:
             self.history, self.best_weights = core.history, core.best_weights

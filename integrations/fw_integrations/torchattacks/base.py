@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torchattacks.attack import Attack
 
 from fw_plugins.attacks.checks import checked_inputs, checked_labels
-from fw_plugins.attacks.classifier import Classifier, Wrapped, device_of
+from fw_plugins.attacks.classifier import Classifier
 from fw_plugins.attacks.isolation import borrowed, modes_restored
+from fw_plugins.attacks.wrapping import Wrapped, device_of
 from fw_plugins.errors import InputTypeError
 
 

@@ -1,0 +1,62 @@
+"""One reading of all the data before any long work, to check it and to fingerprint it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from fw_plugins.attacks.checks import checked_labels
+from fw_plugins.attacks.classifier import Classifier
+from fw_plugins.attacks.domain import Domain
+from fw_plugins.attacks.isolation import borrowed, seeded
+from fw_plugins.attacks.threat import Threat
+from fw_plugins.attacks.wrapping import device_of
+from fw_plugins.errors import InputTypeError, NoSamplesError
+from fw_plugins.evaluation.data import chunks, count_of, counting_from
+from fw_plugins.evaluation.fingerprints import Digest
+from fw_plugins.runtime import ranks
+from fw_plugins.runtime.devices import loading_options
+
+KEPT_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Inspection:
+    samples: int
+    fingerprint: str
+    first: Tensor
+    """A few of the inputs."""
+
+
+def inspect(
+    threat: Threat, model: nn.Module, data: Any, *, seed: int, workers: int | None, progress: bool
+) -> Inspection:
+    if isinstance(data, Iterator):
+        raise InputTypeError("A stored run reads its data twice. Pass a Dataset or a DataLoader.")
+    digest, samples, first, classes = Digest(), 0, None, 0
+    loading = loading_options(device_of(model, torch.device("cpu")), workers)
+    is_shown = progress and ranks.rank() == 0
+    bar = tqdm(total=count_of(data), desc="check data", leave=False, disable=not is_shown or None)
+    with bar, seeded(seed, torch.device("cpu")):
+        for chunk in chunks(data, None, **loading):
+            with counting_from(chunk.first):
+                Domain(threat, chunk.x, chunk.x.device)
+                if first is None:
+                    first, classes = chunk.x[:KEPT_SAMPLES].clone(), count_classes(model, chunk.x)
+                    digest.add_text(str(tuple(chunk.x.shape[1:])))
+                digest.add_tensor(chunk.x)
+                if chunk.y is not None:
+                    digest.add_tensor(checked_labels(chunk.y, len(chunk.x), classes))
+            samples += len(chunk.x)
+            bar.update(len(chunk.x))
+    if first is None:
+        raise NoSamplesError
+    return Inspection(samples, str(digest), first)
+
+
+def count_classes(model: nn.Module, x: Tensor) -> int:
+    with borrowed(model), seeded(0, device_of(model, x.device)):
+        return Classifier(model, x).classes
