@@ -1,7 +1,4 @@
-"""A vision transformer, on which nothing was tuned: trained here, then met by both ensembles.
-
-A twin that is trained without an attack shows what adversarial training does to distortion.
-"""
+"""A vision transformer, on which nothing was tuned: trained here, then met by both ensembles."""
 
 import argparse
 
@@ -40,14 +37,7 @@ def main():
     train, test = cifar10()
     x, y = (part[: args.images] for part in test)
 
-    header("Training", "Clean", "Distortion", "Square wins")
-    for name, eps in {"plain": 0.0, "adversarial": EPS}.items():
-        model = trained(train, eps, args.epochs)
-        found = fw_plugins.diagnose(model, (x, y), EPS, queries=200, progress=False)
-        clean = found.accuracy["no attack"]
-        row(name, f"{clean:.1%}", f"{found.distortion.mean():.3f}", f"{found.square_wins:.0%}")
-
-    case = Case(model, x, y, "Linf", EPS, {})
+    case = Case(trained(train, EPS, args.epochs), x, y, "Linf", EPS, {})
     header("Attack", "Standing / passes per image / seconds")
     for seed in range(3):
         row(f"ours, seed {seed}", cell(*measure(case, ours, seed=seed)))

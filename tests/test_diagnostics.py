@@ -46,3 +46,9 @@ def test_it_tells_a_real_model_from_its_masked_twin(shared):
     for name, verdict in [("cifar_cnn", "No sign"), ("cifar_masked", "The gradients are masked")]:
         case = Case.load(name, 40)
         assert diagnose(case.model, case.x, case.y, case.eps).verdict.startswith(verdict)
+
+
+def test_saturated_probabilities_are_not_cleared():
+    model, x, y = digits_problem(20)
+    found = diagnose(lambda v: (50 * model(v)).softmax(1), x, y, 0.06)
+    assert "returns probabilities" in found.verdict

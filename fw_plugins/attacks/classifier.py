@@ -77,7 +77,7 @@ class Classifier:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         with self.autocast():
-            logits: Tensor = self._read(inputs)
+            logits = self._read(inputs)
         logits = logits.to(self.device, torch.promote_types(logits.dtype, torch.float32))
         if logits.shape[1] == 1:
             return torch.cat([torch.zeros_like(logits), logits], dim=1)
@@ -86,6 +86,10 @@ class Classifier:
     @property
     def draws(self) -> int:
         return RANDOMISED_DRAWS if self.randomised else 1
+
+    @property
+    def returns_probabilities(self) -> bool:
+        return self._squash != "none"
 
     def through(self, model: nn.Module) -> "Classifier":
         """The same reading of a wrapper around the same model."""
@@ -126,7 +130,8 @@ class Classifier:
 
     def _read(self, inputs: Tensor) -> Tensor:
         if self._squash == "tapped":
-            with SquashTap(self.padded(len(inputs))) as tap:
+            tap = SquashTap(self.padded(len(inputs)))
+            with tap:
                 scores = self._scores(inputs)
             return tap.logits_of(scores)
         scores = self._scores(inputs)

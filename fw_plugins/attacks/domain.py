@@ -114,10 +114,11 @@ class Domain:
             raise InputError(
                 f"The inputs range from {float(least.min()):.4g} to {float(most.max()):.4g}, "
                 f"outside the bounds [{float(self.low.min()):.4g}, {float(self.high.max()):.4g}]. "
-                "If they are normalised, declare it: normalization=(mean, std), or "
-                "set_normalization_used(mean, std) in torchattacks; in ART, pass raw inputs and "
-                "give the classifier preprocessing=(mean, std). For data on another scale, set "
-                "bounds=(low, high), or clip_values in ART."
+                "If they are normalised, declare it: normalization=(mean, std), "
+                "--normalized true with --mean and --std, or set_normalization_used(mean, std) in "
+                "torchattacks; in ART, pass raw inputs and give the classifier "
+                "preprocessing=(mean, std). For data on another scale, set bounds, or clip_values "
+                "in ART, and give eps on that scale."
             )
 
     def _check_levels(self) -> None:

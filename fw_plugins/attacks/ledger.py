@@ -9,6 +9,10 @@ from fw_plugins.attacks.verifier import Verdict, verify
 from fw_plugins.errors import InputError
 
 
+class UndefinedOutputError(InputError):
+    pass
+
+
 class Ledger:
     """Examples are kept beside the caller's inputs, and their scores on the model's device."""
 
@@ -50,7 +54,7 @@ class Ledger:
             near = self.task.domain.around(samples)
             undefined = self.offer(samples, near, torch.zeros_like(near.clean)).undefined
             if undefined.any():
-                raise InputError(
+                raise UndefinedOutputError(
                     f"The model returns NaN or infinity for clean sample "
                     f"{int(samples[undefined][0])}, so it has no prediction to attack. "
                     "Check its weights, its precision and the scale of the inputs."

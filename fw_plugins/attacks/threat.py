@@ -44,6 +44,16 @@ class Threat:
                 f"Linf eps={radius:g} is wider than the whole input range of {width:g}. "
                 f"eps is in the inputs' units: did you mean {radius:g}/255?"
             )
+        if (
+            self.norm == "Linf"
+            and width in (255, 256)
+            and eps.numel() == 1
+            and (levels := in_255ths(float(eps)))
+        ):
+            raise InputError(
+                f"eps={levels}/255 is next to nothing for inputs that range over {width:g}. "
+                f"eps is in the inputs' units: did you mean {levels}?"
+            )
         if self.normalization is not None:
             mean, std = pair("normalization", self.normalization)
             if not (mean.isfinite().all() and (std > 0).all()):
@@ -65,6 +75,12 @@ class Threat:
 
     def limits(self) -> tuple[Tensor, Tensor]:
         return pair("bounds", (-torch.inf, torch.inf) if self.bounds is None else self.bounds)
+
+
+def in_255ths(eps: float) -> int | None:
+    """8 for 8/255, but None for 0.2, which nobody writes as 51/255."""
+    is_whole = abs(eps * 255 - round(eps * 255)) < 1e-5 and abs(eps - round(eps, 4)) > 1e-7
+    return round(eps * 255) if is_whole else None
 
 
 def pair(name: str, values: Any) -> tuple[Tensor, Tensor]:

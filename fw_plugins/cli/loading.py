@@ -1,5 +1,7 @@
 """The model, the data and the threat that a command's settings name."""
 
+import copy
+from pathlib import Path
 from typing import Any
 
 from fw_plugins.errors import InputError
@@ -27,9 +29,14 @@ def model_of(settings: Evaluate | Train | Diagnose, classes: int | None = None) 
 
 def data_of(settings: Sources, model: LoadedModel | None, split: Split = "test") -> Samples:
     spec = require("data", settings.data or getattr(model, "data", None), "cifar10")
-    return load_data(
+    data = load_data(
         spec, model, split=split, n=settings.n, size=settings.size, data_dir=settings.data_dir
     )
+    if not settings.normalized or model is None:
+        return data
+    if model.normalize is None or not Path(spec).is_file():
+        raise InputError("--normalized needs an .npz file, and the --mean and --std that it had.")
+    return data.mapped(copy.deepcopy(model.normalize).cpu().undo)
 
 
 def bounds_of(settings: Sources) -> tuple[float, float]:
@@ -52,7 +59,12 @@ def about(settings: Sources, model: LoadedModel) -> dict[str, str]:
         "weights": settings.weights,
         "data": settings.data or model.data,
     }
-    return {key: value for key, value in names.items() if value is not None}
+    names |= {key: getattr(settings, key) for key in ("size", "mean", "std")}
+    return {key: _as_flag(value) for key, value in names.items() if value is not None}
+
+
+def _as_flag(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def say(*words: object) -> None:

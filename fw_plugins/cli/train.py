@@ -1,13 +1,12 @@
 """``fw-plugins train``."""
 
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 
@@ -76,7 +75,11 @@ def run(settings: Train) -> None:
         )
         if ranks.rank() == 0:
             write_report(out)
-        say(f"Weights: {out / (BEST if trainer.best_epoch else LAST)}\nReport: {out / HTML}")
+        source = about(settings, model) | {
+            "weights": str(out / (BEST if trainer.best_epoch else LAST))
+        }
+        flags = shlex.join(f"--{key}={value}" for key, value in source.items() if key != "data")
+        say(f"Report: {out / HTML}\nNext, with --data and --eps: fw-plugins evaluate {flags}")
 
 
 def _seed(seed: int) -> None:
@@ -102,15 +105,6 @@ def _hold_out(data: Samples, count: int | None) -> tuple[Samples, Samples]:
     return spread.part(slice(count, None)), spread.part(slice(count))
 
 
-@dataclass(frozen=True)
-class _Augmented:
-    read: Callable[[int], Tensor]
-    change: Callable[[Tensor], Tensor]
-
-    def __call__(self, row: int) -> Tensor:
-        return self.change(self.read(row))
-
-
 def _augmented(data: Samples, augment: str) -> Samples:
     if augment == "none":
         return data
@@ -121,4 +115,4 @@ def _augmented(data: Samples, augment: str) -> Samples:
         )
     changes = [RandomCrop(shape[1:], padding=min(shape[1:]) // 8)]
     changes += [RandomHorizontalFlip()] if augment == "crop-flip" else []
-    return replace(data, read=_Augmented(data.read, Compose(changes)))
+    return data.mapped(Compose(changes))

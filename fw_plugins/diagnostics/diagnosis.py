@@ -1,6 +1,7 @@
 """The one call that answers: do this model's gradients tell the truth?"""
 
 from itertools import islice
+from numbers import Real
 from typing import Any
 
 import torch
@@ -48,8 +49,8 @@ def diagnose(
 ) -> Diagnosis:
     """Look at the first ``n`` samples of ``data``, in any form that ``evaluate`` takes."""
     threat = Threat(norm=norm, eps=eps, bounds=bounds, normalization=normalization)
-    if not eps > 0:
-        raise InputError("A diagnosis needs room to attack in. Give an eps above 0, such as 8/255.")
+    if not (isinstance(eps, Real) and eps > 0):
+        raise InputError("A diagnosis needs room to attack in. Give one eps above 0, like 8/255.")
     for name, count in {"n": n, "queries": queries, "batch_size": batch_size or 1}.items():
         require_count(name, count)
     module = as_module(model)
@@ -96,6 +97,7 @@ def _measure(task: Task, eps: float, queries: int, bar: Any) -> Diagnosis:
         labels=task.labels.cpu(),
         prediction=clean.prediction.cpu(),
         queries=queries,
+        returns_probabilities=task.classifier.returns_probabilities,
         accuracy={
             name: int((~ledger.success[samples]).sum()) / len(task.labels)
             for name, ledger in {"no attack": clean, **verdicts}.items()

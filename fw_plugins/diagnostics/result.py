@@ -33,6 +33,7 @@ class Diagnosis:
     labels: Tensor
     prediction: Tensor
     queries: int
+    returns_probabilities: bool
     accuracy: dict[str, float]
     """Under each attack."""
     distortion: Tensor
@@ -79,6 +80,12 @@ class Diagnosis:
             return (
                 f"There are mild signs of gradient masking. {evidence} A short gradient attack may "
                 "overstate robustness a little. Run fw-plugins evaluate for the figure."
+            )
+        if self.returns_probabilities:
+            return (
+                "The model returns probabilities, which mask gradients where they saturate. Our "
+                "attacks look behind them and found no other masking, but PGD and APGD from other "
+                "libraries may overstate robustness. Have the model return its logits."
             )
         if (self.white_box_margin > 0).all():
             return "No sign of gradient masking: gradient attacks broke every sample."

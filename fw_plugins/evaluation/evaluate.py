@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from fw_plugins.attacks.threat import Numbers
 from fw_plugins.attacks.wrapping import Model
 from fw_plugins.core.regions import Norm
+from fw_plugins.errors import InputTypeError
 from fw_plugins.evaluation.ensemble import Effort, Ensemble
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
@@ -34,6 +38,8 @@ def evaluate(
     ``eps`` is a radius or a list of radii. The other settings are described in ``Threat`` and
     ``Ensemble``.
     """
+    if isinstance(data, Tensor | np.ndarray):  # or the labels would be read as radii
+        raise InputTypeError("The inputs and labels go together: evaluate(model, (x, y), eps).")
     ensemble = Ensemble.over(
         eps,
         norm=norm,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fw_plugins.attacks.threat import in_255ths
 from fw_plugins.core.tensors import concatenate
 from fw_plugins.evaluation.findings import Doubt, describe, near_chance
 
@@ -143,10 +144,7 @@ class Evaluation:
 
 
 def radius_text(eps: float) -> str:
-    """8/255 rather than 0.0313725, but 0.2 rather than 51/255."""
-    levels = eps * 255
-    is_levels = abs(levels - round(levels)) < 1e-5 and abs(eps - round(eps, 4)) > 1e-7
-    return f"{round(levels)}/255" if is_levels else f"{eps:g}"
+    return f"{levels}/255" if (levels := in_255ths(eps)) else f"{eps:g}"
 
 
 def _share(flags: Tensor) -> float:

@@ -25,6 +25,7 @@ class Sources:
     data_dir: str = setting("data", "where the named data sets lie, or are downloaded to")
     n: int | None = setting(None, "use only this many samples")
     bounds: tuple[float, ...] = setting((0.0, 1.0), "the range of an .npz file's floats", numbers)
+    normalized: bool = setting(False, "true if an .npz file has had mean and std applied already")
     device: str | None = setting(None, "by default a GPU, if there is one")
     workers: int | None = setting(None, "processes that load images; by default 4 for a GPU")
     seed: int = setting(0, "seeds every random choice")

@@ -2,11 +2,12 @@
 
 from argparse import Action, ArgumentTypeError
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
+from dataclasses import Field, fields
 from difflib import get_close_matches
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
@@ -21,13 +22,27 @@ Config = str | PathLike[str] | Mapping[str, Any]
 
 # ART's words for the same things.
 SYNONYMS = {"nb_epochs": "epochs", "max_iter": "steps"}
-NORM_NAMES = {"inf": "Linf", "linf": "Linf", "2": "L2", "l2": "L2", "1": "L1", "l1": "L1"}
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     by_lower_case = {other.lower(): other for other in known}
-    near = get_close_matches(name.lower(), by_lower_case, cutoff=0.5)
+    near = get_close_matches(name.lower(), by_lower_case, cutoff=0.6)
     return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
+
+
+def _reader(field: Field[Any]) -> Any:
+    kinds = (field.type, *get_args(field.type))
+    choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+    read = partial(_choice, choices) if choices else field.metadata["read"]
+    return _explaining(read) if read else field.type
+
+
+def _choice(choices: tuple[str, ...], value: object) -> str:
+    word = str(value).lower()
+    for choice in choices:
+        if choice.lower() in (word, f"l{word}"):  # ART's norms are inf, 2 and 1
+            return choice
+    raise InputError(f"{value!r} is not one of {', '.join(choices)}.")
 
 
 def _explaining(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -54,13 +69,15 @@ class Parser(ArgumentParser):
         super().__init__(*arguments, **{"formatter_class": _PlainHelp, **options})
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(" ".join(message.split()))
+        is_spacing = message.lower().startswith("unrecognized") or "expected one arg" in message
+        hint = ". Write several or negative numbers like --bounds=-1,1." * is_spacing
+        raise InputError(" ".join(message.split()) + hint)
 
     def add_settings(self, kind: type[Record]) -> None:
         for field in fields(kind):
             self.add_argument(
                 f"--{field.name.replace('_', '-')}",
-                type=_explaining(read) if (read := field.metadata["read"]) else field.type,
+                type=_reader(field),
                 default=field.default,
                 help=field.metadata["help"],
             )
@@ -90,8 +107,10 @@ def read_settings(kind: type[Record], config: Config) -> Record:
         if name not in known:
             hint = suggestion(name, known) or f" The keys are: {', '.join(known)}."
             raise InputError(f"The config has the unknown key {key!r}.{hint}")
-        if name == "norm":
-            value = NORM_NAMES.get(str(value).lower(), value)
+        if name == "fail_under" and value is None:  # as an unset CI variable leaves it
+            raise InputError(
+                "fail_under is blank, so nothing could fail. Give a share or remove it."
+            )
         if value is not None:
             values[name] = str(value) if isinstance(value, PathLike) else value
     parser = Parser()

@@ -20,8 +20,9 @@ from fw_plugins.hosts import MissingHostError
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.samples import Samples
 
-EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".avif")
-SPLITS = {"train": ("train",), "test": ("test", "val", "validation")}
+# Also some that Pillow may not read: those must be named, not skipped.
+EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".avif", ".heic", ".heif", ".jp2", ".jxl")
+SPLITS = {"train": ("train",), "test": ("test", "val", "valid", "validation")}
 BENCHMARK_IDS = "robustbench/helper_files/imagenet_test_image_ids.txt"
 
 

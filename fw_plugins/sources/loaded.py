@@ -46,6 +46,10 @@ class Normalize(nn.Module):
         shape = (-1, *[1] * (x.ndim - 2))
         return (x - self.mean.view(shape)) / self.std.view(shape)
 
+    def undo(self, sample: Tensor) -> Tensor:
+        shape = (-1, *[1] * (sample.ndim - 1))
+        return sample * self.std.view(shape) + self.mean.view(shape)
+
 
 class LoadedModel(nn.Module):
     """Takes inputs that are not normalised. Weight files belong to the bare ``network``."""

@@ -94,7 +94,13 @@ def _import(place: str, sources: list[str]) -> ModuleType:
         if not path.is_file() or found is None or found.loader is None:
             raise InputError(f"There is no file {place}. Give its path from the current folder.")
         module = sys.modules[found.name] = module_from_spec(found)
-        found.loader.exec_module(module)
+        try:
+            found.loader.exec_module(module)
+        except (ImportError, SyntaxError) as error:
+            raise InputError(
+                f"{place} cannot be imported ({error}). Mend it, or if it belongs to a package, "
+                "name it as package.module:callable."
+            ) from error
         return module
     try:
         return import_module(place)

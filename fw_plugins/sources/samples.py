@@ -7,6 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.transforms import Compose
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Samples(Dataset[tuple[Tensor, int]]):
             by_class.setdefault(self.labels[self.rows[index]], []).append(self.rows[index])
         turns = zip_longest(*by_class.values())
         return replace(self, rows=[row for turn in turns for row in turn if row is not None])
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Samples":
+        return replace(self, read=Compose([self.read, change]))
 
     def part(self, rows: slice) -> "Samples":
         return replace(self, rows=self.rows[rows])

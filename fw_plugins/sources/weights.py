@@ -2,10 +2,12 @@
 
 import argparse
 import pickle
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -17,6 +19,9 @@ from fw_plugins.errors import InputError
 NESTS = ("state_dict", "model_state_dict", "model", "net", "model_state", "weights")
 # What DataParallel, torch.compile and a Lightning module put before each name.
 PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
+# Plain data that training scripts leave beside the weights: their flags, and NumPy's numbers.
+INERT: list[Any] = [argparse.Namespace, np.dtype, np.float64().__reduce__()[0]]
+INERT += [type(np.dtype(name)) for name in ("float64", "float32", "int64")]
 
 
 def read_checkpoint(path: Path) -> Any:
@@ -35,7 +40,7 @@ def read_checkpoint(path: Path) -> Any:
     try:
         if is_safetensors:
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # timm's training script's
+        with torch.serialization.safe_globals(INERT):
             return torch.load(path, map_location="cpu", weights_only=True)
     except (
         SafetensorError,
@@ -65,6 +70,8 @@ def read_weights(path: Path) -> dict[str, Tensor]:
                 f"{path} holds several sets of weights: {', '.join(map(str, inner))}. "
                 "Save the one that you mean to a file of its own."
             )
+        if len(inner) > 1:
+            warnings.warn(f"{path} holds {', '.join(inner)}. Using {named[0]}.", stacklevel=2)
         content = content[(named or inner)[0]] if named or inner else None
     if not _is_state_dict(content):
         raise InputError(f"{path} holds no state dict. Save model.state_dict() to it.")

@@ -51,6 +51,8 @@ def fit(
     ):
         if folder is not None and (folder / LAST).exists():
             _resume(trainer, loader, folder)
+            if progress and ranks.rank() == 0:
+                tqdm.write(f"Loaded {folder}, with {len(trainer.history)} of {epochs} epochs done.")
         elif folder is not None:
             _save(trainer, loader, folder)
             states.load(folder / LAST)  # a state that cannot come back fails now
@@ -111,7 +113,7 @@ def _identity(trainer: "AdversarialTrainer", loader: object) -> dict[str, Any]:
         "accumulate": update.accumulate,
         "max_grad_norm": update.max_grad_norm,
         "precision": trainer.precision,
-        "samples": len(dataset) if isinstance(dataset, Sized) else None,
+        "samples": ranks.gather(len(dataset) if isinstance(dataset, Sized) else None)[0],
         **threat.scales(),
     }
 

@@ -90,8 +90,8 @@ def trainer_settings(recipe: Recipe) -> dict[str, Any]:
 
 def identity_of(recipe: Recipe) -> dict[str, Any]:
     """What must not change on resuming. Epochs may be added, unless they shape the schedule."""
-    free = {"out"} if recipe.schedule == "cosine" else {"out", "epochs"}
-    shown_elsewhere = {"eps", "norm", "budget", "optimizer", "precision", *BUDGET_KEYS}
-    shown_elsewhere |= {"accumulate", "max_grad_norm", *OPTIMIZER_KEYS[:-1]}
+    cosine = {"the cosine schedule's length": recipe.epochs} if recipe.schedule == "cosine" else {}
+    left_out = {"out", "epochs", "eps", "norm", "budget", "optimizer", "precision", *BUDGET_KEYS}
+    left_out |= {"accumulate", "max_grad_norm", *OPTIMIZER_KEYS[:-1]}
     names = (field.name for field in fields(Recipe))
-    return {name: getattr(recipe, name) for name in names if name not in free | shown_elsewhere}
+    return {name: getattr(recipe, name) for name in names if name not in left_out} | cosine

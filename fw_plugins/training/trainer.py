@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fw_plugins.attacks.checks import as_tensor, require_choice
+from fw_plugins.attacks.ledger import UndefinedOutputError
 from fw_plugins.attacks.threat import Numbers, Threat
 from fw_plugins.attacks.wrapping import Wrapped, device_of, unwrapped
 from fw_plugins.core.regions import Norm
@@ -228,7 +229,10 @@ class AdversarialTrainer:
     def _validated(self, record: Epoch, validation: Any) -> Epoch:
         if ranks.rank() > 0:
             return record
-        result = Ensemble(**vars(self.threat), effort="quick")(self.predictor(), validation)
+        try:
+            result = Ensemble(**vars(self.threat), effort="quick")(self.predictor(), validation)
+        except UndefinedOutputError as error:
+            raise DivergedError from error
         return replace(
             record,
             clean_accuracy=result.clean_accuracy,

@@ -27,6 +27,8 @@ def files(command):
     np.savez("data.npz", x=x, y=y)
     np.savez("scaled.npz", x=x * 255, y=y)
     np.savez("small.npz", x=x[..., :4], y=y)
+    np.savez("normalised.npz", x=(x - 0.25) / 0.5, y=y)
+    Path("blank.yaml").write_text("fail_under:")
     Path("typo.yaml").write_text("efort: quick")
     Path("broken.yaml").write_text("eps: [")
 
@@ -52,10 +54,14 @@ def test_the_gate_has_its_own_exit_code(command, files):
     [
         ("", "--eps is missing"),
         ("--eps 8", "8/255"),
+        ("--eps 8/255 --data scaled.npz --bounds 0,255", "did you mean 8?"),
+        ("--eps 0.1 --mean 0.3 0.3", "--bounds=-1,1"),
+        ("--eps 0.1 --normalized true", "--mean and --std"),
+        ("--config blank.yaml", "fail_under is blank"),
         ("--eps abc", "not a number"),
         ("--eps 0.1 --fail-under 40", "write 40%"),
         ("--eps 0.1 --efort quick", "Did you mean --effort"),
-        ("--eps 0.1 --effort all", "effort"),
+        ("--eps 0.1 --effort all", "not one of quick, standard"),
         ("--eps 0.1 --n 0", "n must be"),
         ("--eps 0.1 --data cifar1", "Did you mean cifar10"),
         ("--eps 0.1 --data scaled.npz", "range from 0 to 255"),
@@ -158,3 +164,19 @@ def test_diagnose_writes_its_page(command, files):
     assert code == 0
     assert "No sign of gradient masking" in printed
     assert Path("look/diagnosis.html").read_text("utf-8").count("<img") == 3
+
+
+def test_declared_normalised_data_gives_the_raw_datas_figure(command, files):
+    flags = [*EVALUATE, "--eps", "0.04", "--mean", "0.25", "--std", "0.5", "--effort", "quick"]
+    command(*flags, "--out", "raw")
+    command(*flags, "--data", "normalised.npz", "--normalized", "true", "--out", "declared")
+    raw, declared = report("raw"), report("declared")
+    assert raw["robust_accuracy"] == declared["robust_accuracy"] < raw["clean_accuracy"]
+    assert raw["about"]["mean"] == "0.25"
+
+
+def test_divergence_is_a_failure_with_advice(command):
+    flags = "train --model networks:digits --data digits --n 200 --lr 1e30 --epochs 2 --out run"
+    code, _, error = command(*flags.split())
+    assert code == 1
+    assert "Lower the learning rate" in error

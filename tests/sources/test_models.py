@@ -29,7 +29,7 @@ def prefixed(prefix, weights):
             {"epoch": 3, "state_dict": prefixed("module.", weights)}, path
         ),
         lambda weights, path: torch.save(
-            {"mine": prefixed("module._orig_mod.", weights), "best": 0.5}, path
+            {"mine": prefixed("module._orig_mod.", weights), "best": np.float64(0.5)}, path
         ),
         lambda weights, path: torch.save(weights, path, _use_new_zipfile_serialization=False),
     ],
