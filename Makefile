@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/fw-plugins demo
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 gpu: install
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

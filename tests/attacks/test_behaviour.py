@@ -97,7 +97,7 @@ def test_without_labels_the_predictions_serve():
 
 
 def test_the_verifier_refuses_examples_that_break_a_rule():
-    always_wrong = Then(nn.Identity(), lambda x: torch.ones(len(x)) / (x[:, 1] != 0.45))
+    always_wrong = Then(nn.Identity(), lambda x: 2 / (x[:, 1] != 0.45))
     x, mask = torch.tensor([[0.95, 0.5, 0.5]]).repeat(7, 1), torch.tensor([1, 1, 0])
     domain = Domain(Threat(norm="L2", eps=0.1), x, x.device, mask)
     task = Task.of(Classifier(always_wrong, x), domain, [0] * 7, targeted=False, batch_size=8)
