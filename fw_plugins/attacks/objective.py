@@ -43,6 +43,7 @@ class AttackObjective:
         self.draws = draws
         self._loss = attack_loss(loss, task.targeted)
         self._margin = attack_loss("margin", task.targeted)
+        self._is_margin = loss == "margin"
 
     def score(self, logits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The loss to ascend, and the value by which points are compared."""
@@ -53,24 +54,26 @@ class AttackObjective:
         if len(rows) != len(self._running.clean):  # rows only ever leave
             self._running = self.near[rows]
         inputs = self._running.inputs(point)
+        if len(rows) <= self.batch_size:
+            return self._average(inputs.requires_grad_(gradient), rows, self.draws(step))
         parts = [
             self._average(part.detach().requires_grad_(gradient), part_rows, self.draws(step))
             for part, part_rows in zip(
                 inputs.split(self.batch_size), rows.split(self.batch_size), strict=True
             )
         ]
-        return parts[0] if len(parts) == 1 else concatenate(parts)
+        return concatenate(parts)
 
     def _average(self, inputs: Tensor, rows: Tensor, draws: int) -> Observation:
         value, success, slope = self._draw(inputs, rows)
+        if draws == 1:
+            return Observation(value, success, slope)
         for _ in range(draws - 1):
             more_value, more_success, more_slope = self._draw(inputs, rows)
             value, success = value + more_value, success & more_success
             if slope is not None and more_slope is not None:
                 slope = slope + more_slope
-        if slope is not None and draws > 1:
-            slope = slope / draws
-        return Observation(value / draws, success, slope)
+        return Observation(value / draws, success, None if slope is None else slope / draws)
 
     def _draw(self, inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         slope = None
@@ -80,8 +83,8 @@ class AttackObjective:
             if inputs.requires_grad:
                 slope = self.near.pull_back(input_gradient(self.classifier, loss, inputs))
         logits = logits.detach()
-        noise = LOGIT_NOISE * logits.amax(1).abs()
-        success = self._margin(logits, self.labels[rows]) > noise
+        margin = value.detach() if self._is_margin else self._margin(logits, self.labels[rows])
+        success = margin > logits.amax(1).abs_().mul_(LOGIT_NOISE)
         return value.detach().to(self.near.clean.dtype), success, slope
 
 

@@ -66,7 +66,9 @@ class LinfRegion(Region):
 
     def vertex(self, direction: Tensor, point: Tensor) -> Tensor:
         # A move longer than the box lands on its corner, and a zero sign does not move.
-        return point.addcmul(direction.sign(), self.eps, value=3).clamp_(self.lower, self.upper)
+        signs = direction.sign()
+        moved = torch.addcmul(point, signs, self.eps, value=3, out=signs)
+        return moved.clamp_(self.lower, self.upper)
 
 
 class L2Region(Region):
