@@ -71,6 +71,18 @@ def against_stored(cases, seeds):
     )
     for name, case in cases:
         standing, passes, seconds = zip(*(measure(case, ours, seed=s) for s in seeds), strict=True)
+        if len(case.x) != case.stored["images"]:
+            row(
+                name,
+                len(case.x),
+                "",
+                ", ".join(map(str, standing)),
+                "",
+                round(mean(passes)),
+                "",
+                "",
+            )
+            continue
         theirs = case.stored_passes() / len(case.x)
         counts = len(case.x), case.stored_standing(), ", ".join(map(str, standing))
         costs = round(theirs), f"{mean(passes):.1f}", f"{theirs / mean(passes):.1f}x"

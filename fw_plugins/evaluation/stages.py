@@ -13,6 +13,7 @@ from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.pairs import MOMENTUM, ascend, legs_for
 from fw_plugins.evaluation.rays import follow_rays
 from fw_plugins.evaluation.restarts import play_rounds, polish_best
+from fw_plugins.evaluation.reversal import reversal
 from fw_plugins.evaluation.secant import draws_per_slope, secant_step
 from fw_plugins.evaluation.survey import Survey, survey
 
@@ -27,8 +28,6 @@ SECANT_BLOCKS_AND_PROBES = ((192, 8), (3072, 3))
 # Further steps at the finest blocks. Each costs about as much as a fifth rung.
 LATER_SECANT_STEPS, SECANT_DOUBLINGS = 3, 5
 RAY_QUERIES = 4000
-# A gradient misleads if going against it does better on this share of the samples.
-REVERSAL_SHARE, REVERSAL_ROUNDS = 0.25, 4
 # A model is reported as rough if one round adds this share of what the first gap promised, or if
 # its gradients explain less than this share. Neither figure steers the search.
 ROUGH_GAIN, ROUGH_FIDELITY = 0.1, 0.5
@@ -93,29 +92,6 @@ def slack_needed(contest: Contest, found: Survey) -> float:
 def polish(contest: Contest) -> None:
     """Finish the climbs that the gap cut short, so that later gains show what it missed."""
     audit.widen(contest, partial(polish_best, contest), audit.probes(contest, 12, 4))
-
-
-def reversal(contest: Contest) -> bool:
-    """Go against the gradient. Returns whether that pays, as it does where scores are bent.
-
-    Such scores agree with their own gradient over a short step, and so mislead Square too.
-    """
-    with contest.stage("reversal"):
-        trial = audit.widen(contest, partial(_reverse, contest), audit.probes(contest, 4, 4))
-        pays = bool((trial.gains > 0).float().mean() >= REVERSAL_SHARE)
-        for _ in range(REVERSAL_ROUNDS if pays else 0):
-            _reverse(contest, contest.standing(), at_random=True)
-    return pays
-
-
-def _reverse(contest: Contest, samples: Tensor, at_random: bool = False) -> None:
-    def descend(pool: Tensor) -> None:
-        near = contest.task.domain.around(pool)
-        start = near.region.random_vertex() if at_random else torch.zeros_like(near.clean)
-        ascend(contest, pool, near, start, legs_for(contest, PAIR_STEPS, 1.0), backwards=True)
-
-    for pool in contest.task.pools(samples):
-        contest.piece(descend, pool)
 
 
 def rung(contest: Contest, number: int, last: audit.Trial | None) -> audit.Trial:
