@@ -25,7 +25,7 @@ from reference import Case, clock, header, row, timed
 from training import Shuffled, plain_loop
 
 ROOT = Path(__file__).resolve().parents[1]
-SMALL = {"model": "fw_plugins.cli.demo:digits_network", "data": "digits", "epochs": 2, "lr": 0.03}
+SMALL = {"model": "fw_plugins.cli.demo:digits_network", "data": "digits", "epochs": 12, "lr": 0.05}
 
 
 def recipe_of(args, name):

@@ -144,6 +144,8 @@ def search(contest: Contest, rungs: int, precision: torch.dtype | None) -> None:
         if contest.has_gradient and len(contest.standing()) > len(blind):
             found = pairs(contest)
             fidelity, promised = found.fidelity(), float(found.gap.median())
+    if len(contest.standing()) == 0:
+        return
     misleads = False
     if contest.has_gradient:
         contest.doubts["zero gradient"] += len(blind)
