@@ -101,7 +101,7 @@ def side_by_side(cases, seeds):
         row(name, len(case.x), *(cell(*figures) for figures in found))
 
 
-def _no_search(*arguments):
+def _no_search(*arguments, **options):
     return False
 
 
