@@ -11,6 +11,8 @@ $(BIN)/python:
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[all,dev]'
+# The wheel of torchattacks holds an old RobustBench, so the real one must come last.
+	$(BIN)/python -m pip install --constraint constraints.txt --force-reinstall --no-deps robustbench
 	touch $@
 
 demo: install
