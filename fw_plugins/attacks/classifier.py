@@ -64,9 +64,13 @@ class Classifier:
             isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
             for module in model.modules()
         )
-        self._compiled = any(map(_is_compiled, model.modules()))
+        self.is_compiled = any(map(_is_compiled, model.modules()))
         self.sizes: list[int] = []
-        if batch_size and not self.mixes_samples and (self._compiled or self.device.type != "cpu"):
+        if (
+            batch_size
+            and not self.mixes_samples
+            and (self.is_compiled or self.device.type != "cpu")
+        ):
             # A size of 1 would be compiled apart from all others.
             self.sizes = [max(batch_size >> halvings, 2) for halvings in range(SIZE_HALVINGS + 1)]
         self._layout = torch.contiguous_format
@@ -117,7 +121,7 @@ class Classifier:
         self.passes += len(inputs)
         # A copy, because some models change their input in place.
         inputs = inputs.to(self.dtype, copy=True, memory_format=self._layout)
-        if self._compiled and self.sizes:
+        if self.is_compiled and self.sizes:
             torch._dynamo.maybe_mark_dynamic(inputs, 0)
         return self.model(inputs)
 

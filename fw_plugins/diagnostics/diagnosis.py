@@ -104,6 +104,7 @@ def _measure(task: Task, eps: float, queries: int, bar: Any) -> Diagnosis:
         },
         distortion=runs[0].distortion[samples].cpu(),
         blind=runs[0].blind[samples].cpu(),
+        clean_margin=clean.margin[samples].cpu(),
         white_box_margin=margins[samples].cpu(),
         square_margin=verdicts["Square"].margin[samples].cpu(),
         surfaces=surfaces,

@@ -10,6 +10,9 @@ from fw_plugins.evaluation.result import radius_text
 # Shares of the samples that the white-box attacks left standing. A search without gradients beats
 # a sound gradient only by luck, and a gradient is zero only where something hides it.
 MASKED_SHARE, SUSPECT_SHARE = 0.25, 0.05
+# As a share of the gradient's own gain. On a few dozen features, Square all but solves the problem,
+# and so ends a hair ahead of a sound gradient about as often as behind it.
+CLEAR_LEAD = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,23 @@ class Diagnosis:
     distortion: Tensor
     blind: Tensor
     """The gradient was absent, zero or not finite."""
+    clean_margin: Tensor
     white_box_margin: Tensor
     square_margin: Tensor
     """A margin is the best wrong class's lead in logits: negative where the model holds."""
     surfaces: list[Surface]
 
     @property
+    def square_won(self) -> Tensor:
+        """The sample withstood the white-box attacks, and Square got clearly closer."""
+        gain = self.white_box_margin - self.clean_margin
+        is_closer = self.square_margin > self.white_box_margin + CLEAR_LEAD * gain
+        return is_closer & (self.white_box_margin <= 0)
+
+    @property
     def square_wins(self) -> float:
-        """Among the samples that withstood the white-box attacks: those where Square got closer."""
-        return self._share_of_held(self.square_margin > self.white_box_margin)
+        """Among the samples that withstood the white-box attacks: those where Square won."""
+        return self._share_of_held(self.square_won)
 
     @property
     def blind_share(self) -> float:
@@ -68,7 +79,7 @@ class Diagnosis:
             return f"No verdict. {guessing[0]}"
         evidence = (
             f"Of the samples that gradient attacks left standing, Square, which uses no gradient, "
-            f"did better on {self.square_wins:.0%}, and the gradient was zero or unusable on "
+            f"did clearly better on {self.square_wins:.0%}, and the gradient was zero or unusable on "
             f"{self.blind_share:.0%}."
         )
         if self.masked:

@@ -73,11 +73,14 @@ def _slopes(
     classifier, count = contest.task.classifier, rivals.shape[1]
     inputs = near.inputs(torch.zeros_like(near.clean)).requires_grad_()
     slopes = [torch.zeros_like(near.clean) for _ in range(count)]
-    drawn = []
+    # A compiled backward pass overwrites what the forward pass saved, and so runs only once.
+    shares_forward, drawn = not classifier.is_compiled, []
     for _ in range(contest.draws):
-        lead = leads(classifier(inputs), contest.task.labels[samples]).gather(1, rivals)
-        drawn.append(lead.detach())
         for index, slope in enumerate(slopes):
-            found = input_gradient(classifier, lead[:, index], inputs, again=index < count - 1)
+            if index == 0 or not shares_forward:
+                lead = leads(classifier(inputs), contest.task.labels[samples]).gather(1, rivals)
+            again = shares_forward and index < count - 1
+            found = input_gradient(classifier, lead[:, index], inputs, again=again)
             slope.add_(near.pull_back(found).nan_to_num(0, 0, 0), alpha=1 / contest.draws)
+        drawn.append(lead.detach())
     return torch.stack(drawn).mean(0), slopes

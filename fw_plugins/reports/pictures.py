@@ -83,8 +83,7 @@ def surfaces(found: Diagnosis) -> str:
 
 def margins(found: Diagnosis) -> str:
     figure, (axes,) = _panels(1, 3.6)
-    wins = (found.square_margin > found.white_box_margin) & (found.white_box_margin <= 0)
-    colours = ["#d1402f" if won else ROBUST for won in wins.tolist()]
+    colours = ["#d1402f" if won else ROBUST for won in found.square_won.tolist()]
     axes.scatter(found.white_box_margin, found.square_margin, 14, colours, alpha=0.7)
     axes.axline((0, 0), slope=1, color=CLEAN, lw=1)
     axes.set(xlabel="white-box margin", ylabel="Square's margin")

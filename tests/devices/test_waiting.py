@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fw_plugins
 from fw_plugins.budgets import Fixed
-from models import Counter, best_margin, linear_problem
+from models import Counter, Then, best_margin, linear_problem
 
 READS_BACK = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "is_nonzero")
 THREATS = pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.01), ("L2", 0.06), ("L1", 0.15)])
@@ -105,3 +105,12 @@ def test_a_compiled_model_sees_few_shapes_and_is_not_compiled_for_each(device):
     assert torch.equal(attacked.success, ~result.robust)
     assert set(counter.forwards) <= {4, 8, 16, 32, 64}
     assert len(graphs) <= 3
+
+
+def test_a_model_with_a_compiled_backward_pass(device):
+    model, x, y = (part.to(device) for part in linear_problem(10, count=40))
+    curved = Then(model, lambda logits: (logits / 50).tanh().tanh())
+    torch.compiler.reset()
+    compiled = torch.compile(curved, backend="aot_eager")
+    result = fw_plugins.evaluate(compiled, (x, y), 0.01, progress=False)
+    assert torch.equal(result.robust, best_margin(model, x, y, 0.01) <= 0)
