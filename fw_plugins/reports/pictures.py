@@ -66,7 +66,7 @@ def training(run: Summary) -> str:
 
 def distortion(found: Diagnosis) -> str:
     figure, (axes,) = _panels(1, 2.5)
-    axes.hist(found.distortion.clamp(0, 1).numpy(), 50, (0, 1), color=ROBUST)
+    axes.hist(found.distortion.clamp(0, 1).numpy(), bins=50, range=(0, 1), color=ROBUST)
     axes.set(xlabel="FW(20) distortion", ylabel="samples")
     return _png(figure.savefig)
 
@@ -74,7 +74,8 @@ def distortion(found: Diagnosis) -> str:
 def surfaces(found: Diagnosis) -> str:
     figure, panels = _panels(len(found.surfaces), 2.7)
     for axes, surface in zip(panels, found.surfaces, strict=True):
-        figure.colorbar(axes.pcolormesh(surface.offsets, surface.offsets, surface.loss.T))
+        offsets = surface.offsets.numpy()
+        figure.colorbar(axes.pcolormesh(offsets, offsets, surface.loss.T.numpy()))
         axes.scatter([0, 1], [0, 0], c=["white", "red"], edgecolors="black")
         axes.set(xlabel="adversarial direction", ylabel="random direction")
         axes.set_title(f"sample {surface.sample}", fontsize=10)
@@ -84,7 +85,9 @@ def surfaces(found: Diagnosis) -> str:
 def margins(found: Diagnosis) -> str:
     figure, (axes,) = _panels(1, 3.6)
     colours = ["#d1402f" if won else ROBUST for won in found.square_won.tolist()]
-    axes.scatter(found.white_box_margin, found.square_margin, 14, colours, alpha=0.7)
+    axes.scatter(
+        found.white_box_margin.numpy(), found.square_margin.numpy(), 14, colours, alpha=0.7
+    )
     axes.axline((0, 0), slope=1, color=CLEAN, lw=1)
     axes.set(xlabel="white-box margin", ylabel="Square's margin")
     return _png(figure.savefig)
