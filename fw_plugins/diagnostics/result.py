@@ -79,8 +79,8 @@ class Diagnosis:
             return f"No verdict. {guessing[0]}"
         evidence = (
             f"Of the samples that gradient attacks left standing, Square, which uses no gradient, "
-            f"did clearly better on {self.square_wins:.0%}, and the gradient was zero or unusable on "
-            f"{self.blind_share:.0%}."
+            f"did clearly better on {self.square_wins:.0%}, and the gradient was zero or "
+            f"unusable on {self.blind_share:.0%}."
         )
         if self.masked:
             return (
