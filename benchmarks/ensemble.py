@@ -109,7 +109,10 @@ ABLATIONS = {
     "Whole": {},
     "No gap pruning": {"LEAST_SLACK": torch.inf},
     "No restarts": {"polish_best": _no_search, "play_rounds": _no_search},
-    "No audit": {"audit.in_reach": lambda contest, *_: contest.standing()[:0]},
+    "No audit": {
+        "audit.in_reach": lambda contest, *_: contest.standing()[:0],
+        **dict.fromkeys(("second_opinion", "reversal", "rays"), _no_search),
+    },
 }
 
 
@@ -117,14 +120,7 @@ def ablation(cases, seeds):
     header("Model", *ABLATIONS)
     for name, case in cases:
         cells = []
-        for title, changes in ABLATIONS.items():
-            if title == "No audit":
-                changes = {
-                    **changes,
-                    "second_opinion": _no_search,
-                    "reversal": _no_search,
-                    "rays": _no_search,
-                }
+        for changes in ABLATIONS.values():
             with ExitStack() as patches:
                 for target, value in changes.items():
                     patches.enter_context(patch(f"{stages.__name__}.{target}", value))

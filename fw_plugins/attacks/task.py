@@ -49,6 +49,10 @@ class Task:
             return tuple(rows.split(self.batch_size))  # so that only the last is padded
         return batches(rows, self.batch_size)
 
+    def logits(self, inputs: Tensor) -> Tensor:
+        """For any number of rows, a batch at a time."""
+        return torch.cat([self.classifier(part) for part in inputs.split(self.batch_size)])
+
     def pools(self, rows: Tensor) -> tuple[Tensor, ...]:
         return batches(rows, POOL_BATCHES * self.batch_size)
 

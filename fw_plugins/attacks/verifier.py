@@ -34,7 +34,7 @@ def verify(task: Task, samples: Tensor, near: Neighbourhood, examples: Tensor) -
     predictions, margins, defined = [], [], []
     for _ in range(votes_needed(task.classifier)):
         with task.classifier.lowered(None):
-            logits = torch.cat([task.classifier(part) for part in examples.split(task.batch_size)])
+            logits = task.logits(examples)
         predictions.append(logits.argmax(1))
         margins.append(margin_of(logits, labels))
         # amax passes NaN on, and allows the -inf of a class that is ruled out.

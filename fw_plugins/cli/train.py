@@ -1,16 +1,15 @@
 """``fw-plugins train``."""
 
-import random
 import shlex
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 
 from fw_plugins.attacks.checks import require_count
+from fw_plugins.attacks.isolation import seeded
 from fw_plugins.cli.loading import about, bounds_of, data_of, model_of, require, say
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.fingerprints import code_fingerprint, weights_fingerprint
@@ -33,11 +32,10 @@ def run(settings: Train) -> None:
     require_count("seed", settings.seed, 0)
     require_count("epochs", settings.epochs)
     method, device = recipes.trainer_settings(settings), chosen_device(settings.device)
-    with ranks.joined(device):
-        _seed(settings.seed)
-        model, data = _model_and_data(settings)
+    with ranks.joined(device), seeded(settings.seed + ranks.rank(), device):
+        with seeded(settings.seed, device):  # every rank starts from the same weights
+            model, data = _model_and_data(settings)
         model.to(device)
-        _seed(settings.seed + ranks.rank())
         torch.backends.cudnn.benchmark = True
         optimizer = recipes.optimizer_of(settings, model.network)
         trainer = AdversarialTrainer(
@@ -80,12 +78,6 @@ def run(settings: Train) -> None:
         }
         flags = shlex.join(f"--{key}={value}" for key, value in source.items() if key != "data")
         say(f"Report: {out / HTML}\nNext, with --data and --eps: fw-plugins evaluate {flags}")
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
 
 
 def _model_and_data(settings: Train) -> tuple[LoadedModel, Samples]:

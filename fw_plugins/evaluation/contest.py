@@ -119,10 +119,8 @@ class Contest:
         self, samples: Tensor, near: Neighbourhood, point: Tensor, draws: int | None = None
     ) -> Tensor:
         """Every class's lead at one point per row, without gradients."""
-        classifier, parts = self.task.classifier, near.inputs(point).split(self.task.batch_size)
-        drawn = [
-            torch.cat([classifier(part) for part in parts]) for _ in range(draws or self.draws)
-        ]
+        inputs = near.inputs(point)
+        drawn = [self.task.logits(inputs) for _ in range(draws or self.draws)]
         return leads(torch.stack(drawn).mean(0), self.task.labels[samples]).nan_to_num(-torch.inf)
 
     def offer(self, samples: Tensor, near: Neighbourhood, point: Tensor, margin: Tensor) -> None:

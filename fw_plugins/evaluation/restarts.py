@@ -42,7 +42,7 @@ def _play(contest: Contest, samples: Tensor, numbers: Tensor) -> None:
     samples, near = samples[rows], near[rows]
     with contest.stage("square"):
         best = contest.ledger.best_point(samples, near)
-        point, _ = square(contest, samples, near, best, SQUARE_QUERIES)
+        point = square(contest, samples, near, best, SQUARE_QUERIES)
     if contest.has_gradient:
         _polish(contest, samples, near, point)
 

@@ -14,8 +14,8 @@ QUERIES_PER_LOOK = 20
 
 def square(
     contest: Contest, samples: Tensor, near: Neighbourhood, start: Tensor, queries: int
-) -> tuple[Tensor, Tensor]:
-    """Keep each random change that does not lower the margin. Returns the points and margins."""
+) -> Tensor:
+    """Keep each random change that does not lower the margin. Returns the points."""
     point = start.clone()
     margin = contest.query(samples, near, point).amax(1)
     for done in range(0, queries, QUERIES_PER_LOOK):
@@ -30,7 +30,7 @@ def square(
             best_margin = best_margin.maximum(seen)
         point[rows], margin[rows] = best, best_margin
     contest.offer(samples, near, point, margin)
-    return point, margin
+    return point
 
 
 def _propose(region: Region, point: Tensor, blocks: Tensor) -> Tensor:

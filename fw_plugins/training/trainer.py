@@ -114,9 +114,12 @@ class AdversarialTrainer:
     def perturb(self, x: Any, y: Any) -> Tensor:
         """The batch's adversarial examples, on the model's device. The model is left as it is."""
         x, y = as_tensor("x", x), as_tensor("y", y)
-        attack = self.attack_for(x, y)
+        return self._perturb(self.attack_for(x, y), x, y, checked=False)
+
+    def _perturb(self, attack: TrainingAttack, x: Tensor, y: Tensor, *, checked: bool) -> Tensor:
         x, y = (part.to(attack.domain.device, non_blocking=True) for part in (x, y))
-        self._flawed = attack.is_flawed(x, y) | self._flawed
+        if not checked:
+            self._flawed = attack.is_flawed(x, y) | self._flawed
         if self._is_plain:
             self._tally.add_attack(0, x.new_full((len(x),), torch.nan))
             return torch.clone(x)
@@ -136,10 +139,10 @@ class AdversarialTrainer:
         update = self._require_update()
         x, y = as_tensor("x", x), as_tensor("y", y)
         attack = self.attack_for(x, y)
-        if x.device.type == "cpu":  # where looking makes no device wait
+        if x.is_cpu:  # where looking makes no device wait
             attack.check(x, y)
         model = self._synchronised()
-        examples = self.perturb(x, y)
+        examples = self._perturb(attack, x, y, checked=x.is_cpu)
         with in_training(self.model):
             loss = self._loss(attack, model, examples, y.to(examples.device, non_blocking=True))
             value = update.add(loss.mean(), len(x))
