@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 
 import fw_plugins
 from ensemble import autoattack, cell, measure, ours
-from fw_plugins.runtime import states
+from fw_plugins.runs import states
 from fw_plugins.settings.commands import Train
 from fw_plugins.settings.reading import read_settings
 from fw_plugins.training import recipes

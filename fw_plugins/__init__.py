@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from fw_plugins.evaluation.evaluate import evaluate
     from fw_plugins.evaluation.findings import FindingWarning
     from fw_plugins.evaluation.result import Evaluation
-    from fw_plugins.evaluation.stored import load_evaluation
     from fw_plugins.hosts import register
+    from fw_plugins.pipeline import run_evaluation
     from fw_plugins.reports.building import compare_runs, write_report
-    from fw_plugins.reports.evaluating import run_evaluation
     from fw_plugins.reports.pages import write_diagnosis
+    from fw_plugins.runs.chunks import load_evaluation
     from fw_plugins.sources.datasets import load_data
     from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
     from fw_plugins.sources.models import load_model
@@ -65,10 +65,10 @@ _HOMES = {
     "evaluation.evaluate": ["evaluate"],
     "evaluation.findings": ["FindingWarning"],
     "evaluation.result": ["Evaluation"],
-    "evaluation.stored": ["load_evaluation"],
+    "runs.chunks": ["load_evaluation"],
     "hosts": ["register"],
     "reports.building": ["compare_runs", "write_report"],
-    "reports.evaluating": ["run_evaluation"],
+    "pipeline": ["run_evaluation"],
     "reports.pages": ["write_diagnosis"],
     "sources.datasets": ["load_data"],
     "sources.loaded": ["LoadedModel", "ModelRequest", "Normalize"],

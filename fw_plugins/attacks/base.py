@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from fw_plugins.attacks.checks import as_tensor, checked_inputs, require_choice, require_count
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.domain import Domain
-from fw_plugins.attacks.isolation import borrowed, seeded
-from fw_plugins.attacks.losses import LOSSES, LossName
 from fw_plugins.attacks.result import AttackResult, GradientWarning
 from fw_plugins.attacks.run import Run
 from fw_plugins.attacks.task import Task
-from fw_plugins.attacks.threat import Threat
-from fw_plugins.attacks.wrapping import Model, as_module, device_of
 from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import as_tensor, checked_inputs, require_choice, require_count
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.isolation import borrowed, seeded
+from fw_plugins.problem.losses import LOSSES, LossName
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.threat import Threat
+from fw_plugins.problem.wrapping import Model, as_module, device_of
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

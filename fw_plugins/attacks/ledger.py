@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.task import Task
 from fw_plugins.attacks.verifier import Verdict, verify
 from fw_plugins.errors import InputError
+from fw_plugins.problem.neighbourhood import Neighbourhood
 
 
 class UndefinedOutputError(InputError):

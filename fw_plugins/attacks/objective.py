@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.losses import LossName, attack_loss
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.task import Task
 from fw_plugins.core.loop import Observation
 from fw_plugins.core.tensors import concatenate
 from fw_plugins.errors import InputError
+from fw_plugins.problem.losses import LossName, attack_loss
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.neighbourhood import Neighbourhood
 
 # Logits shift by about this share with the batch size. A slimmer lead may not survive the verifier.
 LOGIT_NOISE = 1e-5

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from fw_plugins.attacks.ledger import Ledger
-from fw_plugins.attacks.losses import LossName
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.objective import AttackObjective
 from fw_plugins.attacks.result import AttackResult
 from fw_plugins.attacks.task import Task
 from fw_plugins.core.iterate import Solution
 from fw_plugins.core.loop import StopRule, frank_wolfe
 from fw_plugins.core.steps import StepRule
+from fw_plugins.problem.losses import LossName
+from fw_plugins.problem.neighbourhood import Neighbourhood
 
 
 @dataclass(frozen=True)

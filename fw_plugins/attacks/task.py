@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.checks import checked_labels
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.domain import Domain
 from fw_plugins.core.tensors import batches
 from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import checked_labels
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.model import Classifier
 
 # The draws that vote on a randomised model's prediction. Odd, so that a majority exists.
 VOTES = 41

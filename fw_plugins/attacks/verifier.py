@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.losses import attack_loss
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.task import Task, votes_needed
+from fw_plugins.problem.losses import attack_loss
+from fw_plugins.problem.neighbourhood import Neighbourhood
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fw_plugins.attacks.isolation import seeded
 from fw_plugins.cli.loading import about, data_of, model_of, require, say, threat_of
 from fw_plugins.evaluation.findings import VOIDING
+from fw_plugins.pipeline import run_evaluation
+from fw_plugins.problem.devices import chosen_device
+from fw_plugins.problem.isolation import seeded
 from fw_plugins.reports.building import HTML
-from fw_plugins.reports.evaluating import run_evaluation
-from fw_plugins.runtime import ranks
-from fw_plugins.runtime.devices import chosen_device
+from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Evaluate
 
 PASSED_ON = ("effort", "seed", "levels", "batch_size", "chunk_size", "precision", "workers")

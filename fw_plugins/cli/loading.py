@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fw_plugins.errors import InputError
-from fw_plugins.runtime import ranks
+from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Diagnose, Evaluate, Sources, Train
 from fw_plugins.sources.datasets import Split, load_data
 from fw_plugins.sources.loaded import LoadedModel

@@ -8,15 +8,15 @@ import torch
 from torch.utils.data import DataLoader
 from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 
-from fw_plugins.attacks.checks import require_count
-from fw_plugins.attacks.isolation import seeded
 from fw_plugins.cli.loading import about, bounds_of, data_of, model_of, require, say
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.fingerprints import code_fingerprint, weights_fingerprint
-from fw_plugins.evaluation.inspection import inspect
+from fw_plugins.problem.checks import require_count
+from fw_plugins.problem.devices import chosen_device, loading_options
+from fw_plugins.problem.isolation import seeded
 from fw_plugins.reports.building import HTML, write_report
-from fw_plugins.runtime import ranks
-from fw_plugins.runtime.devices import chosen_device, loading_options
+from fw_plugins.runs import ranks
+from fw_plugins.runs.fingerprints import code_fingerprint, weights_fingerprint
+from fw_plugins.runs.inspection import inspect
 from fw_plugins.settings.commands import Train
 from fw_plugins.sources.loaded import LoadedModel
 from fw_plugins.sources.samples import Samples

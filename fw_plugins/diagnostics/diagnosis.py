@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fw_plugins.attacks.checks import require_count
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.domain import Domain
-from fw_plugins.attacks.isolation import borrowed, seeded
 from fw_plugins.attacks.ledger import Ledger
-from fw_plugins.attacks.losses import LossName
 from fw_plugins.attacks.task import Task
-from fw_plugins.attacks.threat import Numbers, Threat
-from fw_plugins.attacks.wrapping import Model, as_module, device_of
 from fw_plugins.core.regions import Norm
 from fw_plugins.diagnostics.measurements import black_box, judged, surface, white_box
 from fw_plugins.diagnostics.result import Diagnosis
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.data import chunks
-from fw_plugins.runtime.devices import default_batch_size
+from fw_plugins.problem.checks import require_count
+from fw_plugins.problem.devices import default_batch_size
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.isolation import borrowed, seeded
+from fw_plugins.problem.losses import LossName
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.threat import Numbers, Threat
+from fw_plugins.problem.wrapping import Model, as_module, device_of
 
 WHITE_BOX: dict[str, tuple[LossName, bool]] = {
     "untargeted, cross-entropy": ("ce", False),

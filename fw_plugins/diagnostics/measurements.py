@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from fw_plugins.attacks.ledger import Ledger
-from fw_plugins.attacks.losses import LossName
 from fw_plugins.attacks.objective import NoGradientError
 from fw_plugins.attacks.run import Leg, Run
 from fw_plugins.attacks.task import Task
 from fw_plugins.core.steps import Harmonic
 from fw_plugins.diagnostics.result import Surface
-from fw_plugins.evaluation.blocks import patchwork
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.square import square
+from fw_plugins.problem.losses import LossName
+from fw_plugins.search.blocks import patchwork
 
 STEPS = 20
 SURFACE_POINTS, SURFACE_REACH = 21, 1.5

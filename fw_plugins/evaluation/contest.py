@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.isolation import new_seed, seeded
 from fw_plugins.attacks.ledger import Ledger
-from fw_plugins.attacks.losses import leads
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.task import Task
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.journal import Journal, Record
 from fw_plugins.evaluation.result import Cost
+from fw_plugins.problem.isolation import new_seed, seeded
+from fw_plugins.problem.losses import leads
+from fw_plugins.problem.neighbourhood import Neighbourhood
 
 # AutoAttack's number of target classes, whatever the model's number of classes.
 RIVALS = 9

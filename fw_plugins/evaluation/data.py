@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from fw_plugins.attacks.checks import as_tensor, checked_inputs
 from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.problem.checks import as_tensor, checked_inputs
 
 LOADER_BATCH = 64
 # Inputs up to this size, 3 x 64 x 64, are small: their chunks are larger.

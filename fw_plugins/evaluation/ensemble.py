@@ -10,13 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fw_plugins.attacks.checks import as_tensor, checked_labels, require_choice, require_count
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.domain import Domain
-from fw_plugins.attacks.isolation import borrowed, seeded
 from fw_plugins.attacks.task import Task
-from fw_plugins.attacks.threat import Numbers, Threat
-from fw_plugins.attacks.wrapping import Model, as_module, device_of
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation import stages
 from fw_plugins.evaluation.contest import Contest
@@ -25,7 +19,13 @@ from fw_plugins.evaluation.journal import Journal
 from fw_plugins.evaluation.members import Member, check_members, offer_examples, run_member
 from fw_plugins.evaluation.reference import run_autoattack, unit_radius
 from fw_plugins.evaluation.result import Cost, Evaluation, add_costs
-from fw_plugins.runtime.devices import PRECISIONS, Precision, default_batch_size, loading_options
+from fw_plugins.problem.checks import as_tensor, checked_labels, require_choice, require_count
+from fw_plugins.problem.devices import PRECISIONS, Precision, default_batch_size, loading_options
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.isolation import borrowed, seeded
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.threat import Numbers, Threat
+from fw_plugins.problem.wrapping import Model, as_module, device_of
 
 Effort = Literal["quick", "standard", "reference"]
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fw_plugins.attacks.threat import Numbers
-from fw_plugins.attacks.wrapping import Model
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputTypeError
 from fw_plugins.evaluation.ensemble import Effort, Ensemble
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.runtime.devices import Precision
+from fw_plugins.problem.devices import Precision
+from fw_plugins.problem.threat import Numbers
+from fw_plugins.problem.wrapping import Model
 
 
 def evaluate(

@@ -11,7 +11,7 @@ from typing import Any
 
 from fw_plugins import __version__
 from fw_plugins.errors import InputError
-from fw_plugins.runtime import states
+from fw_plugins.runs import states
 
 SECONDS_BETWEEN_SAVES = 60.0
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.attacks.base import Attack
-from fw_plugins.attacks.checks import as_tensor
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.wrapping import Wrapped
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.contest import Contest
+from fw_plugins.problem.checks import as_tensor
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.wrapping import Wrapped
 
 Member = Attack | Callable[[Tensor, Tensor], Any]
 """One of our attacks, or ``(x, y) -> examples``, as every torchattacks attack is."""

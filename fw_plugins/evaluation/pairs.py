@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from fw_plugins.attacks.asfw import shrinking_legs
-from fw_plugins.attacks.losses import leads
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.objective import AttackObjective
 from fw_plugins.attacks.run import Leg
 from fw_plugins.core.iterate import Iterate, Solution
 from fw_plugins.core.loop import Observation, frank_wolfe
 from fw_plugins.core.steps import Linear
 from fw_plugins.evaluation.contest import Contest
+from fw_plugins.problem.losses import leads
+from fw_plugins.problem.neighbourhood import Neighbourhood
 
 MOMENTUM = 0.25
 

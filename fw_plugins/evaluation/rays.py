@@ -7,9 +7,9 @@ flat, or bent to mislead, make no difference to it.
 import torch
 from torch import Tensor
 
-from fw_plugins.evaluation.blocks import patchwork, random_blocks
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.square import QUERIES_PER_LOOK
+from fw_plugins.search.blocks import patchwork, random_blocks
 
 # In multiples of eps.
 LONGEST_RAY = 128.0

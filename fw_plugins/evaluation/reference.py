@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.domain import Domain
-from fw_plugins.attacks.isolation import new_seed
-from fw_plugins.attacks.wrapping import Wrapped
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.members import offer_examples
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.isolation import new_seed
+from fw_plugins.problem.wrapping import Wrapped
 
 # The targeted DLR loss compares the top four classes.
 FEWEST_DLR_CLASSES = 4

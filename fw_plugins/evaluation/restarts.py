@@ -7,13 +7,13 @@ once. On rough models the two in turn find more than either does with the same p
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.run import Leg
 from fw_plugins.core.steps import Linear
-from fw_plugins.evaluation.blocks import patchwork
 from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.pairs import MOMENTUM, ascend, legs_for
 from fw_plugins.evaluation.square import square
+from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.search.blocks import patchwork
 
 RESTART_STEPS, SQUARE_QUERIES, POLISH_STEPS = 20, 60, 10
 # With fewer close calls than this, their rounds run side by side to fill the batch.

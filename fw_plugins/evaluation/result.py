@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.threat import in_255ths
 from fw_plugins.core.tensors import concatenate
 from fw_plugins.evaluation.findings import Doubt, describe, near_chance
+from fw_plugins.problem.threat import in_255ths
 
 Z_95 = 1.959964
 

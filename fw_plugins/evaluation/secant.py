@@ -6,10 +6,10 @@ Rounding, clipping and other masks hide the derivative, but not the change over 
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.isolation import new_seed, seeded
-from fw_plugins.attacks.neighbourhood import Neighbourhood
-from fw_plugins.evaluation.blocks import partition
 from fw_plugins.evaluation.contest import Contest
+from fw_plugins.problem.isolation import new_seed, seeded
+from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.search.blocks import partition
 
 STEP_SIZES = (1.0, 0.7, 0.4, 0.2)
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.core.regions import Region
-from fw_plugins.evaluation.blocks import random_blocks
 from fw_plugins.evaluation.contest import Contest
+from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.search.blocks import random_blocks
 
 # Rows that have succeeded leave after this many queries, since looking makes a GPU wait.
 QUERIES_PER_LOOK = 20

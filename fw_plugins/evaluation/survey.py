@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.losses import leads
-from fw_plugins.attacks.neighbourhood import Neighbourhood
 from fw_plugins.attacks.objective import input_gradient
-from fw_plugins.evaluation.blocks import patchwork
 from fw_plugins.evaluation.contest import Contest
+from fw_plugins.problem.losses import leads
+from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.search.blocks import patchwork
 
 CHECKED_SAMPLES = 32
 

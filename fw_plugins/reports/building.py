@@ -3,12 +3,12 @@
 from itertools import islice
 from pathlib import Path
 
-from fw_plugins.attacks.checks import require_choice
-from fw_plugins.evaluation.stored import SHOWN, finished_chunks, load_evaluation, read_chunk
+from fw_plugins.problem.checks import require_choice
 from fw_plugins.reports.pages import gallery, write_page
 from fw_plugins.reports.summaries import Summary, evaluation_summary, training_summary
 from fw_plugins.reports.tables import side_by_side, write_samples
-from fw_plugins.runtime.store import read_json, read_manifest, write_json
+from fw_plugins.runs.chunks import SHOWN, finished_chunks, load_evaluation, read_chunk
+from fw_plugins.runs.store import read_json, read_manifest, write_json
 
 JSON, HTML, CSV = "report.json", "report.html", "samples.csv"
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from fw_plugins.diagnostics.result import Diagnosis
 from fw_plugins.evaluation.result import radius_text
-from fw_plugins.evaluation.stored import SHOWN, read_chunk
 from fw_plugins.reports import pictures
 from fw_plugins.reports.summaries import Summary, class_name
 from fw_plugins.reports.tables import percent
-from fw_plugins.runtime.store import write_text
+from fw_plugins.runs.chunks import SHOWN, read_chunk
+from fw_plugins.runs.store import write_text
 
 TEMPLATES = Environment(
     loader=PackageLoader("fw_plugins.reports"),

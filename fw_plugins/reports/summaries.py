@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fw_plugins.evaluation.result import Evaluation, wilson_interval
-from fw_plugins.runtime.store import read_json
+from fw_plugins.runs.store import read_json
 from fw_plugins.training.fitting import HISTORY
 
 Summary = dict[str, Any]

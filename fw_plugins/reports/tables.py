@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fw_plugins.evaluation.result import radius_text
-from fw_plugins.evaluation.stored import StoredChunk
 from fw_plugins.reports.summaries import Summary, class_name
-from fw_plugins.runtime.store import atomic
+from fw_plugins.runs.chunks import StoredChunk
+from fw_plugins.runs.store import atomic
 
 COLUMNS = (
     *("index", "name", "label", "class", "prediction", "status", "broken_by", "broken_at"),

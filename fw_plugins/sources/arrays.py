@@ -13,8 +13,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fw_plugins.attacks.checks import as_tensor, checked_labels
 from fw_plugins.errors import InputError, NoSamplesError
+from fw_plugins.problem.checks import as_tensor, checked_labels
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.samples import Samples
 

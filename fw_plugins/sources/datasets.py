@@ -7,10 +7,10 @@ import numpy as np
 from torch import nn
 from torchvision.datasets import CIFAR10, CIFAR100, MNIST
 
-from fw_plugins.attacks.checks import require_choice, require_count
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
-from fw_plugins.runtime import ranks
+from fw_plugins.problem.checks import require_choice, require_count
+from fw_plugins.runs import ranks
 from fw_plugins.settings.reading import suggestion
 from fw_plugins.sources.arrays import from_arrays, npz_file
 from fw_plugins.sources.fit import Fit

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import functional
 
-from fw_plugins.attacks.checks import require_count
+from fw_plugins.problem.checks import require_count
 from fw_plugins.sources.loaded import LoadedModel
 
 

@@ -15,8 +15,8 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 from torchvision.models import ResNet18_Weights
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.inspection import count_classes
 from fw_plugins.hosts import MissingHostError
+from fw_plugins.runs.inspection import count_classes
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.samples import Samples
 

@@ -5,17 +5,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.attacks.checks import checked_inputs, checked_labels
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.domain import Domain
-from fw_plugins.attacks.isolation import borrowed
-from fw_plugins.attacks.losses import cross_entropy_odds
 from fw_plugins.attacks.objective import input_gradient
-from fw_plugins.attacks.threat import Threat
-from fw_plugins.attacks.wrapping import device_of
 from fw_plugins.core.loop import Observation, frank_wolfe
 from fw_plugins.core.steps import Harmonic
 from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import checked_inputs, checked_labels
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.isolation import borrowed
+from fw_plugins.problem.losses import cross_entropy_odds
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.threat import Threat
+from fw_plugins.problem.wrapping import device_of
 
 
 class TrainingAttack:

@@ -7,8 +7,8 @@ steps would find little. The adaptive budgets measure it now and then, and save 
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fw_plugins.attacks.checks import require_choice, require_count
 from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import require_choice, require_count
 
 # Where the length of an epoch is unknown, this many batches count as one: about CIFAR-10's.
 NOMINAL_BATCHES = 400

@@ -11,12 +11,12 @@ import torch
 from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
-from fw_plugins.attacks.checks import as_tensor, require_count
-from fw_plugins.attacks.isolation import seeded
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.data import chunks, in_memory, unpack
-from fw_plugins.runtime import ranks, states
-from fw_plugins.runtime.store import claimed, write_json
+from fw_plugins.problem.checks import as_tensor, require_count
+from fw_plugins.problem.isolation import seeded
+from fw_plugins.runs import ranks, states
+from fw_plugins.runs.store import claimed, write_json
 from fw_plugins.training.randomness import random_state, set_random_state
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.runtime import ranks
+from fw_plugins.runs import ranks
 
 
 @dataclass(frozen=True)

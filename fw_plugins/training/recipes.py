@@ -7,10 +7,10 @@ from torch import nn
 from torch.optim import SGD, AdamW, Optimizer, lr_scheduler
 from torch.utils.data import DistributedSampler
 
-from fw_plugins.attacks.checks import require_count
 from fw_plugins.errors import InputError
 from fw_plugins.optim import SFW, GrowingBatchSampler
-from fw_plugins.runtime import ranks
+from fw_plugins.problem.checks import require_count
+from fw_plugins.runs import ranks
 from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training.budgets import BUDGETS, Budget
 

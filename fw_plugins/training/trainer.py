@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from fw_plugins.attacks.checks import as_tensor, require_choice
 from fw_plugins.attacks.ledger import UndefinedOutputError
-from fw_plugins.attacks.threat import Numbers, Threat
-from fw_plugins.attacks.wrapping import Wrapped, device_of, unwrapped
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.runtime import ranks
-from fw_plugins.runtime.devices import PRECISIONS, Precision
+from fw_plugins.problem.checks import as_tensor, require_choice
+from fw_plugins.problem.devices import PRECISIONS, Precision
+from fw_plugins.problem.threat import Numbers, Threat
+from fw_plugins.problem.wrapping import Wrapped, device_of, unwrapped
+from fw_plugins.runs import ranks
 from fw_plugins.training import fitting
 from fw_plugins.training.attack import TrainingAttack, class_shares
 from fw_plugins.training.budgets import Budget, Pace, checked_budget

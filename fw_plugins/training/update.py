@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from fw_plugins.attacks.checks import require_choice, require_count
-from fw_plugins.attacks.isolation import modes_restored
 from fw_plugins.errors import DivergedError, InputError
-from fw_plugins.runtime import ranks
+from fw_plugins.problem.checks import require_choice, require_count
+from fw_plugins.problem.isolation import modes_restored
+from fw_plugins.runs import ranks
 from fw_plugins.training.history import Epoch
 
 Interval = Literal["epoch", "batch"]

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from fw_plugins import ASFW, SFW
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.domain import Domain
 from fw_plugins.attacks.task import Task
-from fw_plugins.attacks.threat import Threat
 from fw_plugins.attacks.verifier import verify
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.threat import Threat
 from models import Counter, Then, best_margin, digits_problem, distance, linear_problem
 
 

@@ -5,7 +5,7 @@ import torch
 from pyautoattack.autopgd_base import APGDAttack
 
 from fw_plugins import ASFW, SFW, steps
-from fw_plugins.attacks.losses import cross_entropy_odds, dlr
+from fw_plugins.problem.losses import cross_entropy_odds, dlr
 from models import DUAL, best_margin, digits_problem, distance, linear_problem, standing
 
 RADII = {"Linf": 0.02, "L2": 0.1, "L1": 0.25}

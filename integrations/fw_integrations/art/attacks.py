@@ -12,9 +12,9 @@ import fw_plugins
 from fw_integrations.art.base import HostAttack
 from fw_integrations.signatures import arguments
 from fw_plugins.attacks.base import Attack
-from fw_plugins.attacks.checks import require_choice, require_count
-from fw_plugins.attacks.threat import Numbers
 from fw_plugins.core.steps import Harmonic, StepRule
+from fw_plugins.problem.checks import require_choice, require_count
+from fw_plugins.problem.threat import Numbers
 
 LOSSES = {"cross_entropy": "ce", "margin": "margin", "difference_logits_ratio": "dlr"}
 SAME_NAMES = ("momentum", "eot_iter", "eot_growth", "eot_every")

@@ -13,8 +13,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 from torch import Tensor, nn
 
-from fw_plugins.attacks.outputs import log_probabilities, looks_like_probabilities
-from fw_plugins.attacks.wrapping import Wrapped, unwrapped
+from fw_plugins.problem.outputs import log_probabilities, looks_like_probabilities
+from fw_plugins.problem.wrapping import Wrapped, unwrapped
 
 
 def as_module(estimator: Any) -> nn.Module:

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from fw_integrations.art.base import threat_of
 from fw_integrations.art.estimators import as_module, preprocess_for_fit
-from fw_plugins.attacks.checks import require_count
-from fw_plugins.attacks.isolation import new_seed
-from fw_plugins.attacks.threat import Numbers
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.data import unpack
-from fw_plugins.evaluation.fingerprints import Digest
-from fw_plugins.runtime import ranks
-from fw_plugins.runtime.devices import Precision
+from fw_plugins.problem.checks import require_count
+from fw_plugins.problem.devices import Precision
+from fw_plugins.problem.isolation import new_seed
+from fw_plugins.problem.threat import Numbers
+from fw_plugins.runs import ranks
+from fw_plugins.runs.fingerprints import Digest
 from fw_plugins.settings.reading import Config, read_settings
 from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training import recipes

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torchattacks.attack import Attack
 
-from fw_plugins.attacks.checks import checked_inputs, checked_labels
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.isolation import borrowed, modes_restored
-from fw_plugins.attacks.wrapping import Wrapped, device_of
 from fw_plugins.errors import InputTypeError
+from fw_plugins.problem.checks import checked_inputs, checked_labels
+from fw_plugins.problem.isolation import borrowed, modes_restored
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.wrapping import Wrapped, device_of
 
 
 class HostAttack(Attack, ABC):  # type: ignore[misc]

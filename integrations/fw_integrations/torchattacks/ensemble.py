@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from fw_integrations.signatures import arguments
 from fw_integrations.torchattacks.base import HostAttack
-from fw_plugins.attacks.threat import Numbers
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.problem.threat import Numbers
 
 
 class FWAutoAttack(HostAttack):

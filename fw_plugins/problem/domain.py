@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.checks import as_tensor, broadcast
-from fw_plugins.attacks.grids import FloatGrid, Grid, LevelGrid
-from fw_plugins.attacks.neighbourhood import Neighbourhood
-from fw_plugins.attacks.threat import Threat, pair
 from fw_plugins.core.regions import REGIONS
 from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.problem.checks import as_tensor, broadcast
+from fw_plugins.problem.grids import FloatGrid, Grid, LevelGrid
+from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.problem.threat import Threat, pair
 
 CHECK_BATCH = 256
 

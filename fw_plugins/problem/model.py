@@ -9,15 +9,15 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.attacks.isolation import random_state
-from fw_plugins.attacks.outputs import (
+from fw_plugins.errors import InputError
+from fw_plugins.problem.isolation import random_state
+from fw_plugins.problem.outputs import (
     SquashTap,
     find_scores,
     log_probabilities,
     looks_like_probabilities,
 )
-from fw_plugins.attacks.wrapping import device_of
-from fw_plugins.errors import InputError
+from fw_plugins.problem.wrapping import device_of
 
 PROBE_SAMPLES = 4
 # A model that draws random numbers gets this many chances to show it in its output.

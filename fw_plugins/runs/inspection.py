@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fw_plugins.attacks.checks import checked_labels
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.domain import Domain
-from fw_plugins.attacks.isolation import borrowed, seeded
-from fw_plugins.attacks.threat import Threat
-from fw_plugins.attacks.wrapping import device_of
 from fw_plugins.errors import InputTypeError, NoSamplesError
 from fw_plugins.evaluation.data import chunks, count_of, counting_from
-from fw_plugins.evaluation.fingerprints import Digest
-from fw_plugins.runtime import ranks
-from fw_plugins.runtime.devices import loading_options
+from fw_plugins.problem.checks import checked_labels
+from fw_plugins.problem.devices import loading_options
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.isolation import borrowed, seeded
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.threat import Threat
+from fw_plugins.problem.wrapping import device_of
+from fw_plugins.runs import ranks
+from fw_plugins.runs.fingerprints import Digest
 
 KEPT_SAMPLES = 4
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fw_plugins.attacks.threat import Numbers
-from fw_plugins.attacks.wrapping import Model, as_module
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.resumable import completed
-from fw_plugins.evaluation.stored import load_evaluation
+from fw_plugins.problem.threat import Numbers
+from fw_plugins.problem.wrapping import Model, as_module
 from fw_plugins.reports.building import write_report
-from fw_plugins.runtime import ranks
+from fw_plugins.runs import ranks
+from fw_plugins.runs.chunks import load_evaluation
+from fw_plugins.runs.resume import completed
 
 
 def run_evaluation(

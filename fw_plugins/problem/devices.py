@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.checks import require_count
 from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import require_count
 
 Precision = Literal["model", "bf16", "fp16"]
 PRECISIONS: dict[str, torch.dtype | None] = {

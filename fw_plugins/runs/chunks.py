@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result import Cost, Evaluation
-from fw_plugins.runtime.store import FORMAT_VERSION, atomic, read_manifest, require_known_format
+from fw_plugins.runs.store import FORMAT_VERSION, atomic, read_manifest, require_known_format
 
 CHUNKS = "chunks"
 # The clean inputs that a chunk keeps, for the report's gallery.

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.grids import Grid
 from fw_plugins.core.regions import NORM_TOLERANCE, Region
 from fw_plugins.core.tensors import select
+from fw_plugins.problem.grids import Grid
 
 SHRINK_ROUNDS = 12
 

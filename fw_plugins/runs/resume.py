@@ -9,25 +9,25 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fw_plugins.attacks.classifier import Classifier
-from fw_plugins.attacks.domain import Domain
-from fw_plugins.attacks.isolation import borrowed, seeded
-from fw_plugins.attacks.wrapping import device_of
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.data import chunks, default_chunk_size
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.fingerprints import (
+from fw_plugins.evaluation.journal import Journal
+from fw_plugins.evaluation.reference import unit_radius
+from fw_plugins.problem.devices import loading_options
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.isolation import borrowed, seeded
+from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.wrapping import device_of
+from fw_plugins.runs import ranks
+from fw_plugins.runs.chunks import CHUNKS, chunk_path, write_chunk
+from fw_plugins.runs.fingerprints import (
     code_fingerprint,
     member_fingerprint,
     weights_fingerprint,
 )
-from fw_plugins.evaluation.inspection import Inspection, inspect
-from fw_plugins.evaluation.journal import Journal
-from fw_plugins.evaluation.reference import unit_radius
-from fw_plugins.evaluation.stored import CHUNKS, chunk_path, write_chunk
-from fw_plugins.runtime import ranks
-from fw_plugins.runtime.devices import loading_options
-from fw_plugins.runtime.store import claimed
+from fw_plugins.runs.inspection import Inspection, inspect
+from fw_plugins.runs.store import claimed
 
 # The shares by which the logits may shift on the same kind of device, and on another.
 SAME_DEVICE_TOLERANCE, OTHER_DEVICE_TOLERANCE = 0.002, 0.02

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fw_plugins.errors import InputError
-from fw_plugins.runtime.store import FORMAT_VERSION, atomic, require_known_format
+from fw_plugins.runs.store import FORMAT_VERSION, atomic, require_known_format
 
 
 def plain(value: Any) -> Any:

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from fw_plugins import __version__
 from fw_plugins.errors import InputError
-from fw_plugins.runtime import ranks
+from fw_plugins.runs import ranks
 
 FORMAT_VERSION = 1
 MANIFEST, LOCK, PARTIAL = "run.json", ".lock", ".partial"

@@ -1,0 +1,1 @@
+"""Run folders: fingerprints, atomic state, resuming, and the ranks that share one."""

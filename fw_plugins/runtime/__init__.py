@@ -1,1 +1,0 @@
-"""Devices, ranks and files: what a long run needs around the algorithms."""

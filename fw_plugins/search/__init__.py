@@ -1,0 +1,1 @@
+"""The engine, and the searches that it runs."""
