@@ -7,7 +7,7 @@ from typing import Any
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.problem.threat import Numbers
-from fw_plugins.problem.wrapping import Model, as_module
+from fw_plugins.problem.wrapping import UserModel, as_module
 from fw_plugins.reports.building import write_report
 from fw_plugins.runs import ranks
 from fw_plugins.runs.chunks import load_evaluation
@@ -15,7 +15,7 @@ from fw_plugins.runs.resume import completed
 
 
 def run_evaluation(
-    model: Model,
+    model: UserModel,
     data: Any,
     out: str | Path,
     eps: Numbers = 8 / 255,

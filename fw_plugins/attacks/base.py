@@ -2,24 +2,30 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from fw_plugins.attacks.result import AttackResult, GradientWarning
 from fw_plugins.attacks.run import Run
-from fw_plugins.attacks.task import Task
+from fw_plugins.core.tensors import concatenate, indices, mapped, select
 from fw_plugins.errors import InputError
+from fw_plugins.problem.backward import CUTS
+from fw_plugins.problem.best import Problem, goal_of
 from fw_plugins.problem.checks import as_tensor, checked_inputs, require_choice, require_count
 from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.goal import LOSSES, LossName
 from fw_plugins.problem.isolation import borrowed, seeded
-from fw_plugins.problem.losses import LOSSES, LossName
-from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.model import Model, NoGradientError
+from fw_plugins.problem.probing import obstacles, probed
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.wrapping import Model, as_module, device_of
+from fw_plugins.problem.wrapping import UserModel, as_module, device_of
+
+# So many batches of samples are on the device at once. The slots stay full as they retire.
+BATCHES_AT_ONCE = 8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,41 +62,61 @@ class Attack(Threat, ABC):
             raise InputError(f"eot_growth must be at least 1, but is {self.eot_growth}.")
 
     @abstractmethod
-    def _search(self, run: Run, advance: Callable[[int], object]) -> None:
-        """Fill the run's ledger, and call ``advance`` with the samples times steps dealt with."""
+    def _search(self, run: Run, samples: Tensor) -> None:
+        """Attack these samples of the run."""
 
-    def __call__(self, model: Model, x: Any, y: Any = None, *, mask: Any = None) -> AttackResult:
+    def __call__(self, model: UserModel, x: Any, y: Any = None, *, mask: Any = None) -> AttackResult:
         """Attack ``x``. Without ``y``, the model's own predictions serve as labels.
 
         ``mask`` broadcasts to ``x``, and is 0 where a value must not change.
         """
-        module = as_module(model)
+        module, parts = as_module(model), []
         with borrowed(module, keep_modes=self.keep_modes):
             inputs = checked_inputs(x)
             device = device_of(module, inputs.device)
             domain = Domain(self, inputs, device, mask)
             if len(inputs) == 0 and (y is None or as_tensor("y", y).numel() == 0):
                 return _nothing(inputs)
-            with seeded(self.seed, device):
-                classifier = Classifier(module, inputs, min(self.batch_size, len(inputs)))
-                classifier.randomised |= self.eot_iter > 1
-                task = Task.of(
-                    classifier, domain, y, targeted=self.targeted, batch_size=self.batch_size
-                )
-                run = Run(task, lambda step: self._draws(step, classifier.draws))
-                total = len(inputs) * self.steps * self.n_restarts
-                with tqdm(total=total, desc=type(self).__name__, disable=not self.progress) as bar:
-                    self._search(run, bar.update)
-            result = run.result()
+            bar = tqdm(total=len(inputs), desc=type(self).__name__, disable=not self.progress, unit_scale=True)
+            with seeded(self.seed, device), bar:
+                known = probed(module, inputs, self.batch_size)
+                known.randomised |= self.eot_iter > 1
+                goal = goal_of(known, inputs, y, targeted=self.targeted)
+                size = BATCHES_AT_ONCE * self.batch_size
+                for rows in (slice(first, first + size) for first in range(0, len(inputs), size)):
+                    problem = Problem(domain.around(rows), mapped(lambda part: part[rows], goal))  # noqa: B023
+                    found = self.solve(known, problem, bar)
+                    parts.append(mapped(lambda part: part.to(inputs.device), found))
+            result = concatenate(parts)
         if result.untested.any():
             warnings.warn(
                 f"{int(result.untested.sum())} of {len(inputs)} samples withstood the attack, but "
-                "the model's gradient for them was zero or not finite. That is gradient masking, "
-                "not robustness: test the model with a gradient-free attack.",
+                "the model's own gradient for them was zero or not finite, so they met at most a "
+                "surrogate. That is gradient masking, not robustness: test the model with evaluate.",
                 GradientWarning,
                 stacklevel=2,
             )
         return result
+
+    def solve(self, model: Model, problem: Problem, bar: Any = None) -> AttackResult:
+        """Samples that have no gradient to follow are attacked again, with a surrogate."""
+        run = Run(model, problem, lambda step: self._draws(step, model.draws))
+        run.watch(bar, self.steps * self.n_restarts)
+        failure = None
+        try:
+            self._search(run, problem.samples)
+        except NoGradientError as error:
+            failure, run.blind[:] = error, True
+        blind = indices(run.blind & ~run.best.success)
+        if len(blind):
+            # Whoever cuts the graph on purpose is told so, since the ensemble checks such a guess.
+            kinds = obstacles(model, select(run.best.examples, blind[:4])) - {"detach", "kink"}
+            if failure is not None and not kinds & CUTS:
+                raise failure
+            if kinds:
+                run.surrogates = kinds & CUTS or kinds
+                self._search(run, problem.samples if model.mixes_samples else blind)
+        return run.result()
 
     def _draws(self, step: int, default: int) -> int:
         first = default if self.eot_iter == 1 else self.eot_iter

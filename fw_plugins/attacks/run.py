@@ -1,82 +1,79 @@
-"""One attack call in progress: Frank-Wolfe runs over batches, and what they have found."""
+"""One attack in progress on a group of samples: its searches, and what they have found."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.ledger import Ledger
-from fw_plugins.attacks.objective import AttackObjective
 from fw_plugins.attacks.result import AttackResult
-from fw_plugins.attacks.task import Task
-from fw_plugins.core.iterate import Solution
-from fw_plugins.core.loop import StopRule, frank_wolfe
-from fw_plugins.core.steps import StepRule
-from fw_plugins.problem.losses import LossName
-from fw_plugins.problem.neighbourhood import Neighbourhood
-
-
-@dataclass(frozen=True)
-class Leg:
-    """A stretch of steps with one loss and one step rule, in a ball of ``widen`` times eps."""
-
-    steps: int
-    loss: LossName
-    rule: StepRule
-    momentum: float
-    widen: float = 1.0
+from fw_plugins.core.noise import derive
+from fw_plugins.core.tensors import indices, select
+from fw_plugins.problem.backward import Kind
+from fw_plugins.problem.best import Best, Problem
+from fw_plugins.problem.isolation import new_seed
+from fw_plugins.problem.model import Model
+from fw_plugins.search.base import Jobs, Start
+from fw_plugins.search.engine import Engine
+from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.task import Task
 
 
 class Run:
-    def __init__(self, task: Task, draws: Callable[[int], int]) -> None:
-        self.task, self.draws = task, draws
-        self.ledger = Ledger(task)
-        self.gap = torch.full_like(self.ledger.margin, torch.nan)
+    def __init__(self, model: Model, problem: Problem, draws: Callable[[int], int]) -> None:
+        self.model, self.problem, self.draws = model, problem, draws
+        self.engine, self.best = Engine(model), Best.empty(problem)
+        self.latest = replace(self.best, examples=self.best.examples.clone())
+        """Each sample's latest search. A restart goes on from its own best, not from another's."""
+        self.gap = torch.full_like(self.best.margin, torch.nan)
         self.distortion = self.gap.clone()
-        self.blind = torch.zeros_like(self.gap, dtype=torch.bool)
+        self.blind = torch.zeros_like(self.best.undefined)
+        self.surrogates: frozenset[Kind] = frozenset()
+        self._bar: Any = None
+        self._steps, self._left = 1, float(len(problem))
 
-    def climb(
-        self,
-        samples: Tensor,
-        near: Neighbourhood,
-        start: Tensor,
-        leg: Leg,
-        *,
-        steps_done: int = 0,
-        stop: StopRule | None = None,
-        distortion: bool = False,
-    ) -> Solution:
-        """Run one leg on one batch, and put the outcome before the verifier."""
-        objective = AttackObjective(
-            self.task, samples, near, leg.loss, lambda step: self.draws(steps_done + step)
-        )
-        solution = frank_wolfe(
-            objective,
-            near.region,
-            start,
-            steps=leg.steps,
-            rule=leg.rule,
-            momentum=leg.momentum,
-            stop=stop,
-            distortion=distortion,
-        )
-        if leg.widen == 1:
-            verdict = self.ledger.offer(samples, near, solution.point)
-            kept = (verdict.margin >= self.ledger.margin[samples]) | self.gap[samples].isnan()
-            self.gap[samples[kept]] = solution.gap[kept].float()
-            self.distortion[samples[kept]] = solution.distortion[kept].float()
-            self.blind[samples] |= solution.blind | verdict.undefined
-        return solution
+    def watch(self, bar: Any, steps: int) -> None:
+        """Move ``bar`` by one for every ``steps`` steps of a sample."""
+        self._bar, self._steps = bar, steps
+
+    def climb(self, search: FrankWolfe, start: Start, samples: Tensor, steps_done: int = 0) -> None:
+        """Run one search, and put its best and its last point before the verifier."""
+        if len(samples) == 0:
+            return
+        search, best = replace(search, surrogates=self.surrogates), self.best
+        seed = new_seed() if start in ("vertex", "uniform") else 0
+        task = Task(Jobs.of(search, start, samples, derive(samples, seed)), self.problem, self.latest)
+        self.engine.draws = lambda step: self.draws(steps_done + step)
+        left = self._left
+        found = self.engine.run(
+            task, lambda: self._show(left - task.finished * search.steps / self._steps)
+        ).found
+
+        before = best.margin[samples]
+        points = task.points if search.stops else found["last"].to(self.model.device)
+        self.latest.examples[samples] = select(self.problem.near, samples).inputs(points)
+        best.offer(self.model, self.problem, samples, points)
+        if search.stops:
+            rows = indices(~best.success[samples] & (found["step"] == search.steps))
+            last = select(found["last"], rows).to(self.model.device)
+            best.offer(self.model, self.problem, samples[rows], last)
+        kept = (best.margin[samples] > before) | self.gap[samples].isnan() | (start == "best")
+        self.gap[samples[kept]] = found["gap"][kept].float()
+        if search.distortion:
+            self.distortion[samples[kept]] = found["distortion"][kept].float()
+        self.blind[samples] |= found["blind"] | found["undefined"] | best.undefined[samples]
 
     def result(self) -> AttackResult:
-        ledger, device = self.ledger, self.ledger.examples.device
+        self._show(0.0)
+        best = self.best
+        untested = self.blind & ~best.success
         return AttackResult(
-            adversarial=ledger.examples,
-            success=ledger.success.to(device),
-            margin=ledger.margin.to(device),
-            distance=ledger.distance.to(device),
-            gap=self.gap.to(device),
-            distortion=self.distortion.to(device),
-            untested=(self.blind & ~ledger.success).to(device),
+            best.examples, best.success, best.margin, best.distance, self.gap, self.distortion, untested
         )
+
+    def _show(self, left: float) -> None:
+        left = max(left, 0.0)
+        if self._bar is not None:
+            self._bar.update(min(self._left - left, self._bar.total - self._bar.n))
+        self._left = left

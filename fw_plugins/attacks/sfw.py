@@ -1,14 +1,14 @@
 """Stochastic Frank-Wolfe, with or without momentum: PGD's counterpart."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
+from torch import Tensor
 
 from fw_plugins.attacks.base import Attack
-from fw_plugins.attacks.run import Leg, Run
+from fw_plugins.attacks.run import Run
 from fw_plugins.core.steps import Harmonic, StepRule
 from fw_plugins.errors import InputTypeError
+from fw_plugins.search.frank_wolfe import FrankWolfe
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,12 +29,15 @@ class SFW(Attack):
                 f"but is {self.step_rule!r}."
             )
 
-    def _search(self, run: Run, advance: Callable[[int], object]) -> None:
-        leg = Leg(self.steps, self.loss, self.step_rule, self.momentum)
-        for samples in run.task.batches(run.task.all_rows):
-            near = run.task.domain.around(samples)
-            for restart in range(self.n_restarts):
-                at_random = self.random_start or restart > 0
-                start = near.region.random_point() if at_random else torch.zeros_like(near.clean)
-                run.climb(samples, near, start, leg, distortion=True)
-                advance(len(samples) * self.steps)
+    def _search(self, run: Run, samples: Tensor) -> None:
+        search = FrankWolfe(
+            steps=self.steps,
+            rule=self.step_rule,
+            loss=self.loss,
+            momentum=self.momentum,
+            stops=False,
+            keeps_last=True,
+            distortion=True,
+        )
+        for restart in range(self.n_restarts):
+            run.climb(search, "uniform" if self.random_start or restart else "clean", samples)

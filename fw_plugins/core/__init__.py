@@ -1,1 +1,1 @@
-"""Regions, step rules and the Frank-Wolfe loop. Nothing here knows about classifiers."""
+"""Regions, step rules and row operations. Nothing here knows about classifiers."""

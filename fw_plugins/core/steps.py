@@ -1,7 +1,9 @@
 """Step rules: how far to mix towards the oracle's vertex. Steps count from zero."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar, Protocol
 
 import torch
@@ -11,13 +13,10 @@ from fw_plugins.errors import InputError
 
 
 class Stepper(Protocol):
-    """A rule's state during one run."""
+    """A rule's state: a record with one row per run."""
 
-    def advance(self, step: int, value: Tensor, best: Tensor) -> tuple[Tensor, Tensor | None]:
+    def advance(self, step: Tensor, value: Tensor, best: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return each row's step size, and which rows first go back to their best point."""
-
-    def keep(self, rows: Tensor) -> None:
-        """Forget every other row."""
 
 
 class StepRule(ABC):
@@ -35,19 +34,25 @@ class Schedule(StepRule):
     def size_at(self, step: int, steps: int) -> float: ...
 
     def start(self, steps: int, like: Tensor) -> Stepper:
-        return _ScheduleRun(self, steps)
+        return _ScheduleState(per_step([self.size_at(step, steps) for step in range(steps)], like))
+
+
+def per_step(values: Sequence[float], like: Tensor) -> Tensor:
+    """A ``[B, steps]`` table, since rows that share a batch are at different steps."""
+    table = torch.tensor(values, dtype=like.dtype, device="cpu")
+    return table.to(like.device, non_blocking=True).repeat(len(like), 1)
+
+
+def at_step(table: Tensor, step: Tensor) -> Tensor:
+    return table.gather(1, step.clamp_max(table.shape[1] - 1)[:, None])[:, 0]
 
 
 @dataclass(frozen=True)
-class _ScheduleRun:
-    schedule: Schedule
-    steps: int
+class _ScheduleState:
+    sizes: Tensor
 
-    def advance(self, step: int, value: Tensor, best: Tensor) -> tuple[Tensor, None]:
-        return torch.full_like(value, self.schedule.size_at(step, self.steps)), None
-
-    def keep(self, rows: Tensor) -> None:
-        pass
+    def advance(self, step: Tensor, value: Tensor, best: Tensor) -> tuple[Tensor, None]:
+        return at_step(self.sizes, step), None
 
 
 def _require_fraction(name: str, value: float) -> None:
@@ -128,6 +133,38 @@ class Linear(Schedule):
 
 
 @dataclass(frozen=True)
+class Shrinking(Schedule):
+    """For L1: find the features that matter in a wider ball, and shrink it to eps in stages.
+
+    At eps itself the oracle keeps choosing the few features with the steepest gradient, and
+    misses those that pay only once they have moved far.
+    """
+
+    widest: float = 4.0
+    stages: int = 7
+
+    def size_at(self, step: int, steps: int) -> float:
+        return self._course(steps)[step][0]
+
+    def radii(self, steps: int) -> list[float]:
+        """Each step's ball, in multiples of eps."""
+        return [radius for _, radius in self._course(steps)]
+
+    def _course(self, steps: int) -> list[tuple[float, float]]:
+        last = max(steps // 3, 1)
+        count = min(self.stages, steps - last)
+        stages = [
+            ((steps - last + n) // count, 0.4 if n else 1.0, self.widest ** (1 - n / count))
+            for n in range(count)
+        ]
+        return [
+            (size * (1 - step / length), radius)
+            for length, size, radius in [*stages, (last, 0.3, 1.0)]
+            for step in range(length)
+        ]
+
+
+@dataclass(frozen=True)
 class Halving(StepRule):
     """ASFW's rule (Algorithm 4): at a checkpoint, a stalled row halves its step and rewinds.
 
@@ -147,7 +184,16 @@ class Halving(StepRule):
             _require_fraction("first", self.first)
 
     def start(self, steps: int, like: Tensor) -> Stepper:
-        return _HalvingRun(self, steps, like)
+        spans = {end: end - begin for begin, end in pairwise([0, *checkpoints(steps)])}
+        return _HalvingState(
+            rule=self,
+            spans=per_step([spans.get(step, 0) for step in range(steps)], like),
+            size=torch.full_like(like, self.size),
+            rises=torch.zeros_like(like),
+            previous=torch.full_like(like, torch.inf),
+            best_then=torch.zeros_like(like),
+            halved_then=torch.zeros_like(like, dtype=torch.bool),
+        )
 
 
 def checkpoints(steps: int) -> list[int]:
@@ -158,39 +204,26 @@ def checkpoints(steps: int) -> list[int]:
     return sorted({-(-percent * steps // 100) for percent in percents[1:-1]})
 
 
-class _HalvingRun:
-    def __init__(self, rule: Halving, steps: int, like: Tensor) -> None:
-        self.rule = rule
-        self.checkpoints = checkpoints(steps)
-        self.last_checkpoint = 0
-        self.size = torch.full_like(like, rule.size)
-        self.rises = torch.zeros_like(like)
-        self.previous = torch.full_like(like, torch.inf)
-        self.best_then = torch.full_like(like, -torch.inf)
-        self.halved_then = torch.zeros_like(like, dtype=torch.bool)
+@dataclass
+class _HalvingState:
+    rule: Halving
+    spans: Tensor
+    """At a checkpoint, the steps since the last one. Elsewhere zero."""
+    size: Tensor
+    rises: Tensor
+    previous: Tensor
+    best_then: Tensor
+    halved_then: Tensor
 
-    def advance(self, step: int, value: Tensor, best: Tensor) -> tuple[Tensor, Tensor | None]:
-        self.rises += value > self.previous
-        self.previous = value
-        if step == 0:
-            self.best_then = best
-            return torch.full_like(value, self.rule.first or self.rule.size), None
-        if step not in self.checkpoints:
-            return self.size, None
-
-        oscillates = self.rises < self.rule.rho * (step - self.last_checkpoint)  # condition (i)
+    def advance(self, step: Tensor, value: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
+        span, rises = at_step(self.spans, step), self.rises + (value > self.previous)
+        is_checkpoint = span > 0
+        oscillates = rises < self.rule.rho * span  # condition (i)
         stagnates = ~self.halved_then & (best <= self.best_then)  # condition (ii)
-        stalled = oscillates | stagnates
+        stalled = is_checkpoint & (oscillates | stagnates)
         self.size = torch.where(stalled, self.size / 2, self.size)
         self.previous = torch.where(stalled, best, value)
-        self.rises = torch.zeros_like(self.rises)
-        self.last_checkpoint, self.best_then, self.halved_then = step, best, stalled
-        return self.size, stalled
-
-    def keep(self, rows: Tensor) -> None:
-        self.size, self.rises, self.previous = (
-            self.size[rows],
-            self.rises[rows],
-            self.previous[rows],
-        )
-        self.best_then, self.halved_then = self.best_then[rows], self.halved_then[rows]
+        self.rises = rises * ~is_checkpoint
+        self.best_then = torch.where(is_checkpoint | (step == 0), best, self.best_then)
+        self.halved_then = torch.where(is_checkpoint, stalled, self.halved_then)
+        return self.size.masked_fill(step == 0, self.rule.first or self.rule.size), stalled

@@ -1,33 +1,60 @@
-"""Row operations on dataclasses whose fields are tensors with one row per problem."""
+"""Row operations on records: dataclasses, also nested, whose tensors have one row per problem."""
 
-from collections.abc import Sequence
-from dataclasses import fields, replace
-from typing import TYPE_CHECKING, TypeVar
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import is_dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-Record = TypeVar("Record", bound="DataclassInstance")
+Record = TypeVar("Record")
 
 
-def _tensors(record: "DataclassInstance") -> dict[str, Tensor]:
-    values = {field.name: getattr(record, field.name) for field in fields(record)}
-    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+def tensors(record: Any) -> Iterator[Tensor]:
+    if isinstance(record, Tensor):
+        yield record
+    elif is_dataclass(record):
+        for value in vars(record).values():
+            yield from tensors(value)
+
+
+def mapped(function: Callable[..., Tensor], record: Record, *others: Record) -> Record:
+    """A copy of ``record``, with ``function`` applied to each tensor and its counterparts."""
+    if isinstance(record, Tensor):
+        return function(record, *others)  # type: ignore[return-value]
+    if not is_dataclass(record):
+        return record
+    changed = copy.copy(record)
+    for name, value in vars(record).items():
+        vars(changed)[name] = mapped(function, value, *(getattr(other, name) for other in others))
+    return changed  # type: ignore[return-value]
 
 
 def select(record: Record, rows: Tensor) -> Record:
-    """A copy that holds the rows at the given indices."""
-    return replace(record, **{k: v.index_select(0, rows) for k, v in _tensors(record).items()})
+    return mapped(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), record)
 
 
 def concatenate(records: Sequence[Record]) -> Record:
-    names = _tensors(records[0])
-    return replace(records[0], **{k: torch.cat([getattr(r, k) for r in records]) for k in names})
+    return mapped(lambda *parts: torch.cat(parts), *records)
 
 
-def batches(rows: Tensor, batch_size: int) -> tuple[Tensor, ...]:
-    """Split evenly, so that no batch is left with a few stragglers."""
-    return rows.tensor_split(-(-len(rows) // batch_size)) if len(rows) else ()
+def overwrite(record: Record, rows: Tensor, source: Record) -> None:
+    for tensor, values in zip(tensors(record), tensors(source), strict=True):
+        tensor.index_copy_(0, rows, values)
+
+
+def copy_where(chosen: Tensor, source: Tensor, into: Tensor) -> None:
+    """Exact for finite values, faster than where(), and unlike a mask index it reads nothing."""
+    into.lerp_(source, chosen[:, None].to(into.dtype))
+
+
+def indices(flags: Tensor) -> Tensor:
+    return flags.nonzero()[:, 0]
+
+
+def pad(rows: Tensor, count: int) -> Tensor:
+    """Repeat the first row until there are ``count``."""
+    if len(rows) >= count:
+        return rows
+    return torch.cat([rows, rows[:1].detach().expand(count - len(rows), *rows.shape[1:])])

@@ -1,38 +1,57 @@
-"""The ensemble's settings, and its run over one chunk and over all the data."""
+"""The ensemble's settings, and its run over all the data."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from itertools import chain
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
-from fw_plugins.attacks.task import Task
 from fw_plugins.errors import InputError, NoSamplesError
-from fw_plugins.evaluation import stages
-from fw_plugins.evaluation.contest import Contest
 from fw_plugins.evaluation.data import Chunk, chunks, count_of, counting_from, in_memory
-from fw_plugins.evaluation.journal import Journal
-from fw_plugins.evaluation.members import Member, check_members, offer_examples, run_member
-from fw_plugins.evaluation.reference import run_autoattack, unit_radius
-from fw_plugins.evaluation.result import Cost, Evaluation, add_costs
+from fw_plugins.evaluation.driver import drive
+from fw_plugins.evaluation.group import Group
+from fw_plugins.evaluation.members import Member, check_members, member_stage
+from fw_plugins.evaluation.plan import PLANS, Effort, plan_for
+from fw_plugins.evaluation.progress import Progress
+from fw_plugins.evaluation.reference import reference_stages, unit_radius
+from fw_plugins.evaluation.result import Cost, Evaluation
+from fw_plugins.evaluation.stages import STAGES
 from fw_plugins.problem.checks import as_tensor, checked_labels, require_choice, require_count
 from fw_plugins.problem.devices import PRECISIONS, Precision, default_batch_size, loading_options
 from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.isolation import borrowed, seeded
-from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.model import Model
+from fw_plugins.problem.probing import probed
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.wrapping import Model, as_module, device_of
+from fw_plugins.problem.wrapping import UserModel, as_module, device_of
 
-Effort = Literal["quick", "standard", "reference"]
+# The chunks in flight hold about this many batches of samples, but are never more than the second.
+BATCHES_IN_FLIGHT, MOST_IN_FLIGHT = 4, 8
 
-# Six rungs hold 63 rounds of restarts and Square, which is about what AutoAttack spends.
-RUNGS = {"quick": 1, "standard": 6, "reference": 6}
-# A randomised model's rounds cost ten times as much.
-RANDOMISED_RUNGS = 3
+
+class Keeper(Protocol):
+    """Where chunks are kept while they run, and when they are done."""
+
+    def restore(self, group: Group) -> None: ...
+
+    def save(self, groups: list[Group]) -> None: ...
+
+    def finish(self, chunk: Chunk, result: Evaluation) -> None: ...
+
+
+class _InMemory(dict[int, Evaluation]):
+    def restore(self, group: Group) -> None:
+        pass
+
+    def save(self, groups: list[Group]) -> None:
+        pass
+
+    def finish(self, chunk: Chunk, result: Evaluation) -> None:
+        self[chunk.number] = result
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,13 +73,13 @@ class Ensemble(Threat):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("effort", self.effort, RUNGS)
+        require_choice("effort", self.effort, PLANS)
         require_choice("precision", self.precision, PRECISIONS)
         require_count("seed", self.seed, 0)
         for name in ("batch_size", "chunk_size"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        check_members(self.members)
+        check_members(self.members, self)
         for eps in self.smaller_eps:
             self._threat(eps)
 
@@ -77,168 +96,99 @@ class Ensemble(Threat):
     def radii(self) -> tuple[float, ...]:
         return (*self.smaller_eps, float(as_tensor("eps", self.eps).max()))
 
-    def __call__(self, model: Model, data: Any, *, mask: Any = None) -> Evaluation:
+    def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
         """A mask, or an eps that varies, needs ``data`` to be a pair ``(x, y)``."""
         module, whole = as_module(model), None
         if (pair := in_memory(data)) is not None:
             # All of it is at hand, so all of it is checked before any is attacked.
             whole = Domain(self, pair[0], torch.device("cpu"), mask)
             if len(whole.x) == 0:
-                return self._blank(whole.x, torch.zeros(0, dtype=torch.long), 2)
-        parts, loading = [], loading_options(device_of(module, torch.device("cpu")), workers=0)
-        bar = tqdm(total=count_of(data), desc="evaluate", unit="sample", disable=not self.progress)
-        with bar, seeded(self.seed, torch.device("cpu")):  # a loader may shuffle
-            for chunk in chunks(data, self.chunk_size, **loading):
-                checked = pair[1] if pair and chunk.number == 0 else None
-                parts.append(self.run_chunk(module, chunk, bar.set_postfix_str, whole, checked))
-                bar.update(len(chunk.x))
-        if not parts:
-            raise NoSamplesError
-        return Evaluation.join(parts)
+                return self._empty(whole.x)
+        loading = loading_options(device_of(module, torch.device("cpu")), workers=0)
+        kept, progress = _InMemory(), Progress(count_of(data), shown=self.progress)
+        with progress.bar, seeded(self.seed, torch.device("cpu")):  # a loader may shuffle
+            stream = chunks(data, self.chunk_size, **loading)
+            if (first := next(stream, None)) is None:
+                raise NoSamplesError
+            with self.probing(module, first.x) as known_model:
+                if pair is not None and pair[1] is not None:
+                    checked_labels(pair[1], len(pair[1]), known_model.classes)
+                self.run(known_model, chain([first], stream), kept, progress, whole)
+        return Evaluation.join([kept[number] for number in sorted(kept)])
 
-    def run_chunk(
+    @contextmanager
+    def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
+        """``x`` is the first inputs of the data."""
+        device = device_of(module, x.device)
+        with borrowed(module, keep_modes=self.keep_modes), seeded(self.seed, device):
+            model = probed(module, x, self.batch_size or default_batch_size(x[0], device))
+            if model.mixes_samples and model.batch_size > 1:
+                raise InputError(
+                    "The model's answer for a sample depends on the rest of its batch, so no example "
+                    "can be verified. Give BatchNorm running statistics and eval mode, or set "
+                    "batch_size=1 if the model is meant to see one sample at a time."
+                )
+            yield model
+
+    def run(
         self,
-        model: nn.Module,
-        chunk: Chunk,
-        announce: Callable[[str], object],
+        model: Model,
+        stream: Iterator[Chunk],
+        keeper: Keeper,
+        progress: Progress,
         whole: Domain | None = None,
-        all_labels: Tensor | None = None,
-        journal: Journal | None = None,
-    ) -> Evaluation:
-        """The result depends on the chunk, the seed and the batch size, and on no other chunk."""
-        device = device_of(model, chunk.x.device)
-        seed = int(np.random.SeedSequence([self.seed, chunk.number]).generate_state(1)[0])
-        batch_size = self.batch_size or default_batch_size(chunk.x[0], device)
-        while True:
-            try:
-                with (
-                    borrowed(model, keep_modes=self.keep_modes),
-                    seeded(seed, device),
-                    counting_from(chunk.first),
-                ):
-                    classifier = Classifier(model, chunk.x, batch_size)
-                    if journal is not None:
-                        journal.begin(batch_size, classifier.sizes)
-                    if all_labels is not None:
-                        checked_labels(all_labels, len(all_labels), classifier.classes)
-                    return self._attack(classifier, chunk, whole, batch_size, announce, journal)
-            except torch.OutOfMemoryError:
-                if batch_size == 1:
-                    raise
-                batch_size //= 2
+    ) -> None:
+        """A chunk's result depends on the seed and on no other chunk, apart from rounding."""
+        plan = plan_for(self.effort, PRECISIONS[self.precision], randomised=model.randomised)
+        stages = [*STAGES, *(member_stage(m, n) for n, m in enumerate(self.members))]
+        stages += reference_stages(model) if self.effort == "reference" else []
+        probing = Cost(model.passes)
 
-    def search(self, contest: Contest) -> None:
-        rungs = RUNGS[self.effort]
-        if contest.task.classifier.randomised:
-            rungs = min(rungs, RANDOMISED_RUNGS)
-        stages.search(contest, rungs, PRECISIONS[self.precision])
-        for member in self.members:
-            run_member(contest, member)
-        if self.effort == "reference":
-            run_autoattack(contest)
+        def group_of(chunk: Chunk) -> Group:
+            with counting_from(chunk.first):
+                domains = [self._domain(model, chunk, eps, whole) for eps in (*self.smaller_eps, self.eps)]
+            group = Group(chunk, domains, model, plan, stages, self.seed)
+            if self.effort == "reference":
+                unit_radius(domains[-1].around(slice(None)))
+            group.costs["clean"] = probing if chunk.number == 0 else Cost()
+            keeper.restore(group)
+            return group
 
-    def _attack(
-        self,
-        classifier: Classifier,
-        chunk: Chunk,
-        whole: Domain | None,
-        batch_size: int,
-        announce: Callable[[str], object],
-        journal: Journal | None,
-    ) -> Evaluation:
-        if classifier.mixes_samples:
-            raise InputError(
-                "With BatchNorm in train mode a prediction depends on the rest of the batch, so "
-                "no example can be verified. Evaluate the model in eval mode."
-            )
-        given, rows = chunk.x, torch.arange(len(chunk.x), device="cpu")
-        chunk = replace(chunk, x=given.to(classifier.device, non_blocking=given.is_cpu))
-        largest = self._domain(chunk, rows, self.eps, whole)
-        if self.effort == "reference":
-            unit_radius(largest)
-        labels = Task.of(classifier, largest, chunk.y, targeted=False, batch_size=batch_size).labels
-        outcome = self._blank(given, labels, classifier.classes)
-        outcome.stages["clean"] = Cost(classifier.passes)
-        if classifier.randomised:
-            outcome.doubts["randomised"] = len(rows)
+        def on_look(groups: list[Group]) -> None:
+            keeper.save(groups)
+            progress.show(groups)
 
-        for index, eps in enumerate([*self.smaller_eps, self.eps]):
-            domain = self._domain(chunk, rows, eps, whole)
-            task = Task(classifier, domain, labels[rows], False, batch_size)
-            contest = Contest(task, announce, journal)
-            _begin(contest, outcome, rows, is_first=index == 0)
-            if as_tensor("eps", eps).max() > 0 and len(contest.standing()):
-                self.search(contest)
-            outcome = _record(contest, outcome, rows)
-            rows = rows[~contest.ledger.success.cpu()]
-            if len(rows) == 0:
-                break
-        return outcome
+        def on_done(group: Group) -> None:
+            keeper.finish(group.chunk, group.result(self.radii))
+            progress.finish(group)
+
+        if (first := next(stream, None)) is not None:
+            groups = map(group_of, chain([first], stream))
+            drive(model, groups, self._in_flight(model, len(first.x)), on_look, on_done)
+
+    def _in_flight(self, model: Model, chunk_size: int) -> int:
+        """One at a time keeps a resumed run the same to the last bit.
+
+        A randomised model needs that for its draws, and a CPU gains nothing from fuller calls.
+        """
+        if model.randomised or (model.device.type == "cpu" and self.batch_size is None):
+            return 1
+        return min(max(BATCHES_IN_FLIGHT * model.batch_size // chunk_size, 2), MOST_IN_FLIGHT)
 
     def _threat(self, eps: Numbers) -> Threat:
         settings = {field.name: getattr(self, field.name) for field in fields(Threat)}
         return Threat(**{**settings, "eps": eps})
 
-    def _domain(self, chunk: Chunk, rows: Tensor, eps: Numbers, whole: Domain | None) -> Domain:
-        mask = None
+    def _domain(self, model: Model, chunk: Chunk, eps: Numbers, whole: Domain | None) -> Domain:
+        mask, rows = None, slice(chunk.first, chunk.first + len(chunk.x))
         if whole is not None:
-            mask = None if whole.mask is None else whole.mask[chunk.first + rows]
+            mask = None if whole.mask is None else whole.mask[rows]
             if as_tensor("eps", eps).numel() > 1:
-                eps = whole.eps[chunk.first + rows]
-                eps = eps[:, 0] if eps.shape[1:] == (1,) else eps
-        return Domain(self._threat(eps), chunk.x[rows], chunk.x.device, mask)
+                eps = whole.eps[rows, 0] if whole.eps.shape[1:] == (1,) else whole.eps[rows]
+        return Domain(self._threat(eps), chunk.x, model.device, mask)
 
-    def _blank(self, x: Tensor, labels: Tensor, classes: int) -> Evaluation:
-        labels = labels.to(x.device)
+    def _empty(self, x: Tensor) -> Evaluation:
+        labels, scores = x.new_zeros(0, dtype=torch.long), x.new_zeros(0, dtype=torch.float32)
         return Evaluation(
-            norm=self.norm,
-            radii=self.radii,
-            classes=classes,
-            labels=labels,
-            prediction=labels.clone(),
-            withstood=torch.full_like(labels, -1),
-            broken_by=(None,) * len(x),
-            adversarial=x.clone(memory_format=torch.contiguous_format),
-            adversarial_prediction=labels.clone(),
-            margin=torch.zeros_like(labels, dtype=torch.float32),
-            distance=torch.zeros_like(labels, dtype=torch.float32),
-            stages={},
-            doubts=Counter(),
+            self.norm, self.radii, 2, labels, labels, labels, (), x.clone(), labels, scores, scores, {}, Counter(), ()
         )
-
-
-def _begin(contest: Contest, outcome: Evaluation, rows: Tensor, *, is_first: bool) -> None:
-    """Score the clean inputs, or take up the closest calls of the last radius."""
-    ledger = contest.ledger
-
-    def score_clean() -> Tensor:
-        ledger.offer_clean()
-        return ledger.prediction.clone()
-
-    if is_first:
-        with contest.stage("clean"):
-            outcome.prediction.copy_(contest.piece(score_clean))
-        outcome.withstood.add_(~ledger.success.to(outcome.labels.device))
-        return
-    with contest.stage("opening"):
-        for samples in contest.task.batches(contest.task.all_rows):
-            closest = outcome.adversarial[rows[samples.cpu()]]
-            contest.piece(offer_examples, contest, samples, closest)
-
-
-def _record(contest: Contest, outcome: Evaluation, rows: Tensor) -> Evaluation:
-    ledger, device = contest.ledger, outcome.labels.device
-    outcome.withstood[rows] += ~ledger.success.to(device)
-    outcome.adversarial[rows] = ledger.examples.to(device)
-    outcome.adversarial_prediction[rows] = ledger.prediction.to(device)
-    outcome.margin[rows] = ledger.margin.to(device)
-    outcome.distance[rows] = ledger.distance.to(device)
-    broken_by = list(outcome.broken_by)
-    for sample, stage in contest.broken_by.items():
-        broken_by[rows[sample]] = stage
-    return replace(
-        outcome,
-        broken_by=tuple(broken_by),
-        stages=add_costs([outcome.stages, contest.costs]),
-        doubts=outcome.doubts | contest.doubts,
-    )

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputTypeError
-from fw_plugins.evaluation.ensemble import Effort, Ensemble
+from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.problem.devices import Precision
 from fw_plugins.problem.threat import Numbers
-from fw_plugins.problem.wrapping import Model
+from fw_plugins.problem.wrapping import UserModel
 
 
 def evaluate(
-    model: Model,
+    model: UserModel,
     data: Any,
     eps: Numbers = 8 / 255,
     norm: Norm = "Linf",

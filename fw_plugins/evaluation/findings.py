@@ -15,22 +15,30 @@ Doubt = Literal[
     "undefined",
     "rough",
     "randomised",
+    "rounding",
+    "threshold",
+    "detach",
+    "int8",
+    "singularity",
+    "saturation",
+    "softmax",
+    "head",
 ]
 
 WORDING: dict[Doubt, str] = {
     "no gradient": (
         "The model has no gradient with respect to its input: its forward pass leaves autograd. "
-        "Only gradient-free searches ran, and they are weaker. Remove any detach(), no_grad() or "
-        "NumPy step for a tighter figure."
+        "Surrogate gradients, where they apply, and gradient-free searches took over. Remove any "
+        "detach(), no_grad() or NumPy step for a surer figure."
     ),
     "zero gradient": (
         "The gradient was zero or not finite for {samples}. That is gradient masking, as rounding, "
-        "thresholds or saturation cause it, and not robustness. Gradient-free searches took over; "
+        "thresholds or saturation cause it, and not robustness. Other searches took over; "
         "an attack built for this defence may break more."
     ),
     "misleading gradient": (
-        "The model's gradient is misleading: ignoring it, or going against it, led to better "
-        "examples. That is gradient masking. Other searches took over; an attack built for this "
+        "The model's gradient is misleading: it did not tell how the scores change, or ignoring it "
+        "led to better examples. That is gradient masking. Other searches took over; an attack built for this "
         "defence may break more."
     ),
     "flat scores": (
@@ -43,13 +51,23 @@ WORDING: dict[Doubt, str] = {
         "right or wrong. Do not rely on this figure: make the model's output finite."
     ),
     "rough": (
-        "The loss surface is rough: restarts and Square gained well beyond what the gradient "
+        "The loss surface is rough: smoothed gradients or restarts gained well beyond what the gradient "
         "promised, so the search was widened. A longer search may still break a few more."
     ),
     "randomised": (
         "The model is randomised. Gradients were averaged over its draws, and a sample counts as "
         "broken when most fresh draws misclassify it, so a single draw can be wrong more often."
     ),
+}
+OBSTACLES: dict[Doubt, str] = {
+    "rounding": "rounding, or a cast to whole numbers",
+    "threshold": "a sign, a threshold or a choice of the top values",
+    "detach": "a step outside autograd, such as detach(), no_grad() or NumPy",
+    "int8": "int8 layers",
+    "singularity": "an infinite slope, as of a square root at zero",
+    "saturation": "a saturated sigmoid, tanh or clamp",
+    "softmax": "a confident softmax inside the model, as in an ensemble",
+    "head": "what the model does to its logits after the last layer",
 }
 # With one of these, the figure passes no threshold.
 VOIDING: tuple[Doubt, ...] = ("flat scores", "undefined")
@@ -66,11 +84,17 @@ def warn_of(doubts: Mapping[Doubt, int]) -> None:
 
 
 def describe(doubts: Mapping[Doubt, int]) -> list[str]:
-    return [
+    found = [
         wording.format(samples=f"{count:,} sample{'s' * (count != 1)}")
         for doubt, wording in WORDING.items()
         if (count := doubts.get(doubt))
     ]
+    if obstacles := [words for doubt, words in OBSTACLES.items() if doubts.get(doubt)]:
+        found.append(
+            f"In the gradient's way: {'; '.join(obstacles)}. A surrogate gradient saw through "
+            "this gradient masking, and the unchanged model confirmed every example."
+        )
+    return found
 
 
 def near_chance(labels: Tensor, prediction: Tensor, classes: int) -> list[str]:

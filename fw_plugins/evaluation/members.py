@@ -1,83 +1,129 @@
-"""Other people's attacks as members of the ensemble. The verifier judges their examples too."""
+"""Other attacks as members of the ensemble. The verifier judges their examples too."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fw_plugins.attacks.base import Attack
+from fw_plugins.core.tensors import indices, select
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.contest import Contest
+from fw_plugins.evaluation.known import Found, Known, Round
+from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.stages import Stage
+from fw_plugins.problem.best import Best, Problem
 from fw_plugins.problem.checks import as_tensor
-from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.model import Model
+from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.wrapping import Wrapped
 
 Member = Attack | Callable[[Tensor, Tensor], Any]
 """One of our attacks, or ``(x, y) -> examples``, as every torchattacks attack is."""
 
 
-def check_members(members: Any) -> None:
+def check_members(members: Any, threat: Threat) -> None:
     if not isinstance(members, list | tuple) or not all(map(callable, members)):
         raise InputTypeError(
             "members must be a list of attacks, each callable as attack(x, y). For an ART attack, "
             "pass lambda x, y: attack.generate(x.cpu().numpy(), y.cpu().numpy())."
         )
+    for member in members:
+        if not isinstance(member, Attack):  # ours are handed the evaluation's own problem
+            _require_same_threat(member, threat)
+
+
+def _require_same_threat(member: Any, threat: Threat) -> None:
+    """As far as its attributes tell. Under another threat, its failures would prove nothing."""
+    name, eps = name_of(member), float(as_tensor("eps", threat.eps).max())
+    own_eps, is_torchattacks = getattr(member, "eps", None), hasattr(member, "normalization_used")
+    # An attack of torchattacks that has an eps and no norm is Linf, unless its name says L2.
+    implied = ("L2" if "L2" in name else "Linf") if is_torchattacks and own_eps else threat.norm
+    low, high = threat.limits()
+    differences = {
+        f"eps={own_eps}": own_eps is not None
+        and not math.isclose(float(as_tensor("eps", own_eps).max()), eps, rel_tol=1e-5),
+        "another norm": getattr(member, "norm", implied) != threat.norm,
+        "targets": getattr(member, "targeted", False),
+        "another normalization": is_torchattacks
+        and bool(member.normalization_used) != (threat.normalization is not None),
+        "the bounds 0 and 1": is_torchattacks
+        and not hasattr(member, "bounds")
+        and bool((low != 0).any() or (high != 1).any()),
+    }
+    for difference in (words for words, differs in differences.items() if differs):
+        raise InputError(
+            f"The member {name} has {difference}, but the evaluation is untargeted, with norm "
+            f"{threat.norm} and eps={eps:g}. Build the member with the evaluation's settings."
+        )
+    for part in getattr(member, "attacks", ()):  # a MultiAttack
+        _require_same_threat(part, threat)
 
 
 def name_of(member: Member) -> str:
     return getattr(member, "__name__", type(member).__name__)
 
 
-def run_member(contest: Contest, member: Member) -> None:
-    task, name = contest.task, name_of(member)
-    with contest.stage(name):
-        for samples in task.batches(contest.standing()):
-            contest.piece(_run_batch, contest, member, name, samples)
+def outside_stage(name: str, key: str, attack: Callable[[Model, Problem], Tensor]) -> Stage:
+    """An attack with a loop of its own, on the survivors. It returns an example for each row."""
+
+    def stage(known: Known, plan: Plan) -> Round | None:
+        samples = indices(known.standing & ~known.flags(key))
+        if len(samples) == 0:
+            return None
+
+        def work(model: Model, problem: Problem, best: Best) -> Found:
+            batch = samples[: model.batch_size]
+            near = (part := select(problem, batch)).near
+            # An example beyond the threat is pulled inside, and counts only if it still works.
+            points = near.region.pull_inside(near.point(attack(model, part)).nan_to_num(0, 0, 0))
+            best.offer(model, problem, batch, points)
+            return {"samples": batch}
+
+        return Round(name, work, lambda known, found: known.with_flags(key, found["samples"]))
+
+    return stage
 
 
-def _run_batch(contest: Contest, member: Member, name: str, samples: Tensor) -> None:
-    task = contest.task
-    near = task.domain.around(samples)
-    x, y = near.inputs(torch.zeros_like(near.clean)), task.labels[samples]
-    with _counted(task.classifier):
+def member_stage(member: Member, number: int) -> Stage:
+    name = name_of(member)
+
+    def attack(model: Model, problem: Problem) -> Tensor:
         if isinstance(member, Attack):
-            found = member(task.classifier.model, x, y).adversarial
-        else:
-            found = as_tensor(f"The result of {name}", member(x, y))
-    if found.shape != x.shape:
-        raise InputError(
-            f"The member {name} returned shape {tuple(found.shape)} for inputs of shape "
-            f"{tuple(x.shape)}. It must return one example per input."
-        )
-    offer_examples(contest, samples, found)
+            return replace(member, targeted=False).solve(model, problem).adversarial
+        x = problem.near.inputs(torch.zeros_like(problem.near.clean))
+        with _counted(model):
+            found = as_tensor(f"The result of {name}", member(x, problem.goal.labels))
+        if found.shape != x.shape:
+            raise InputError(
+                f"The member {name} returned shape {tuple(found.shape)} for inputs of shape "
+                f"{tuple(x.shape)}. It must return one example per input."
+            )
+        return found
 
-
-def offer_examples(contest: Contest, samples: Tensor, examples: Tensor) -> None:
-    """An example beyond the threat model is pulled inside, and counts only if it still works."""
-    near = contest.task.domain.around(samples)
-    point = near.region.pull_inside(near.point(examples).nan_to_num(0, 0, 0))
-    contest.ledger.offer(samples, near, point)
+    return outside_stage(name, f"member {number}", attack)
 
 
 @contextmanager
-def _counted(classifier: Classifier) -> Iterator[None]:
-    """Count the passes of an attack that holds its own reference to the model."""
-    model: nn.Module = classifier.model
-    if isinstance(model, Wrapped) and model.owner is not None:
-        model = model.owner
+def _counted(model: Model) -> Iterator[None]:
+    """Count the passes of an attack that holds its own reference to the module."""
+    module: nn.Module = model.module
+    if isinstance(module, Wrapped) and module.owner is not None:
+        module = module.owner
 
     def count(tensor: Tensor) -> None:
-        classifier.passes += len(tensor)
+        model.passes += len(tensor)
 
     def on_forward(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         count(inputs[0])
         if isinstance(output, Tensor) and output.requires_grad:
             output.register_hook(count)
 
-    if isinstance(model, torch.jit.ScriptModule):  # takes no hooks
+    if isinstance(module, torch.jit.ScriptModule):  # takes no hooks
         yield
         return
-    with model.register_forward_hook(on_forward):
+    with module.register_forward_hook(on_forward):
         yield

@@ -1,79 +1,79 @@
 """The real AutoAttack (Croce and Hein), through pyautoattack, on the samples still standing."""
 
+from contextlib import suppress
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.contest import Contest
-from fw_plugins.evaluation.members import offer_examples
-from fw_plugins.problem.domain import Domain
+from fw_plugins.evaluation.members import outside_stage
+from fw_plugins.evaluation.stages import Stage
+from fw_plugins.problem.best import Problem
 from fw_plugins.problem.isolation import new_seed
+from fw_plugins.problem.model import Model, NoGradientError
+from fw_plugins.problem.neighbourhood import Neighbourhood
 from fw_plugins.problem.wrapping import Wrapped
 
-# The targeted DLR loss compares the top four classes.
+# The DLR losses compare the top four classes.
 FEWEST_DLR_CLASSES = 4
 
 
-def unit_radius(domain: Domain) -> float:
+def unit_radius(near: Neighbourhood) -> float:
     """eps for inputs rescaled to [0, 1], which is all that AutoAttack knows."""
-    low, high = domain.threat.limits()
-    width = high - low
-    radii = domain.eps.double().cpu() / width.max()
+    space, eps = near.space, near.region.eps
+    width = (space.high - space.low) * (1 if space.std is None else space.std)
     if (
-        domain.x.ndim != 4
-        or domain.mask is not None
-        or not 0 < width.min() == width.max() < torch.inf
-        or radii.min() != radii.max()
+        len(space.shape) != 3
+        or near.mask is not None
+        or not 0 < 0.9999 * width.max() <= width.min() < torch.inf
+        or eps.min() != eps.max()
     ):
         raise InputError(
             'effort="reference" runs AutoAttack, which needs images of shape (N, C, H, W), one eps '
             'for all, one pair of finite bounds, and no mask. Use effort="standard" here.'
         )
-    return float(radii.max())
+    return float(eps.max() / width.max())
 
 
-def run_autoattack(contest: Contest) -> None:
+def reference_stages(model: Model) -> list[Stage]:
+    """One for each of AutoAttack's attacks, in its standard version or that for randomness."""
+    names = ["apgd-ce", "apgd-dlr"] if model.randomised else ["apgd-ce", "apgd-t", "fab-t", "square"]
+    if model.classes < FEWEST_DLR_CLASSES:
+        names = [name for name in names if name not in ("apgd-t", "apgd-dlr")]
+    return [outside_stage("autoattack", name, partial(_attack, name)) for name in names]
+
+
+def _attack(name: str, model: Model, problem: Problem) -> Tensor:
     from pyautoattack import AutoAttack  # slow to import, and rarely needed
 
-    task, domain = contest.task, contest.task.domain
-    low = domain.low.view(domain.x.shape[1:])
-    width = domain.high.view_as(low) - low
+    space = problem.near.space
+    low, width = space.low.view(space.shape), (space.high - space.low).view(space.shape)
 
     def logits_of(unit: Tensor) -> Tensor:
-        logits = task.classifier(low + unit * width)
+        logits = model(low + unit * width).logits.float()
         if logits.requires_grad:
             logits.register_hook(count)
         return logits
 
     def count(gradient: Tensor) -> None:
-        task.classifier.passes += len(gradient)
+        model.passes += len(gradient)
 
     attack = AutoAttack(
         Wrapped(logits_of),
-        norm=domain.threat.norm,
-        eps=unit_radius(domain),
+        norm=space.norm,
+        eps=unit_radius(problem.near),
         seed=new_seed(),
-        version="rand" if task.classifier.randomised else "standard",
-        device=domain.device,
+        version="rand" if model.randomised else "standard",
+        device=model.device,
     )
-    classes = task.classifier.classes
     for member in (attack.apgd_targeted, attack.fab):
-        member.n_target_classes = min(member.n_target_classes, classes - 1)
-    if classes < FEWEST_DLR_CLASSES:
-        attack.attacks_to_run = [
-            a for a in attack.attacks_to_run if a not in ("apgd-t", "apgd-dlr")
-        ]
-    if not contest.has_gradient:
-        attack.attacks_to_run = ["square"]
-
-    def run_batch(samples: Tensor, member: str) -> None:
-        attack.attacks_to_run = [member]
-        clean = domain.around(samples).clean.view(-1, *low.shape)
-        unit = ((clean - low) / width).clamp(0, 1).float()
-        found, _ = attack.run_standard_evaluation(unit, task.labels[samples], batch_size=len(unit))
-        offer_examples(contest, samples, low + found * width)
-
-    with contest.stage("autoattack"):
-        for member in list(attack.attacks_to_run):
-            for samples in task.batches(contest.standing()):
-                contest.piece(run_batch, samples, member)
+        member.n_target_classes = min(member.n_target_classes, model.classes - 1)
+    attack.attacks_to_run = [name]
+    clean = problem.near.clean.view(-1, *space.shape)
+    found = unit = ((clean - low) / width).clamp(0, 1).float()
+    with suppress(NoGradientError):
+        if name != "square":
+            model.gradients(clean[:1], lambda logits: logits[:, -1:])
+        found, _ = attack.run_standard_evaluation(unit, problem.goal.labels, batch_size=len(unit))
+    return low + found * width

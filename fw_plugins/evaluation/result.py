@@ -29,6 +29,33 @@ class Cost:
         )
 
 
+@dataclass(frozen=True)
+class Audit:
+    """Counts for one chunk, at the largest radius."""
+
+    survivors: int
+    sampled: int
+    """Drawn from the survivors at random, for the full effort."""
+    broken: int
+    spared: int
+    """Those that stand without having met the full effort."""
+
+
+def could_fall(audits: Sequence[Audit]) -> int:
+    """A 95% upper bound on how many of the spared samples the full effort would break.
+
+    Each such sample had at least the smallest chunk's chance of being drawn, so the number that
+    were missed for those that were found is at most negative binomial.
+    """
+    from scipy.stats import nbinom  # slow to import
+
+    spared = [audit for audit in audits if audit.spared]
+    chance = min((audit.sampled / audit.survivors for audit in spared if audit.sampled), default=0)
+    unsampled = sum(audit.spared for audit in spared if not audit.sampled)
+    missed = nbinom.ppf(0.95, 1 + sum(audit.broken for audit in audits), chance) if chance else 0
+    return min(int(missed) + unsampled, sum(audit.spared for audit in spared))
+
+
 def add_costs(accounts: Sequence[dict[str, Cost]]) -> dict[str, Cost]:
     total: dict[str, Cost] = {}
     for account in accounts:
@@ -69,6 +96,7 @@ class Evaluation:
     distance: Tensor
     stages: dict[str, Cost]
     doubts: Counter[Doubt]
+    audits: tuple[Audit, ...]
 
     @staticmethod
     def join(parts: Sequence["Evaluation"]) -> "Evaluation":
@@ -77,6 +105,7 @@ class Evaluation:
             broken_by=tuple(stage for part in parts for stage in part.broken_by),
             stages=add_costs([part.stages for part in parts]),
             doubts=sum((part.doubts for part in parts), Counter()),
+            audits=tuple(audit for part in parts for audit in part.audits),
         )
 
     def __len__(self) -> int:
@@ -113,6 +142,11 @@ class Evaluation:
         return wilson_interval(int(self.robust.sum()), len(self))
 
     @property
+    def could_fall(self) -> float:
+        """With 95% confidence, ``effort="thorough"`` breaks at most this share of all samples more."""
+        return could_fall(self.audits) / len(self) if len(self) else torch.nan
+
+    @property
     def curve(self) -> dict[float, float]:
         """Robust accuracy at each radius."""
         return {eps: _share(self.withstood > index) for index, eps in enumerate(self.radii)}
@@ -137,6 +171,8 @@ class Evaluation:
             held = self.withstood >= least
             low, high = wilson_interval(int(held.sum()), len(self))
             lines.append(f"{name:<22}{_share(held):8.2%}   {low:.1%} to {high:.1%}")
+        if self.could_fall > 0:
+            lines.append(f"With 95% confidence, the full effort lowers it by at most {100 * self.could_fall:.1f} points.")
         lines += ["", f"{'stage':<22}{'broke':>8}{'passes':>13}{'seconds':>10}"]
         for name, cost in self.stages.items():
             lines.append(f"{name:<22}{cost.broken:8,}{cost.passes:13,}{cost.seconds:10.1f}")

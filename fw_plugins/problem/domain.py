@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.regions import REGIONS
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.checks import as_tensor, broadcast
-from fw_plugins.problem.grids import FloatGrid, Grid, LevelGrid
-from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.problem.grids import FloatGrid, LevelGrid
+from fw_plugins.problem.neighbourhood import Neighbourhood, Space
 from fw_plugins.problem.threat import Threat, pair
 
 CHECK_BATCH = 256
+WHOLE_LEVEL = 1e-4
 
 
 class Domain:
@@ -22,48 +22,23 @@ class Domain:
         self.eps = self._radii(as_tensor("eps", threat.eps))
         self.mask = None if mask is None else self._movable(as_tensor("mask", mask))
         low, high = (self._per_feature("bounds", limit) for limit in threat.limits())
-        # From here on the bounds are in the model's units.
-        self.low, self.high, self.std = low, high, None
-        if threat.normalization is not None:
-            mean, self.std = map(self._per_channel, pair("normalization", threat.normalization))
-            self.low, self.high = (low - mean) / self.std, (high - mean) / self.std
-
-        self.grid: Grid = FloatGrid(x.dtype)
-        self.slack = 0.0
+        slack, std = 0.0, None
         if threat.levels is not None:
-            self.grid = LevelGrid(self.low, self.high, threat.levels - 1)
-            self.slack = 4 * torch.finfo(torch.float32).eps * float((high - low).max())
+            slack = 4 * torch.finfo(torch.float32).eps * float((high - low).max())
+        # From here on the bounds are in the model's units.
+        if threat.normalization is not None:
+            mean, std = map(self._per_channel, pair("normalization", threat.normalization))
+            low, high = (low - mean) / std, (high - mean) / std
+        self.low, self.high = low, high
+        grid = LevelGrid(low, high, threat.levels - 1) if threat.levels else FloatGrid(x.dtype)
+        self.space = Space(threat.norm, low, high, std, grid, slack, x.shape[1:], x.dtype)
         self._check_bounds()
         self._check_levels()
 
-    def around(self, rows: Tensor, widen: float = 1.0) -> Neighbourhood:
-        """The neighbourhood of the given samples on the model's device, at ``widen`` times eps."""
+    def around(self, rows: slice = slice(None)) -> Neighbourhood:
+        """The neighbourhood of the given samples, on the model's device."""
         mask = None if self.mask is None else self._batch(self.mask, rows)
-        return self.surround(self._batch(self.x, rows), self._batch(self.eps, rows) * widen, mask)
-
-    def surround(self, clean: Tensor, eps: Tensor, mask: Tensor | None = None) -> Neighbourhood:
-        """The neighbourhood of any flat inputs of this domain's form."""
-        reach = eps if self.std is None else eps / self.std
-        if mask is not None:
-            reach = reach * mask
-        floor = self.grid.farthest(clean, (clean - reach).maximum(self.low).minimum(clean), reach)
-        ceiling = self.grid.farthest(
-            clean, (clean + reach).minimum(self.high).maximum(clean), reach
-        )
-        lower, upper = (floor - clean).clamp_max_(0), (ceiling - clean).clamp_min_(0)
-        if self.std is not None:
-            lower, upper = lower * self.std, upper * self.std
-        return Neighbourhood(
-            region=REGIONS[self.threat.norm].within(eps, lower, upper),
-            clean=clean,
-            floor=floor,
-            ceiling=ceiling,
-            std=self.std,
-            grid=self.grid,
-            slack=self.slack,
-            shape=self.x.shape[1:],
-            dtype=self.x.dtype,
-        )
+        return self.space.around(self._batch(self.x, rows), self._batch(self.eps, rows), mask)
 
     def within_bounds(self, flat: Tensor) -> Tensor:
         # Normalising and undoing it leaves values a few roundings outside the bounds.
@@ -71,13 +46,13 @@ class Domain:
         allowance = error * torch.cat([self.low, self.high]).nan_to_num(0, 0, 0).abs().amax(0)
         return (flat >= self.low - allowance) & (flat <= self.high + allowance)
 
-    def _batch(self, values: Tensor, rows: Tensor) -> Tensor:
-        return values.index_select(0, rows.to(values.device)).to(self.device, self.dtype).flatten(1)
+    def _batch(self, values: Tensor, rows: slice) -> Tensor:
+        return values[rows].to(self.device, self.dtype, copy=True).flatten(1).contiguous()
 
     def _radii(self, eps: Tensor) -> Tensor:
         count = len(self.x)
         if eps.numel() == 1 or eps.shape == (count,):
-            return eps.to(self.x.device, self.dtype).reshape(-1, 1).expand(count, 1)
+            return eps.reshape(-1, 1).expand(count, 1)
         eps = broadcast("eps", eps, self.x.shape)
         if self.threat.norm == "Linf":
             return eps
@@ -126,13 +101,30 @@ class Domain:
             return
         if self.x.dtype != self.dtype:
             raise InputTypeError(f"{self.x.dtype} is too coarse for levels. Pass float32 inputs.")
-        for rows in torch.arange(len(self.x), device=self.x.device).split(CHECK_BATCH):
-            near = self.around(rows)
-            rounded = self.grid.nearest(near.clean)
-            allowed = near.region.eps * (1 if self.mask is None else self._batch(self.mask, rows))
-            too_far = near.point(rounded).abs() > allowed + self.slack
+        if self.threat.norm == "Linf":
+            self._check_whole_levels()
+        for first in range(0, len(self.x), CHECK_BATCH):
+            near = self.around(slice(first, first + CHECK_BATCH))
+            rounded = self.space.grid.nearest(near.clean)
+            allowed = near.region.eps * (1 if near.mask is None else near.mask)
+            too_far = near.point(rounded).abs() > allowed + self.space.slack
             if too_far.any() or not near.admits(rounded).all():
                 raise InputError(
                     f"Rounding the inputs to {self.threat.levels} levels already moves them "
                     "farther than eps or the mask allows. Round them first, or keep floats."
                 )
+
+    def _check_whole_levels(self) -> None:
+        """Or the figure for a smaller eps would pass for that of the one given."""
+        low, high = self.threat.limits()
+        intervals = (self.threat.levels or 1) - 1
+        step = float((high - low).max()) / intervals
+        steps = as_tensor("eps", self.threat.eps).cpu().double().flatten() / step
+        between = steps[(steps - steps.round()).abs() > WHOLE_LEVEL]
+        if len(between):
+            odd = float(between[0])
+            whole = [f"{count * step * intervals:g}/{intervals}" for count in (odd // 1, odd // 1 + 1)]
+            raise InputError(
+                f"eps={odd * step:g} is {odd:.2f} levels, but an example can only move by whole "
+                f"levels. Write eps as {' or '.join(whole)}, or leave levels out."
+            )

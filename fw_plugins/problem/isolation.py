@@ -2,47 +2,96 @@
 
 import pickle
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from fw_plugins.problem.wrapping import all_modules
+
+
+def set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    """Through ``train()``, where layers fold weights or drop caches. Parents must come first."""
+    for module, training in modes.items():
+        if getattr(module, "training", training) != training:  # frozen TorchScript has no mode
+            with suppress(NotImplementedError):  # nor has an exported program
+                module.train(training)
 
 
 @contextmanager
-def modes_restored(model: nn.Module) -> Iterator[None]:
-    """Restore each module's own mode: ``model.train()`` would unfreeze a frozen BatchNorm."""
-    modes = [(module, module.training) for module in model.modules()]
+def modes_restored(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """Restore each module's own mode: ``model.train()`` alone would unfreeze a frozen BatchNorm."""
+    modes = {module: getattr(module, "training", False) for module in all_modules(model)}
     try:
-        yield
+        yield list(modes)
     finally:
-        for module, training in modes:
-            module.training = training
+        set_modes(modes)
 
 
 @contextmanager
 def borrowed(model: nn.Module, *, keep_modes: bool = False) -> Iterator[None]:
-    """Hold the model in eval mode, with frozen weights, spare buffers and autograd switched on."""
+    """Hold the model in eval mode with autograd on, and undo whatever its calls change.
+
+    Weights keep their ``requires_grad``, on which some forward and backward passes rely.
+    """
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(modes_restored(model))
+        # Autocast would keep weights that were cast without a graph for the caller's next step.
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        modules = undo.enter_context(modes_restored(model))
         if not keep_modes:
-            model.eval()
-        for weight in model.parameters():
-            # Frozen weights also stay out of autocast's cache, which the caller's step reuses.
-            if weight.requires_grad:
-                undo.callback(weight.requires_grad_, True)
-                weight.requires_grad_(False)
-        for module in model.modules():
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                undo.callback(setattr, module, name, buffer)
-                setattr(module, name, buffer.clone())
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            set_modes(dict.fromkeys(modules, False))
+        for module in modules:
+            _spare_tensors(module, undo)
+        if any(isinstance(module, nn.RNNBase) for module in modules):
             # cuDNN has no backward pass for a recurrent layer in eval mode.
-            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
+            _change(torch.backends.cudnn, "enabled", False, undo)
+        yield
+
+
+def _spare_tensors(module: nn.Module, undo: ExitStack) -> None:
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        _change(module, name, buffer.clone(), undo)
+    for name, weight in list(module.named_parameters(recurse=False)):
+        if nn.parameter.is_lazy(weight):
+            continue
+        if weight.is_inference():  # which autograd refuses to keep
+            _change(module, name, nn.Parameter(weight.detach().clone(), False), undo)
+        elif weight.requires_grad:
+            undo.callback(_restore, weight, weight._version, weight.detach().clone())
+            _change(weight, "grad", None, undo)
+
+
+def _restore(weight: Tensor, version: int, value: Tensor) -> None:
+    if weight._version != version:
+        weight.data.copy_(value)
+
+
+def _change(owner: object, name: str, value: object, undo: ExitStack) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Without TF32, which keeps ten bits of each factor, and is cuDNN's default."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        try:
+            matmul = torch.get_float32_matmul_precision()
+            _change(backends.cudnn, "allow_tf32", False, undo)
+        except RuntimeError:  # the caller used the newer switches, which exclude these
+            for owner in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
+                _change(owner, "fp32_precision", "ieee", undo)
+        else:
+            if matmul != "highest":
+                undo.callback(torch.set_float32_matmul_precision, matmul)
+                torch.set_float32_matmul_precision("highest")
         yield
 
 
@@ -56,14 +105,21 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
             backend = torch.get_device_module(device)
             undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        reseed(seed, device)
         yield
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Only inside ``seeded``, which gives the caller's random state back."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def new_seed() -> int:

@@ -1,111 +1,109 @@
-"""A user's model, seen as a function from inputs to logits."""
+"""A user's model behind one call. Nothing else in a search touches it."""
 
 import copy
-import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Literal
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.core.tensors import concatenate, pad
 from fw_plugins.errors import InputError
-from fw_plugins.problem.isolation import random_state
-from fw_plugins.problem.outputs import (
-    SquashTap,
-    find_scores,
-    log_probabilities,
-    looks_like_probabilities,
-)
-from fw_plugins.problem.wrapping import device_of
+from fw_plugins.problem.isolation import full_precision
+from fw_plugins.problem.outputs import Reading, Tap, parts_of
+from fw_plugins.problem.surrogates import Surrogate
+from fw_plugins.problem.wrapping import all_modules, device_of
 
-PROBE_SAMPLES = 4
-# A model that draws random numbers gets this many chances to show it in its output.
-PROBE_DRAWS = 16
-FAR_AWAY = ((100, 1), (-100, -1))
 # The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
 RANDOMISED_DRAWS = 10
+# The draws that vote on a randomised model's prediction. Odd, so that a majority exists.
+VOTES = 41
 # Padded batches have the full size, or that halved up to this many times.
 SIZE_HALVINGS = 4
+# The shares by which logits shift with the batch, in float32 and in TF32.
+FLOAT_NOISE, TF32_NOISE = 1e-5, 5e-3
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
-
-
-@contextmanager
-def _misfit_named(x: Tensor) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, AssertionError) as error:
-        if not re.search(r"shape|size|channel|dimension|height|width", str(error), re.IGNORECASE):
-            raise
-        reason = str(error).splitlines()[0]
-        raise InputError(
-            f"The model fails on inputs of shape {tuple(x.shape[1:])}: {reason}. "
-            "Give it the size and the channels that it was built for."
-        ) from error
-
-
-class Classifier:
-    """Looks at a few samples once to learn how the model answers, and counts its passes.
-
-    Given the ``batch_size``, it pads smaller batches to a few sizes wherever a new shape is dear:
-    on a GPU, and in a compiled model.
-    """
-
-    def __init__(self, model: nn.Module, x: Tensor, batch_size: int | None = None) -> None:
-        self.model = model
-        self.device: torch.device = device_of(model, x.device)
-        dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else x.dtype
-        self.passes = 0
-        self.mixes_samples = any(
-            isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
-            for module in model.modules()
+class NoGradientError(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's output has no gradient with respect to its input, so a gradient attack "
+            "would report it as robust without having tested it. Remove any detach(), no_grad() or "
+            "NumPy step from its forward pass, or use evaluate, which needs no gradient."
         )
-        self.is_compiled = any(map(_is_compiled, model.modules()))
-        self.sizes: list[int] = []
-        if (
-            batch_size
-            and not self.mixes_samples
-            and (self.is_compiled or self.device.type != "cpu")
-        ):
-            # A size of 1 would be compiled apart from all others.
-            self.sizes = [max(batch_size >> halvings, 2) for halvings in range(SIZE_HALVINGS + 1)]
-        self._layout = torch.contiguous_format
-        self._autocast: torch.dtype | None = None
-        self._squash: Literal["none", "tapped", "probabilities"] = "none"
-        with torch.no_grad(), _misfit_named(x):
-            self._probe(x[:PROBE_SAMPLES].detach().to(self.device))
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        with self.autocast():
-            logits = self._read(inputs)
-        logits = logits.to(self.device, torch.promote_types(logits.dtype, torch.float32))
-        if logits.shape[1] == 1:
-            return torch.cat([torch.zeros_like(logits), logits], dim=1)
-        return logits
+
+@dataclass(frozen=True)
+class Scores:
+    logits: Tensor
+    """They guide the search, and may come from inside the model."""
+    prediction: Tensor
+    """From the model's real output alone. -1 where that is NaN or infinite."""
+
+
+class Model:
+    """Counts its passes. ``probing.probed`` builds one, and finds out how the module answers."""
+
+    key: Hashable
+    """Where the scores lie in the output."""
+    columns: int
+    returns: Reading = "logits"
+    layout = torch.contiguous_format
+    fewest_rows = 1
+    randomised = False
+    obeys_seeds = True
+    """Its random numbers, if any, come from the global generators."""
+    mixes_samples = False
+    """A row's scores depend on the rest of its batch."""
+
+    def __init__(self, module: nn.Module, x: Tensor, batch_size: int, *, pads: bool) -> None:
+        self.module, self.batch_size = module, batch_size
+        self.device = device_of(module, x.device)
+        dtypes = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else x.dtype
+        self.is_compiled = any(map(_is_compiled, all_modules(module)))
+        self.pads = pads and (self.is_compiled or self.device.type != "cpu")
+        """A new shape is dear on a GPU and in a compiled model, so those get only a few."""
+        self.calls = self.passes = 0
+        self._autocast: torch.dtype | None = None
+        self._differentiable: set[frozenset[str]] = set()
+        self._nodes: set[str] | None = None
+
+    @property
+    def classes(self) -> int:
+        return max(self.columns, 2)
 
     @property
     def draws(self) -> int:
         return RANDOMISED_DRAWS if self.randomised else 1
 
     @property
-    def returns_probabilities(self) -> bool:
-        return self._squash != "none"
+    def votes(self) -> int:
+        return VOTES if self.randomised else 1
 
-    def through(self, model: nn.Module) -> "Classifier":
-        """The same reading of a wrapper around the same model."""
+    @property
+    def noise(self) -> float:
+        """A lead below this share of the logits may not survive the verifier."""
+        floor = TF32_NOISE if self.device.type == "cuda" else FLOAT_NOISE
+        return max(floor, torch.finfo(self._autocast or self.dtype).eps)
+
+    def in_any_mode(self, module: nn.Module) -> "Model":
+        """The reading of a wrapper around the same model, whose head may differ in train mode."""
         twin = copy.copy(self)
-        twin.model = model
+        twin.module, twin.returns = module, "either" if self.returns == "shares" else "logits"
         return twin
 
     def padded(self, count: int) -> int:
-        return min((size for size in self.sizes if size >= count), default=count)
+        # A size of 1 would be compiled apart from all others.
+        sizes = [max(self.batch_size >> n, 2) for n in range(SIZE_HALVINGS + 1) if self.pads]
+        size = min((size for size in sizes if size >= count), default=count)
+        return max(size, self.fewest_rows)
 
     def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext()
+        if self._autocast is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self._autocast)
 
     @contextmanager
     def lowered(self, dtype: torch.dtype | None) -> Iterator[None]:
@@ -117,72 +115,100 @@ class Classifier:
             self._autocast = before
 
     def output(self, inputs: Tensor) -> object:
-        """Whatever the model returns."""
-        self.passes += len(inputs)
+        """Whatever the module returns."""
+        self.calls, self.passes = self.calls + 1, self.passes + len(inputs)
         # A copy, because some models change their input in place.
-        inputs = inputs.to(self.dtype, copy=True, memory_format=self._layout)
-        if self.is_compiled and self.sizes:
+        inputs = inputs.to(self.dtype, copy=True, memory_format=self.layout)
+        if self.is_compiled and self.pads:
             torch._dynamo.maybe_mark_dynamic(inputs, 0)
-        return self.model(inputs)
+        return self.module(inputs)
 
-    def _scores(self, inputs: Tensor) -> Tensor:
-        count, size = len(inputs), self.padded(len(inputs))
-        if size == count:
-            return find_scores(self.output(inputs), size)
-        padding = inputs[:1].detach().expand(size - count, *inputs.shape[1:])
-        return find_scores(self.output(torch.cat([inputs, padding])), size)[:count]
+    def __call__(self, inputs: Tensor, surrogate: Surrogate | None = None) -> Scores:
+        """For one batch."""
+        count, inputs = len(inputs), pad(inputs, self.padded(len(inputs)))
+        tap = Tap(self.returns, len(inputs) * self.columns)
+        with self.autocast(), ExitStack() as modes:
+            if surrogate is not None:
+                modes.enter_context(surrogate.around(inputs, self.columns, self.is_compiled))
+            if self.returns != "logits":
+                modes.enter_context(tap)
+            output = self.output(inputs)
+        scores = parts_of(output)[self.key].reshape(len(inputs), -1)
+        logits = tap.logits(scores)
+        if surrogate is not None:
+            logits = surrogate.finish(logits)
+        logits, scores = logits[:count].to(self.device), scores[:count].detach().to(self.device)
+        top, prediction = scores.max(1)  # passes NaN on, and allows a class to be minus infinity
+        if self.columns == 1:
+            prediction = (top > (0.5 if self.returns == "shares" else 0)).long()
+            logits = torch.cat([torch.zeros_like(logits), logits], 1)
+        return Scores(logits, prediction.where(top.isfinite(), -1))
 
-    def _read(self, inputs: Tensor) -> Tensor:
-        if self._squash == "tapped":
-            tap = SquashTap(self.padded(len(inputs)))
-            with tap:
-                scores = self._scores(inputs)
-            return tap.logits_of(scores)
-        scores = self._scores(inputs)
-        if self._squash == "none":
-            return scores
-        return log_probabilities(scores.to(torch.promote_types(scores.dtype, torch.float32)))
+    @torch.no_grad()
+    def scores(self, inputs: Tensor) -> Scores:
+        """For any number of rows."""
+        return concatenate([self(part) for part in inputs.split(self.batch_size)])
 
-    def _probe(self, sample: Tensor) -> None:
-        before = random_state(self.device)
-        scores = self._scores(sample)
-        draws = 1 if random_state(self.device) == before else PROBE_DRAWS
-        self.classes = max(scores.shape[1], 2)
+    def verdicts(self, inputs: Tensor) -> list[Scores]:
+        """Each vote on the inputs, at full precision."""
+        with self.lowered(None), full_precision():
+            return [self.scores(inputs) for _ in range(self.votes)]
 
-        if ((scores >= 0) & (scores <= 1)).all():
-            with SquashTap(self.padded(len(sample))) as tap:
-                again = self._scores(sample)
-            if tap.explains(again):
-                self._squash = "tapped"
-            elif scores.shape[1] > 1 and looks_like_probabilities(scores):
-                self._squash = "probabilities"
-            elif scores.shape[1] == 1:
-                self._require_logit(sample)
+    def gradients(
+        self, inputs: Tensor, losses: Callable[[Tensor], Tensor], surrogate: Surrogate | None = None
+    ) -> tuple[Scores, list[Tensor]]:
+        """For one batch, and ``losses`` from its logits to ``[B, R]``: each column's gradient."""
+        kinds = frozenset() if surrogate is None else surrogate.kinds
+        try:
+            found = self._gradients(inputs.detach().requires_grad_(), losses, surrogate)
+        except RuntimeError as error:
+            # The forward pass is known to work without autograd.
+            if kinds in self._differentiable or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise NoGradientError from error
+        self._differentiable.add(kinds)
+        return found
 
-        first = scores if self._squash == "none" else self._read(sample)
-        noise = 1e-5 * float(first.nan_to_num(0, 0, 0).abs().max())
-        self.randomised = any(
-            not torch.allclose(self._read(sample), first, rtol=0, atol=noise, equal_nan=True)
-            for _ in range(draws)
-        )
-        convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
-        if convolves and sample.ndim == 4 and not self.randomised:
-            # cuDNN rounds to TF32, and differently in each layout.
-            self._try_channels_last(sample, first, (10 if sample.is_cpu else 1000) * noise)
+    def _gradients(
+        self, inputs: Tensor, losses: Callable[[Tensor], Tensor], surrogate: Surrogate | None
+    ) -> tuple[Scores, list[Tensor]]:
+        scores = self(inputs, surrogate)
+        loss, gradients = losses(scores.logits), []
+        if self._nodes is None:
+            self._nodes = _custom_nodes(loss)
+        # A backward pass written by hand or compiled may destroy what the forward pass saved.
+        is_shared = not self._nodes
+        for column in range(loss.shape[1]):
+            if column and not is_shared:
+                loss = losses(self(inputs, surrogate).logits)
+            if loss.requires_grad:
+                # A re-entrant checkpoint refuses a backward pass that skips the weights.
+                only = None if "CheckpointFunctionBackward" in self._nodes else [inputs]
+                keeps = is_shared and column < loss.shape[1] - 1
+                loss[:, column].sum().backward(inputs=only, retain_graph=keeps)
+                self.passes += self.padded(len(inputs))
+            if inputs.grad is None and not self._differentiable:
+                raise NoGradientError
+            gradients.append(torch.zeros_like(inputs) if inputs.grad is None else inputs.grad)
+            inputs.grad = None
+        return Scores(scores.logits.detach(), scores.prediction), gradients
 
-    def _require_logit(self, sample: Tensor) -> None:
-        """Far from the data, a logit leaves [0, 1] and a probability does not."""
-        far = torch.cat([self._scores(scale * sample + shift) for scale, shift in FAR_AWAY])
-        if not ((far < 0) | (far > 1)).any():
-            raise InputError(
-                "The model returns one score from 0 to 1, which read as a logit would always mean "
-                "class 1. Return the logit itself, or both classes' probabilities."
-            )
 
-    def _try_channels_last(self, sample: Tensor, expected: Tensor, noise: float) -> None:
-        """Convolutions are faster in this layout, but a model that calls view() refuses it."""
-        self._layout = torch.channels_last
-        with suppress(RuntimeError):
-            if torch.allclose(self._read(sample), expected, rtol=0, atol=noise):
-                return
-        self._layout = torch.contiguous_format
+def _is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def _custom_nodes(loss: Tensor) -> set[str]:
+    """The names of the ``autograd.Function`` nodes that lead to ``loss``."""
+    seen, queue = set(), [loss.grad_fn]
+    for node in queue:
+        if node is not None and node not in seen:
+            seen.add(node)
+            queue += [earlier for earlier, _ in node.next_functions]
+    return {n.name() for n in seen if isinstance(n, torch.autograd.function.BackwardCFunction)}
+
+
+def majority(verdicts: list[Scores]) -> Tensor:
+    """The most frequent prediction."""
+    votes = torch.stack([verdict.prediction for verdict in verdicts])
+    return votes.gather(0, (votes[:, None] == votes).sum(0).argmax(0, keepdim=True))[0]

@@ -1,7 +1,7 @@
-"""From whatever a model returns to a ``[B, classes]`` tensor of scores."""
+"""From whatever a model returns to its prediction, and to logits that can guide a search."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,28 +9,37 @@ from torch.overrides import TorchFunctionMode
 
 from fw_plugins.errors import InputTypeError
 
+Reading = Literal["logits", "shares", "warped", "either"]
+"""What a model returns: logits, probabilities, a rising function of its logits such as tanh, or in
+training, logits in one mode and probabilities in the other."""
 
-def find_scores(output: object, count: int) -> Tensor:
-    """The one tensor in ``output`` that can be the class scores of ``count`` samples."""
+LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
+AFFINE_ERROR = 1e-4
+
+
+def parts_of(output: object) -> Mapping[Hashable, Any]:
     if isinstance(output, Mapping):
-        parts = [output["logits"]] if "logits" in output else list(output.values())
-    elif hasattr(output, "logits"):
-        parts = [output.logits]
-    else:
-        parts = list(output) if isinstance(output, tuple | list) else [output]
+        named = {key: value for key, value in output.items() if str(key).startswith("logits")}
+        return {"logits": output["logits"]} if "logits" in output else named or output
+    if hasattr(output, "logits"):
+        return {"logits": output.logits}
+    return dict(enumerate(output if isinstance(output, tuple | list) else [output]))
 
+
+def find_scores(outputs: Mapping[int, object]) -> Hashable:
+    """The key of the one part that can be the class scores, in outputs for several batch sizes."""
+    parts = {count: parts_of(output) for count, output in outputs.items()}
+    count = max(parts)
     per_sample = [
-        part
-        for part in parts
-        if isinstance(part, Tensor) and part.is_floating_point() and _holds_scores(part, count)
+        key for key in parts[count] if all(_holds_scores(parts[n].get(key), n) for n in parts)
     ]
-    candidates = [part for part in per_sample if part.numel() > count] or per_sample
+    candidates = [key for key in per_sample if parts[count][key].numel() > count] or per_sample
     if len(candidates) == 1:
-        return candidates[0].reshape(count, -1)
+        return candidates[0]
     problem = "several tensors that could be" if candidates else "nothing that can be"
     seen = ", ".join(
         f"{part.dtype} {tuple(part.shape)}" if isinstance(part, Tensor) else type(part).__name__
-        for part in parts
+        for part in parts[count].values()
     )
     raise InputTypeError(
         f"The model's output holds {problem} the logits of {count} samples: {seen}. "
@@ -38,37 +47,52 @@ def find_scores(output: object, count: int) -> Tensor:
     )
 
 
-def _holds_scores(tensor: Tensor, count: int) -> bool:
-    if tensor.ndim == 0:  # squeeze() on the single logit of a single sample
-        return count == 1
-    if tensor.ndim == 1 and count == 1:  # squeeze() on a single sample's logits
+def _holds_scores(part: object, count: int) -> bool:
+    if not (isinstance(part, Tensor) and part.is_floating_point()):
+        return False
+    if part.ndim <= 1 and count == 1:  # squeeze() on a single sample's logits
         return True
-    return len(tensor) == count and tensor.numel() == tensor.shape[:2].numel()
+    return part.ndim > 0 and len(part) == count and part.numel() == part.shape[:2].numel()
 
 
-def looks_like_probabilities(scores: Tensor) -> bool:
+def are_shares(scores: Tensor) -> Tensor:
+    return ((scores >= 0) & (scores <= 1)).all(1, keepdim=True)
+
+
+def are_probabilities(scores: Tensor) -> Tensor:
     slack = max(1e-3, 4 * torch.finfo(scores.dtype).eps)
-    return bool((scores >= 0).all() and ((scores.float().sum(1) - 1).abs() <= slack).all())
+    return are_shares(scores) & ((scores.float().sum(1, keepdim=True) - 1).abs() <= slack)
 
 
 def log_probabilities(scores: Tensor) -> Tensor:
     return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
 
 
-class SquashTap(TorchFunctionMode):
-    """Catch what goes into a model's last softmax or sigmoid.
+def widened(scores: Tensor) -> Tensor:
+    return scores.to(torch.promote_types(scores.dtype, torch.float32))
 
-    A confident softmax rounds to 0 and 1, and no logarithm brings its gradient back. And only
-    the sigmoid itself tells a single probability from a single logit.
+
+def operation_name(function: Callable[..., Any]) -> str:
+    """The same for a function, a method, an operator and an exported program's overload."""
+    name: str = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(getattr(function, "__self__", None), "__name__", "")
+    return name.partition(".")[0].removeprefix("__").removesuffix("__")
+
+
+class Tap(TorchFunctionMode):
+    """Catch the logits inside a model that returns something else, with ``values`` entries.
+
+    A confident softmax or tanh rounds to its limits, and no logarithm brings its gradient back.
+    And only the sigmoid itself tells a single probability from a single logit.
     """
 
-    logits: Tensor | None = None
-    squashed: Tensor | None = None
+    inner: Tensor | None = None
+    is_sigmoid = False
 
-    def __init__(self, rows: int) -> None:
-        """``rows`` counts any padding too."""
+    def __init__(self, reading: Reading, values: int) -> None:
         super().__init__()
-        self.rows = rows
+        self.reading, self.values = reading, values
 
     def __torch_function__(
         self,
@@ -77,21 +101,45 @@ class SquashTap(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if args and getattr(func, "__name__", "") in ("softmax", "sigmoid", "log_softmax"):
-            self.logits, self.squashed = args[0], result
+        result, name = func(*args, **(kwargs or {})), operation_name(func)
+        if not (args and isinstance(result, Tensor) and result.numel() == self.values):
+            return result
+        if self.reading == "warped":
+            self.inner = result.clone() if name in LAYERS else self.inner
+        elif name in ("softmax", "sigmoid", "log_softmax"):
+            self.inner, self.is_sigmoid = args[0].clone(), name == "sigmoid"
+            return result.clone()  # which the model may then change in place
         return result
 
-    def explains(self, scores: Tensor) -> bool:
-        """Whether ``scores`` are what came out of the caught call."""
-        if self.squashed is None or self.squashed.numel() != self.rows * scores.shape[1]:
-            return False
-        squashed = self._like(self.squashed, scores).to(scores.dtype)
-        return torch.equal(squashed, scores) or torch.equal(squashed.exp(), scores)
+    def logits(self, scores: Tensor) -> Tensor:
+        """The caught logits in the rows that they explain, and elsewhere what the scores say."""
+        limits, wide = torch.finfo(scores.dtype), widened(scores)
+        logits = wide
+        if self.reading in ("shares", "either"):
+            logs = log_probabilities(wide)
+            logs = logs - log_probabilities(1 - wide) if scores.shape[1] == 1 else logs
+            find = are_shares if self.reading == "shares" else are_probabilities
+            logits = logs.where(find(scores), wide)
+        if self.inner is None:
+            return logits
+        inner = self.inner.reshape(scores.shape).to(wide)
+        if self.reading == "warped":
+            return inner.where(rises_with(inner, wide), logits)
+        again = inner.sigmoid() if self.is_sigmoid else inner.softmax(1)
+        slack = max(1e-4, 2 * limits.eps, 2 * torch.finfo(self.inner.dtype).eps)
+        explained = torch.isclose(again, wide, slack, limits.tiny).all(1, keepdim=True)
+        return inner.where(explained, logits)
 
-    def logits_of(self, scores: Tensor) -> Tensor:
-        assert self.logits is not None
-        return self._like(self.logits, scores)
 
-    def _like(self, caught: Tensor, scores: Tensor) -> Tensor:
-        return caught.reshape(self.rows, -1)[: len(scores)]
+def rises_with(inner: Tensor, scores: Tensor) -> Tensor:
+    return (scores.gather(1, inner.argsort(1)).diff() >= 0).all(1, keepdim=True)
+
+
+def is_affine(inner: Tensor, scores: Tensor) -> bool:
+    """Whether ``scores`` are ``inner`` times a factor, plus an offset per row and one per class."""
+    one, other = (part.detach().float().nan_to_num(0, 0, 0).cpu() for part in (inner, scores))
+    finite = scores.isfinite().all(0).cpu()
+    one, other = one[:, finite], other[:, finite]
+    one, other = (part - part.mean(1, True) * (part.shape[1] > 1) for part in (one, other))
+    one, other = ((part - part.mean(0)).flatten() for part in (one, other))
+    return bool(torch.cosine_similarity(one, other, 0, 1e-30) > 1 - AFFINE_ERROR)

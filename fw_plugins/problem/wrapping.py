@@ -1,10 +1,11 @@
-"""Any callable as a module, so that the modules behind it can be guarded."""
+"""Any callable as a module, and every module that it may call."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from types import FunctionType, MethodType, ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fw_plugins.errors import InputError, InputTypeError
 
-Model = Callable[[Tensor], object]
+UserModel = Callable[[Tensor], object]
+
+# How many containers, functions and objects may lie between a module and one that it calls.
+DEEPEST = 4
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class Wrapped(nn.Module):
-    """A function as a module. ``owner`` is the module behind it, whose state needs guarding."""
+    """A function as a module. ``owner`` is the module behind it, where that is known."""
 
-    def __init__(self, function: Model, owner: nn.Module | None = None) -> None:
+    def __init__(self, function: UserModel, owner: nn.Module | None = None) -> None:
         super().__init__()
         self.function, self.owner = function, owner
 
@@ -26,7 +31,7 @@ class Wrapped(nn.Module):
         return self.function(inputs)
 
 
-def as_module(model: Model) -> nn.Module:
+def as_module(model: UserModel) -> nn.Module:
     if isinstance(model, nn.Module):
         return unwrapped(model)
     if not callable(model):
@@ -34,19 +39,45 @@ def as_module(model: Model) -> nn.Module:
             f"The model must be a torch module or a function, but is a {type(model).__name__}. "
             "If you have a state dict, load it into its architecture first."
         )
-    owners = _modules_behind(model)
+    owners = list(dict.fromkeys(_modules_in(model, DEEPEST)))
     return unwrapped(Wrapped(model, owners[0] if len(owners) == 1 else nn.ModuleList(owners)))
 
 
-def _modules_behind(function: Model) -> list[nn.Module]:
-    """``lambda x: model(x)`` needs its model in eval mode, as the model itself would be."""
-    named = [getattr(function, "__self__", None), *getattr(function, "__dict__", {}).values()]
-    if isinstance(function, partial):
-        named += [function.func, *function.args, *function.keywords.values()]
-    with suppress(TypeError, ValueError):  # not written in Python
-        scope = inspect.getclosurevars(function)
-        named += [*scope.nonlocals.values(), *(v for _, v in sorted(scope.globals.items()))]
-    return list(dict.fromkeys(value for value in named if isinstance(value, nn.Module)))
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Parents first. Unlike ``modules()``, with those in plain lists, closures and the like."""
+    found = dict.fromkeys(model.modules())
+    for module in (queue := list(found)):
+        if isinstance(module, Wrapped | torch.jit.ScriptModule | torch.fx.GraphModule):
+            continue
+        kept = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+        for hidden in _modules_in(kept, DEEPEST):
+            new = [] if hidden in found else [m for m in hidden.modules() if m not in found]
+            found.update(dict.fromkeys(new))
+            queue += new
+    return list(found)
+
+
+def _modules_in(value: object, depth: int) -> Iterator[nn.Module]:
+    if isinstance(value, nn.Module):
+        yield value
+    elif depth and not isinstance(value, int | float | str | Tensor | type | ModuleType | None):
+        for part in _parts(value):
+            yield from _modules_in(part, depth - 1)
+
+
+def _parts(value: object) -> list[object]:
+    if isinstance(value, list | tuple | Mapping):
+        return list(value.values() if isinstance(value, Mapping) else value)
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, FunctionType):
+        with suppress(ValueError):  # a variable that is not yet set
+            scope = inspect.getclosurevars(value)
+            named = [*scope.nonlocals.values(), *(v for _, v in sorted(scope.globals.items()))]
+            return [*named, *(value.__defaults__ or ())]
+    return list(getattr(value, "__dict__", {}).values()) if callable(value) else []
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -61,5 +92,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
+def weights_of(model: nn.Module) -> list[Tensor]:
+    """All parameters, and then all buffers."""
+    modules = all_modules(model)
+    found = (*(m.parameters(False) for m in modules), *(m.buffers(False) for m in modules))
+    return list(dict.fromkeys(chain.from_iterable(found)))
+
+
 def device_of(model: nn.Module, default: torch.device) -> torch.device:
-    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
+    for weight in chain(model.parameters(), model.buffers()):
+        return weight.device
+    return next((weight.device for weight in weights_of(model)), default)

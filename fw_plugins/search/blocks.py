@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from fw_plugins.core.noise import derive, symmetric, uniform
+
 # An axis this short holds channels, which are not each other's neighbours.
 MOST_CHANNELS = 4
 # A random block covers between these shares of the positions, evenly on a log scale.
 SMALLEST_SHARE, LARGEST_SHARE = 1 / 2000, 1 / 8
-PATCHES = 192
+PATCHES = 64
 
 
 def _extents(shape: torch.Size) -> list[int]:
@@ -21,37 +23,47 @@ def _along(axis: int, values: Tensor, shape: torch.Size) -> Tensor:
     return values.view(len(values), *(-1 if index == axis else 1 for index in range(len(shape))))
 
 
-def random_blocks(shape: torch.Size, like: Tensor) -> Tensor:
-    """Shaped as ``like``, ``[B, D]``: per row one block, +1 or -1 in each channel, else 0."""
-    count, extents = len(like), _extents(shape)
-    smallest = min(max(1 / math.prod(extents), SMALLEST_SHARE), LARGEST_SHARE)
-    share = like.new_empty(count, 1).uniform_(math.log(smallest), math.log(LARGEST_SHARE)).exp()
+def random_blocks(shape: torch.Size, seed: Tensor) -> Tensor:
+    """``[*seed.shape, D]``: for each seed one block, +1 or -1 in each channel, and else 0."""
+    extents = _extents(shape)
     channels = [size if size <= MOST_CHANNELS else 1 for size in shape]
-    blocks = like.new_empty(count, *channels).normal_().sign()
+    draws = uniform(seed.flatten(), 1 + len(shape) + math.prod(channels))
+    share, places, signs = draws.split([1, len(shape), math.prod(channels)], 1)
+    smallest = min(max(1 / math.prod(extents), SMALLEST_SHARE), LARGEST_SHARE)
+    share = smallest * (LARGEST_SHARE / smallest) ** share
+    blocks = (signs - 0.5).sign().view(-1, *channels)
     for axis, size in enumerate(shape):
         if size > MOST_CHANNELS:
             side = (size * share ** (1 / len(extents))).round().clamp_min(1)
             # A block may overhang the edge, or the edge would hardly ever be tried.
-            offset = torch.arange(size, device=like.device) - (
-                (torch.rand_like(side) * (size + side - 1)).floor() - side + 1
-            )
+            first = (places[:, axis, None] * (size + side - 1)).floor() - side + 1
+            offset = torch.arange(size, device=seed.device) - first
             blocks = blocks * _along(axis, (offset >= 0) & (offset < side), shape)
-    return blocks.flatten(1)
+    return blocks.reshape(*seed.shape, -1)
 
 
-def partition(shape: torch.Size, most: int, device: torch.device) -> tuple[Tensor, int]:
-    """Cut the input into about ``most`` blocks, or fewer. Returns each feature's, and the count."""
-    extents = _extents(shape)
-    coarsening = min(most / shape.numel(), 1) ** (1 / max(len(extents), 1))
-    labels, count = torch.zeros(1, *shape, dtype=torch.long, device=device), 1
-    for axis, size in enumerate(shape):
-        cuts = size if size <= MOST_CHANNELS else max(round(size * coarsening), 1)
-        position = torch.arange(size, device=device)[None] * cuts // size
-        labels, count = labels * cuts + _along(axis, position, shape), count * cuts
-    return labels.flatten(), count
+def cuts(shape: torch.Size, most: int) -> list[int]:
+    """The parts along each axis that cut an input into about ``most`` blocks, or fewer."""
+    coarsening = min(most / shape.numel(), 1) ** (1 / max(len(_extents(shape)), 1))
+    return [size if size <= MOST_CHANNELS else max(round(size * coarsening), 1) for size in shape]
 
 
-def patchwork(shape: torch.Size, like: Tensor, patches: int = PATCHES) -> Tensor:
-    """Shaped as ``like``: noise that is constant on each block of a partition."""
-    labels, count = partition(shape, patches, like.device)
-    return like.new_empty(len(like), count).normal_().index_select(1, labels)
+def partition(shape: torch.Size, most: int, device: torch.device) -> Tensor:
+    """Each feature's block."""
+    labels = torch.zeros(1, *shape, dtype=torch.long, device=device)
+    for axis, (size, parts) in enumerate(zip(shape, cuts(shape, most), strict=True)):
+        position = torch.arange(size, device=device)[None] * parts // size
+        labels = labels * parts + _along(axis, position, shape)
+    return labels.flatten()
+
+
+def patchwork(shape: torch.Size, seed: Tensor) -> Tensor:
+    """``[B, D]`` noise that is constant on each block of a coarse partition."""
+    noise = symmetric(seed, math.prod(cuts(shape, PATCHES)))
+    return noise.index_select(1, partition(shape, PATCHES, seed.device))
+
+
+def random_direction(shape: torch.Size, seed: Tensor) -> Tensor:
+    """Fine noise for half the seeds, and a patchwork for the others."""
+    is_fine = derive(seed, -2)[:, None] % 2 == 0
+    return symmetric(seed, shape.numel()).where(is_fine, patchwork(shape, seed))

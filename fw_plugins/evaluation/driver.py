@@ -1,0 +1,46 @@
+"""Several chunks at a time through one engine, so that one's long tail rides with the others."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from fw_plugins.evaluation.group import Group
+from fw_plugins.problem.model import Model
+from fw_plugins.search.engine import Engine
+from fw_plugins.search.task import Task
+
+
+def drive(
+    model: Model,
+    waiting: Iterator[Group],
+    at_once: int,
+    on_look: Callable[[list[Group]], object],
+    on_done: Callable[[Group], object],
+) -> None:
+    engine, groups = Engine(model), list[Group]()
+    while True:
+        while len(groups) < at_once and (group := next(waiting, None)) is not None:
+            groups.append(group)
+        if not groups:
+            return
+        ready = [group for group in groups if group.task is None or group.task.is_done]
+        try:
+            for group in ready:
+                group.advance()
+                if group.task is not None:
+                    engine.submit(group.task)
+            if not ready:
+                engine.advance()
+        except torch.OutOfMemoryError:
+            if model.batch_size <= model.fewest_rows:
+                raise
+            model.batch_size //= 2
+            engine = Engine(model)
+            for group in groups:
+                if group.task is not None:  # its round begins again
+                    group.task = Task(group.task.jobs, group.problem, group.best)
+                    engine.submit(group.task)
+        for group in [group for group in groups if group.is_done]:
+            groups.remove(group)
+            on_done(group)
+        on_look(groups)

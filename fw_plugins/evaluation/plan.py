@@ -1,0 +1,83 @@
+"""Every budget and threshold of the ensemble. An effort is a plan."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+Effort = Literal["quick", "standard", "thorough", "reference"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Gains and margins are in the model's own units, so no threshold is a number of logits."""
+
+    precision: torch.dtype | None = None
+    """For the opening and the pairs."""
+    momentum: float = 0.25
+    opening_steps: int = 3
+    pair_steps: int = 10
+    l1_steps: int = 3
+    """L1 gets this many times the steps, since most are spent in wider balls."""
+
+    targets: int = 9
+    """The target classes whose gradients one round takes for a sample."""
+    likeliest_targets: int = 3
+    """Those of them that go by their logits alone."""
+    screening_moves: int = 8
+    """With more classes than targets, this many random moves show how steep each class is."""
+    screening_error: float = 1.5
+    """A class is spared its gradient if it stays behind even when this much steeper."""
+    target_rounds: int = 4
+
+    least_slack: float = 2.0
+    """A pair is dropped once ``lead + slack * gap < 0``. The slack is at least this,"""
+    slack_headroom: float = 1.5
+    """and this multiple of the most by which the sample, or its chunk, has outdone a gap."""
+    later_slack: float = 4.0
+    """The same for the later searches, on all but a sample's closest target."""
+    forecast_error: float = 0.2
+    """A gradient is suspect if it misses this share of both a short and a long move's effect."""
+
+    rounds: int = 6
+    """Of each later search. Every round has twice the budget of the one before."""
+    randomised_rounds: int = 3
+    closest: int = 6
+    """The floor: so many close calls meet every search, whatever its yield."""
+    reach: float = 6.0
+    """A search goes to the samples that are within this many of its typical gains of falling. For
+    gains with an exponential tail, that misses 1 in 5,000."""
+    reach_per_round: float = 0.5
+    """Twice the cost needs twice the chance, which with that tail is this much less reach."""
+    carried_gain: float = 0.3
+    """A barren round does not rule out a jump, so the next still expects this share of the last."""
+    restart_steps: int = 20
+    restart_smoothing: tuple[float, float] = (0.05, 0.3)
+    reversal_steps: int = 5
+    square_width: int = 16
+    square_steps: int = 4
+    difference_blocks: tuple[int, ...] = (192, 3072, 3072, 3072)
+    ray_steps: int = 4000
+
+    audited: int = 8
+    audited_share: float = 0.05
+    """A random sample of a chunk's survivors gets the full effort: the larger of the two."""
+
+    telling_gain: float = 0.1
+    telling_deficit: float = 0.25
+    """A search is named in a finding if it adds this share of what the gaps promised, or of what
+    the survivors lacked."""
+
+
+PLANS: dict[str, Plan] = {
+    "quick": Plan(rounds=1, audited=0, audited_share=0.0),
+    "standard": Plan(),
+    "thorough": Plan(audited_share=1.0),
+    "reference": Plan(),
+}
+
+
+def plan_for(effort: Effort, precision: torch.dtype | None, *, randomised: bool) -> Plan:
+    plan = PLANS[effort]
+    rounds = min(plan.rounds, plan.randomised_rounds) if randomised else plan.rounds
+    return replace(plan, precision=precision, rounds=rounds)

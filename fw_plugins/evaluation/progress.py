@@ -1,0 +1,56 @@
+"""The progress bar, with the figure so far and the time left."""
+
+from collections.abc import Iterable
+
+from tqdm.auto import tqdm
+
+from fw_plugins.evaluation.group import Group
+
+# The share of a chunk's work that is usually behind it when each stage begins, and at the end.
+MILESTONES = (0.03, 0.25, 0.28, 0.45, 0.6, 0.6)
+FORMAT = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
+
+
+class Progress:
+    """``weight`` is the number of ranks that each do as much as this one."""
+
+    def __init__(self, total: int | None, *, shown: bool, done: int = 0, weight: int = 1) -> None:
+        layout = FORMAT if total else "{desc}: {n:,.0f} samples [{elapsed}{postfix}]"
+        self.bar = tqdm(
+            total=total, initial=done, desc="evaluate", bar_format=layout, disable=not shown, smoothing=0, miniters=0
+        )
+        self.weight, self._before = weight, done
+        self._samples = self._standing = 0
+
+    def finish(self, group: Group) -> None:
+        self._samples += len(group.chunk.x)
+        self._standing += int(group.known.standing.sum())
+
+    def show(self, groups: Iterable[Group]) -> None:
+        if self.bar.disable:
+            return
+        samples, standing, done = self._samples, self._standing, float(self._samples)
+        for group in groups:
+            samples += len(group.chunk.x)
+            standing += int(_standing(group))
+            done += len(group.chunk.x) * (group.radius + _share(group)) / len(group.domains)
+        figure = f"robust at most {standing / max(samples, 1):.1%} of {samples:,}"
+        self.bar.set_postfix_str(figure, refresh=False)
+        done = min(self._before + self.weight * done, self.bar.total or float("inf"))
+        self.bar.update(max(done - self.bar.n, 0))
+
+
+def _standing(group: Group) -> int:
+    """A job's success counts at once, though the verifier sees it only when the round ends."""
+    fallen = 0 if group.task is None else group.task.successes
+    return int(group.known.standing.sum()) - fallen
+
+
+def _share(group: Group) -> float:
+    task = group.task
+    within = 0.0 if task is None else (task.started + task.finished) / (2 * len(task.jobs))
+    if group.stage + 1 < len(MILESTONES):
+        begin, end = MILESTONES[group.stage : group.stage + 2]
+        return begin + (end - begin) * within
+    # How long the later searches go on depends on what they find.
+    return 1 - (1 - MILESTONES[-1]) * 0.85 ** max(group.rounds + within - len(MILESTONES), 0)

@@ -1,0 +1,14 @@
+"""The stages, from the cheapest to the dearest. Each goes from what is known to the next jobs."""
+
+from collections.abc import Callable
+
+from fw_plugins.evaluation.known import Known, Round
+from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.stages.audit import audit
+from fw_plugins.evaluation.stages.escalation import escalation, inspection
+from fw_plugins.evaluation.stages.pairs import linearisation, opening, pairs, screening
+
+Stage = Callable[[Known, Plan], Round | None]
+
+# After every round, the first of these that has something to do goes next.
+STAGES: tuple[Stage, ...] = (opening, screening, linearisation, pairs, inspection, escalation, audit)

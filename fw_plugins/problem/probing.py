@@ -1,0 +1,218 @@
+"""A few calls that show how a model answers, and refuse one that cannot be judged."""
+
+import re
+from contextlib import suppress
+
+from typing import get_args
+
+import torch
+from torch import Tensor, nn
+
+from fw_plugins.core.tensors import pad
+from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.problem.isolation import full_precision, random_state, seeded
+from fw_plugins.problem.model import FLOAT_NOISE, TF32_NOISE, Model
+from fw_plugins.problem.outputs import (
+    Reading,
+    Tap,
+    is_affine,
+    rises_with,
+    are_probabilities,
+    are_shares,
+    find_scores,
+    parts_of,
+)
+from fw_plugins.problem.backward import Kind
+from fw_plugins.problem.surrogates import Surrogate
+from fw_plugins.problem.wrapping import all_modules, weights_of
+
+SAMPLES = 4
+# A model that draws random numbers gets this many chances to show it in its output.
+DRAWS = 16
+FAR_AWAY = ((100, 1), (-100, -1))
+# Dynamic int8 layers scale by the whole batch, which shifts logits by up to this share.
+BATCH_NOISE = 0.05
+_MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
+
+
+class StatefulModelError(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model keeps state from one call to the next, so its answer for a sample depends "
+            "on what it saw before. Reset that state at the start of its forward pass."
+        )
+
+
+def probed(module: nn.Module, x: Tensor, batch_size: int, *, pads: bool = True) -> Model:
+    """``module`` must be ``borrowed``. Without ``pads``, batches are padded only if they must be."""
+    model = Model(module, x, batch_size, pads=pads)
+    model.mixes_samples = any(map(_uses_batch_statistics, all_modules(module)))
+    model.pads &= not model.mixes_samples
+    sample = pad(x[:SAMPLES].detach().to(model.device), 2)[:batch_size]
+    with torch.no_grad(), full_precision():
+        scores = _find_scores(model, sample)
+        model.columns = scores.shape[1]
+        if are_shares(scores).all():
+            _read_shares(model, sample)
+        if model.returns == "logits" and model.columns > 1 and not model.is_compiled:
+            _read_warped(model, sample)
+        before = random_state(model.device)
+        first = model(sample).logits
+        has_drawn = random_state(model.device) != before
+        # Without a draw, a slight difference comes from the order of a device's sums.
+        noise = FLOAT_NOISE if has_drawn else max(TF32_NOISE, model.noise)
+        model.randomised = any(
+            _differ(model(sample).logits, first, noise) for _ in range(DRAWS if has_drawn else 1)
+        )
+        if model.randomised:
+            model.obeys_seeds = not _differ(_seeded(model, sample), _seeded(model, sample), FLOAT_NOISE)
+        model.mixes_samples |= model.obeys_seeds and _depends_on_the_batch(model, sample)
+        convolves = any(isinstance(part, nn.Conv2d) for part in module.modules())
+        if convolves and sample.ndim == 4 and not model.randomised:
+            _try_channels_last(model, sample, first)
+    return model
+
+
+def _uses_batch_statistics(module: nn.Module) -> bool:
+    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return is_norm and (module.training or module.running_mean is None)
+
+
+def _differ(logits: Tensor, expected: Tensor, share: float) -> bool:
+    allowed = share * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return not torch.allclose(logits, expected, rtol=0, atol=allowed, equal_nan=True)
+
+
+def _find_scores(model: Model, sample: Tensor) -> Tensor:
+    """Some models take no single sample, and some only the batch size that they were built for."""
+    errors: list[Exception] = []
+    for model.fewest_rows in dict.fromkeys((1, min(2, model.batch_size), model.batch_size)):
+        try:
+            _refuse_state(model, sample)
+            sizes = {model.padded(count) for count in (1, len(sample))}
+            outputs = {size: model.output(pad(sample[:size], size)) for size in sorted(sizes)}
+            model.key, size = find_scores(outputs), max(sizes)
+            scores: Tensor = parts_of(outputs[size])[model.key].reshape(size, -1)
+            return scores
+        except (*_MISFITS, TypeError) as error:
+            if isinstance(error, torch.OutOfMemoryError | StatefulModelError):
+                raise
+            errors.append(error)
+    raise _named(errors[len(errors) > 1], sample)
+
+
+def _named(error: Exception, sample: Tensor) -> Exception:
+    reason = str(error).partition("\n")[0]
+    if isinstance(error, InputError):
+        return error
+    if isinstance(error, TypeError) and "missing" in reason:
+        return InputTypeError(
+            f"The model needs more than one input ({reason}). Pass a function that supplies the "
+            "other arguments, such as lambda x: model(x, other)."
+        )
+    if re.search(r"shape|size|channel|dimension|height|width", str(error), re.IGNORECASE):
+        return InputError(
+            f"The model fails on inputs of shape {tuple(sample.shape[1:])}: {reason}. Give it the "
+            "size and the channels that it was built for, and if it takes only one batch size, "
+            "set batch_size to that."
+        )
+    return error
+
+
+def _tapped(model: Model, sample: Tensor, reading: Reading) -> tuple[Tensor, Tensor | None]:
+    inputs = pad(sample, model.padded(len(sample)))
+    with Tap(reading, len(inputs) * model.columns) as tap:
+        scores = parts_of(model.output(inputs))[model.key].reshape(len(inputs), -1)
+    return scores, None if tap.inner is None else tap.inner.reshape(scores.shape)
+
+
+def _read_warped(model: Model, sample: Tensor) -> None:
+    """A head such as tanh or exp keeps the classes' order, but spoils what a gradient promises."""
+    with torch.enable_grad():
+        scores, inner = _tapped(model, torch.cat([sample[1:], sample[:1] / 2]), "warped")
+    if inner is None or (inner.requires_grad and not scores.requires_grad):
+        return
+    if rises_with(inner.view(1, -1), scores.reshape(1, -1)) and not is_affine(inner, scores):
+        model.returns = "warped"
+
+
+def _read_shares(model: Model, sample: Tensor) -> None:
+    """Scores from 0 to 1 may be probabilities, or small logits."""
+    scores, inner = _tapped(model, sample, "shares")
+    if inner is not None or (model.columns > 1 and are_probabilities(scores).all()):
+        model.returns = "shares"
+    elif model.columns == 1:
+        # Far from the data, a logit leaves [0, 1] and a probability does not.
+        far = (model(scale * sample + shift).logits for scale, shift in FAR_AWAY)
+        if all(are_shares(logits).all() for logits in far):
+            raise InputError(
+                "The model returns one score from 0 to 1, which read as a logit would always mean "
+                "class 1. Return the logit itself, or both classes' probabilities."
+            )
+
+
+def _seeded(model: Model, inputs: Tensor) -> Tensor:
+    with seeded(0, model.device):
+        return model(inputs).logits
+
+
+def _depends_on_the_batch(model: Model, sample: Tensor) -> bool:
+    if len(sample) < 2:
+        return False
+    alike, mixed = sample[:1].expand_as(sample), torch.cat([sample[:1], sample[2:], sample[1:2] / 2])
+    return _differ(_seeded(model, mixed)[:1], _seeded(model, alike)[:1], BATCH_NOISE)
+
+
+def _try_channels_last(model: Model, sample: Tensor, expected: Tensor) -> None:
+    """Convolutions are faster in this layout, but a model that calls view() refuses it."""
+    model.layout = torch.channels_last
+    with suppress(RuntimeError):
+        if not _differ(model(sample).logits, expected, 10 * model.noise):
+            return
+    model.layout = torch.contiguous_format
+
+
+def _refuse_state(model: Model, sample: Tensor) -> None:
+    """A model whose tensors change in a call, and then its answer, remembers its earlier inputs."""
+    attributes = {module: dict(vars(module)) for module in all_modules(model.module)}
+    before = _state(model.module)
+    versions = [(id(tensor), _version(tensor)) for tensor in before]
+
+    def answer() -> list[Tensor]:
+        with seeded(0, model.device):
+            parts = parts_of(model.output(pad(sample, model.padded(len(sample))))).values()
+        return [p.clone() for p in parts if isinstance(p, Tensor) and p.is_floating_point()]
+
+    first = answer()
+    if versions == [(id(tensor), _version(tensor)) for tensor in _state(model.module)]:
+        return
+    if any(_differ(*pair, FLOAT_NOISE) for pair in zip(answer(), first, strict=True)):
+        for module, values in attributes.items():
+            vars(module).update(values)
+        raise StatefulModelError
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _state(model: nn.Module) -> list[Tensor]:
+    kept = [value for module in all_modules(model) for value in vars(module).values()]
+    kept += [part for value in kept if isinstance(value, list | tuple) for part in value]
+    return [*weights_of(model), *(value for value in kept if isinstance(value, Tensor))]
+
+
+def obstacles(model: Model, inputs: Tensor) -> frozenset[Kind]:
+    """The kinds of operation between these inputs and the scores that have a surrogate."""
+    inputs = pad(inputs[: model.batch_size], 2)[: model.batch_size].detach().requires_grad_()
+    every = frozenset(get_args(Kind))
+    # Undoing no_grad() fails in a model that then writes to its weights.
+    for kinds in (every, every - {"detach"}):
+        surrogate = Surrogate(kinds, inputs.new_ones(len(inputs), dtype=torch.float32))
+        with suppress(*_MISFITS):
+            logits = model(inputs, surrogate).logits[:, -model.columns :]
+            head = surrogate.head
+            if head is not None and not is_affine(head[: len(inputs)], logits):
+                surrogate.met.add("head")
+            return frozenset(surrogate.met)
+    return frozenset()

@@ -1,0 +1,209 @@
+"""What every search is: many small, independent problems that take steps in one batch.
+
+A step has fixed shapes, reads nothing back from the device, and knows nothing about models.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.noise import derive, uniform
+from fw_plugins.core.tensors import concatenate, copy_where
+from fw_plugins.problem.backward import Kind
+from fw_plugins.problem.best import Problem
+from fw_plugins.problem.goal import Goal, pick
+from fw_plugins.problem.isolation import new_seed, seeded
+from fw_plugins.problem.model import Model, Scores
+from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.problem.surrogates import Surrogate
+
+SMOOTHED_SHARE = 0.8
+
+Start = Literal["clean", "best", "vertex", "uniform"]
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """A table on the host, with a row for each run of ``search``."""
+
+    search: "Search[Any]"
+    start: Start
+    sample: Tensor
+    target: Tensor
+    """``[jobs, R]`` classes to aim at. -1 stands for any."""
+    seed: Tensor
+    slack: Tensor
+    """A job with gradients ends once its loss stays negative even with this many times its gap."""
+
+    @classmethod
+    def of(
+        cls,
+        search: "Search[Any]",
+        start: Start,
+        sample: Tensor,
+        seed: Tensor,
+        target: Tensor | None = None,
+        slack: Tensor | None = None,
+    ) -> "Jobs":
+        target = torch.full_like(sample, -1) if target is None else target
+        slack = torch.full_like(sample, torch.inf, dtype=torch.float32) if slack is None else slack
+        return cls(search, start, sample, target if target.ndim == 2 else target[:, None], seed, slack)
+
+    def __len__(self) -> int:
+        return len(self.sample)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The model at ``[W, B]`` points, averaged over its draws."""
+
+    logits: Tensor
+    fooled: Tensor
+    """Every draw's real prediction met the goal, by more than rounding can undo."""
+    undefined: Tensor
+    gradients: list[Tensor]
+    """``[B, D]`` for each of the search's losses."""
+
+
+@dataclass
+class State:
+    """What every running job has. Each search adds its own fields, which share no memory."""
+
+    near: Neighbourhood
+    goal: Goal
+    target: Tensor
+    seed: Tensor
+    slack: Tensor
+    point: Tensor
+    step: Tensor
+    done: Tensor
+    best: Tensor
+    margin: Tensor
+    """At ``best``."""
+    fooled: Tensor
+    leads: Tensor
+    """Each class's highest lead at any feasible point."""
+    undefined: Tensor
+
+    @classmethod
+    def at(
+        cls, point: Tensor, problem: Problem, jobs: Jobs, classes: int) -> "State":
+        """``problem`` has a row for each of the ``jobs``."""
+        near, goal = problem.near, problem.goal
+        target, seed, slack = (part.to(point.device, copy=True) for part in (jobs.target, jobs.seed, jobs.slack))
+        margin, no = torch.full_like(point[:, 0], -torch.inf), torch.zeros_like(seed, dtype=torch.bool)
+        step, leads = torch.zeros_like(seed), margin[:, None].repeat(1, classes)
+        return State(
+            near, goal, target, seed, slack, point, step, no, point.clone(), margin, no.clone(), leads, no.clone()
+        )
+
+    def shared(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(State)}
+
+    def observe(self, points: Tensor, answer: Answer, counts: Tensor | None = None) -> Tensor:
+        """Keep the best of the ``[W, B]`` points that ``counts``. Returns all their margins."""
+        counts = ~self.done if counts is None else counts & ~self.done
+        leads = self.goal.leads(answer.logits).to(self.leads.dtype).nan_to_num(-torch.inf, neginf=-torch.inf)
+        margins = self.goal.margin(answer.logits).to(leads.dtype).masked_fill(answer.undefined, -torch.inf)
+        self.leads = self.leads.maximum(leads.where(counts[..., None], -torch.inf).amax(0))
+        self.undefined = self.undefined | (answer.undefined & counts).any(0)
+        fooled = answer.fooled & counts
+        margin, top = margins.where(counts, -torch.inf).masked_fill(fooled, torch.inf).max(0)
+        better = (margin > self.margin) & ~self.fooled
+        if len(points) > 1:
+            points = points.gather(0, top[None, :, None].expand(1, *points.shape[1:]))
+        copy_where(better, points[0], self.best)
+        self.margin = pick(margins.T, top).where(better, self.margin)
+        self.fooled = self.fooled | fooled.any(0)
+        return margins
+
+    def count_step(self, steps: int, finished: Tensor) -> None:
+        self.step = self.step + ~self.done
+        self.done = self.done | finished | (self.step >= steps)
+
+
+S = TypeVar("S", bound=State)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search(ABC, Generic[S]):
+    """Jobs of equal searches share the engine's slots."""
+
+    steps: int
+    width: int = 1
+    """Points per job and step."""
+    surrogates: frozenset[Kind] = frozenset()
+    smoothing: tuple[float, float] = (0.15, 0.15)
+    """Each job draws its first strength from this range."""
+    precision: torch.dtype | None = None
+    has_gradient: ClassVar[bool] = False
+    is_paired: ClassVar[bool] = False
+    """Both halves of a step's points get the same random numbers, so that noise cancels."""
+
+    @abstractmethod
+    def start(self, state: State) -> S: ...
+
+    @abstractmethod
+    def propose(self, state: S) -> Tensor:
+        """``[width, B, D]`` points of ``state.near``."""
+
+    @abstractmethod
+    def update(self, state: S, points: Tensor, answer: Answer) -> None:
+        """What a finished job has found must stay as it is."""
+
+    def losses(self, state: S, logits: Tensor) -> Tensor:
+        """``[B, R]``, for a search with gradients."""
+        raise NotImplementedError
+
+    def strength(self, state: S) -> Tensor:
+        """How strongly the surrogates smooth. They find the basin, and the true gradient ends."""
+        least, most = self.smoothing
+        first = least * (most / least) ** uniform(derive(state.seed, -3), 1)[:, 0]
+        return first * (1 - state.step / (SMOOTHED_SHARE * self.steps)).clamp_min(0)
+
+    def measures(self, state: S) -> dict[str, Tensor]:
+        """What a job reports besides its best point."""
+        return {}
+
+
+def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None:
+    draws = 1 if search.is_paired and model.obeys_seeds else draws
+    points = search.propose(state)
+    inputs = state.near.inputs(points)
+    with model.lowered(search.precision):
+        drawn = [_ask(search, state, model, inputs) for _ in range(draws)]
+        answer = _answer(state, drawn, points.shape[:2], model.noise)
+    search.update(state, points, answer)
+
+
+def _ask(search: Search[S], state: S, model: Model, inputs: Tensor) -> tuple[Scores, list[Tensor]]:
+    if search.has_gradient:
+        surrogate = Surrogate(search.surrogates, search.strength(state)) if search.surrogates else None
+        return model.gradients(inputs, partial(search.losses, state), surrogate)
+    if not (search.is_paired and model.randomised):
+        return model.scores(inputs), []
+    seed, halves = new_seed(), []
+    for half in inputs.chunk(2):
+        with seeded(seed, model.device):
+            halves.append(model.scores(half))
+    return concatenate(halves), []
+
+
+def _answer(
+    state: State, drawn: list[tuple[Scores, list[Tensor]]], shape: torch.Size, noise: float
+) -> Answer:
+    logits = torch.stack([scores.logits for scores, _ in drawn]).unflatten(1, shape)
+    prediction = torch.stack([scores.prediction for scores, _ in drawn]).unflatten(1, shape)
+    margin = state.goal.margin(logits)
+    is_thin = (margin > 0) & (margin < noise * logits.amax(-1).abs())
+    gradients = [
+        state.near.pull_back(parts[0] if len(parts) == 1 else torch.stack(parts).mean(0))
+        for parts in zip(*(gradients for _, gradients in drawn), strict=True)
+    ]
+    undefined = (prediction < 0).any(0)
+    fooled = (state.goal.met(prediction) & ~is_thin).all(0) & ~undefined
+    return Answer(logits.mean(0), fooled, undefined, gradients)

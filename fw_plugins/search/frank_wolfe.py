@@ -1,0 +1,142 @@
+"""The Frank-Wolfe step of every attack here: SFW, ASFW, the ensemble and training."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.steps import Linear, Shrinking, Stepper, StepRule, at_step, per_step
+from fw_plugins.core.tensors import copy_where, mapped
+from fw_plugins.problem.goal import LossName, pick
+from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.search.base import Answer, Search, State
+
+# On a round ball, a gap below this share of the loss puts the vertex at the point itself.
+RESTING_GAP = 1e-3
+
+
+@dataclass
+class Iterate(State):
+    """A pass over ``[B, D]`` costs about 1% of a small model's gradient, so unused parts are None."""
+
+    stepper: Stepper
+    direction: Tensor
+    gap: Tensor
+    has_gradient: Tensor
+    not_finite: Tensor
+    top_loss: Tensor
+    top_point: Tensor | None
+    top_direction: Tensor | None
+    """Where the loss was highest, for a rule that rewinds."""
+    ball: Neighbourhood | None
+    radii: Tensor | None
+    """For a rule that shrinks ``near`` down to ``ball``."""
+    signs: Tensor | None
+    """``[B, 2, D]``: the direction's signs and their absolute values, mixed as the vertices are."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrankWolfe(Search[Iterate]):
+    """Ascends the lead of each job's target class, or without one, ``loss``."""
+
+    rule: StepRule = field(default_factory=Linear)
+    loss: LossName = "margin"
+    momentum: float = 0.0
+    stops: bool = True
+    """End a job once it succeeds or cannot move. Otherwise it takes every step."""
+    backwards: bool = False
+    """Go against the gradient, and still keep the highest margin."""
+    keeps_last: bool = False
+    """Also report the last iterate, which the model has not seen."""
+    distortion: bool = False
+
+    has_gradient = True
+
+    def start(self, state: State) -> Iterate:
+        point, value, ball, radii = state.point, state.margin, None, None
+        if isinstance(self.rule, Shrinking):
+            ball, radii = state.near, per_step(self.rule.radii(self.steps), value)
+            state.near = mapped(torch.clone, ball).widened(radii[:, :1])
+        return Iterate(
+            **state.shared(),
+            stepper=self.rule.start(self.steps, value),
+            direction=torch.zeros_like(point),
+            gap=torch.zeros_like(value),
+            has_gradient=torch.zeros_like(state.done),
+            not_finite=torch.zeros_like(state.done),
+            top_loss=value.clone(),
+            top_point=point.clone() if self.rule.rewinds else None,
+            top_direction=torch.zeros_like(point) if self.rule.rewinds else None,
+            ball=ball,
+            radii=radii,
+            signs=point.new_zeros(len(point), 2, point.shape[1]) if self.distortion else None,
+        )
+
+    def propose(self, state: Iterate) -> Tensor:
+        return state.point[None]
+
+    def losses(self, state: Iterate, logits: Tensor) -> Tensor:
+        loss, target = state.goal.loss(self.loss, logits), state.target[:, 0]
+        if state.radii is not None:  # inside eps, the margin decides
+            loss = loss.where(at_step(state.radii, state.step) > 1, state.goal.margin(logits))
+        loss = loss.where(target < 0, pick(state.goal.leads(logits), target.clamp_min(0)))
+        return (-loss if self.backwards else loss)[:, None]
+
+    def update(self, state: Iterate, points: Tensor, answer: Answer) -> None:
+        running = ~state.done
+        is_inside = running if state.radii is None else at_step(state.radii, state.step) == 1
+        loss = self.losses(state, answer.logits[0])[:, 0].to(state.gap.dtype)
+        self._average(state, answer.gradients[0])
+        if self.stops:
+            state.observe(points, answer, is_inside)
+
+        is_top = loss > state.top_loss
+        state.top_loss = loss.where(is_top, state.top_loss)
+        size, stalled = state.stepper.advance(state.step, loss, state.top_loss)
+        if stalled is not None:
+            for now, top in ((state.point, state.top_point), (state.direction, state.top_direction)):
+                assert top is not None
+                copy_where(is_top, now, top)
+                copy_where(stalled & running, top, now)
+
+        move = state.near.region.vertex(state.direction, state.point).sub_(state.point)
+        gap = torch.linalg.vecdot(move, state.direction)
+        size = (size * running)[:, None]
+        state.point.addcmul_(move, size)  # x <- x + gamma (v - x)
+
+        state.gap = gap.where(running, state.gap)
+        if state.signs is not None:
+            signs = state.direction.sign()
+            state.signs[:, 0].lerp_(signs, size)
+            state.signs[:, 1].lerp_(signs.abs_(), size)
+        state.count_step(self.steps, self._is_finished(state, loss) & is_inside)
+        if state.ball is not None and state.radii is not None:
+            wide = state.ball.widened(at_step(state.radii, state.step)[:, None])
+            state.near = replace(wide, clean=state.near.clean, mask=state.near.mask)
+            copy_where(running, wide.region.pull_inside(state.point), state.point)
+
+    def _average(self, state: Iterate, gradient: Tensor) -> None:
+        """``m <- beta m + (1 - beta) g``, rescaled to a mean so that the gap keeps its units."""
+        weight = (1 - self.momentum) / (1 - self.momentum ** (state.step + 1).to(gradient.dtype))
+        state.direction.lerp_(gradient, weight[:, None])
+        length = torch.linalg.vector_norm(state.direction, dim=1)
+        state.has_gradient = state.has_gradient | ((length > 0) & ~state.done)
+        state.not_finite = state.not_finite | ~(length.isfinite() | state.done)
+        state.direction.nan_to_num_(0.0, 1.0, -1.0)
+
+    def _is_finished(self, state: Iterate, loss: Tensor) -> Tensor:
+        if not self.stops:
+            return state.done
+        is_hopeless = (loss + state.slack * state.gap < 0) & state.slack.isfinite()
+        finished = state.fooled | ~state.has_gradient | is_hopeless
+        if state.near.space.norm == "L2" and not self.surrogates:
+            finished |= state.gap < RESTING_GAP * loss.abs()
+        return finished
+
+    def measures(self, state: Iterate) -> dict[str, Tensor]:
+        """``blind``: the gradient was not finite at some step, or zero at every step."""
+        found = {"gap": state.gap, "blind": state.not_finite | ~state.has_gradient}
+        if state.signs is not None:
+            mixed, support = state.signs.square().sum(2).sqrt().unbind(1)
+            found["distortion"] = (mixed / support).nan_to_num(0.0)
+        return found | ({"last": state.point} if self.keeps_last else {})

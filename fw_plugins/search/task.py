@@ -1,0 +1,76 @@
+"""A table of jobs on its way through the engine, and what they have found."""
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.noise import uniform
+from fw_plugins.core.tensors import indices, mapped, select
+from fw_plugins.problem.best import Best, Problem
+from fw_plugins.search.base import Jobs, State
+from fw_plugins.search.blocks import random_direction
+
+
+class Task:
+    def __init__(self, jobs: Jobs, problem: Problem, best: Best) -> None:
+        self.jobs, self.problem, self.best = jobs, problem, best
+        self.started = self.finished = self.passes = 0
+        self.seconds = 0.0
+        self.found: dict[str, Tensor] = {}
+        """A row per job: ``margin``, ``fooled``, ``leads``, ``undefined``, ``step``, and its measures."""
+        self.error: Exception | None = None
+        # Points are large, so only each sample's best is kept.
+        self._samples, self._owner = jobs.sample.unique(return_inverse=True)
+        self.points = problem.near.clean.new_empty(len(self._samples), problem.near.clean.shape[1])
+        """In the order of the samples."""
+        self._ranks = torch.full_like(self._samples, -torch.inf, dtype=torch.float32)
+        self._winners = torch.full_like(self._samples, len(jobs))
+
+    @property
+    def is_done(self) -> bool:
+        return self.finished == len(self.jobs) or self.error is not None
+
+    @property
+    def successes(self) -> int:
+        return int((self._ranks == torch.inf).sum())
+
+    def start(self, count: int, classes: int) -> State:
+        """The next ``count`` jobs, on the device."""
+        rows, self.started = slice(self.started, self.started + count), self.started + count
+        jobs = mapped(lambda column: column[rows], self.jobs)
+        samples, device = jobs.sample, self.problem.near.clean.device
+        problem, seed = select(self.problem, samples.to(device)), jobs.seed.to(device)
+        near, region = problem.near, problem.near.region
+        if self.jobs.start == "best":
+            point = self.best.points(problem, samples)
+        elif self.jobs.start == "vertex":
+            point = region.farthest(random_direction(near.space.shape, seed).to(near.clean))
+        elif self.jobs.start == "uniform":
+            shares = uniform(seed, near.clean.shape[1]).to(near.clean)
+            point = region.pull_inside(region.lower.lerp(region.upper, shares))
+        else:
+            point = torch.zeros_like(near.clean)
+        state: State = self.jobs.search.start(State.at(point, problem, jobs, classes))
+        return state
+
+    def collect(self, jobs: Tensor, slots: Tensor, state: State) -> None:
+        """The finished ``jobs`` lie in those ``slots`` of ``state``."""
+        self.finished += len(jobs)
+        reported = {name: getattr(state, name) for name in ("margin", "fooled", "leads", "undefined", "step")}
+        for name, values in (reported | self.jobs.search.measures(state)).items():
+            if name not in self.found:
+                self.found[name] = values.new_empty(len(self.jobs), *values.shape[1:], device="cpu")
+            self.found[name][jobs] = select(values, slots).cpu()
+
+        # A tie goes to the earlier job, whichever finished first.
+        ranks = self.found["margin"][jobs].float().masked_fill(self.found["fooled"][jobs], torch.inf)
+        owner, last = self._owner[jobs], len(self.jobs)
+        top = self._ranks.scatter_reduce(0, owner, ranks, "amax")
+        self._winners = self._winners.where(top == self._ranks, last)
+        self._winners.scatter_reduce_(0, owner, jobs.where(ranks == top[owner], last), "amin")
+        self._ranks, wins = top, indices(self._winners[owner] == jobs)
+        self.points.index_copy_(0, owner[wins].to(state.best.device), select(state.best, slots[wins]))
+
+    def claims(self) -> tuple[Tensor, Tensor]:
+        """The samples for which some job claims an improvement, and the best such points."""
+        rows = indices(self._ranks > self.best.margin[self._samples])
+        return self._samples[rows], select(self.points, rows)
