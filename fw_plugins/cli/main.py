@@ -11,7 +11,7 @@ from fw_plugins import __version__
 from fw_plugins.errors import DivergedError, InputError
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.settings.commands import Demo, Diagnose, Evaluate, Report, Train
-from fw_plugins.settings.reading import Parser, read_settings, suggestion
+from fw_plugins.settings.reading import Parser, flags_of, read_settings, suggestion
 
 COMMANDS: dict[str, Any] = {
     "demo": Demo,
@@ -62,8 +62,12 @@ def _run(arguments: list[str]) -> int:
     else:
         parser.add_argument("--config", help="a YAML file with these settings; flags override it")
     parser.add_settings(kind)
-    known = [f"--{field.name.replace('_', '-')}" for field in fields(kind)] + ["--config", "--help"]
-    for flag in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
+    known = [flag for field in fields(kind) for flag in flags_of(field.name)]
+    known += ["--config", "--help"]
+    named = [flag.partition("=")[0] for flag in flags if flag.startswith("--")]
+    if named.count("--config") > 1:
+        raise InputError("--config is given twice, and only one would count. Merge the files.")
+    for flag in named:
         if flag not in known:
             raise InputError(
                 f"{name} has no option {flag}.{suggestion(flag, known) or ' See --help.'}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fw_plugins.settings.recipe import Recipe
-from fw_plugins.settings.values import number, numbers, setting, share
+from fw_plugins.settings.values import number, numbers, radii, setting, share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +13,7 @@ class Sources:
         None, "timm:NAME, robustbench:NAME, module:callable or file.py:callable"
     )
     weights: str | None = setting(None, "a safetensors file or a state dict")
+    weights_key: str | None = setting(None, "which of a checkpoint's sets of weights, such as ema")
     model_dir: str = setting("models", "RobustBench's model folder")
     mean: tuple[float, ...] | None = setting(
         None, "normalise inside the attack with this mean per channel, and std", numbers
@@ -23,7 +24,11 @@ class Sources:
         None, "cifar10, cifar100, mnist, imagenet, digits, an image folder or an .npz file"
     )
     data_dir: str = setting("data", "where the named data sets lie, or are downloaded to")
-    n: int | None = setting(None, "use only this many samples")
+    n: int | None = setting(None, "use only this many samples; under torchrun, write --samples")
+    class_order: Literal["numeric", "alphabetical"] | None = setting(
+        None, "whether folder 2 comes before folder 10; by default as the model answers"
+    )
+    white: float | None = setting(None, "white in images of more than 8 bits, such as 4095", number)
     bounds: tuple[float, ...] = setting((0.0, 1.0), "the range of an .npz file's floats", numbers)
     normalized: bool = setting(False, "true if an .npz file has had mean and std applied already")
     device: str | None = setting(None, "by default a GPU, if there is one")
@@ -36,7 +41,7 @@ class Evaluate(Sources):
     """Measure clean and robust accuracy, and write a report."""
 
     eps: tuple[float, ...] | None = setting(
-        None, "a radius such as 8/255, or several with commas for a curve", numbers
+        None, "a radius such as 8/255, or several with commas for a curve", radii
     )
     norm: Literal["Linf", "L2", "L1"] | None = setting(None, "by default Linf, or the model's")
     effort: Literal["quick", "standard", "reference"] = setting(

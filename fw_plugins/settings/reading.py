@@ -13,6 +13,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
 
 from fw_plugins.errors import InputError
+from fw_plugins.settings.values import number, require_plausible, switch, text, whole
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
 Record = TypeVar("Record", bound="DataclassInstance")
 Config = str | PathLike[str] | Mapping[str, Any]
 
-# ART's words for the same things.
-SYNONYMS = {"nb_epochs": "epochs", "max_iter": "steps"}
+# ART's words for the same things, and one for --n that torchrun does not take for its own flags.
+SYNONYMS = {"nb_epochs": "epochs", "max_iter": "steps", "samples": "n"}
+READERS: dict[Any, Callable[[Any], Any]] = {int: whole, float: number, bool: switch, str: text}
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -34,7 +36,8 @@ def _reader(field: Field[Any]) -> Any:
     kinds = (field.type, *get_args(field.type))
     choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
     read = partial(_choice, choices) if choices else field.metadata["read"]
-    return _explaining(read) if read else field.type
+    read = read or next((READERS[kind] for kind in kinds if kind in READERS), None)
+    return _explaining(field, read) if read else field.type
 
 
 def _choice(choices: tuple[str, ...], value: object) -> str:
@@ -45,16 +48,26 @@ def _choice(choices: tuple[str, ...], value: object) -> str:
     raise InputError(f"{value!r} is not one of {', '.join(choices)}.")
 
 
-def _explaining(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _explaining(field: Field[Any], read: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """argparse replaces the message of any other kind of error."""
 
     def checked(value: Any) -> Any:
+        if value == "null" and field.default is None and field.name != "fail_under":
+            return None
         try:
-            return read(value)
+            result = read(value)
+            if isinstance(result, int):
+                require_plausible(field.name, result)
+            return result
         except InputError as error:
             raise ArgumentTypeError(str(error)) from None
 
     return checked
+
+
+def flags_of(name: str) -> list[str]:
+    names = [name, *(synonym for synonym, meant in SYNONYMS.items() if meant == name)]
+    return [f"--{word.replace('_', '-')}" for word in names]
 
 
 class _PlainHelp(DefaultHelpFormatter):
@@ -76,18 +89,44 @@ class Parser(ArgumentParser):
     def add_settings(self, kind: type[Record]) -> None:
         for field in fields(kind):
             self.add_argument(
-                f"--{field.name.replace('_', '-')}",
+                *flags_of(field.name),
                 type=_reader(field),
                 default=field.default,
                 help=field.metadata["help"],
             )
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Leaves each value to its setting's reader. YAML 1.1 would make 010 eight, and no false."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        is_guess = tag.endswith((":int", ":float", ":bool", ":timestamp", ":value"))
+        return self.DEFAULT_SCALAR_TAG if is_guess else tag
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            parts = value.value if isinstance(value, yaml.SequenceNode) else []
+            if isinstance(key, yaml.CollectionNode) or any(
+                isinstance(part, yaml.SequenceNode) for part in parts
+            ):
+                raise InputError(f"Line {line} of the config nests lists. Write a flat one.")
+            if key.value in lines:
+                raise InputError(
+                    f"The config sets {key.value} twice, on lines {lines[key.value]} and {line}. "
+                    "Remove one."
+                )
+            lines[key.value] = line
+        return super().construct_mapping(node, deep)
+
+
 def read_mapping(config: Config) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
         return config
     try:
-        content = yaml.safe_load(Path(config).read_bytes())
+        content = yaml.load(Path(config).read_bytes(), _TextLoader)
     except yaml.YAMLError as error:
         raise InputError(
             f"{config} is not valid YAML: {' '.join(str(error).split())} "
@@ -102,8 +141,14 @@ def read_settings(kind: type[Record], config: Config) -> Record:
     """A key that is null keeps its default."""
     known = [field.name for field in fields(kind)]
     values: dict[str, Any] = {}
+    keys: dict[str, str] = {}
     for key, value in read_mapping(config).items():
-        name = SYNONYMS.get(key, str(key).replace("-", "_"))
+        name = str(key).replace("-", "_")
+        name = SYNONYMS.get(name, name)
+        if keys.setdefault(name, key) != key:
+            raise InputError(
+                f"The config sets {name} twice, as {keys[name]} and {key}. Remove one."
+            )
         if name not in known:
             hint = suggestion(name, known) or f" The keys are: {', '.join(known)}."
             raise InputError(f"The config has the unknown key {key!r}.{hint}")
@@ -112,11 +157,12 @@ def read_settings(kind: type[Record], config: Config) -> Record:
                 "fail_under is blank, so nothing could fail. Give a share or remove it."
             )
         if value is not None:
-            values[name] = str(value) if isinstance(value, PathLike) else value
+            values[name] = value
     parser = Parser()
     parser.add_settings(kind)
-    try:
-        parsed = parser.parse_object(values)
-    except (ArgumentError, ArgumentTypeError) as error:
-        parser.error(str(error))
-    return kind(**{name: parsed[name] for name in values})
+    for name, value in values.items():
+        try:
+            values[name] = parser.parse_object({name: value}, defaults=False)[name]
+        except (ArgumentError, ArgumentTypeError, InputError) as error:
+            raise InputError(f"The config's {keys[name]} is wrong: {error}") from None
+    return kind(**values)

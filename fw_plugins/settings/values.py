@@ -1,13 +1,22 @@
 """Numbers as people write them: 0.5, 1e-3, 8/255, 40%."""
 
 import math
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import field
+from os import PathLike
 from typing import Any, TypeVar
 
 from fw_plugins.errors import InputError
 
 T = TypeVar("T")
+
+# Beyond these a count is a slip, which would fill the memory or never end.
+MOST = {"size": 4096, "workers": 256, "levels": 2**24, "seed": 2**63 - 1}
+MOST |= dict.fromkeys(("n", "validation"), 10**12)
+MOST_OF_ANY = 10**6
+SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
 def setting(default: T, meaning: str, read: Callable[[Any], Any] | None = None) -> T:
@@ -16,8 +25,8 @@ def setting(default: T, meaning: str, read: Callable[[Any], Any] | None = None) 
 
 
 def number(value: object) -> float:
-    text = str(value).strip()
-    above, is_fraction, below = (text[:-1] + "/100" if text[-1:] == "%" else text).partition("/")
+    written = str(value).strip()
+    above, is_fraction, below = re.sub("%$", "/100", written).partition("/")
     try:
         result = float(above) / (float(below) if is_fraction else 1)
     except (ValueError, ZeroDivisionError):
@@ -30,6 +39,41 @@ def number(value: object) -> float:
 def numbers(value: object) -> tuple[float, ...]:
     parts = value if isinstance(value, list | tuple) else str(value).strip("[]").split(",")
     return tuple(map(number, parts))
+
+
+def radii(value: object) -> tuple[float, ...]:
+    if re.fullmatch(r"0,\d+", written := str(value)):
+        raise InputError(
+            f"{written} may be one number or two. Write 0.{written[2:]}, or [0, {written[2:]}]."
+        )
+    return numbers(value)
+
+
+def whole(value: object) -> int:
+    """Always decimal, so 010 is ten."""
+    with suppress(ValueError):
+        return int(str(value))
+    with suppress(ValueError):
+        if (result := float(str(value))).is_integer() and not re.search(r"\.\d{3}$", str(value)):
+            return int(result)
+    raise InputError(f"{value!r} is not a whole number. Write it like 1000 or 1e3.")
+
+
+def switch(value: object) -> bool:
+    if str(value).lower() not in SWITCHES:
+        raise InputError(f"{value!r} is neither true nor false.")
+    return SWITCHES[str(value).lower()]
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | PathLike):
+        raise InputError(f"{value!r} is not text. Put it in quotes.")
+    return str(value)
+
+
+def require_plausible(name: str, count: int) -> None:
+    if count > (most := MOST.get(name, MOST_OF_ANY)):
+        raise InputError(f"{name} is {count:,}, which is too large. Give at most {most:,}.")
 
 
 def share(value: object) -> float:
