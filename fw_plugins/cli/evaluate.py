@@ -24,15 +24,18 @@ def run(settings: Evaluate) -> bool:
             require("out", settings.out, "runs/first")
         with seeded(0, device):  # a model may set parts of itself at random
             model = model_of(settings).to(device)
+        data = data_of(settings, model)
         result = run_evaluation(
             model,
-            data_of(settings, model),
+            data,
             settings.out or cleanup.enter_context(TemporaryDirectory()),
-            about=about(settings, model),
+            about=about(settings, model, data),
             **threat_of(settings, model),
             **{name: getattr(settings, name) for name in PASSED_ON},
         )
         say(result)
+        if "published" in model.about:
+            say(model.about["published"])
         say(
             f"\nReport: {Path(settings.out, HTML)}"
             if settings.out

@@ -20,7 +20,7 @@ def require(name: str, value: Any, example: str) -> Any:
 
 
 def model_of(settings: Evaluate | Train | Diagnose, classes: int | None = None) -> LoadedModel:
-    names = ("model_dir", "mean", "std", "size", "data", "norm")
+    names = ("weights_key", "model_dir", "mean", "std", "size", "data", "norm")
     spec = require("model", settings.model, "timm:resnet18.a1_in1k")
     with ranks.in_turn():
         options = {name: getattr(settings, name) for name in names}
@@ -29,9 +29,8 @@ def model_of(settings: Evaluate | Train | Diagnose, classes: int | None = None) 
 
 def data_of(settings: Sources, model: LoadedModel | None, split: Split = "test") -> Samples:
     spec = require("data", settings.data or getattr(model, "data", None), "cifar10")
-    data = load_data(
-        spec, model, split=split, n=settings.n, size=settings.size, data_dir=settings.data_dir
-    )
+    names = ("n", "size", "data_dir", "class_order", "white")
+    data = load_data(spec, model, split=split, **{name: getattr(settings, name) for name in names})
     if not settings.normalized or model is None:
         return data
     if model.normalize is None or not Path(spec).is_file():
@@ -53,13 +52,19 @@ def threat_of(settings: Evaluate | Diagnose, model: LoadedModel) -> dict[str, An
     return {"eps": eps, "norm": norm, "bounds": bounds_of(settings)}
 
 
-def about(settings: Sources, model: LoadedModel) -> dict[str, str]:
+def about(settings: Sources, model: LoadedModel, data: Samples) -> dict[str, str]:
+    return source_flags(settings, model) | model.about | data.about
+
+
+def source_flags(settings: Sources, model: LoadedModel) -> dict[str, str]:
     names = {
         "model": settings.model,
         "weights": settings.weights,
+        "weights-key": settings.weights_key,
+        "class-order": settings.class_order,
         "data": settings.data or model.data,
     }
-    names |= {key: getattr(settings, key) for key in ("size", "mean", "std")}
+    names |= {key: getattr(settings, key) for key in ("size", "mean", "std", "white")}
     return {key: _as_flag(value) for key, value in names.items() if value is not None}
 
 

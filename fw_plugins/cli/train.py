@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 
-from fw_plugins.cli.loading import about, bounds_of, data_of, model_of, require, say
+from fw_plugins.cli.loading import about, bounds_of, data_of, model_of, require, say, source_flags
 from fw_plugins.errors import InputError
 from fw_plugins.problem.checks import require_count
 from fw_plugins.problem.devices import chosen_device, loading_options
@@ -19,6 +19,7 @@ from fw_plugins.runs.fingerprints import code_fingerprint, weights_fingerprint
 from fw_plugins.runs.inspection import inspect
 from fw_plugins.settings.commands import Train
 from fw_plugins.sources.loaded import LoadedModel
+from fw_plugins.sources.models import model_sources
 from fw_plugins.sources.samples import Samples
 from fw_plugins.training import recipes
 from fw_plugins.training.fitting import BEST, LAST
@@ -69,22 +70,21 @@ def run(settings: Train) -> None:
             validation=validation or None,
             out=out,
             identity=identity,
-            about=about(settings, model),
+            about=about(settings, model, data),
         )
         if ranks.rank() == 0:
             write_report(out)
-        source = about(settings, model) | {
-            "weights": str(out / (BEST if trainer.best_epoch else LAST))
-        }
+        weights = str(out / (BEST if trainer.best_epoch else LAST))
+        source = source_flags(replace(settings, weights=weights, weights_key=None), model)
         flags = shlex.join(f"--{key}={value}" for key, value in source.items() if key != "data")
         say(f"Report: {out / HTML}\nNext, with --data and --eps: fw-plugins evaluate {flags}")
 
 
 def _model_and_data(settings: Train) -> tuple[LoadedModel, Samples]:
-    """The data comes first, since its classes size a timm model's head."""
-    classes = (
-        data_of(replace(settings, n=None), None, "train").class_count if settings.data else None
-    )
+    """A source such as timm sizes its head by the data, which is then read for that model."""
+    classes = None
+    if settings.data and str(settings.model).partition(":")[0] in model_sources():
+        classes = data_of(replace(settings, n=None), None, "train").class_count
     model = model_of(settings, classes)
     return model, data_of(settings, model, "train")
 

@@ -3,7 +3,7 @@
 import os
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,7 +40,9 @@ def from_arrays(x: Any, y: Any, fit: Fit, class_names: Any = ()) -> Samples:
     y = as_tensor("y", y)
     is_one_hot = y.ndim == 2 and y.shape[1] > 1
     labels = checked_labels(y, len(x), y.shape[1] if is_one_hot else 2**31).tolist()
-    return Samples(_Inputs(x, fit), labels, range(len(x)), dict(enumerate(map(str, class_names))))
+    read, names = _Inputs(x, fit), dict(enumerate(map(str, class_names)))
+    about = {"preprocessing": fit.describe(read(0), is_image=False)}
+    return Samples(read, labels, range(len(x)), names, about=about)
 
 
 class _StoredRows:
@@ -76,7 +78,7 @@ class _StoredRows:
             raise _damaged(self.path, error) from None
 
 
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, OverflowError)
 
 
 def _damaged(path: Path, error: Exception) -> InputError:
@@ -86,7 +88,7 @@ def _damaged(path: Path, error: Exception) -> InputError:
     )
 
 
-def npz_file(path: Path, split: str, fit: Fit) -> Samples:
+def npz_file(path: Path, split: str, fit: Fit, n: int | None) -> Samples:
     """Training reads rows in any order, and so holds them in memory."""
     try:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
@@ -100,4 +102,8 @@ def npz_file(path: Path, split: str, fit: Fit) -> Samples:
             names = file["class_names"] if "class_names" in file.files else ()
     except DAMAGE as error:
         raise _damaged(path, error) from None
-    return from_arrays(x, y, fit, names)
+    data = from_arrays(x, y, fit, names)
+    if n is None or n >= len(data) or data.begins_fairly(n):
+        return data
+    rows = sorted(data.spread().stratified(n).rows)  # the archive is read forwards
+    return replace(data, rows=rows, about=data.about | {"rows": "drawn from each class"})

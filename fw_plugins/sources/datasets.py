@@ -1,7 +1,7 @@
 """From a name or a path to labelled samples."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from torch import nn
@@ -13,6 +13,7 @@ from fw_plugins.problem.checks import require_choice, require_count
 from fw_plugins.runs import ranks
 from fw_plugins.settings.reading import suggestion
 from fw_plugins.sources.arrays import from_arrays, npz_file
+from fw_plugins.sources.classes import ClassOrder, require_own_head
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.folders import benchmark_imagenet, image_folder
 from fw_plugins.sources.samples import Samples
@@ -32,25 +33,34 @@ def load_data(
     n: int | None = None,
     size: int | None = None,
     data_dir: str | Path = "data",
+    class_order: ClassOrder | None = None,
+    white: float | None = None,
 ) -> Samples:
     """A Dataset of inputs that are not normalised, in the form and classes that ``model`` takes.
 
-    ``n`` keeps the first samples of a named set or an .npz file, and a spread of a folder's.
+    ``n`` keeps the first samples of a named set or a shuffled file, and otherwise draws from each
+    class. ``class_order`` and ``white`` say what an image folder may leave open.
     """
     require_choice("split", split, ("train", "test"))
     if n is not None:
         require_count("n", n)
+    if class_order is not None:
+        require_choice("class_order", class_order, get_args(ClassOrder))
+    if white is not None and not white > 0:
+        raise InputError(f"white must be above 0, such as 4095 for 12 bits, but is {white}.")
     fit, path = Fit.to(model, size), Path(spec)
-    if spec in DOWNLOADS:
-        samples = _downloaded(str(spec), Path(data_dir), split, fit)
-    elif spec == "digits":
-        samples = _digits(split, fit)
+    if spec in DOWNLOADS or spec == "digits":
+        name, folder = str(spec), Path(data_dir)
+        samples = _digits(split, fit) if name == "digits" else _downloaded(name, folder, split, fit)
+        if model is not None and split == "test":
+            require_own_head(model, samples, name)
     elif spec == "imagenet" and split == "test":
-        samples = benchmark_imagenet(Path(data_dir), fit)
+        samples = benchmark_imagenet(Path(data_dir), fit, model)
     elif path.is_dir():
-        samples = image_folder(path, split, fit, model)
+        samples = image_folder(path, split, fit, model, class_order, white)
+        samples = samples if n is None or n >= len(samples) else samples.stratified(n)
     elif path.is_file():
-        samples = npz_file(path, split, fit)
+        samples = npz_file(path, split, fit, n)
     else:
         neighbours = map(str, path.parent.glob("*"))
         raise InputError(

@@ -1,120 +1,99 @@
 """Image folders, with one subfolder per class."""
 
 import os
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from importlib import metadata, resources
+from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
-import torch
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 from torchvision.datasets.folder import IMG_EXTENSIONS
-from torchvision.models import ResNet18_Weights
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.runs.inspection import count_classes
+from fw_plugins.sources.classes import ClassOrder, by_wordnet_id, imagenet_ids, order_of, orders
 from fw_plugins.sources.fit import Fit
+from fw_plugins.sources.images import Images
 from fw_plugins.sources.samples import Samples
+from fw_plugins.sources.splits import Tree, split_folder, subfolders, within_classes
 
 # Also some that Pillow may not read: those must be named, not skipped.
 EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".avif", ".heic", ".heif", ".jp2", ".jxl")
-SPLITS = {"train": ("train",), "test": ("test", "val", "valid", "validation")}
 BENCHMARK_IDS = "robustbench/helper_files/imagenet_test_image_ids.txt"
-
-
-@cache
-def imagenet_ids() -> list[str]:
-    """The WordNet ids of ILSVRC 2012, in the order of every ImageNet model's classes."""
-    return (resources.files(__package__) / "imagenet_wordnet_ids.txt").read_text().split()
-
-
-def _imagenet_names() -> dict[int, str]:
-    return dict(enumerate(ResNet18_Weights.DEFAULT.meta["categories"]))
-
-
-@dataclass
-class _Images:
-    root: Path
-    files: Sequence[str]
-    fit: Fit
-    shape: torch.Size | None = None
-
-    def __call__(self, row: int) -> Tensor:
-        path = self.root / self.files[row]
-        try:
-            with Image.open(path) as image:
-                x = self.fit.image(image)
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise InputError(
-                f"The image {path} cannot be read ({error}). Replace or remove it."
-            ) from None
-        self.shape = self.shape or x.shape
-        if x.shape != self.shape:
-            raise InputError(
-                f"{path} is {x.shape[2]}x{x.shape[1]}, but other images are "
-                f"{self.shape[2]}x{self.shape[1]}. Give the model's input size as --size."
-            )
-        return x
 
 
 def _is_stray(name: str) -> bool:
     return name.startswith((".", "__"))
 
 
-def _images_in(root: Path, folder: str) -> list[str]:
+def _images_in(folder: Path) -> list[str]:
     found = []
-    for place, subfolders, names in os.walk(root / folder, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not _is_stray(name)]
-        within = Path(place).relative_to(root).as_posix()
+    for place, inner, names in os.walk(folder, followlinks=True):
+        inner[:] = [name for name in inner if not _is_stray(name)]
+        within = "".join(f"{part}/" for part in Path(place).relative_to(folder).parts)
         images = (n for n in names if n.lower().endswith(EXTENSIONS) and not n.startswith("."))
-        found += [f"{within}/{name}" for name in images]
+        found += [within + name for name in images]
     return sorted(found)
 
 
-def image_folder(root: Path, split: str, fit: Fit, model: nn.Module | None) -> Samples:
-    """Given a model, the folders must be its classes."""
-    root = next((root / name for name in SPLITS[split] if (root / name).is_dir()), root)
+def _tree(root: Path) -> Tree:
     folders = sorted(p.name for p in root.iterdir() if p.is_dir() and not _is_stray(p.name))
-    images = {folder: _images_in(root, folder) for folder in folders}
-    files = [file for folder in folders for file in images[folder]]
+    return {folder: _images_in(root / folder) for folder in folders}
+
+
+def image_folder(
+    root: Path,
+    split: str,
+    fit: Fit,
+    model: nn.Module | None,
+    order: ClassOrder | None,
+    white: float | None,
+) -> Samples:
+    """Given a model, the folders must be its classes."""
+    tree = _tree(root)
+    while inner := split_folder(root, tree, split):  # archives often unpack to train/train
+        root, tree = root / inner, _tree(root / inner)
+    tree = within_classes(root, tree, split)
+    files = [f"{folder}/{file}" for folder in tree for file in tree[folder]]
     if not files:
         raise InputError(f"{root} holds no images in subfolders. Put each class in its own one.")
-    read = _Images(root, files, fit)
+    read = Images(root, files, fit, white)
     first = read(0)
     classes = None if model is None else count_classes(model, first[None])
-    if classes != len(folders):  # an empty folder only counts where it keeps a class's place
-        folders = [folder for folder in folders if images[folder]]
-    indices, names = _class_indices(root, folders, classes, getattr(model, "wordnet_ids", None))
-    labels = [index for folder, index in zip(folders, indices, strict=True) for _ in images[folder]]
-    return Samples(read, labels, range(len(files)), names, files).spread()
+    if classes != len(tree):  # an empty folder only counts where it keeps a class's place
+        tree = {folder: images for folder, images in tree.items() if images}
+    if order is None:
+        _require_classes(root, tree, classes)
+    folders, about = list(tree), {"preprocessing": fit.describe(first, is_image=True)}
+    places = [place for place, folder in enumerate(folders) for _ in tree[folder]]
+    data = Samples(read, places, range(len(files)), {}, files).spread()
+    if found := by_wordnet_id(root, folders, model, classes):
+        indices, names = found
+    else:
+        known = orders(root, folders, classes)
+        if order is None and model is not None:
+            order = order_of(model, data, known, is_trained=split == "test")
+        order = order or next(iter(known))
+        indices, names = known[order], dict(zip(known[order], folders, strict=True))
+        about["class order"] = order
+    labels = [indices[place] for place in places]
+    return replace(data, labels=labels, class_names=names, about=about)
 
 
-def _class_indices(
-    root: Path, folders: list[str], classes: int | None, wordnet_ids: Sequence[str] | None
-) -> tuple[list[int], dict[int, str]]:
-    ids = {name: index for index, name in enumerate(wordnet_ids or imagenet_ids())}
-    if classes == len(ids) and any(re.fullmatch(r"n\d{8}", folder) for folder in folders):
-        for folder in folders:
-            if folder not in ids:
-                raise InputError(f"{root / folder} is none of the model's classes. Move it away.")
-        names = dict(enumerate(ids)) if wordnet_ids else _imagenet_names()
-        return [ids[folder] for folder in folders], names
-    if all(f.isdecimal() and int(f) < (classes or len(folders)) for f in folders):
-        return [int(folder) for folder in folders], {}
-    if classes not in (None, len(folders)):
+def _require_classes(root: Path, tree: Tree, classes: int | None) -> None:
+    """Splits of any name show themselves by holding the same subfolders."""
+    first, *others = (subfolders(files) for files in tree.values() if files)
+    is_repeated = len(first) > 1 and all(other == first for other in others)
+    if is_repeated and (classes != len(tree) or classes == len(first)):
         raise InputError(
-            f"{root} has {len(folders)} class folders, but the model has {classes} classes. Name "
-            "each folder by its class index or WordNet id, or add the missing ones, empty."
+            f"The classes in {root} may be {', '.join(list(tree)[:3])}, or their subfolders "
+            f"{', '.join(sorted(first)[:3])}. For the first, add --class-order alphabetical. "
+            f"For the second, point --data at a folder such as {root / next(iter(tree))}."
         )
-    return list(range(len(folders))), dict(enumerate(folders))
 
 
-def benchmark_imagenet(root: Path, fit: Fit) -> Samples:
-    """RobustBench's 5,000 validation images, in its order."""
+def benchmark_imagenet(root: Path, fit: Fit, model: nn.Module | None) -> Samples:
+    """RobustBench's 5,000 validation images, in its order, and like it without EXIF rotation."""
     try:
         files = metadata.distribution("robustbench").locate_file(BENCHMARK_IDS).read_text().split()
     except metadata.PackageNotFoundError:
@@ -125,6 +104,14 @@ def benchmark_imagenet(root: Path, fit: Fit) -> Samples:
             f"ImageNet cannot be downloaded, and {root / files[0]} is missing. "
             "Point --data-dir at a copy that has val/<WordNet id>/<image>."
         )
-    index = {name: index for index, name in enumerate(imagenet_ids())}
-    labels = [index[file.split("/")[0]] for file in files]
-    return Samples(_Images(root, files, fit), labels, range(len(files)), _imagenet_names(), files)
+    read = Images(root, files, fit, upright=False)
+    first = read(0)
+    classes = len(imagenet_ids()) if model is None else count_classes(model, first[None])
+    found = by_wordnet_id(root, [file.split("/")[0] for file in files], model, classes)
+    if found is None:
+        raise InputError(
+            f"imagenet has 1,000 classes, but the model has {classes:,} whose WordNet ids are "
+            "unknown. Name a model with ImageNet's head, or give a folder of its classes as --data."
+        )
+    about = {"preprocessing": fit.describe(first, is_image=True)}
+    return Samples(read, found[0], range(len(files)), found[1], files, about)

@@ -46,6 +46,10 @@ class Normalize(nn.Module):
         shape = (-1, *[1] * (x.ndim - 2))
         return (x - self.mean.view(shape)) / self.std.view(shape)
 
+    def extra_repr(self) -> str:
+        mean, std = (",".join(f"{v:g}" for v in part.tolist()) for part in (self.mean, self.std))
+        return f"mean {mean}, std {std}"
+
     def undo(self, sample: Tensor) -> Tensor:
         shape = (-1, *[1] * (sample.ndim - 1))
         return sample * self.std.view(shape) + self.mean.view(shape)
@@ -65,16 +69,32 @@ class LoadedModel(nn.Module):
         data: str | None = None,
         norm: Norm = "Linf",
         eps: float | None = None,
+        published_eps: float | None = None,
+        transform_at: Callable[[int], Callable[[Image], Tensor]] | None = None,
+        other_sizes: Sequence[tuple[int, int]] = (),
     ) -> None:
         """``transform`` makes an image into a [0, 1] tensor of ``shape``.
 
         ``wordnet_ids`` are the classes, where they are not ImageNet's usual 1,000. ``data``,
-        ``norm`` and ``eps`` are the benchmark that the model was made for.
+        ``norm`` and ``eps`` are the benchmark that the model was made for, and ``published_eps`` is
+        the radius of its published figure, where that differs. ``transform_at`` gives the transform
+        for another side, and ``other_sizes`` are those that the model was also made for.
         """
         super().__init__()
         self.network, self.normalize = network, normalize
         self.transform, self.shape, self.wordnet_ids = transform, shape, wordnet_ids
-        self.data, self.norm, self.eps = data, norm, eps
+        self.data, self.norm, self.eps, self.published_eps = data, norm, eps, published_eps
+        self.transform_at, self.other_sizes = transform_at, other_sizes
+
+    @property
+    def about(self) -> dict[str, str]:
+        """What a report should say of it."""
+        facts = {}
+        if self.normalize is not None:
+            facts["model's normalisation"] = self.normalize.extra_repr()
+        if self.published_eps is not None:
+            facts["published"] = f"The published figure is at {self.norm} {self.published_eps:g}."
+        return facts
 
     def forward(self, x: Tensor) -> object:
         return self.network(x if self.normalize is None else self.normalize(x))

@@ -5,27 +5,35 @@ import sys
 from collections.abc import Sequence
 from functools import reduce
 from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
 from torch import nn
 
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import require_count
 from fw_plugins.settings.reading import suggestion
+from fw_plugins.settings.values import require_plausible
 from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
-from fw_plugins.sources.weights import load_weights, read_weights
+from fw_plugins.sources.weights import Checkpoint
 
 ENTRY_POINT_GROUP = "fw_plugins.models"
+
+
+def model_sources() -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def load_model(
     spec: str,
     weights: str | Path | None = None,
     *,
+    weights_key: str | None = None,
     model_dir: str | Path = "models",
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
@@ -36,21 +44,28 @@ def load_model(
 ) -> LoadedModel:
     """The model in eval mode, on the CPU, with any normalisation inside it.
 
-    ``classes`` gives a timm model a new head. ``data`` and ``norm`` choose among RobustBench's
-    models of one name.
+    ``weights_key`` chooses among a checkpoint's sets of weights. ``classes`` gives a timm model a
+    new head. ``data`` and ``norm`` choose among RobustBench's models of one name.
     """
     if (mean is None) != (std is None):
         raise InputError("mean and std need each other. Give both or neither.")
-    stored = None if weights is None else read_weights(Path(weights))
-    sources = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if weights is None and weights_key is not None:
+        raise InputError("weights_key chooses within a file. Give that file as --weights.")
+    for setting, count in {"size": size, "classes": classes}.items():
+        if count is not None:
+            require_count(setting, count)
+            require_plausible(setting, count)
+    stored = None if weights is None else Checkpoint.read(Path(weights), weights_key)
+    sources = model_sources()
     source, _, name = spec.partition(":")
     if source in sources and name:
-        request = ModelRequest(name, stored, Path(model_dir), classes, size, data, norm)
+        own = None if stored is None else stored.largest
+        request = ModelRequest(name, own, Path(model_dir), classes, size, data, norm)
         model: LoadedModel = sources[source].load()(request)
     else:
         model = _call(spec, list(sources))
-    if weights is not None and stored is not None:
-        load_weights(model.network, stored, Path(weights))
+    if stored is not None:
+        stored.load_into(model.network)
     if mean is not None and std is not None:
         model.normalize = Normalize(mean, std)
     return model.eval()
@@ -94,6 +109,7 @@ def _import(place: str, sources: list[str]) -> ModuleType:
         if not path.is_file() or found is None or found.loader is None:
             raise InputError(f"There is no file {place}. Give its path from the current folder.")
         module = sys.modules[found.name] = module_from_spec(found)
+        cloudpickle.register_pickle_by_value(module)  # no other process can import that name
         try:
             found.loader.exec_module(module)
         except (ImportError, SyntaxError) as error:

@@ -1,13 +1,18 @@
 """Labelled samples that are read one at a time, and made to fit a model."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
+import numpy as np
 import torch
+from scipy.stats import hypergeom
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import Compose
+
+LUCK = 1e-4
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class Samples(Dataset[tuple[Tensor, int]]):
     """The rows in use."""
     class_names: dict[int, str] = field(repr=False)
     files: Sequence[str] = field(default=(), repr=False)
+    about: dict[str, str] = field(default_factory=dict, repr=False)
+    """What a report should say of how they were read."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -42,6 +49,27 @@ class Samples(Dataset[tuple[Tensor, int]]):
             by_class.setdefault(self.labels[self.rows[index]], []).append(self.rows[index])
         turns = zip_longest(*by_class.values())
         return replace(self, rows=[row for turn in turns for row in turn if row is not None])
+
+    def stratified(self, n: int) -> "Samples":
+        """``n`` samples: one of each class, and then each class by its share."""
+        sizes, seen = Counter(self.labels[row] for row in self.rows), Counter[int]()
+        turns = {}
+        for row in self.rows:
+            label = self.labels[row]
+            turns[row] = seen[label] / sizes[label]
+            seen[label] += 1
+        return replace(self, rows=sorted(self.rows, key=turns.__getitem__)[:n])
+
+    def begins_fairly(self, n: int) -> bool:
+        """Whether the first ``n`` labels could have come from a shuffle."""
+        labels = np.asarray(self.labels)[self.rows]
+        _, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        total, drawn = len(labels), np.bincount(labels[:n], minlength=len(sizes))
+        changes, expected = np.count_nonzero(np.diff(labels)), total - (sizes**2).sum() / total
+        if len(sizes) > 1 and changes <= max(expected / 2, len(sizes) - 1):
+            return False
+        draw = hypergeom(total, sizes, min(n, total))
+        return bool(np.minimum(draw.cdf(drawn), draw.sf(drawn - 1)).min() * len(sizes) > LUCK)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Samples":
         return replace(self, read=Compose([self.read, change]))

@@ -16,14 +16,21 @@ from PIL import Image
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.settings.reading import suggestion
+from fw_plugins.sources.checkpoints import read_checkpoint
 from fw_plugins.sources.loaded import LoadedModel, ModelRequest
-from fw_plugins.sources.weights import read_checkpoint
 
 RADII = {
     ("cifar10", "Linf"): 8 / 255,
     ("cifar10", "L2"): 0.5,
     ("cifar100", "Linf"): 8 / 255,
     ("imagenet", "Linf"): 4 / 255,
+}
+# The leaderboard's figures for these are at a slightly smaller radius than its own.
+PUBLISHED_RADII = {
+    ("cifar10", "Linf", "Zhang2019Theoretically"): 0.031,
+    ("cifar10", "Linf", "Huang2020Self"): 0.031,
+    ("cifar10", "Linf", "Cui2020Learnable_34_10"): 0.031,
+    ("cifar10", "Linf", "Cui2020Learnable_34_20"): 0.031,
 }
 
 Entry = tuple[str, str, str]
@@ -98,6 +105,7 @@ def load(request: ModelRequest) -> LoadedModel:
         data=dataset,
         norm="L2" if threat == "L2" else "Linf",
         eps=RADII.get((dataset, threat)),
+        published_eps=PUBLISHED_RADII.get(chosen),
     )
 
 

@@ -1,10 +1,9 @@
 """``timm:NAME``, with the model's own normalisation and input size."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from PIL.Image import Image
-from torch import Tensor
+from torchvision.transforms import Compose
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
@@ -21,30 +20,45 @@ from timm.data import (
     resolve_model_data_config,
 )
 
+Config = dict[str, Any]
+
 
 def load(request: ModelRequest) -> LoadedModel:
     network = _create(request)
-    config = resolve_model_data_config(network)  # of the bare network: a wrapper's is a default
-    if request.size is not None:
-        config["input_size"] = (config["input_size"][0], request.size, request.size)
-    has_own_head = network.num_classes == network.pretrained_cfg.get("num_classes")
+    stated = network.pretrained_cfg
+    has_own_head = network.num_classes == stated.get("num_classes")
+    # timm's test size holds for the weights that it publishes, not for those tuned here.
+    is_published = has_own_head and request.classes is None
+    configs = [resolve_model_data_config(network, use_test_size=t) for t in (False, is_published)]
+    config = configs[-1] if request.size is None else _config_at(configs, request.size)
     subset = (
         infer_imagenet_subset(network) if has_own_head and network.num_classes != 1000 else None
     )
     return LoadedModel(
         network,
         normalize=Normalize(config["mean"], config["std"]),
-        transform=_transform(config, is_own_size=request.size is None),
+        transform=_transform(config),
+        transform_at=partial(_transform_at, configs),
         shape=tuple(config["input_size"]),
+        other_sizes=[tuple(configs[0]["input_size"][1:])] if request.size is None else [],
         wordnet_ids=subset and ImageNetInfo(subset).label_names(),
     )
 
 
-def _transform(config: dict[str, Any], *, is_own_size: bool) -> Callable[[Image], Tensor] | None:
+def _config_at(configs: list[Config], side: int) -> Config:
+    """The test crop goes with the test size."""
+    trained, tested = configs
+    config = tested if side == tested["input_size"][-1] else trained
+    return config | {"input_size": (config["input_size"][0], side, side)}
+
+
+def _transform_at(configs: list[Config], side: int) -> Any:
+    return _transform(_config_at(configs, side))
+
+
+def _transform(config: Config) -> Any:
     """timm's resize and crop, without the normalisation, which belongs inside the attack."""
-    channels = config["input_size"][0]
-    plain = config | {"mean": (0.0,) * channels, "std": (1.0,) * channels}
-    return create_transform(**plain) if is_own_size else None
+    return Compose(create_transform(**config).transforms[:-1])
 
 
 def _create(request: ModelRequest) -> Any:
@@ -58,10 +72,10 @@ def _create(request: ModelRequest) -> Any:
         options["img_size"] = request.size
     try:
         return timm.create_model(name, pretrained=request.weights is None, **options)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError, KeyError, AssertionError) as error:
         raise InputError(
             f"timm cannot fetch the weights of {name} ({' '.join(str(error).split())[:160]}). "
-            "Check the network, or pass a local file as --weights."
+            "Check the name and the network, or pass a local file as --weights."
         ) from None
 
 

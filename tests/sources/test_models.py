@@ -175,3 +175,25 @@ def test_files_that_torchattacks_overwrote_get_the_repair_command(tmp_path, monk
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ValueError, match="pip install --force-reinstall --no-deps robustbench=="):
         robustbench.import_robustbench.__wrapped__()
+
+
+@pytest.mark.parametrize(("size", "is_test"), [(None, True), (224, True), (96, False)])
+def test_timms_transform_at_the_test_size_and_at_any_other(tmp_path, size, is_test):
+    original = timm.create_model("resnet10t")
+    torch.save(original.state_dict(), tmp_path / "weights.pt")
+    image = Image.effect_mandelbrot((400, 300), (-2, -1, 1, 1), 20).convert("RGB")
+    config = timm.data.resolve_model_data_config(
+        original, {"img_size": size}, use_test_size=is_test
+    )
+    for built_at in {None, size}:
+        model = load_model("timm:resnet10t", tmp_path / "weights.pt", size=built_at)
+        x = model.normalize(Fit.to(model, size).image(image)[None])[0]
+        assert x.shape[-1] == (size or 224)
+        torch.testing.assert_close(x, timm.data.create_transform(**config)(image))
+
+
+def test_the_models_published_at_another_radius_are_robustbenchs():
+    host = robustbench.import_robustbench().model_zoo
+    for data, norm, name in robustbench.PUBLISHED_RADII:
+        models = host.model_dicts[host.enums.BenchmarkDataset(data)]
+        assert name in models[host.enums.ThreatModel(norm)]
