@@ -3,6 +3,9 @@
 from itertools import islice
 from pathlib import Path
 
+from jinja2 import UndefinedError
+
+from fw_plugins.errors import InputError
 from fw_plugins.problem.checks import require_choice
 from fw_plugins.reports.pages import gallery, write_page
 from fw_plugins.reports.summaries import Summary, evaluation_summary, training_summary
@@ -15,7 +18,17 @@ JSON, HTML, CSV = "report.json", "report.html", "samples.csv"
 
 def write_report(folder: str | Path) -> Summary:
     """Write the reports of an evaluation or a training run. Returns what ``report.json`` holds."""
-    folder, shown = Path(folder), []
+    try:
+        return _write_report(Path(folder))
+    except (KeyError, UndefinedError) as error:
+        raise InputError(
+            f"A file in {folder} lacks an entry ({error}). Restore it from a copy, or repeat the "
+            "run in a new folder."
+        ) from error
+
+
+def _write_report(folder: Path) -> Summary:
+    shown = []
     manifest = read_manifest(folder)
     if manifest["identity"]["kind"] == "training":
         summary = training_summary(manifest, folder)

@@ -16,6 +16,10 @@ COLUMNS = (
     *("index", "name", "label", "class", "prediction", "status", "broken_by", "broken_at"),
     *("adversarial_prediction", "margin", "distance"),
 )
+DIFFERENT_DATA = (
+    "These runs were measured on different data, or with different preprocessing. "
+    "Compare only those with the same data number."
+)
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 LATEX |= {character: "\\" + character for character in "&%$#_{}"}
@@ -58,14 +62,27 @@ def percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.2%}"
 
 
-def _cells(name: str, run: Summary) -> list[str]:
+def _data_marks(runs: Mapping[str, Summary]) -> dict[str, str]:
+    """A number for each set of inputs and labels, if the runs have several."""
+    keys = {
+        name: (run["kind"], run["fingerprints"].get("data", name), run["settings"].get("held out"))
+        for name, run in runs.items()
+    }
+    kinds = list(dict.fromkeys(keys.values()))
+    return {name: f"data {kinds.index(key) + 1}" for name, key in keys.items() if len(kinds) > 1}
+
+
+def _cells(name: str, run: Summary, mark: str | None) -> list[str]:
     is_training, interval = run["kind"] == "training", run.get("robust_interval")
+    measured = (
+        "training, held-out data"
+        if is_training
+        else f"{run['samples']:,} samples, {run['settings']['effort']}"
+    )
     return [
         name,
         str(run["about"].get("model", "")),
-        "training, held-out data"
-        if is_training
-        else f"{run['samples']:,} samples, {run['settings']['effort']}",
+        f"{mark} ({run['about'].get('data', 'unnamed')}): {measured}" if mark else measured,
         f"{run['norm']} {radius_text(run['eps'])}",
         percent(run["clean_accuracy"]),
         percent(run["robust_accuracy"]),
@@ -78,17 +95,26 @@ def _cells(name: str, run: Summary) -> list[str]:
 
 def side_by_side(runs: Mapping[str, Summary], form: str) -> str:
     titles = ["Run", "Model", "Measured on", "Threat", "Clean", "Robust", "95% interval"]
-    rows = [[*titles, "Passes", "Seconds", "Findings"], *(_cells(*run) for run in runs.items())]
-    rows = [[" ".join(cell.split()) for cell in row] for row in rows]
+    marks = _data_marks(runs)
+    rows = [[*titles, "Passes", "Seconds", "Findings"]]
+    rows += [_cells(name, run, marks.get(name)) for name, run in runs.items()]
+    notes = [DIFFERENT_DATA] if marks else []
+    notes += [
+        f"{n}: {r['about']['published']}" for n, r in runs.items() if "published" in r["about"]
+    ]
     if form == "latex":
-        head, *body = (
-            " & ".join(c.translate(str.maketrans(LATEX)) for c in row) + r" \\" for row in rows
-        )
+        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
         lines = [r"\begin{tabular}{llllrrrrrr}", r"\hline", head, r"\hline", *body, r"\hline"]
+        lines += [rf"\multicolumn{{10}}{{l}}{{{_latex(note)}}} \\" for note in notes]
         return "\n".join([*lines, r"\end{tabular}"])
     head, *body = ("| " + " | ".join(map(_markdown, row)) + " |" for row in rows)
-    return "\n".join([head, "|" + " --- |" * 4 + " ---: |" * 6, *body])
+    table = "\n".join([head, "|" + " --- |" * 4 + " ---: |" * 6, *body])
+    return "\n\n".join([table, *(f"Note: {_markdown(note)}" for note in notes)])
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(LATEX))
 
 
 def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
