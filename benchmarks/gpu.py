@@ -54,7 +54,7 @@ def by_frank_wolfe(recipe, model, optimizer, scheduler, loader, done):
     """One epoch. Each begins with a check, so the budget needs only its number."""
     settings = recipes.trainer_settings(recipe)
     trainer = fw_plugins.AdversarialTrainer(model, optimizer, scheduler=scheduler, **settings)
-    trainer.pace.epoch = done
+    trainer.step_schedule.epoch = done
     return trainer.fit(loader, 1, progress=False)[0].passes
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch.utils.data import BatchSampler, Sampler
 
-from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import require_count, require_flag, require_number
 
 
 class GrowingBatchSampler(BatchSampler):
@@ -23,12 +23,12 @@ class GrowingBatchSampler(BatchSampler):
         max_batch_size: int = 2**31,
         drop_last: bool = False,
     ) -> None:
-        super().__init__(sampler, batch_size, drop_last)
-        if not (factor >= 1 and every >= 1 and max_batch_size >= batch_size):
-            raise InputError(
-                f"factor and every must be at least 1, and max_batch_size at least {batch_size}, "
-                f"but they are {factor}, {every} and {max_batch_size}."
-            )
+        require_count("batch_size", batch_size)
+        require_number("factor", factor, 1)
+        require_count("every", every)
+        require_count("max_batch_size", max_batch_size, batch_size)
+        require_flag("drop_last", drop_last)
+        super().__init__(sampler, int(batch_size), bool(drop_last))
         self.first_size, self.max_batch_size = batch_size, max_batch_size
         self.factor, self.every, self.epoch = factor, every, 0
 

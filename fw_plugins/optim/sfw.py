@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
 from fw_plugins.optim.balls import BALLS, length
+from fw_plugins.problem.checks import require_choice, require_flag, require_number
 
 # Room for the rounding that a long run leaves in weights on the ball's surface.
 TOLERANCE = 1e-4
@@ -99,7 +100,7 @@ def move_inside(
     params: Iterable[Tensor], norm: Norm = "L2", radius: float = 300.0, *, per_tensor: bool = False
 ) -> None:
     """Scale the weights down until they fit the ball. For Linf, clamp them."""
-    _check_ball(norm, radius)
+    _check_ball(norm, radius, per_tensor)
     for members in _members(params, per_tensor):
         size = float(length(members, BALLS[norm].order))
         if size > radius and norm == "Linf":
@@ -118,15 +119,18 @@ def _gradients(weights: list[Tensor]) -> list[Tensor]:
     return [weight.grad.to_dense() for weight in weights if weight.grad is not None]
 
 
-def _check_ball(norm: str, radius: float) -> None:
-    if norm not in BALLS:
-        raise InputError(f"norm must be one of {', '.join(map(repr, BALLS))}, not {norm!r}.")
+def _check_ball(norm: str, radius: float, per_tensor: bool) -> None:
+    require_choice("norm", norm, BALLS)
+    require_number("radius", radius)
+    require_flag("per_tensor", per_tensor)
     if not 0 < radius < math.inf:
         raise InputError(f"radius must be finite and above 0, but is {radius}.")
 
 
 def _check_settings(group: Group) -> None:
-    _check_ball(group["norm"], group["radius"])
+    _check_ball(group["norm"], group["radius"], group["per_tensor"])
+    for name in ("lr", "momentum"):
+        require_number(name, group[name])
     if not 0 <= group["lr"] <= 1:
         raise InputError(
             f"lr is {group['lr']}, but must be from 0 to 1: it is the share of the way to a point "

@@ -1,7 +1,7 @@
 """Checks on what users pass in. Each error names the cause and the remedy."""
 
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,21 @@ def as_tensor(name: str, value: Any) -> Tensor:
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise InputTypeError(f"{name} must be True or False, but is {value!r:.60}.")
+
+
+def require_number(name: str, value: object, least: float = -torch.inf) -> None:
+    """One real number, which may be NumPy's or a tensor's. Flags, words and NaN are none."""
+    if isinstance(value, Tensor | np.ndarray) and value.shape in ((), (1,)):
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise InputTypeError(f"{name} must be a number, but is {value!r:.60}.")
+    if not float(value) >= least:
+        raise InputError(f"{name} must be a number, at least {least:g}, but is {value!r}.")
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -55,19 +70,21 @@ def checked_inputs(x: Any) -> Tensor:
 
 
 def checked_labels(y: Any, count: int, classes: int) -> Tensor:
-    """Class indices, from ``(N,)`` or ``(N, 1)`` indices or from one-hot rows."""
+    """Class indices, from ``(N,)`` or ``(N, 1)`` indices or from one-hot rows, smoothed or not."""
     labels = as_tensor("y", y)
     if labels.ndim == 0:
         labels = labels[None]
     if len(labels) != count:
         raise InputError(f"There are {count} inputs but {len(labels)} labels. Pass one per input.")
     if labels.shape[1:] == (classes,):
-        scores = labels.float()
-        if not ((scores >= 0).all() and (scores.amax(1) > 0).all()):
+        indices = leading_classes(labels, classes)
+        is_top = labels.float() >= labels.float().amax(1, keepdim=True) - 1e-6
+        if (tied := is_top.sum(1) > 1).any():
             raise InputError(
-                "Some one-hot labels are negative, NaN or all zero. Mark one class in every row."
+                f"The label of sample {int(tied.nonzero()[0])} marks several classes equally, so "
+                "no prediction is the right one. Pass one class per sample."
             )
-        return scores.argmax(1)
+        return indices
     if labels.shape[1:] not in ((), (1,)):
         raise InputError(
             f"The labels have shape {tuple(labels.shape)}, but the model has {classes} classes. "
@@ -85,6 +102,24 @@ def checked_labels(y: Any, count: int, classes: int) -> Tensor:
             f"0 to {classes - 1}. Map the labels to the model's classes, or drop such samples."
         )
     return indices
+
+
+def leading_classes(labels: Tensor, classes: int) -> Tensor:
+    """The likeliest class of each soft label. Labels of any other form come back as they are."""
+    if classes == 2 and labels.is_floating_point() and labels.shape[1:] in ((), (1,)):
+        labels = torch.stack([1 - labels.flatten(), labels.flatten()], 1)
+    if labels.shape[1:] != (classes,):
+        return labels
+    shares = labels.float()
+    is_sound = (shares >= 0).all(1) & ((shares.sum(1) - 1).abs() < 0.01)
+    if not is_sound.all():
+        first = int((~is_sound).nonzero()[0])
+        raise InputError(
+            f"One-hot and soft labels must add up to 1, with no part negative, but those of sample "
+            f"{first} add up to {shares[first].sum():.3g}, from {shares[first].min():.3g} up. "
+            "Multi-hot labels are not supported: mark one class in every row, or pass indices."
+        )
+    return shares.argmax(1)
 
 
 def broadcast(name: str, value: Tensor, shape: torch.Size) -> Tensor:

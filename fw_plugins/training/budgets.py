@@ -4,11 +4,11 @@ High distortion means that the gradient's signs hardly change along the attack, 
 steps would find little. The adaptive budgets measure it now and then, and save steps while it is.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from fw_plugins.errors import InputError
-from fw_plugins.problem.checks import require_choice, require_count
+from fw_plugins.problem.checks import require_choice, require_count, require_number
 
 # Where the length of an epoch is unknown, this many batches count as one: about CIFAR-10's.
 NOMINAL_BATCHES = 400
@@ -37,6 +37,10 @@ class Fixed:
     def after_check(self, distortion: float, steps: int) -> int:
         return self.steps
 
+    def resumed_at(self, steps: int) -> int:
+        """The steps to go on with, from a state that another budget may have left."""
+        return self.steps
+
 
 @dataclass(frozen=True)
 class _Adaptive(Fixed):
@@ -44,8 +48,12 @@ class _Adaptive(Fixed):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_number("threshold", self.threshold)
         if not 0 <= self.threshold <= 1:
             raise InputError(f"threshold is a distortion from 0 to 1, but is {self.threshold}.")
+
+    def resumed_at(self, steps: int) -> int:
+        return min(steps, self.steps)
 
 
 @dataclass(frozen=True)
@@ -98,6 +106,10 @@ class Halving(_Adaptive):
     samples: int = 1000
     name = "halving"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("samples", self.samples)
+
     @property
     def check_steps(self) -> int:
         return 2
@@ -128,8 +140,14 @@ def checked_budget(budget: Budget | str, norm: str) -> Budget:
     return budget
 
 
+def with_steps(budget: Budget, steps: int) -> Budget:
+    if isinstance(budget, AdaptE):
+        return replace(budget, steps=steps, low_steps=min(budget.low_steps, steps))
+    return replace(budget, steps=steps)
+
+
 @dataclass
-class Pace:
+class StepSchedule:
     """A budget's state during a run. It holds plain numbers, so that a checkpoint can."""
 
     steps: int

@@ -1,6 +1,8 @@
 """What each epoch records."""
 
+import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +43,17 @@ class Epoch:
         shown = (form.format(value) for form, value in parts if value is not None)
         doubts = (f"\n  Finding: {finding.partition('. ')[0]}." for finding in self.findings)
         return f"epoch {self.epoch}: {', '.join(shown)}{''.join(doubts)}"
+
+
+def best_of(epochs: Iterable[Epoch | None]) -> Epoch | None:
+    """By robust accuracy. A model that has collapsed to one class loses a tie on the rest."""
+
+    def merit(epoch: Epoch) -> tuple[float | None, ...]:
+        loss = math.inf if epoch.loss is None else epoch.loss
+        return epoch.robust_accuracy, epoch.clean_accuracy, -loss, epoch.epoch
+
+    validated = (epoch for epoch in epochs if epoch and epoch.robust_accuracy is not None)
+    return max(validated, key=merit, default=None)
 
 
 class Tally:

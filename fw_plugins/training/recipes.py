@@ -1,5 +1,6 @@
 """A recipe's words as the objects that they name."""
 
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
@@ -21,6 +22,21 @@ OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "adamw": (AdamW, {"lr": 1e-3, "weight_decay": 0.01}),
     "sfw": (SFW, {"lr": 0.1, "momentum": 0.9, "radius": 300.0, "weight_norm": "L2"}),
 }
+# Every word for a setting, in a recipe, in a trainer's constructor or in ART.
+SETTINGS = {field.name for field in fields(Recipe)} | {
+    *("model", "threat", "bounds", "normalization", "loss", "preprocess", "learning_rate"),
+    *("scheduler", "scheduler_interval", "nb_epochs", "max_iter", "eps_step", "num_random_init"),
+    *("verbose", "progress"),
+}
+
+
+def refuse_unread(name: str, read: Collection[str]) -> None:
+    """Python lets any attribute be set, also one that the trainer would never look at."""
+    if name in SETTINGS and name not in read:
+        raise InputError(
+            f"Setting {name} on the trainer would have no effect. Give it when you build the "
+            f"trainer or its optimizer, or call fit. These can be set: {', '.join(read)}."
+        )
 
 
 def given(recipe: Recipe, keys: tuple[str, ...]) -> dict[str, Any]:
@@ -71,15 +87,8 @@ def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
         samples, ranks.count(), ranks.rank(), seed=seed
     )
     size = recipe.batch_size // ranks.count()
-    # BatchNorm cannot train on a last batch of one sample.
-    lone = recipe.batch_growth == 1 and len(order) > size and len(order) % size == 1
     return GrowingBatchSampler(
-        order,
-        size,
-        recipe.batch_growth,
-        recipe.growth_every,
-        max_batch_size=max(len(order), size),
-        drop_last=lone,
+        order, size, recipe.batch_growth, recipe.growth_every, max_batch_size=max(len(order), size)
     )
 
 

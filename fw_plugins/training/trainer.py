@@ -1,90 +1,35 @@
-"""FW-AT and FW-AT-Adapt (Tsiligkaridis and Roberts), a batch or a whole run at a time."""
+"""A whole training run: epochs, validation and progress."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.utils.data import Dataset
+from tqdm.auto import tqdm
 
-from fw_plugins.attacks.ledger import UndefinedOutputError
-from fw_plugins.core.regions import Norm
-from fw_plugins.errors import DivergedError, InputError, InputTypeError
-from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.problem.checks import as_tensor, require_choice
-from fw_plugins.problem.devices import PRECISIONS, Precision
-from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.wrapping import Wrapped, device_of, unwrapped
+from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.evaluation.data import chunks, in_memory
+from fw_plugins.problem.checks import require_count, require_flag
+from fw_plugins.problem.isolation import seeded
 from fw_plugins.runs import ranks
-from fw_plugins.training import fitting
-from fw_plugins.training.attack import TrainingAttack, class_shares
-from fw_plugins.training.budgets import Budget, Pace, checked_budget
-from fw_plugins.training.history import Epoch, Tally
-from fw_plugins.training.update import Interval, Update, in_training
+from fw_plugins.runs.store import claimed
+from fw_plugins.training.batches import batch_count, evened, set_epoch
+from fw_plugins.training.fitting import Checkpoints
+from fw_plugins.training.history import Epoch
+from fw_plugins.training.identity import identity_of, setup_of
+from fw_plugins.training.stepping import BatchTrainer
 
 
-class AdversarialTrainer:
+class AdversarialTrainer(BatchTrainer):
     """Use ``fit``, or ``step`` in your own loop, or ``perturb`` if you update the weights too.
 
     ``loss(output, y)`` gets the model's output and the labels as they are. ``preprocess`` runs
     ahead of the model, inside the attack. The threat's settings are described in ``Threat``.
     """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer | None = None,
-        *,
-        eps: Numbers = 8 / 255,
-        norm: Norm = "Linf",
-        budget: Budget | str = "adapt-e",
-        loss: Callable[[Any, Tensor], Tensor] | None = None,
-        scheduler: Any = None,
-        scheduler_interval: Interval | None = None,
-        precision: Precision = "model",
-        accumulate: int = 1,
-        max_grad_norm: float | None = None,
-        bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
-        normalization: tuple[Numbers, Numbers] | None = None,
-        preprocess: Callable[[Tensor], Tensor] | None = None,
-    ) -> None:
-        self.threat = Threat(norm=norm, eps=eps, bounds=bounds, normalization=normalization)
-        self.budget = checked_budget(budget, norm)
-        self._is_plain = not as_tensor("eps", eps).any()
-        require_choice("precision", precision, PRECISIONS)
-        if not isinstance(model, nn.Module):
-            raise InputTypeError(
-                f"The model must be a torch module, but is a {type(model).__name__}."
-            )
-        self.loss, self.precision, self.preprocess = loss, precision, preprocess
-        self.model = unwrapped(model)
-        self._parallel = None if self.model is model else model
-        self.update = None
-        if optimizer is not None:
-            scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
-            self.update = Update(
-                optimizer, scheduler, scheduler_interval, accumulate, max_grad_norm, scaler
-            )
-            if set(self.update.weights).isdisjoint(model.parameters()):
-                raise InputError("The optimizer holds none of the model's parameters. Rebuild it.")
-        self.pace = Pace(self.budget.steps)
-        self.history: list[Epoch] = []
-        self.best_weights: dict[str, Tensor] | None = None
-        self._tally = Tally()
-        self._attack: TrainingAttack | None = None
-        self._flawed: Tensor | bool = False
-
-    @property
-    def device(self) -> torch.device:
-        return device_of(self.model, torch.device("cpu"))
-
-    @property
-    def network(self) -> nn.Module:
-        """The model outside ``torch.compile``, whose wrapper would rename the weights."""
-        return getattr(self.model, "_orig_mod", self.model)
 
     def fit(
         self,
@@ -103,160 +48,54 @@ class AdversarialTrainer:
         the settings that must not change when the run resumes, and ``about`` to its report.
         """
         self._require_update()
-        fitting.fit(self, loader, epochs, validation, out, progress, identity or {}, about or {})
+        require_count("epochs", epochs)
+        require_flag("progress", progress)
+        if not isinstance(out, str | PathLike | None):
+            raise InputTypeError(f"out must be a folder's path or None, but is {out!r:.60}.")
+        self._check_data(loader, validation)
+        progress, checkpoints = progress and ranks.rank() == 0, None
+        with ExitStack() as held:
+            if out is None:
+                self.forget_epochs()
+            else:
+                identity = identity_of(self, loader, identity or {})
+                held.enter_context(claimed(Path(out), identity, self.device, about=about or {}))
+                setup = setup_of(self, loader, validation, has_data="data" in identity)
+                checkpoints = Checkpoints(Path(out), self, loader, setup)
+                checkpoints.open()
+                if progress and self.history:
+                    tqdm.write(f"Loaded {out}, with {len(self.history)} of {epochs} epochs done.")
+            for epoch in range(len(self.history), epochs):
+                self._train_epoch(loader, epoch, epochs, progress)
+                record = self.end_epoch(validation)
+                if checkpoints is not None:
+                    checkpoints.save()
+                if progress:
+                    tqdm.write(str(record))
         return self.history
 
-    def begin_epoch(self, batches: int | None = None) -> None:
-        self._require_sound_batches()
-        self.pace.begin_epoch(batches)
-        self._tally, self._attack = Tally(), None
+    def _train_epoch(self, loader: Any, epoch: int, epochs: int, progress: bool) -> None:
+        set_epoch(loader, epoch)
+        count, title = batch_count(loader), f"epoch {epoch + 1}/{epochs}"
+        self.begin_epoch(count)
+        with tqdm(evened(loader, count), title, count, leave=False, disable=not progress) as bar:
+            for x, y in bar:
+                bar.set_postfix_str(f"loss {self.step(x, y):.3f}", refresh=False)
 
-    def perturb(self, x: Any, y: Any) -> Tensor:
-        """The batch's adversarial examples, on the model's device. The model is left as it is."""
-        x, y = as_tensor("x", x), as_tensor("y", y)
-        return self._perturb(self.attack_for(x, y), x, y, checked=False)
-
-    def _perturb(self, attack: TrainingAttack, x: Tensor, y: Tensor, *, checked: bool) -> Tensor:
-        x, y = (part.to(attack.domain.device, non_blocking=True) for part in (x, y))
-        if not checked:
-            self._flawed = attack.is_flawed(x, y) | self._flawed
-        if self._is_plain:
-            self._tally.add_attack(0, x.new_full((len(x),), torch.nan))
-            return torch.clone(x)
-        is_check = self.pace.is_check(self.budget)
-        steps = self.budget.check_steps if is_check else self.pace.steps
-        examples, distortion = attack(x, y, steps)
-        if is_check:
-            self._require_sound_batches()
-            reading = torch.stack([distortion.sum(), torch.ones_like(distortion).sum()])
-            self.pace.read(self.budget, *ranks.total(reading))
-        self.pace.advance(checked=is_check)
-        self._tally.add_attack(steps, distortion)
-        return examples
-
-    def step(self, x: Any, y: Any) -> float:
-        """Attack one batch and train on the examples. Returns the loss."""
-        update = self._require_update()
-        x, y = as_tensor("x", x), as_tensor("y", y)
-        attack = self.attack_for(x, y)
-        if x.is_cpu:  # where looking makes no device wait
-            attack.check(x, y)
-        model = self._synchronised()
-        examples = self._perturb(attack, x, y, checked=x.is_cpu)
-        with in_training(self.model):
-            loss = self._loss(attack, model, examples, y.to(examples.device, non_blocking=True))
-            value = update.add(loss.mean(), len(x))
-        self._tally.add_update(value, len(x))
-        return value
-
-    def end_epoch(self, validation: Any = None) -> Epoch:
-        """Finish any accumulated update, validate, step the scheduler, and add to ``history``."""
-        self._require_sound_batches()
-        record = self._tally.record(len(self.history) + 1, self.threat.norm, self.device)
-        if self.update is not None:
-            self.update.flush()
-            record = replace(
-                record, learning_rate=float(self.update.optimizer.param_groups[0]["lr"])
+    def _check_data(self, loader: Any, validation: Any) -> None:
+        if isinstance(loader, Dataset) or in_memory(loader) is not None:
+            raise InputTypeError(
+                "fit takes batches. Pass DataLoader(dataset, batch_size, shuffle=True)."
             )
-        if not torch.stack([weight.isfinite().all() for weight in self.model.parameters()]).all():
-            raise DivergedError
-        if ranks.is_joined():
-            for buffer in self.model.buffers():
-                torch.distributed.broadcast(buffer, 0)
-        if validation is not None:
-            record = ranks.gather(self._validated(record, validation))[0]
-        self.history.append(record)
-        if record is self.best_epoch:
-            weights = self.network.state_dict()
-            self.best_weights = {
-                name: value.to("cpu", copy=True) for name, value in weights.items()
-            }
-        if self.update is not None:
-            self.update.end_epoch(record)
-        self.begin_epoch(self.pace.batches)
-        return record
-
-    @property
-    def best_epoch(self) -> Epoch | None:
-        """The latest of the epochs with the highest robust accuracy on the held-out data."""
-        validated = [epoch for epoch in self.history[::-1] if epoch.robust_accuracy is not None]
-        return max(validated, key=lambda epoch: epoch.robust_accuracy or 0.0, default=None)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "model": self.network.state_dict(),
-            "budget": asdict(self.pace),
-            "history": [asdict(epoch) for epoch in self.history],
-            **({} if self.update is None else self.update.state_dict()),
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.network.load_state_dict(state["model"])
-        self.pace = Pace(**state["budget"])
-        self.history = [Epoch(**epoch) for epoch in state["history"]]
-        if self.update is not None:
-            self.update.load_state_dict(state)
-
-    def attack_for(self, x: Tensor, y: Tensor) -> TrainingAttack:
-        """Built and checked anew on each epoch's first batch, and when the inputs' form changes."""
-        if x.numel() == 0:
-            raise InputError("The batch is empty. Skip it.")
-        if self._attack is None or not self._attack.suits(x):
-            attack = TrainingAttack(self.predictor(), self.threat, x, PRECISIONS[self.precision])
-            attack.check(x, y)
-            self._attack = attack
-        return self._attack
-
-    def predictor(self) -> nn.Module:
-        """The model as an attacker meets it."""
-        return self._behind_preprocess(self.model)
-
-    def _behind_preprocess(self, model: nn.Module) -> nn.Module:
-        preprocess = self.preprocess
-        return model if preprocess is None else Wrapped(lambda x: model(preprocess(x)), model)
-
-    def _loss(self, attack: TrainingAttack, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        classifier = attack.classifier.through(self._behind_preprocess(model))
-        with classifier.lowered(attack.precision), classifier.autocast():
-            if self.loss is not None:
-                return self.loss(classifier.output(x), y)
-            logits = classifier(x)
-        return nn.functional.cross_entropy(logits, class_shares(y, classifier.classes).to(logits))
-
-    def _synchronised(self) -> nn.Module:
-        """The model whose backward pass averages over the ranks."""
-        if self._parallel is None and ranks.count() > 1:
-            self._parallel = DistributedDataParallel(self.model)
-        return self.model if self._parallel is None else self._parallel
-
-    def _validated(self, record: Epoch, validation: Any) -> Epoch:
-        if ranks.rank() > 0:
-            return record
-        try:
-            result = Ensemble(**vars(self.threat), effort="quick")(self.predictor(), validation)
-        except UndefinedOutputError as error:
-            raise DivergedError from error
-        return replace(
-            record,
-            clean_accuracy=result.clean_accuracy,
-            robust_accuracy=result.robust_accuracy,
-            validation_passes=result.passes,
-            validation_seconds=result.seconds,
-            findings=tuple(result.findings),
-        )
-
-    def _require_sound_batches(self) -> None:
-        """Batches are checked on their device, and the outcome read when a wait is due anyway."""
-        flawed, self._flawed = self._flawed, False
-        if flawed:
-            raise InputError(
-                "A recent batch held NaN, inputs outside the bounds, or a label that is none of "
-                "the model's classes. Repair the data, or declare its bounds or normalization."
+        if validation is None:
+            return
+        if isinstance(validation, Iterable) and not hasattr(validation, "__len__"):
+            raise InputTypeError(
+                "The validation data is read every epoch. Pass a DataLoader or (x, y)."
             )
-
-    def _require_update(self) -> Update:
-        if self.update is None:
-            raise InputError(
-                "Give the trainer an optimizer, or call perturb() and update yourself."
-            )
-        return self.update
+        with seeded(0, torch.device("cpu")):
+            first = list(islice(chunks(validation, None), 1))
+            if not first or first[0].y is None:
+                raise InputError("The validation data holds no labelled samples. Check it.")
+            attack = self.attack_for(first[0].x, first[0].y)
+            attack.check(first[0].x, first[0].y)  # a soft label may do for training alone

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from fw_plugins.errors import DivergedError, InputError
-from fw_plugins.problem.checks import require_choice, require_count
+from fw_plugins.errors import DivergedError, InputError, InputTypeError
+from fw_plugins.problem.checks import require_choice, require_count, require_number
 from fw_plugins.problem.isolation import modes_restored
 from fw_plugins.runs import ranks
 from fw_plugins.training.history import Epoch
 
 Interval = Literal["epoch", "batch"]
 PER_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+MISSING_CLOSURE = ("closure", "'nonetype' object is not callable")
 
 
 @contextmanager
@@ -33,6 +35,32 @@ def in_training(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _needs_closure(optimizer: Optimizer) -> bool:
+    """As LBFGS does, or SAM with its two half steps, or an optimizer that wraps such a one."""
+    try:
+        signature(type(optimizer).step).bind(optimizer)
+    except TypeError:
+        return True
+    inner = (part for part in vars(optimizer).values() if isinstance(part, Optimizer))
+    return hasattr(optimizer, "first_step") or any(map(_needs_closure, inner))
+
+
+def _closure_refusal(optimizer: Optimizer) -> InputError:
+    return InputError(
+        f"The optimizer {type(optimizer).__name__} needs a closure that computes the loss again, "
+        "but the trainer takes one gradient per update. Choose one such as SGD or AdamW, or build "
+        "the trainer without an optimizer and call perturb() in your own loop."
+    )
+
+
+def check_update(accumulate: int, max_grad_norm: float | None) -> None:
+    require_count("accumulate", accumulate)
+    if max_grad_norm is not None:
+        require_number("max_grad_norm", max_grad_norm)
+        if not max_grad_norm > 0:
+            raise InputError(f"max_grad_norm must be above 0, or None, but is {max_grad_norm}.")
+
+
 class Update:
     def __init__(
         self,
@@ -43,17 +71,25 @@ class Update:
         max_grad_norm: float | None,
         scaler: torch.amp.GradScaler,
     ) -> None:
-        require_count("accumulate", accumulate)
-        interval = interval or ("batch" if isinstance(scheduler, PER_BATCH) else "epoch")
+        if not hasattr(optimizer, "param_groups"):
+            raise InputTypeError(f"optimizer must be a torch optimizer, but is {optimizer!r:.60}.")
+        if _needs_closure(optimizer):
+            raise _closure_refusal(optimizer)
+        if scheduler is not None and not hasattr(scheduler, "step"):
+            raise InputTypeError(f"scheduler must be a scheduler or None, not {scheduler!r:.60}.")
+        inner = getattr(scheduler, "lr_scheduler", scheduler)  # timm wraps torch's
+        self.plateau = inner if isinstance(inner, lr_scheduler.ReduceLROnPlateau) else None
+        if interval is None:
+            interval = "batch" if isinstance(scheduler, PER_BATCH) else "epoch"
         require_choice("scheduler_interval", interval, ("epoch", "batch"))
+        if self.plateau is not None and interval == "batch":
+            raise InputError("A plateau scheduler reads each epoch. Omit scheduler_interval.")
         if getattr(scheduler, "optimizer", optimizer) is not optimizer:
             raise InputError("The scheduler drives another optimizer. Build it on the one in use.")
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise InputError(f"max_grad_norm must be above 0, or None, but is {max_grad_norm}.")
         self.optimizer, self.scheduler, self.interval = optimizer, scheduler, interval
         self.accumulate, self.max_grad_norm, self.scaler = accumulate, max_grad_norm, scaler
         self.updates = self._pending_batches = 0
-        self._pending_samples = 0.0
+        self._pending_samples = self._full_samples = 0.0
 
     @property
     def weights(self) -> list[Tensor]:
@@ -73,6 +109,7 @@ class Update:
         self._pending_batches += 1
         self._pending_samples += all_samples / ranks.count()
         if self._pending_batches == self.accumulate:
+            self._full_samples = self._pending_samples
             self.flush()
         return value_sum / all_samples
 
@@ -80,13 +117,20 @@ class Update:
         if self._pending_batches == 0:
             return
         if self.accumulate > 1:
+            # The few samples left at an epoch's end must not move the weights as far as many do.
+            samples = max(self._pending_samples, self._full_samples / 2)
             for weight in self.weights:
                 if weight.grad is not None:
-                    weight.grad /= self._pending_samples
+                    weight.grad /= samples
         if self.max_grad_norm is not None:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)
-        self.scaler.step(self.optimizer)
+        try:
+            self.scaler.step(self.optimizer)
+        except Exception as error:  # some declare the closure optional, and then insist on it
+            if any(words in str(error).lower() for words in MISSING_CLOSURE):
+                raise _closure_refusal(self.optimizer) from error
+            raise
         self.scaler.update()
         self.updates, self._pending_batches, self._pending_samples = self.updates + 1, 0, 0.0
         if hasattr(self.scheduler, "step_update"):  # timm's
@@ -95,23 +139,30 @@ class Update:
             self.scheduler.step()
 
     def end_epoch(self, record: Epoch) -> None:
-        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
+        self._full_samples, metric = 0.0, []
+        if self.plateau is not None:
             robust = record.robust_accuracy
             error = (record.loss or 0.0) if robust is None else 1 - robust
-            self.scheduler.step(error if self.scheduler.mode == "min" else 1 / (1 + error))
-        elif hasattr(self.scheduler, "step_update"):
-            self.scheduler.step(record.epoch)
+            metric = [error if self.plateau.mode == "min" else 1 / (1 + error)]
+        if hasattr(self.scheduler, "step_update"):
+            self.scheduler.step(record.epoch, *metric)
         elif self.scheduler is not None and self.interval == "epoch":
-            self.scheduler.step()
+            self.scheduler.step(*metric)
 
     def _parts(self) -> dict[str, Any]:
         parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}
         return {name: part for name, part in parts.items() if part is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.updates} | {k: v.state_dict() for k, v in self._parts().items()}
+        state = {"updates": self.updates} | {k: v.state_dict() for k, v in self._parts().items()}
+        # timm's own state omits how much of the patience is spent.
+        if self.plateau is not None and self.plateau is not self.scheduler:
+            state["plateau"] = self.plateau.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.updates = state["updates"]
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        if self.plateau is not None and "plateau" in state:
+            self.plateau.load_state_dict(state["plateau"])

@@ -26,7 +26,9 @@ trainer = fw_plugins.AdversarialTrainer(
     nn.parallel.DistributedDataParallel(model), optimizer, budget=budget, **threat
 )
 steps = []
-model.register_forward_hook(lambda *_: steps.append(trainer.pace.steps) if model.training else None)
+model.register_forward_hook(
+    lambda *_: steps.append(trainer.step_schedule.steps) if model.training else None
+)
 trainer.fit(batches, 3, validation=batches[0], out=out / "run", progress=False)
 torch.save(
     {"weights": model.state_dict(), "steps": steps, "alone": bool(alone)}, out / f"{rank}.pt"

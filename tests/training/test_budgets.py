@@ -1,21 +1,21 @@
 import pytest
 
 from fw_plugins.budgets import AdaptE, AdaptP, Fixed, Halving
-from fw_plugins.training.budgets import Pace
+from fw_plugins.training.budgets import StepSchedule
 
 
 def steps_taken(budget, distortions, batches=10, samples=500):
     """Each epoch's steps per batch, given the distortion that it reads."""
-    pace, epochs = Pace(budget.steps), []
+    schedule, epochs = StepSchedule(budget.steps), []
     for distortion in distortions:
-        pace.begin_epoch(batches)
+        schedule.begin_epoch(batches)
         epochs.append([])
         for _ in range(batches):
-            is_check = pace.is_check(budget)
-            epochs[-1].append(budget.check_steps if is_check else pace.steps)
+            is_check = schedule.is_check(budget)
+            epochs[-1].append(budget.check_steps if is_check else schedule.steps)
             if is_check:
-                pace.read(budget, distortion * samples, samples)
-            pace.advance(checked=is_check)
+                schedule.read(budget, distortion * samples, samples)
+            schedule.advance(checked=is_check)
     return epochs
 
 
