@@ -19,7 +19,7 @@ def attacks(model, steps):
     return {
         "Clean": lambda x, y: x,
         "PGD": pgd(model, eps, eps / 4, steps),
-        "SFW": SFW(model, norm, eps, steps),
+        "SFW": SFW(model, eps, steps=steps, norm=norm),
         "APGD": torchattacks.APGD(model, norm, eps, steps),
         "ASFW": ASFW(model, norm, eps, steps),
     }

@@ -1,9 +1,44 @@
 """Both hosts keep each constructor argument as an attribute of the same name."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import wraps
+from inspect import signature
+from numbers import Integral
+from typing import Any, ParamSpec
+
+from fw_plugins.errors import InputTypeError
+from fw_plugins.problem.isolation import new_seed
+
+P = ParamSpec("P")
 
 
-def arguments(scope: dict[str, Any]) -> dict[str, Any]:
+def arguments(scope: dict[str, Any], *others: str) -> dict[str, Any]:
     """The settings in a constructor's ``locals()``, taken before it defines anything else."""
-    skipped = ("self", "__class__", "model", "estimator")
+    skipped = ("self", "__class__", "model", "estimator", *others)
     return {name: value for name, value in scope.items() if name not in skipped}
+
+
+def chosen_seed(seed: int | None) -> int:
+    return new_seed() if seed is None else seed
+
+
+def mistakable(
+    name: str, other: str, where: Callable[[Mapping[str, Any]], bool]
+) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Refuse a whole number in the position of ``name``, where it could be meant as ``other``."""
+
+    def decorate(constructor: Callable[P, None]) -> Callable[P, None]:
+        @wraps(constructor)
+        def checked(*positional: P.args, **named: P.kwargs) -> None:
+            given = signature(constructor).bind(*positional, **named).arguments
+            is_bare = name not in named and isinstance(given.get(name), Integral)
+            if is_bare and other not in given and where(given):
+                raise InputTypeError(
+                    f"{given[name]} stands in the position of {name}, but could be meant as "
+                    f"{other}. Pass it by its name."
+                )
+            constructor(*positional, **named)
+
+        return checked
+
+    return decorate

@@ -38,7 +38,7 @@ def test_set_params_changes_all_or_nothing(kind):
     attack = kind(classifier, targeted=True)
     assert attack.targeted
     attack.set_params(eps=0.29, verbose=False)
-    for bad in ({"norm": 3}, {"max_iter": 0}, {"eps_step": 1}, {"loss_type": "hinge"}):
+    for bad in ({"norm": 3}, {"max_iter": 0}, {"eps_step": -1}, {"loss_type": "hinge"}):
         with pytest.raises(ValueError, match=next(iter(bad))):
             attack.set_params(eps=0.001, **bad)
     assert "eps=0.29" in repr(attack)
@@ -155,7 +155,9 @@ def test_linear_scikit_learn_models_fall_as_the_closed_form_says(learner, norm):
     x, y = x.double().numpy(), y.numpy()
     learner.fit((x - 0.5) / 0.1, y)
     classifier = SklearnClassifier(learner, clip_values=(0, 1), preprocessing=(0.5, 0.1))
-    examples = AutoStochasticFrankWolfe(classifier, ART_NORMS[norm], 0.05, 10).generate(x, y)
+    examples = AutoStochasticFrankWolfe(classifier, ART_NORMS[norm], 0.05, max_iter=10).generate(
+        x, y
+    )
 
     reach = 0.05 / 0.1 * np.linalg.norm(learner.coef_[0], DUAL[norm])
     safe = learner.decision_function((x - 0.5) / 0.1) * (2 * y - 1) > reach
@@ -191,7 +193,7 @@ def test_as_members_of_arts_autoattack(norm, eps):
     classifier, order = art_classifier(model, x.shape[1:], 3), ART_NORMS[norm]
     members = [
         StochasticFrankWolfe(classifier, order, eps / 10),
-        copy.deepcopy(AutoStochasticFrankWolfe(classifier, order, eps, 20, targeted=True)),
+        copy.deepcopy(AutoStochasticFrankWolfe(classifier, order, eps, max_iter=20, targeted=True)),
     ]
     ensemble = AutoAttack(classifier, order, eps, attacks=members, targeted=True)
     examples = ensemble.generate(x.numpy(), y.numpy())

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from art.data_generators import NumpyDataGenerator
+from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
 from art.defences.preprocessor import FeatureSqueezing, LabelSmoothing
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
@@ -45,9 +45,9 @@ def test_it_registers_trains_validates_and_follows_the_scheduler():
 def test_preprocessing_and_clip_values_are_applied_once():
     x, y = arrays(32)
     plain = classifier_of()
-    AdversarialTrainerFWAdapt(plain, 0.125, verbose=False).fit(x, y, (x, y), 32, 1)
+    AdversarialTrainerFWAdapt(plain, eps=0.125, verbose=False).fit(x, y, (x, y), 32, 1)
     in_bytes = classifier_of(clip_values=(0, 256), preprocessing=(0, 256))
-    AdversarialTrainerFWAdapt(in_bytes, 32, verbose=False).fit(x * 256, y, (x * 256, y), 32, 1)
+    AdversarialTrainerFWAdapt(in_bytes, eps=32, verbose=False).fit(x * 256, y, (x * 256, y), 32, 1)
     torch.testing.assert_close(in_bytes.model.state_dict(), plain.model.state_dict())
 
 
@@ -65,7 +65,7 @@ def test_defences_for_fit_reach_the_classifiers_own_loss():
     ]
     classifier = classifier_of(loss=Spy(), preprocessing_defences=defences)
     classifier.model.register_forward_pre_hook(lambda model, inputs: seen.append(inputs[0]))
-    AdversarialTrainerFWAdapt(classifier, 0.1, verbose=False).fit(*arrays(16), nb_epochs=1)
+    AdversarialTrainerFWAdapt(classifier, eps=0.1, verbose=False).fit(*arrays(16), nb_epochs=1)
     attacked, trained, target = seen[-3:]
     assert len(attacked.unique()) > len(trained.unique()) == 2
     assert target.amax(1).tolist() == pytest.approx([0.7] * 16)
@@ -76,7 +76,7 @@ def test_a_single_logit_with_binary_cross_entropy():
     is_low = (y.argmax(1) < 5).astype(np.float32)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 1))
     trainer = AdversarialTrainerFWAdapt(
-        classifier_of(model, nn.BCEWithLogitsLoss(), classes=2), 0.01, verbose=False
+        classifier_of(model, nn.BCEWithLogitsLoss(), classes=2), eps=0.01, verbose=False
     )
     trainer.fit(x, is_low, (x, is_low), 20, 10)
     assert trainer.history[-1].robust_accuracy > 0.7
@@ -84,7 +84,9 @@ def test_a_single_logit_with_binary_cross_entropy():
 
 def test_fit_generator_takes_each_epochs_batches():
     counter = Counter(networks.digits())
-    trainer = AdversarialTrainerFWAdapt(classifier_of(counter), 0.1, 2, Fixed(2), verbose=False)
+    trainer = AdversarialTrainerFWAdapt(
+        classifier_of(counter), eps=0.1, norm=2, budget=Fixed(2), verbose=False
+    )
     trainer.fit_generator(NumpyDataGenerator(*arrays(64), batch_size=16), nb_epochs=2)
     assert counter.backwards == [16] * (3 * 4 * 2)
 
@@ -126,3 +128,70 @@ def test_the_sfw_optimizer_serves_an_art_classifier():
     classifier.fit(x, y.astype(np.float32), batch_size=50, nb_epochs=10)
     assert (classifier.predict(x).argmax(1) == y.argmax(1)).mean() > 0.8
     assert nn.utils.parameters_to_vector(classifier.model.parameters()).norm() <= 15.001
+
+
+def test_the_call_of_madrys_trainer_sets_epochs_batches_and_steps():
+    counter, (x, y) = Counter(networks.digits()), arrays(32)
+    classifier = classifier_of(counter, clip_values=(0, 255), preprocessing=(0, 255))
+    trainer = AdversarialTrainerFWAdapt(classifier, 2, 16, 8, 2, 2, 1)
+    trainer.fit(x * 255, y)
+    assert counter.backwards == [16] * (3 * 2 * 2)
+    assert AdversarialTrainerFWAdapt(classifier, nb_epochs=None, batch_size=None).eps == 8
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda fit, data, scheduler: fit(data, 2, scheduler),
+        lambda fit, data, scheduler: fit(data, np.int64(2), scheduler=scheduler),
+        lambda fit, data, scheduler: fit(data, None, 2, scheduler),
+    ],
+)
+def test_fit_generator_takes_a_scheduler_in_each_of_arts_orders(call):
+    classifier = classifier_of()
+    trainer = AdversarialTrainerFWAdapt(classifier, max_iter=1, verbose=False)
+    scheduler = torch.optim.lr_scheduler.StepLR(classifier.optimizer, 1, 0.5)
+    call(trainer.fit_generator, NumpyDataGenerator(*arrays(16), batch_size=16), scheduler)
+    assert [epoch.learning_rate for epoch in trainer.history] == [0.1, 0.05]
+
+
+def test_a_setting_that_is_set_takes_effect_or_is_refused(tmp_path):
+    counter = Counter(networks.digits())
+    config = {"nb_epochs": 5, "steps": 4, "schedule": "cosine"}
+    trainer = AdversarialTrainerFWAdapt.from_config(classifier_of(counter), config)
+    trainer.nb_epochs, trainer.batch_size, trainer.budget, trainer.out = 1, 16, Fixed(1), tmp_path
+    trainer.fit(*arrays(36))
+    assert counter.backwards == [16, 16, 10, 10, 10, 10]
+    assert (tmp_path / "last.pt").exists()
+    for name in ("lr", "epochs", "steps", "scheduler"):
+        with pytest.raises(ValueError, match=f"Setting {name}"):
+            setattr(trainer, name, 1)
+    with pytest.raises(ValueError, match="schedule"):
+        trainer.fit(
+            *arrays(36), scheduler=torch.optim.lr_scheduler.StepLR(trainer.classifier.optimizer, 1)
+        )
+    trainer.max_iter = 7
+    with pytest.raises(ValueError, match="max_iter is 7"):
+        trainer.fit(*arrays(36))
+
+
+def torch_generator(x, y, batch_size):
+    pairs = list(zip(x, y, strict=True))
+    return PyTorchDataGenerator(
+        torch.utils.data.DataLoader(pairs, batch_size, True), len(x), batch_size
+    )
+
+
+@pytest.mark.parametrize("kind", [NumpyDataGenerator, torch_generator])
+def test_a_generator_resumes_on_its_own_data_alone(kind, tmp_path):
+    def fitted(x, y, epochs):
+        trainer = AdversarialTrainerFWAdapt(
+            classifier_of(), max_iter=1, out=tmp_path, verbose=False
+        )
+        trainer.fit_generator(kind(x, y, batch_size=8), epochs)
+        return len(trainer.history)
+
+    x, y = arrays(16)
+    assert [fitted(x, y, 1), fitted(x, y, 2)] == [1, 2]
+    with pytest.raises(ValueError, match="training data"):
+        fitted(x / 2, y, 3)

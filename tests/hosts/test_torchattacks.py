@@ -119,7 +119,7 @@ def test_saved_examples_are_within_eps_and_as_reported(kind, save_type, norm, ep
     plain, x, _ = linear_problem()
     x = (x * 255).round() / 255
     y = plain(x).argmax(1)
-    attack = kind(Then(plain, before=restore), norm, eps, steps=10)
+    attack = kind(Then(plain, before=restore), norm=norm, eps=eps, steps=10)
     attack.set_normalization_used(MEAN, STD)
     loader = DataLoader(TensorDataset(normalise(x), y), batch_size=10)
     path = tmp_path / "examples.pt"

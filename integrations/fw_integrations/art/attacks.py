@@ -1,86 +1,131 @@
 """SFW and ASFW, in the vocabulary of ART's PGD and APGD."""
 
-from abc import abstractmethod
+import warnings
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator, LossGradientsMixin
+from scipy.stats import truncnorm
 from torch import nn
 
 import fw_plugins
 from fw_integrations.art.base import HostAttack
-from fw_integrations.signatures import arguments
+from fw_integrations.signatures import arguments, mistakable
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.steps import Harmonic, StepRule
-from fw_plugins.problem.checks import require_choice, require_count
+from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import (
+    as_tensor,
+    require_choice,
+    require_count,
+    require_flag,
+    require_number,
+)
 from fw_plugins.problem.threat import Numbers
 
 LOSSES = {"cross_entropy": "ce", "margin": "margin", "difference_logits_ratio": "dlr"}
 SAME_NAMES = ("momentum", "eot_iter", "eot_growth", "eot_every")
+# With decay=1 ART weighs all gradients alike, which a momentum can only approach.
+MOST_MOMENTUM = 0.999
+
+
+def _steps_beyond_eps(given: Mapping[str, Any]) -> bool:
+    return bool(given["eps_step"] > as_tensor("eps", given["eps"]).max())
 
 
 class _GradientAttack(HostAttack):
     attack_params: ClassVar = [*HostAttack.attack_params, "max_iter", "loss_type", *SAME_NAMES]
     _estimator_requirements = (BaseEstimator, LossGradientsMixin, ClassifierMixin)
 
-    @abstractmethod
-    def _core(self, threat: dict[str, Any]) -> Attack: ...
-
     def _settings(self, *own: str) -> dict[str, Any]:
         require_count("max_iter", self.max_iter)
-        require_choice("loss_type", self.loss_type, LOSSES)
+        loss_type = "cross_entropy" if self.loss_type is None else self.loss_type
+        require_choice("loss_type", loss_type, LOSSES)
         names = ("targeted", "batch_size", "seed", *SAME_NAMES, *own)
         return {
             **{name: getattr(self, name) for name in names},
             "steps": self.max_iter,
-            "loss": LOSSES[self.loss_type],
+            "loss": LOSSES[loss_type],
             "progress": self.verbose,
         }
-
-    def _check_params(self) -> None:
-        self._core(self._threat())
 
     def _run(
         self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
     ) -> fw_plugins.AttackResult:
-        return self._core(threat)(model, x, y, mask=mask)
+        attack: Attack = self._core(threat)
+        return attack(model, x, y, mask=mask)
 
 
 class StochasticFrankWolfe(_GradientAttack):
     """Stochastic Frank-Wolfe. Like PGD, it perturbs every sample and returns the last iterate."""
 
-    attack_params: ClassVar = [*_GradientAttack.attack_params, "step_rule", "num_random_init"]
+    attack_params: ClassVar = [
+        *_GradientAttack.attack_params,
+        *("step_rule", "num_random_init", "decay", "random_eps"),
+    ]
 
+    @mistakable("eps_step", "max_iter", _steps_beyond_eps)
     def __init__(
         self,
         estimator: Any,
         norm: float | str = np.inf,
         eps: Numbers = 8 / 255,
+        eps_step: Numbers | None = None,
+        decay: float | None = None,
         max_iter: int = 10,
         targeted: bool = False,
+        num_random_init: int = 0,
         batch_size: int = 128,
+        random_eps: bool = False,
+        summary_writer: Any = False,
+        verbose: bool = False,
         *,
         momentum: float = 0.0,
         step_rule: StepRule = Harmonic(),
-        num_random_init: int = 0,
-        loss_type: str = "cross_entropy",
+        loss_type: str | None = "cross_entropy",
         eot_iter: int = 1,
         eot_growth: float = 1.0,
         eot_every: int = 10,
         seed: int | None = None,
-        verbose: bool = False,
     ) -> None:
-        super().__init__(estimator, **arguments(locals()))
+        super().__init__(estimator, **arguments(locals(), "summary_writer"))
+        if summary_writer:
+            warnings.warn(
+                "Nothing is written to summary_writer. run() returns each margin and gap.",
+                stacklevel=3,
+            )
 
     def _core(self, threat: dict[str, Any]) -> Attack:
         require_count("num_random_init", self.num_random_init, 0)
+        require_flag("random_eps", self.random_eps)
         return fw_plugins.SFW(
             **threat,
-            **self._settings("step_rule"),
+            **self._settings("step_rule") | {"momentum": self._momentum()},
             random_start=self.num_random_init > 0,
             n_restarts=max(self.num_random_init, 1),
         )
+
+    def _momentum(self) -> Any:
+        if self.decay is None:
+            return self.momentum
+        require_number("decay", self.decay, 0)
+        if self.decay > 1 or self.momentum:
+            raise InputError(
+                f"decay sets the momentum, but they are {self.decay} and {self.momentum}. "
+                "Give only one of them, from 0 to 1."
+            )
+        return min(self.decay, MOST_MOMENTUM)
+
+    def _run(
+        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
+    ) -> fw_plugins.AttackResult:
+        if self.random_eps:
+            eps = as_tensor("eps", self._core(threat).eps).cpu().numpy()
+            share = truncnorm.rvs(0, 2, scale=0.5, size=eps.shape, random_state=self.seed)
+            threat = threat | {"eps": eps * share}
+        return super()._run(model, x, y, threat, mask)
 
 
 class AutoStochasticFrankWolfe(_GradientAttack):
@@ -91,17 +136,20 @@ class AutoStochasticFrankWolfe(_GradientAttack):
         *("nb_random_init", "rho", "step_size", "margin_share"),
     ]
 
+    @mistakable("eps_step", "max_iter", _steps_beyond_eps)
     def __init__(
         self,
         estimator: Any,
         norm: float | str = np.inf,
         eps: Numbers = 8 / 255,
+        eps_step: Numbers | None = None,
         max_iter: int = 100,
         targeted: bool = False,
-        batch_size: int = 128,
-        *,
         nb_random_init: int = 1,
-        loss_type: str = "cross_entropy",
+        batch_size: int = 128,
+        loss_type: str | None = "cross_entropy",
+        verbose: bool = False,
+        *,
         momentum: float = 0.25,
         rho: float = 0.75,
         step_size: float | None = None,
@@ -110,14 +158,13 @@ class AutoStochasticFrankWolfe(_GradientAttack):
         eot_growth: float = 1.0,
         eot_every: int = 10,
         seed: int | None = 0,
-        verbose: bool = False,
     ) -> None:
         super().__init__(estimator, **arguments(locals()))
 
     def _core(self, threat: dict[str, Any]) -> Attack:
-        require_count("nb_random_init", self.nb_random_init)
+        require_count("nb_random_init", self.nb_random_init, 0)
         return fw_plugins.ASFW(
             **threat,
             **self._settings("rho", "step_size", "margin_share"),
-            n_restarts=self.nb_random_init,
+            n_restarts=max(self.nb_random_init, 1),
         )

@@ -1,6 +1,7 @@
 """ART's conventions for an evasion attack."""
 
 from abc import abstractmethod
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,12 +11,24 @@ from torch import nn
 
 from fw_integrations.art.estimators import as_module
 from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import require_flag, require_number
 
 NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1"}
 
 
+def name_of_norm(norm: Any) -> Any:
+    is_plain = isinstance(norm, Real | str) and not isinstance(norm, bool)
+    return NORMS.get(norm, norm) if is_plain else None
+
+
+def check_eps_step(eps_step: Any) -> None:
+    """No step needs it: each goes towards a vertex of the ball."""
+    if eps_step is not None:
+        require_number("eps_step", np.min(eps_step) if np.ndim(eps_step) else eps_step, 0)
+
+
 def threat_of(estimator: Any, norm: float | str, eps: Any) -> dict[str, Any]:
-    name = NORMS.get(norm, norm)
+    name = name_of_norm(norm)
     if name not in NORMS.values():
         raise InputError(f'norm must be 1, 2, np.inf or "inf", not {norm!r}.')
     if np.ndim(eps) == 1 and np.shape(eps) == tuple(estimator.input_shape or ())[-1:]:
@@ -29,6 +42,7 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
     attack_params: ClassVar[list[str]] = [
         "norm",
         "eps",
+        "eps_step",
         "targeted",
         "batch_size",
         "seed",
@@ -41,6 +55,12 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
 
     @abstractmethod
     def _run(self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any) -> Any: ...
+
+    @abstractmethod
+    def _core(self, threat: dict[str, Any]) -> Any: ...
+
+    def _check_params(self) -> None:
+        self._core(self._threat())
 
     def set_params(self, **kwargs: Any) -> None:
         """Change settings: all of them, or none if one is refused."""
@@ -63,4 +83,7 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         return adversarial
 
     def _threat(self) -> dict[str, Any]:
+        for name in ("targeted", "verbose"):
+            require_flag(name, getattr(self, name))
+        check_eps_step(self.eps_step)
         return threat_of(self.estimator, self.norm, self.eps)

@@ -9,20 +9,24 @@ from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor, nn
 
-from fw_integrations.art.base import HostAttack
-from fw_integrations.signatures import arguments
+from fw_integrations.art.base import HostAttack, name_of_norm
+from fw_integrations.signatures import arguments, chosen_seed
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.problem.checks import require_count
 from fw_plugins.problem.threat import Numbers
 
 
 class FrankWolfeAutoAttack(HostAttack):
     """The Frank-Wolfe ensemble. It also serves classifiers that have no gradients."""
 
-    attack_params: ClassVar = [*HostAttack.attack_params, "effort", "attacks", "precision"]
+    attack_params: ClassVar = [
+        *HostAttack.attack_params,
+        *("effort", "attacks", "precision", "estimator_orig", "parallel_pool_size"),
+    ]
     _estimator_requirements = (BaseEstimator, ClassifierMixin)
 
     def __init__(
@@ -30,12 +34,16 @@ class FrankWolfeAutoAttack(HostAttack):
         estimator: Any,
         norm: float | str = np.inf,
         eps: Numbers = 8 / 255,
-        effort: str = "standard",
+        eps_step: Numbers | None = None,
+        attacks: Sequence[EvasionAttack] | None = None,
         batch_size: int | None = None,
+        estimator_orig: Any = None,
+        targeted: bool = False,
+        parallel_pool_size: int = 0,
         *,
-        attacks: Sequence[EvasionAttack] = (),
+        effort: str = "standard",
         precision: str = "model",
-        seed: int = 0,
+        seed: int | None = 0,
         verbose: bool = False,
     ) -> None:
         super().__init__(estimator, **arguments(locals()))
@@ -43,19 +51,44 @@ class FrankWolfeAutoAttack(HostAttack):
     def _core(self, threat: dict[str, Any]) -> Ensemble:
         if self.targeted:
             raise InputError(
-                "FrankWolfeAutoAttack is untargeted. For targets, use AutoStochasticFrankWolfe."
+                "FrankWolfeAutoAttack chooses its own target classes, so leave targeted=False. To "
+                "try every class, give AutoStochasticFrankWolfe to ART's AutoAttack(targeted=True)."
             )
-        if not all(isinstance(attack, EvasionAttack) for attack in self.attacks):
-            raise InputTypeError("attacks must be a list of ART evasion attacks.")
+        if self.estimator_orig is not None and self.estimator_orig is not self.estimator:
+            raise InputError(
+                "The estimator itself judges every example. Pass estimator_orig in its place, and "
+                "put attacks that are built on the other one in attacks."
+            )
+        require_count("parallel_pool_size", self.parallel_pool_size, 0)
+        attacks = () if self.attacks is None else self.attacks
+        self._check_members(attacks)
         return Ensemble(
             **threat,
-            **{name: getattr(self, name) for name in ("effort", "seed", "batch_size", "precision")},
-            members=[_member(attack) for attack in self.attacks],
+            **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
+            seed=chosen_seed(self.seed),
+            members=[_member(attack) for attack in attacks],
             progress=self.verbose,
         )
 
-    def _check_params(self) -> None:
-        self._core(self._threat())
+    def _check_members(self, attacks: Any) -> None:
+        """A member under another threat adds next to nothing, though it seems to have been run."""
+        if not isinstance(attacks, Sequence) or not all(
+            isinstance(attack, EvasionAttack) for attack in attacks
+        ):
+            raise InputTypeError("attacks must be a list of ART evasion attacks.")
+        for attack in attacks:
+            agrees = {
+                "norm": name_of_norm(getattr(attack, "norm", self.norm)) == name_of_norm(self.norm),
+                "eps": _are_equal(getattr(attack, "eps", self.eps), self.eps),
+                "targeted": not attack.targeted,
+            }
+            if name := next((name for name in agrees if not agrees[name]), None):
+                raise InputError(
+                    f"The member {type(attack).__name__} has {name}={getattr(attack, name)}, but "
+                    f"the evaluation has {name}={getattr(self, name)}. Give it the same eps and "
+                    "norm, and leave it untargeted."
+                )
+            self._check_members(getattr(attack, "attacks", None) or ())
 
     def _run(
         self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
@@ -63,6 +96,13 @@ class FrankWolfeAutoAttack(HostAttack):
         result = self._core(threat)(model, (np.asarray(x), y), mask=mask)
         warn_of(result.doubts)
         return result
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    try:
+        return np.allclose(one, other, rtol=1e-6, atol=0)
+    except ValueError:  # shapes that do not broadcast
+        return False
 
 
 def _member(attack: EvasionAttack) -> Member:

@@ -1,8 +1,8 @@
 """FW-AT-Adapt as an ART trainer."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ from art.defences.trainer.trainer import Trainer
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
-from fw_integrations.art.base import threat_of
+from fw_integrations.art.base import check_eps_step, threat_of
 from fw_integrations.art.estimators import as_module, preprocess_for_fit
+from fw_integrations.art.loaders import Generated, Rows
+from fw_integrations.signatures import arguments, mistakable
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.data import unpack
-from fw_plugins.problem.checks import require_count
+from fw_plugins.problem.checks import require_count, require_flag
 from fw_plugins.problem.devices import Precision
 from fw_plugins.problem.isolation import new_seed
 from fw_plugins.problem.threat import Numbers
@@ -25,9 +27,19 @@ from fw_plugins.settings.reading import Config, read_settings
 from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training import recipes
 from fw_plugins.training.attack import TrainingAttack, class_shares
-from fw_plugins.training.budgets import Budget
+from fw_plugins.training.budgets import Budget, checked_budget, with_steps
 from fw_plugins.training.history import Epoch
+from fw_plugins.training.stepping import check_batch
 from fw_plugins.training.trainer import AdversarialTrainer
+
+SETTINGS = (
+    *("nb_epochs", "batch_size", "eps", "eps_step", "max_iter", "num_random_init", "norm"),
+    *("budget", "precision", "accumulate", "max_grad_norm", "out", "verbose", "optimizer"),
+)
+
+
+def _could_be_eps_and_norm(given: Mapping[str, Any]) -> bool:
+    return given.get("batch_size", 1) in (1, 2)
 
 
 class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
@@ -37,13 +49,19 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
     the epoch that did best on ``validation_data``. Given ``out``, a stopped run resumes from there.
     """
 
+    @mistakable("nb_epochs", "eps", _could_be_eps_and_norm)
     def __init__(
         self,
         classifier: PyTorchClassifier,
-        eps: Numbers = 8 / 255,
+        nb_epochs: int | None = 20,
+        batch_size: int | None = 128,
+        eps: Numbers | None = None,
+        eps_step: Numbers | None = None,
+        max_iter: int | None = None,
+        num_random_init: int = 0,
+        *,
         norm: float | str = np.inf,
         budget: Budget | str = "adapt-e",
-        *,
         precision: Precision = "model",
         accumulate: int = 1,
         max_grad_norm: float | None = None,
@@ -56,12 +74,21 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
                 "PyTorchClassifier. For others, give StochasticFrankWolfe to AdversarialTrainer."
             )
         super().__init__(classifier)
-        self.eps, self.norm, self.budget, self.precision = eps, norm, budget, precision
-        self.accumulate, self.max_grad_norm, self.verbose = accumulate, max_grad_norm, verbose
+        self.__dict__.update(arguments(locals(), "classifier"))
+        if eps is None:
+            clip = classifier.clip_values
+            self.eps = 8 if clip is not None and np.ptp(clip) in (255, 256) else 8 / 255
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] | None = None
-        self.recipe, self.optimizer = Recipe(out=out), None
-        self._core(None, None)  # bad settings fail here, not at the first batch
+        self.optimizer: torch.optim.Optimizer | None = None
+        self._config = Recipe()
+        self._recipe()  # bad settings fail here, not at the first batch
+        self._core(None, None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """``fit`` reads the settings, so one that it would miss is refused."""
+        recipes.refuse_unread(name, SETTINGS)
+        super().__setattr__(name, value)
 
     @classmethod
     def from_config(
@@ -69,11 +96,12 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
     ) -> "AdversarialTrainerFWAdapt":
         """``config`` is a YAML file or a mapping, with the keys of ``Recipe``."""
         recipe = read_settings(Recipe, config)
-        trainer = cls(classifier, **recipes.trainer_settings(recipe))
-        trainer.recipe = recipe
+        settings = recipes.trainer_settings(recipe)
+        trainer = cls(classifier, recipe.epochs, recipe.batch_size, out=recipe.out, **settings)
+        trainer._config = recipe
         options = recipes.given(recipe, recipes.OPTIMIZER_KEYS)
         if recipe.optimizer is not None or (options and classifier.optimizer is None):
-            trainer.optimizer = recipes.optimizer_of(recipe, classifier.model)  # type: ignore[assignment]
+            trainer.optimizer = recipes.optimizer_of(recipe, classifier.model)
         elif options:
             raise InputError(
                 f"The config sets {', '.join(options)}, but the classifier has its own optimizer. "
@@ -93,11 +121,11 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         nb_epochs: int | None = None,
         scheduler: Any = None,
     ) -> None:
-        """``batch_size`` is 128 and ``nb_epochs`` 20, unless the config says otherwise."""
+        """``batch_size`` and ``nb_epochs`` take the place of the trainer's own, for this call."""
         x, y = unpack((np.asarray(x), np.asarray(y)))
-        recipe = self._recipe(batch_size=batch_size, epochs=nb_epochs)
+        recipe = self._recipe(nb_epochs, batch_size)
         seed = ranks.gather(new_seed())[0] if recipe.out is None else 0
-        loader = _Rows(x, y, recipes.sampler_of(recipe, x, seed))
+        loader = Rows(x, y, recipes.sampler_of(recipe, x, seed))
         self._fit(loader, recipe, validation_data, scheduler, whole=(x, y))
 
     def fit_generator(
@@ -107,21 +135,53 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         nb_epochs: int | None = None,
         scheduler: Any = None,
     ) -> None:
-        if isinstance(validation_data, int):  # ART's other trainers differ on this position
-            validation_data, nb_epochs = None, validation_data
+        if isinstance(validation_data, Integral):  # (generator, nb_epochs, scheduler), as in TRADES
+            if nb_epochs is not None and (scheduler is not None or isinstance(nb_epochs, Integral)):
+                raise InputTypeError("nb_epochs or scheduler is given twice. Pass them by name.")
+            scheduler = nb_epochs if scheduler is None else scheduler
+            nb_epochs, validation_data = validation_data, None  # type: ignore[assignment]
         if generator.size is None:
             raise InputError("The generator has no size, so no epoch would end. Give it one.")
-        self._fit(_Generated(generator), self._recipe(epochs=nb_epochs), validation_data, scheduler)
+        self._fit(Generated(generator), self._recipe(nb_epochs), validation_data, scheduler)
 
-    def _recipe(self, **chosen: Any) -> Recipe:
-        recipe = replace(self.recipe, **{k: v for k, v in chosen.items() if v is not None})
-        require_count("nb_epochs", recipe.epochs)
-        return recipe
+    def _recipe(self, nb_epochs: int | None = None, batch_size: int | None = None) -> Recipe:
+        """The call's own counts, or else the trainer's, or else the defaults."""
+        epochs, batch_size = (
+            next(count for count in counts if count is not None)
+            for counts in [
+                (nb_epochs, self.nb_epochs, self._config.epochs),
+                (batch_size, self.batch_size, self._config.batch_size),
+            ]
+        )
+        require_count("nb_epochs", epochs)
+        require_count("batch_size", batch_size)
+        return replace(self._config, epochs=epochs, batch_size=batch_size, out=self.out)
+
+    def _budget(self, norm: str) -> Budget:
+        budget = checked_budget(self.budget, norm)
+        if self.max_iter is None:
+            return budget
+        require_count("max_iter", self.max_iter)
+        if budget is self.budget and budget.steps != self.max_iter:
+            raise InputError(
+                f"max_iter is {self.max_iter}, but the budget has {budget.steps} steps. "
+                "Give the steps in the budget alone, or give the budget by its name."
+            )
+        return with_steps(budget, self.max_iter)
 
     def _core(self, optimizer: Any, scheduler: Any) -> "_ClassifierTrainer":
-        names = ("budget", "precision", "accumulate", "max_grad_norm")
-        settings = {name: getattr(self, name) for name in names}
+        check_eps_step(self.eps_step)
+        require_flag("verbose", self.verbose)
+        require_count("num_random_init", self.num_random_init, 0)
+        if self.num_random_init > 1:
+            raise InputError(
+                "This trainer attacks each batch once, so num_random_init must be 0 or 1. For "
+                "restarts, give StochasticFrankWolfe to ART's AdversarialTrainer."
+            )
         threat = threat_of(self.classifier, self.norm, self.eps)
+        names = ("precision", "accumulate", "max_grad_norm")
+        settings = {name: getattr(self, name) for name in names}
+        settings["budget"] = self._budget(threat["norm"])
         return _ClassifierTrainer(
             self.classifier, optimizer, scheduler=scheduler, **threat, **settings
         )
@@ -137,12 +197,16 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         optimizer = self.optimizer or self.classifier.optimizer
         if optimizer is None:
             raise InputError("The classifier has no optimizer. Build it with one.")
-        core = self._core(optimizer, scheduler or recipes.scheduler_of(recipe, optimizer))
+        if scheduler is None:
+            scheduler = recipes.scheduler_of(recipe, optimizer)
+        elif recipe.schedule is not None or recipe.milestones:
+            raise InputError("The config has a schedule, and the call a scheduler. Drop one.")
+        core = self._core(optimizer, scheduler)
         identity = recipes.identity_of(recipe)
         if whole is not None and recipe.out is not None:
             identity["data"] = Digest.of(whole)
         if whole is not None:
-            core.attack_for(*(part[:2] for part in whole)).check(*whole)
+            check_batch(core.attack_for(*(part[:2] for part in whole)), *whole)
         if isinstance(validation, list | tuple):
             validation = tuple(map(np.asarray, validation))
         try:
@@ -155,14 +219,15 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
                 identity=identity,
             )
         finally:
-            self.history, self.best_weights = core.history, core.best_weights
+            if core.history:
+                self.history, self.best_weights = core.history, core.best_weights
 
 
 class _ClassifierTrainer(AdversarialTrainer):
     """The attack meets the preprocessing for ``predict``, and the update that for ``fit``."""
 
     def __init__(self, classifier: PyTorchClassifier, optimizer: Any, **settings: Any) -> None:
-        super().__init__(classifier.model, optimizer, **settings)
+        super().__init__(classifier.model, optimizer, loss=classifier.loss, **settings)
         self.classifier = classifier
 
     def predictor(self) -> nn.Module:
@@ -181,27 +246,3 @@ class _ClassifierTrainer(AdversarialTrainer):
             if output.shape[1:] in ((), (1,)):  # one score: that of class 1
                 return torch.as_tensor(loss(output, shares[:, 1].view_as(output).to(output)))
         return torch.as_tensor(loss(output, self.classifier.reduce_labels(shares)))
-
-
-@dataclass(frozen=True)
-class _Rows:
-    x: Tensor
-    y: Tensor
-    batch_sampler: Any
-
-    def __len__(self) -> int:
-        return len(self.batch_sampler)
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((self.x[rows], self.y[rows]) for rows in self.batch_sampler)
-
-
-@dataclass(frozen=True)
-class _Generated:
-    source: Any
-
-    def __len__(self) -> int:
-        return int(-(-self.source.size // self.source.batch_size))
-
-    def __iter__(self) -> Iterator[Any]:
-        return islice(iter(self.source.get_batch, None), len(self))

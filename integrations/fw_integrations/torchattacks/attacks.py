@@ -10,6 +10,7 @@ from fw_integrations.signatures import arguments
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.steps import Harmonic, StepRule
+from fw_plugins.problem.checks import require_flag, require_number
 from fw_plugins.problem.threat import Numbers
 
 
@@ -28,8 +29,7 @@ class _GradientAttack(HostAttack):
             **self._threat(),
             **{name: getattr(self, name) for name in (*shared.split(), *own)},
             "targeted": self.targeted,
-            "progress": self.verbose,
-            "keep_modes": self._model_training,
+            **self._manner(),
         }
 
     def _run(
@@ -44,13 +44,14 @@ class SFW(_GradientAttack):
     def __init__(
         self,
         model: nn.Module,
-        norm: str = "Linf",
         eps: Numbers = 8 / 255,
+        alpha: float | None = None,
         steps: int = 10,
-        momentum: float = 0.0,
-        *,
-        step_rule: StepRule = Harmonic(),
         random_start: bool = False,
+        *,
+        norm: str = "Linf",
+        momentum: float = 0.0,
+        step_rule: StepRule = Harmonic(),
         n_restarts: int = 1,
         seed: int | None = None,
         loss: str = "ce",
@@ -64,6 +65,9 @@ class SFW(_GradientAttack):
         super().__init__("SFW", model, **arguments(locals()))
 
     def _core(self) -> Attack:
+        if self.alpha is not None:  # no step needs it: each goes towards a vertex of the ball
+            require_number("alpha", self.alpha, 0)
+        require_flag("random_start", self.random_start)
         return fw_plugins.SFW(**self._settings("step_rule", "random_start"))
 
 

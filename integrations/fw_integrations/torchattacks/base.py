@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchattacks.attack import Attack
 
 from fw_plugins.errors import InputTypeError
-from fw_plugins.problem.checks import checked_inputs, checked_labels
+from fw_plugins.problem.checks import checked_inputs, checked_labels, require_flag
 from fw_plugins.problem.isolation import borrowed, modes_restored
 from fw_plugins.problem.model import Classifier
 from fw_plugins.problem.wrapping import Wrapped, device_of
@@ -65,6 +65,10 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
             "normalization": used and (used["mean"].flatten(), used["std"].flatten()),
             "levels": self._levels,
         }
+
+    def _manner(self) -> dict[str, Any]:
+        require_flag("verbose", self.verbose)
+        return {"progress": self.verbose, "keep_modes": self._model_training}
 
     def _targets(self, images: Tensor, labels: Any) -> Any:
         if self.attack_mode == "targeted(label)":

@@ -1,17 +1,27 @@
 """The ensemble, with the constructor of torchattacks' AutoAttack."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from fw_integrations.signatures import arguments
+from fw_integrations.signatures import arguments, chosen_seed
 from fw_integrations.torchattacks.base import HostAttack
+from fw_plugins.attacks.asfw import ASFW
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.problem.checks import require_choice, require_count
 from fw_plugins.problem.threat import Numbers
+
+# The runs of APGD that each of the host's versions adds to its standard one.
+VERSIONS: dict[str, list[dict[str, Any]]] = {
+    "standard": [],
+    "plus": [{"loss": loss, "n_restarts": 5} for loss in ("ce", "dlr")],
+    "rand": [{"loss": loss, "eot_iter": 20} for loss in ("ce", "dlr")],
+}
 
 
 class FWAutoAttack(HostAttack):
@@ -22,10 +32,12 @@ class FWAutoAttack(HostAttack):
         model: nn.Module,
         norm: str = "Linf",
         eps: Numbers = 8 / 255,
-        effort: str = "standard",
-        seed: int = 0,
+        version: str = "standard",
+        n_classes: int | None = None,
+        seed: int | None = 0,
         verbose: bool = False,
         *,
+        effort: str = "standard",
         members: Sequence[Member] = (),
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         batch_size: int | None = None,
@@ -35,13 +47,22 @@ class FWAutoAttack(HostAttack):
         self._core()  # bad settings fail here, not at the first call
 
     def _core(self) -> Ensemble:
-        names = ("effort", "seed", "members", "batch_size", "precision")
-        return Ensemble(
-            **self._threat(),
-            **{name: getattr(self, name) for name in names},
-            progress=self.verbose,
-            keep_modes=self._model_training,
+        require_choice("version", self.version, VERSIONS)
+        if self.n_classes is not None:  # the model's output tells
+            require_count("n_classes", self.n_classes)
+        shared: dict[str, Any] = {**self._threat(), "seed": chosen_seed(self.seed)}
+        ensemble = Ensemble(
+            **shared,
+            **self._manner(),
+            **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
+            members=self.members,
         )
+        shared |= {
+            "keep_modes": ensemble.keep_modes,
+            "batch_size": self.batch_size or ASFW.batch_size,
+        }
+        added = [ASFW(**shared, **run) for run in VERSIONS[self.version]]
+        return replace(ensemble, members=[*self.members, *added])
 
     def _run(self, model: nn.Module, images: Tensor, labels: Any, **options: Any) -> Evaluation:
         result = self._core()(model, (images, labels), **options)

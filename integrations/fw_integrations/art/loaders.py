@@ -1,0 +1,39 @@
+"""ART's arrays and generators as loaders."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    x: Tensor
+    y: Tensor
+    batch_sampler: Any
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((self.x[rows], self.y[rows]) for rows in self.batch_sampler)
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: Any
+
+    @property
+    def underlying(self) -> Any:
+        if isinstance(self.source, NumpyDataGenerator):
+            return self.source.x, self.source.y
+        return self.source.iterator if isinstance(self.source, PyTorchDataGenerator) else self
+
+    def __len__(self) -> int:
+        return int(-(-self.source.size // self.source.batch_size))
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(iter(self.source.get_batch, None), len(self))
