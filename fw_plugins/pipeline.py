@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.evaluate import checked_ensemble
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.problem.wrapping import UserModel, as_module
@@ -30,8 +30,9 @@ def run_evaluation(
     The examples stay on disk, for ``load_evaluation``. ``about`` may name the ``model`` and the
     ``data`` for the report.
     """
-    ensemble = Ensemble.over(eps, progress=progress, **settings)
-    with completed(ensemble, as_module(model), data, Path(out), about or {}, workers):
+    ensemble = checked_ensemble(data, eps, progress=progress, **settings)
+    about = {**getattr(model, "about", {}), **getattr(data, "about", {}), **(about or {})}
+    with completed(ensemble, as_module(model), data, Path(out), about, workers):
         if ranks.rank() == 0:
             write_report(out)
     return load_evaluation(out, examples=False)

@@ -8,6 +8,7 @@ from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.run import Run
 from fw_plugins.core.steps import Halving, Linear, Shrinking
 from fw_plugins.errors import InputError
+from fw_plugins.problem.checks import require_number
 from fw_plugins.search.base import Start
 from fw_plugins.search.frank_wolfe import FrankWolfe
 
@@ -27,6 +28,8 @@ class ASFW(Attack):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("rho", "margin_share", *(() if self.step_size is None else ("step_size",))):
+            require_number(name, getattr(self, name))
         if not 0 <= self.margin_share < 1:
             raise InputError(
                 f"margin_share must be at least 0 and below 1, but is {self.margin_share}."
@@ -51,7 +54,10 @@ class ASFW(Attack):
         if finish and norm == "L1" and self.steps >= 5:
             # A short opening retires the easy samples, and solves a linear model.
             first = self.steps // 12
-            phases = [replace(main, steps=first), replace(main, steps=self.steps - first, rule=Shrinking())]
+            phases = [
+                replace(main, steps=first),
+                replace(main, steps=self.steps - first, rule=Shrinking()),
+            ]
         else:
             phases = [main, replace(main, steps=finish, rule=Linear(0.75), loss="margin")]
         return [phase for phase in phases if phase.steps]

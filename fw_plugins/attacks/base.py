@@ -15,7 +15,14 @@ from fw_plugins.core.tensors import concatenate, indices, mapped, select
 from fw_plugins.errors import InputError
 from fw_plugins.problem.backward import CUTS
 from fw_plugins.problem.best import Problem, goal_of
-from fw_plugins.problem.checks import as_tensor, checked_inputs, require_choice, require_count
+from fw_plugins.problem.checks import (
+    as_tensor,
+    checked_inputs,
+    require_choice,
+    require_count,
+    require_flag,
+    require_number,
+)
 from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.goal import LOSSES, LossName
 from fw_plugins.problem.isolation import borrowed, seeded
@@ -56,6 +63,10 @@ class Attack(Threat, ABC):
             require_count(name, getattr(self, name))
         if self.seed is not None:
             require_count("seed", self.seed, 0)
+        for name in ("targeted", "progress", "keep_modes"):
+            require_flag(name, getattr(self, name))
+        for name in ("momentum", "eot_growth"):
+            require_number(name, getattr(self, name))
         if not 0 <= self.momentum < 1:
             raise InputError(f"momentum must be at least 0 and below 1, but is {self.momentum}.")
         if not self.eot_growth >= 1:
@@ -65,7 +76,9 @@ class Attack(Threat, ABC):
     def _search(self, run: Run, samples: Tensor) -> None:
         """Attack these samples of the run."""
 
-    def __call__(self, model: UserModel, x: Any, y: Any = None, *, mask: Any = None) -> AttackResult:
+    def __call__(
+        self, model: UserModel, x: Any, y: Any = None, *, mask: Any = None
+    ) -> AttackResult:
         """Attack ``x``. Without ``y``, the model's own predictions serve as labels.
 
         ``mask`` broadcasts to ``x``, and is 0 where a value must not change.
@@ -77,11 +90,17 @@ class Attack(Threat, ABC):
             domain = Domain(self, inputs, device, mask)
             if len(inputs) == 0 and (y is None or as_tensor("y", y).numel() == 0):
                 return _nothing(inputs)
-            bar = tqdm(total=len(inputs), desc=type(self).__name__, disable=not self.progress, unit_scale=True)
+            bar = tqdm(
+                total=len(inputs),
+                desc=type(self).__name__,
+                disable=not self.progress,
+                unit_scale=True,
+            )
             with seeded(self.seed, device), bar:
                 known = probed(module, inputs, self.batch_size)
                 known.randomised |= self.eot_iter > 1
-                goal = goal_of(known, inputs, y, targeted=self.targeted)
+                labels = None if y is None else self._labels(as_tensor("y", y), known.classes)
+                goal = goal_of(known, inputs, labels, targeted=self.targeted)
                 size = BATCHES_AT_ONCE * self.batch_size
                 for rows in (slice(first, first + size) for first in range(0, len(inputs), size)):
                     problem = Problem(domain.around(rows), mapped(lambda part: part[rows], goal))  # noqa: B023
@@ -92,11 +111,14 @@ class Attack(Threat, ABC):
             warnings.warn(
                 f"{int(result.untested.sum())} of {len(inputs)} samples withstood the attack, but "
                 "the model's own gradient for them was zero or not finite, so they met at most a "
-                "surrogate. That is gradient masking, not robustness: test the model with evaluate.",
+                "surrogate. That is gradient masking, not robustness: test it with evaluate.",
                 GradientWarning,
                 stacklevel=2,
             )
         return result
+
+    def _labels(self, y: Tensor, classes: int) -> Tensor:
+        return y
 
     def solve(self, model: Model, problem: Problem, bar: Any = None) -> AttackResult:
         """Samples that have no gradient to follow are attacked again, with a surrogate."""

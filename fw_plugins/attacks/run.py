@@ -43,7 +43,9 @@ class Run:
             return
         search, best = replace(search, surrogates=self.surrogates), self.best
         seed = new_seed() if start in ("vertex", "uniform") else 0
-        task = Task(Jobs.of(search, start, samples, derive(samples, seed)), self.problem, self.latest)
+        task = Task(
+            Jobs.of(search, start, samples, derive(samples, seed)), self.problem, self.latest
+        )
         self.engine.draws = lambda step: self.draws(steps_done + step)
         left = self._left
         found = self.engine.run(
@@ -57,7 +59,8 @@ class Run:
         if search.stops:
             rows = indices(~best.success[samples] & (found["step"] == search.steps))
             last = select(found["last"], rows).to(self.model.device)
-            best.offer(self.model, self.problem, samples[rows], last)
+            is_kept = best.offer(self.model, self.problem, samples[rows], last)
+            self.latest.examples[samples[rows][is_kept]] = best.examples[samples[rows][is_kept]]
         kept = (best.margin[samples] > before) | self.gap[samples].isnan() | (start == "best")
         self.gap[samples[kept]] = found["gap"][kept].float()
         if search.distortion:
@@ -69,7 +72,13 @@ class Run:
         best = self.best
         untested = self.blind & ~best.success
         return AttackResult(
-            best.examples, best.success, best.margin, best.distance, self.gap, self.distortion, untested
+            best.examples,
+            best.success,
+            best.margin,
+            best.distance,
+            self.gap,
+            self.distortion,
+            untested,
         )
 
     def _show(self, left: float) -> None:

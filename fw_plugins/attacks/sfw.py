@@ -8,6 +8,7 @@ from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.run import Run
 from fw_plugins.core.steps import Harmonic, StepRule
 from fw_plugins.errors import InputTypeError
+from fw_plugins.problem.checks import leading_classes, require_flag
 from fw_plugins.search.frank_wolfe import FrankWolfe
 
 
@@ -23,11 +24,16 @@ class SFW(Attack):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_flag("random_start", self.random_start)
         if not isinstance(self.step_rule, StepRule):
             raise InputTypeError(
                 f"step_rule must be a rule from fw_plugins.steps, such as Constant(0.5), "
                 f"but is {self.step_rule!r}."
             )
+
+    def _labels(self, y: Tensor, classes: int) -> Tensor:
+        """Training loops mix labels, also half and half."""
+        return leading_classes(y, classes) if y.shape[1:] == (classes,) else y
 
     def _search(self, run: Run, samples: Tensor) -> None:
         search = FrankWolfe(

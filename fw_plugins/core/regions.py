@@ -92,7 +92,9 @@ class L2Region(Region):
         """
         room = self.upper.where(direction > 0, -self.lower)
         order = (room / direction.abs()).nan_to_num(torch.inf).argsort(-1)
-        clamped = torch.nn.functional.pad(room.gather(-1, order).square()[..., :-1], (1, 0)).cumsum(-1)
+        clamped = torch.nn.functional.pad(room.gather(-1, order).square()[..., :-1], (1, 0)).cumsum(
+            -1
+        )
         free = direction.gather(-1, order).square().flip(-1).cumsum(-1).flip(-1)
         limits = torch.finfo(direction.dtype)
         scales = (self.eps.square() - clamped).clamp_min(0).sqrt() / free.clamp_min(

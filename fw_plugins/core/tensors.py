@@ -28,7 +28,7 @@ def mapped(function: Callable[..., Tensor], record: Record, *others: Record) -> 
     changed = copy.copy(record)
     for name, value in vars(record).items():
         vars(changed)[name] = mapped(function, value, *(getattr(other, name) for other in others))
-    return changed  # type: ignore[return-value]
+    return changed
 
 
 def select(record: Record, rows: Tensor) -> Record:

@@ -1,71 +1,73 @@
-"""Each measurement of a diagnosis, on the correctly classified samples of one task."""
+"""Each measurement of a diagnosis, on the correctly classified samples of one problem."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.ledger import Ledger
-from fw_plugins.attacks.objective import NoGradientError
-from fw_plugins.attacks.run import Leg, Run
-from fw_plugins.attacks.task import Task
+from fw_plugins.attacks.run import Run
+from fw_plugins.core.noise import derive, symmetric
 from fw_plugins.core.steps import Harmonic
+from fw_plugins.core.tensors import select
 from fw_plugins.diagnostics.result import Surface
-from fw_plugins.evaluation.contest import Contest
-from fw_plugins.evaluation.square import square
-from fw_plugins.problem.losses import LossName
-from fw_plugins.search.blocks import patchwork
+from fw_plugins.problem.best import Best, Problem
+from fw_plugins.problem.goal import Goal, LossName
+from fw_plugins.problem.isolation import new_seed
+from fw_plugins.problem.model import Model, NoGradientError
+from fw_plugins.search.base import Jobs
+from fw_plugins.search.engine import Engine
+from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.square import Square
+from fw_plugins.search.task import Task
 
-STEPS = 20
+STEPS, SQUARE_WIDTH = 20, 5
 SURFACE_POINTS, SURFACE_REACH = 21, 1.5
 
 
-def white_box(task: Task, samples: Tensor, loss: LossName, targets: Tensor | None = None) -> Run:
-    """FW(20) from the clean point, with every step taken."""
-    aimed = task if targets is None else replace(task, labels=targets, targeted=True)
-    run = Run(aimed, lambda step: task.classifier.draws)
-    leg = Leg(STEPS, loss, Harmonic(), 0.0)
+def white_box(
+    model: Model, problem: Problem, samples: Tensor, loss: LossName, targets: Tensor | None
+) -> Run:
+    """FW(20) from the clean point, with every step taken and no surrogate."""
+    aimed = problem if targets is None else replace(problem, goal=Goal(targets, targeted=True))
+    run = Run(model, aimed, lambda step: model.draws)
+    search = FrankWolfe(
+        steps=STEPS, rule=Harmonic(), loss=loss, stops=False, keeps_last=True, distortion=True
+    )
     try:
-        for batch in task.batches(samples):
-            near = task.domain.around(batch)
-            run.climb(batch, near, torch.zeros_like(near.clean), leg, distortion=True)
+        run.climb(search, "clean", samples)
     except NoGradientError:
         run.blind[:], run.distortion[:] = True, 0.0
     return run
 
 
-def judged(task: Task, samples: Tensor, found: Ledger) -> Ledger:
+def judged(model: Model, problem: Problem, samples: Tensor, found: Best) -> Best:
     """Any attack's examples, scored against the true labels."""
-    ledger = Ledger(task)
-    for batch in task.batches(samples):
-        near = task.domain.around(batch)
-        ledger.offer(batch, near, found.best_point(batch, near))
-    return ledger
+    best = Best.empty(problem)
+    best.offer(model, problem, samples, found.points(select(problem, samples), samples))
+    return best
 
 
-def black_box(task: Task, samples: Tensor, queries: int) -> Ledger:
+def black_box(model: Model, problem: Problem, samples: Tensor, queries: int) -> Best:
     """Square from a random vertex, knowing nothing of what the gradient found."""
-    contest = Contest(task, lambda stage: None)
-    for batch in task.batches(samples):
-        near = task.domain.around(batch)
-        start = near.region.vertex(patchwork(near.shape, near.clean), torch.zeros_like(near.clean))
-        square(contest, batch, near, start, max(queries // contest.draws, 1))
-    return contest.ledger
+    search = Square(steps=max(queries // (model.draws * SQUARE_WIDTH), 1), width=SQUARE_WIDTH)
+    best, jobs = (
+        Best.empty(problem),
+        Jobs.of(search, "vertex", samples, derive(samples, new_seed())),
+    )
+    best.offer(model, problem, *Engine(model).run(Task(jobs, problem, best)).claims())
+    return best
 
 
-@torch.no_grad()
-def surface(task: Task, sample: Tensor, found: Ledger) -> Surface:
+def surface(model: Model, problem: Problem, sample: Tensor, found: Best) -> Surface:
     """``sample`` holds one index. The grid may leave the ball, but not the bounds."""
-    near, wide = task.domain.around(sample), task.domain.around(sample, 2 * SURFACE_REACH)
-    along = found.best_point(sample, near)
-    across = near.region.random_vertex()
+    problem = select(problem, sample)
+    near, along = problem.near, found.points(problem, sample)
+    across = near.region.farthest(symmetric(derive(sample, new_seed()), along.shape[1]).to(along))
     overlap = (across * along).sum() / along.square().sum()
     across = across - overlap.nan_to_num(0.0) * along
     offsets = torch.linspace(-SURFACE_REACH, SURFACE_REACH, SURFACE_POINTS, device=along.device)
-    losses = []
-    for weights in torch.cartesian_prod(offsets, offsets).split(task.batch_size):
-        logits = task.classifier(
-            wide.rounded_inputs(weights[:, :1] * along + weights[:, 1:] * across)
-        )
-        losses.append(-logits.log_softmax(1)[:, task.labels[sample]])
+    wide, losses = near.widened(2 * SURFACE_REACH), []
+    for weights in torch.cartesian_prod(offsets, offsets).split(model.batch_size):
+        logits = model.scores(wide.inputs(weights[:, :1] * along + weights[:, 1:] * across)).logits
+        losses.append(-logits.log_softmax(1)[:, problem.goal.labels])
     return Surface(int(sample), offsets.cpu(), torch.cat(losses).view(SURFACE_POINTS, -1).cpu())

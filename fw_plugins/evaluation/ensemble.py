@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.errors import InputError, NoSamplesError
-from fw_plugins.evaluation.data import Chunk, chunks, count_of, counting_from, in_memory
+from fw_plugins.evaluation.data import (
+    Chunk,
+    chunks,
+    count_of,
+    counting_from,
+    in_memory,
+    require_one_shape,
+)
 from fw_plugins.evaluation.driver import drive
 from fw_plugins.evaluation.group import Group
 from fw_plugins.evaluation.members import Member, check_members, member_stage
@@ -20,7 +27,13 @@ from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.reference import reference_stages, unit_radius
 from fw_plugins.evaluation.result import Cost, Evaluation
 from fw_plugins.evaluation.stages import STAGES
-from fw_plugins.problem.checks import as_tensor, checked_labels, require_choice, require_count
+from fw_plugins.problem.checks import (
+    as_tensor,
+    checked_labels,
+    require_choice,
+    require_count,
+    require_flag,
+)
 from fw_plugins.problem.devices import PRECISIONS, Precision, default_batch_size, loading_options
 from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.isolation import borrowed, seeded
@@ -76,6 +89,8 @@ class Ensemble(Threat):
         require_choice("effort", self.effort, PLANS)
         require_choice("precision", self.precision, PRECISIONS)
         require_count("seed", self.seed, 0)
+        for name in ("progress", "keep_modes"):
+            require_flag(name, getattr(self, name))
         for name in ("batch_size", "chunk_size"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
@@ -106,8 +121,8 @@ class Ensemble(Threat):
                 return self._empty(whole.x)
         loading = loading_options(device_of(module, torch.device("cpu")), workers=0)
         kept, progress = _InMemory(), Progress(count_of(data), shown=self.progress)
-        with progress.bar, seeded(self.seed, torch.device("cpu")):  # a loader may shuffle
-            stream = chunks(data, self.chunk_size, **loading)
+        with progress.bar:
+            stream = chunks(data, self.chunk_size, seed=self.seed, **loading)
             if (first := next(stream, None)) is None:
                 raise NoSamplesError
             with self.probing(module, first.x) as known_model:
@@ -124,9 +139,9 @@ class Ensemble(Threat):
             model = probed(module, x, self.batch_size or default_batch_size(x[0], device))
             if model.mixes_samples and model.batch_size > 1:
                 raise InputError(
-                    "The model's answer for a sample depends on the rest of its batch, so no example "
-                    "can be verified. Give BatchNorm running statistics and eval mode, or set "
-                    "batch_size=1 if the model is meant to see one sample at a time."
+                    "The model's answer for a sample depends on the rest of its batch, so no "
+                    "example can be verified. Give BatchNorm running statistics and eval mode, or "
+                    "set batch_size=1 if the model is meant to see one sample at a time."
                 )
             yield model
 
@@ -142,11 +157,17 @@ class Ensemble(Threat):
         plan = plan_for(self.effort, PRECISIONS[self.precision], randomised=model.randomised)
         stages = [*STAGES, *(member_stage(m, n) for n, m in enumerate(self.members))]
         stages += reference_stages(model) if self.effort == "reference" else []
-        probing = Cost(model.passes)
+        probing = Cost(model.probing_passes)
+        if (first := next(stream, None)) is None:
+            return
+        first_shape = first.x.shape[1:]
 
         def group_of(chunk: Chunk) -> Group:
+            require_one_shape([chunk.x.shape[1:], first_shape])
             with counting_from(chunk.first):
-                domains = [self._domain(model, chunk, eps, whole) for eps in (*self.smaller_eps, self.eps)]
+                domains = [
+                    self._domain(model, chunk, eps, whole) for eps in (*self.smaller_eps, self.eps)
+                ]
             group = Group(chunk, domains, model, plan, stages, self.seed)
             if self.effort == "reference":
                 unit_radius(domains[-1].around(slice(None)))
@@ -162,9 +183,8 @@ class Ensemble(Threat):
             keeper.finish(group.chunk, group.result(self.radii))
             progress.finish(group)
 
-        if (first := next(stream, None)) is not None:
-            groups = map(group_of, chain([first], stream))
-            drive(model, groups, self._in_flight(model, len(first.x)), on_look, on_done)
+        groups = map(group_of, chain([first], stream))
+        drive(model, groups, self._in_flight(model, len(first.x)), on_look, on_done)
 
     def _in_flight(self, model: Model, chunk_size: int) -> int:
         """One at a time keeps a resumed run the same to the last bit.
@@ -190,5 +210,18 @@ class Ensemble(Threat):
     def _empty(self, x: Tensor) -> Evaluation:
         labels, scores = x.new_zeros(0, dtype=torch.long), x.new_zeros(0, dtype=torch.float32)
         return Evaluation(
-            self.norm, self.radii, 2, labels, labels, labels, (), x.clone(), labels, scores, scores, {}, Counter(), ()
+            self.norm,
+            self.radii,
+            2,
+            labels,
+            labels,
+            labels,
+            (),
+            x.clone(),
+            labels,
+            scores,
+            scores,
+            {},
+            Counter(),
+            (),
         )

@@ -7,11 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from fw_plugins.core.regions import Norm
-from fw_plugins.errors import InputTypeError
+from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.evaluation.data import sample_shape
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.members import Member
+from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.problem.checks import as_tensor
 from fw_plugins.problem.devices import Precision
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.problem.wrapping import UserModel
@@ -39,9 +41,8 @@ def evaluate(
     ``eps`` is a radius or a list of radii. The other settings are described in ``Threat`` and
     ``Ensemble``.
     """
-    if isinstance(data, Tensor | np.ndarray):  # or the labels would be read as radii
-        raise InputTypeError("The inputs and labels go together: evaluate(model, (x, y), eps).")
-    ensemble = Ensemble.over(
+    ensemble = checked_ensemble(
+        data,
         eps,
         norm=norm,
         effort=effort,
@@ -56,3 +57,48 @@ def evaluate(
         progress=progress,
     )
     return ensemble(model, data)
+
+
+def checked_ensemble(data: Any, eps: Numbers, **settings: Any) -> Ensemble:
+    """For a call that reports a figure, and so must know what was meant."""
+    if isinstance(data, Tensor | np.ndarray):  # or the labels would be read as radii
+        raise InputTypeError("The inputs and labels go together: evaluate(model, (x, y), eps).")
+    if isinstance(data, tuple | list) and len(data) == 2 and data[1] is None:
+        raise InputError(
+            "Accuracy needs labels, but they are None. Pass the true ones, or to see how stable "
+            "the model's answers are, its own predictions."
+        )
+    _require_radii(data, eps)
+    ensemble = Ensemble.over(eps, **settings)
+    if ensemble.levels is not None and ensemble.norm == "Linf":
+        _require_whole_levels(ensemble, ensemble.levels - 1)
+    return ensemble
+
+
+def _require_whole_levels(ensemble: Ensemble, intervals: int) -> None:
+    """Or the figure for a smaller eps would pass for that of the one given."""
+    low, high = ensemble.limits()
+    width = float((high - low).max())
+    for eps in ensemble.radii:
+        levels = eps / width * intervals
+        if abs(levels - round(levels)) > 1e-4:
+            whole = (f"{(int(levels) + more) * width:g}/{intervals}" for more in (0, 1))
+            raise InputError(
+                f"eps={eps:g} is {levels:.2f} levels, but an example can only move by whole "
+                f"levels. Write eps as {' or '.join(whole)}, or leave levels out."
+            )
+
+
+def _require_radii(data: Any, eps: Numbers) -> None:
+    radii = as_tensor("eps", eps)
+    if radii.ndim != 1 or len(radii) < 2 or (shape := sample_shape(data)) is None:
+        return
+    is_array = isinstance(eps, Tensor | np.ndarray)
+    is_curve = not is_array and bool((radii.diff() > 0).all() or (radii.diff() < 0).all())
+    sizes = {shape[1], shape[1:].numel(), *((shape[0], shape[-1]) if is_array else ())}
+    if len(radii) in sizes and not is_curve:
+        raise InputError(
+            f"eps has {len(radii)} values and the inputs have shape {tuple(shape)}, so it could "
+            "mean one for each channel, feature or sample. For that, pass one eps and scale=. "
+            "For a curve, pass the radii as a Python list in rising order."
+        )

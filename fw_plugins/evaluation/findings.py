@@ -38,8 +38,8 @@ WORDING: dict[Doubt, str] = {
     ),
     "misleading gradient": (
         "The model's gradient is misleading: it did not tell how the scores change, or ignoring it "
-        "led to better examples. That is gradient masking. Other searches took over; an attack built for this "
-        "defence may break more."
+        "led to better examples. That is gradient masking. Other searches took over; an attack "
+        "built for this defence may break more."
     ),
     "flat scores": (
         "The scores did not respond to any change for {samples} counted as robust, so only the "
@@ -51,8 +51,8 @@ WORDING: dict[Doubt, str] = {
         "right or wrong. Do not rely on this figure: make the model's output finite."
     ),
     "rough": (
-        "The loss surface is rough: smoothed gradients or restarts gained well beyond what the gradient "
-        "promised, so the search was widened. A longer search may still break a few more."
+        "The loss surface is rough: a smoothed gradient or a restart gained well beyond what the "
+        "plain one promised, so the search was widened. A longer search may break a few more."
     ),
     "randomised": (
         "The model is randomised. Gradients were averaged over its draws, and a sample counts as "

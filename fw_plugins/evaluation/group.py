@@ -40,15 +40,23 @@ class Group:
         stages: Sequence[Stage],
         seed: int,
     ) -> None:
-        self.chunk, self.domains, self.model, self.plan, self.stages = chunk, domains, model, plan, stages
+        self.chunk, self.domains, self.model, self.plan, self.stages = (
+            chunk,
+            domains,
+            model,
+            plan,
+            stages,
+        )
         self.costs: dict[str, Cost] = {}
-        self.doubts: Counter[Doubt] = Counter({"randomised": len(chunk.x)} if model.randomised else {})
+        self.doubts: Counter[Doubt] = Counter(
+            {"randomised": len(chunk.x)} if model.randomised else {}
+        )
         self.broken_by: list[str | None] = [None] * len(chunk.x)
         self.radius = self.rounds = self.stage = 0
         self.round: Round | None = None
         self.task: Task | None = None
         positions = torch.arange(chunk.first, chunk.first + len(chunk.x), device="cpu")
-        self._seeds = derive(derive(torch.full_like(positions, seed % 2**32), 0), positions)
+        self._seeds = derive(derive(torch.full_like(positions, int(seed) % 2**32), 0), positions)
 
     def _begin(self) -> None:
         passes = self.model.passes
@@ -61,13 +69,17 @@ class Group:
         self.known = Known.at_first(self.model, self.problem, self.best, self._seeds)
 
     @property
+    def has_begun(self) -> bool:
+        return self.rounds > 0
+
+    @property
     def is_done(self) -> bool:
         return self.radius == len(self.domains)
 
     def advance(self) -> None:
         """End the round at hand. Then do what needs no engine, or leave a ``task`` for it."""
         self._reseed()
-        if self.rounds == 0:
+        if not self.has_begun:
             with counting_from(self.chunk.first):
                 self._begin()
             self.rounds = 1
@@ -87,8 +99,9 @@ class Group:
 
     def _next(self) -> Round | None:
         if self.known.standing.any() and self.domains[self.radius].eps.any():
-            for self.stage, stage in enumerate(self.stages):
+            for number, stage in enumerate(self.stages):
                 if found := stage(self.known, self.plan):
+                    self.stage = number
                     return found
         return None
 
@@ -122,7 +135,9 @@ class Group:
         broken = indices(self.best.success & ~fallen).tolist()
         for sample in broken:
             self.broken_by[sample] = stage
-        cost = Cost(passes + self.model.passes - before, seconds + time.perf_counter() - began, len(broken))
+        cost = Cost(
+            passes + self.model.passes - before, seconds + time.perf_counter() - began, len(broken)
+        )
         self.costs[stage] = self.costs.get(stage, Cost()) + cost
 
     def state(self) -> dict[str, Any]:

@@ -91,7 +91,9 @@ class Known:
     def ranked(self, values: Tensor, count: int) -> Tensor:
         """``[samples, count]``: the wrong classes with the highest values, best first."""
         values = values.nan_to_num(-torch.inf).clamp_min(torch.finfo(values.dtype).min)
-        order = values.scatter(1, self.labels[:, None], -torch.inf).argsort(dim=1, descending=True, stable=True)
+        order = values.scatter(1, self.labels[:, None], -torch.inf).argsort(
+            dim=1, descending=True, stable=True
+        )
         return order[:, : min(count, values.shape[1] - 1)]
 
     def closest(self, among: Tensor, count: int) -> Tensor:
@@ -105,7 +107,9 @@ class Known:
         return seeds
 
     def flags(self, name: str, like: Tensor | None = None) -> Tensor:
-        return self.tables.get(name, torch.zeros_like(self.standing if like is None else like, dtype=torch.bool))
+        return self.tables.get(
+            name, torch.zeros_like(self.standing if like is None else like, dtype=torch.bool)
+        )
 
     def with_table(self, name: str, table: Tensor) -> "Known":
         return replace(self, tables=self.tables | {name: table})
@@ -115,7 +119,9 @@ class Known:
 
     def after(self, best: Best) -> "Known":
         undefined = self.undefined | best.undefined
-        return replace(self, standing=~best.success, margin=best.margin.clone(), undefined=undefined)
+        return replace(
+            self, standing=~best.success, margin=best.margin.clone(), undefined=undefined
+        )
 
     def seeing(self, samples: Tensor, found: Found) -> "Known":
         """With what any search reports."""

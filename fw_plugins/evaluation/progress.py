@@ -1,5 +1,6 @@
 """The progress bar, with the figure so far and the time left."""
 
+import math
 from collections.abc import Iterable
 
 from tqdm.auto import tqdm
@@ -17,7 +18,13 @@ class Progress:
     def __init__(self, total: int | None, *, shown: bool, done: int = 0, weight: int = 1) -> None:
         layout = FORMAT if total else "{desc}: {n:,.0f} samples [{elapsed}{postfix}]"
         self.bar = tqdm(
-            total=total, initial=done, desc="evaluate", bar_format=layout, disable=not shown, smoothing=0, miniters=0
+            total=total,
+            initial=done,
+            desc="evaluate",
+            bar_format=layout,
+            disable=not shown,
+            smoothing=0,
+            miniters=0,
         )
         self.weight, self._before = weight, done
         self._samples = self._standing = 0
@@ -30,7 +37,7 @@ class Progress:
         if self.bar.disable:
             return
         samples, standing, done = self._samples, self._standing, float(self._samples)
-        for group in groups:
+        for group in (group for group in groups if group.has_begun):
             samples += len(group.chunk.x)
             standing += int(_standing(group))
             done += len(group.chunk.x) * (group.radius + _share(group)) / len(group.domains)
@@ -53,4 +60,4 @@ def _share(group: Group) -> float:
         begin, end = MILESTONES[group.stage : group.stage + 2]
         return begin + (end - begin) * within
     # How long the later searches go on depends on what they find.
-    return 1 - (1 - MILESTONES[-1]) * 0.85 ** max(group.rounds + within - len(MILESTONES), 0)
+    return 1 - (1 - MILESTONES[-1]) * math.exp(min(len(MILESTONES) - group.rounds - within, 0) / 6)

@@ -38,7 +38,9 @@ def unit_radius(near: Neighbourhood) -> float:
 
 def reference_stages(model: Model) -> list[Stage]:
     """One for each of AutoAttack's attacks, in its standard version or that for randomness."""
-    names = ["apgd-ce", "apgd-dlr"] if model.randomised else ["apgd-ce", "apgd-t", "fab-t", "square"]
+    names = (
+        ["apgd-ce", "apgd-dlr"] if model.randomised else ["apgd-ce", "apgd-t", "fab-t", "square"]
+    )
     if model.classes < FEWEST_DLR_CLASSES:
         names = [name for name in names if name not in ("apgd-t", "apgd-dlr")]
     return [outside_stage("autoattack", name, partial(_attack, name)) for name in names]

@@ -143,7 +143,7 @@ class Evaluation:
 
     @property
     def could_fall(self) -> float:
-        """With 95% confidence, ``effort="thorough"`` breaks at most this share of all samples more."""
+        """A 95% upper bound on the share of all samples that the full effort would still break."""
         return could_fall(self.audits) / len(self) if len(self) else torch.nan
 
     @property
@@ -171,8 +171,8 @@ class Evaluation:
             held = self.withstood >= least
             low, high = wilson_interval(int(held.sum()), len(self))
             lines.append(f"{name:<22}{_share(held):8.2%}   {low:.1%} to {high:.1%}")
-        if self.could_fall > 0:
-            lines.append(f"With 95% confidence, the full effort lowers it by at most {100 * self.could_fall:.1f} points.")
+        if (points := 100 * self.could_fall) > 0:
+            lines.append(f"effort thorough would take off at most {points:.1f} points (95% sure)")
         lines += ["", f"{'stage':<22}{'broke':>8}{'passes':>13}{'seconds':>10}"]
         for name, cost in self.stages.items():
             lines.append(f"{name:<22}{cost.broken:8,}{cost.passes:13,}{cost.seconds:10.1f}")

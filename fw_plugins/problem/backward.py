@@ -12,7 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 Kind = Literal[
-    "rounding", "threshold", "detach", "int8", "singularity", "saturation", "softmax", "kink", "head"
+    "rounding",
+    "threshold",
+    "detach",
+    "int8",
+    "singularity",
+    "saturation",
+    "softmax",
+    "kink",
+    "head",
 ]
 CUTS: frozenset[Kind] = frozenset({"rounding", "threshold", "detach", "int8", "singularity"})
 """These leave no gradient at all. The others only weaken or roughen it."""
@@ -30,8 +38,10 @@ SOFTMAX_HEAT = 5.0
 def spread(x: Tensor) -> Tensor:
     """The root mean square of each row, shaped to broadcast."""
     axes = tuple(range(1, x.ndim))
-    size = torch.linalg.vector_norm(x.detach(), dim=axes, keepdim=True) if axes else x.detach().abs()
-    return (size / x.shape[1:].numel() ** 0.5).nan_to_num(1, 1) + torch.finfo(x.dtype).tiny
+    size = (
+        torch.linalg.vector_norm(x.detach(), dim=axes, keepdim=True) if axes else x.detach().abs()
+    )
+    return torch.nan_to_num(size / x.shape[1:].numel() ** 0.5, 1, 1) + torch.finfo(x.dtype).tiny
 
 
 def identity(blur: Blur, x: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -145,7 +155,9 @@ STAND_INS = {
     **_named("detach", "detach data", identity),
     **_named("int8", "quantize_per_tensor quantize_per_channel", identity),
     **_named("int8", "linear linear_dynamic", _float_twin(functional.linear, rectified=False)),
-    **_named("int8", "linear_relu linear_relu_dynamic", _float_twin(functional.linear, rectified=True)),
+    **_named(
+        "int8", "linear_relu linear_relu_dynamic", _float_twin(functional.linear, rectified=True)
+    ),
     **_named("int8", "conv2d", _float_twin(functional.conv2d, rectified=False)),
     **_named("int8", "conv2d_relu", _float_twin(functional.conv2d, rectified=True)),
     **_named("saturation", "sigmoid hardsigmoid", unsaturated(torch.sigmoid)),

@@ -61,7 +61,10 @@ class Best:
 
     @classmethod
     def empty(cls, problem: Problem) -> "Best":
-        space, zeros = problem.near.space, torch.zeros(len(problem), dtype=torch.float32, device="cpu")
+        space, zeros = (
+            problem.near.space,
+            torch.zeros(len(problem), dtype=torch.float32, device="cpu"),
+        )
         examples = problem.near.clean.to(space.dtype, copy=True).view(-1, *space.shape)
         labels = problem.goal.labels.to("cpu", copy=True)
         return cls(examples, zeros, zeros - torch.inf, zeros.clone(), labels, zeros.bool())
@@ -81,7 +84,8 @@ class Best:
         """
         if len(samples) == 0:
             return samples.bool()
-        near, goal = (select(part, samples) for part in (problem.near, problem.goal))
+        part = problem if torch.equal(samples, problem.samples) else select(problem, samples)
+        near, goal = part.near, part.goal
         examples = near.inputs(points, exact=True)
         verdicts = model.verdicts(examples)
         votes = torch.stack([verdict.prediction for verdict in verdicts])

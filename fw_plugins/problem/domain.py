@@ -12,7 +12,6 @@ from fw_plugins.problem.neighbourhood import Neighbourhood, Space
 from fw_plugins.problem.threat import Threat, pair
 
 CHECK_BATCH = 256
-WHOLE_LEVEL = 1e-4
 
 
 class Domain:
@@ -101,8 +100,6 @@ class Domain:
             return
         if self.x.dtype != self.dtype:
             raise InputTypeError(f"{self.x.dtype} is too coarse for levels. Pass float32 inputs.")
-        if self.threat.norm == "Linf":
-            self._check_whole_levels()
         for first in range(0, len(self.x), CHECK_BATCH):
             near = self.around(slice(first, first + CHECK_BATCH))
             rounded = self.space.grid.nearest(near.clean)
@@ -113,18 +110,3 @@ class Domain:
                     f"Rounding the inputs to {self.threat.levels} levels already moves them "
                     "farther than eps or the mask allows. Round them first, or keep floats."
                 )
-
-    def _check_whole_levels(self) -> None:
-        """Or the figure for a smaller eps would pass for that of the one given."""
-        low, high = self.threat.limits()
-        intervals = (self.threat.levels or 1) - 1
-        step = float((high - low).max()) / intervals
-        steps = as_tensor("eps", self.threat.eps).cpu().double().flatten() / step
-        between = steps[(steps - steps.round()).abs() > WHOLE_LEVEL]
-        if len(between):
-            odd = float(between[0])
-            whole = [f"{count * step * intervals:g}/{intervals}" for count in (odd // 1, odd // 1 + 1)]
-            raise InputError(
-                f"eps={odd * step:g} is {odd:.2f} levels, but an example can only move by whole "
-                f"levels. Write eps as {' or '.join(whole)}, or leave levels out."
-            )

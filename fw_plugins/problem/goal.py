@@ -29,8 +29,8 @@ class Goal:
 
     def leads(self, logits: Tensor) -> Tensor:
         """Each class's lead over the label, with the label's own at minus infinity."""
-        own = self.labels[:, None] == torch.arange(logits.shape[-1], device=logits.device)
-        return (logits - pick(logits, self.labels)[..., None]).masked_fill(own, -torch.inf)
+        own = self.labels.expand(logits.shape[:-1])[..., None]
+        return (logits - logits.gather(-1, own)).scatter(-1, own, -torch.inf)
 
     def margin(self, logits: Tensor) -> Tensor:
         """Positive where the goal is met."""

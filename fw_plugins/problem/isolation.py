@@ -114,6 +114,7 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 def reseed(seed: int, device: torch.device) -> None:
     """Only inside ``seeded``, which gives the caller's random state back."""
+    seed = int(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)

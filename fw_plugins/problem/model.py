@@ -51,6 +51,7 @@ class Model:
     returns: Reading = "logits"
     layout = torch.contiguous_format
     fewest_rows = 1
+    probing_passes = 0
     randomised = False
     obeys_seeds = True
     """Its random numbers, if any, come from the global generators."""

@@ -87,7 +87,7 @@ class Tap(TorchFunctionMode):
     And only the sigmoid itself tells a single probability from a single logit.
     """
 
-    inner: Tensor | None = None
+    caught: Tensor | None = None
     is_sigmoid = False
 
     def __init__(self, reading: Reading, values: int) -> None:
@@ -105,9 +105,9 @@ class Tap(TorchFunctionMode):
         if not (args and isinstance(result, Tensor) and result.numel() == self.values):
             return result
         if self.reading == "warped":
-            self.inner = result.clone() if name in LAYERS else self.inner
+            self.caught = result.clone() if name in LAYERS else self.caught
         elif name in ("softmax", "sigmoid", "log_softmax"):
-            self.inner, self.is_sigmoid = args[0].clone(), name == "sigmoid"
+            self.caught, self.is_sigmoid = args[0].clone(), name == "sigmoid"
             return result.clone()  # which the model may then change in place
         return result
 
@@ -120,13 +120,13 @@ class Tap(TorchFunctionMode):
             logs = logs - log_probabilities(1 - wide) if scores.shape[1] == 1 else logs
             find = are_shares if self.reading == "shares" else are_probabilities
             logits = logs.where(find(scores), wide)
-        if self.inner is None:
+        if self.caught is None:
             return logits
-        inner = self.inner.reshape(scores.shape).to(wide)
+        inner = self.caught.reshape(scores.shape).to(wide)
         if self.reading == "warped":
             return inner.where(rises_with(inner, wide), logits)
         again = inner.sigmoid() if self.is_sigmoid else inner.softmax(1)
-        slack = max(1e-4, 2 * limits.eps, 2 * torch.finfo(self.inner.dtype).eps)
+        slack = max(1e-4, 2 * limits.eps, 2 * torch.finfo(self.caught.dtype).eps)
         explained = torch.isclose(again, wide, slack, limits.tiny).all(1, keepdim=True)
         return inner.where(explained, logits)
 

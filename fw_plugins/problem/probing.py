@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-
 from typing import get_args
 
 import torch
@@ -10,19 +9,19 @@ from torch import Tensor, nn
 
 from fw_plugins.core.tensors import pad
 from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.problem.backward import Kind
 from fw_plugins.problem.isolation import full_precision, random_state, seeded
 from fw_plugins.problem.model import FLOAT_NOISE, TF32_NOISE, Model
 from fw_plugins.problem.outputs import (
     Reading,
     Tap,
-    is_affine,
-    rises_with,
     are_probabilities,
     are_shares,
     find_scores,
+    is_affine,
     parts_of,
+    rises_with,
 )
-from fw_plugins.problem.backward import Kind
 from fw_plugins.problem.surrogates import Surrogate
 from fw_plugins.problem.wrapping import all_modules, weights_of
 
@@ -44,7 +43,7 @@ class StatefulModelError(InputError):
 
 
 def probed(module: nn.Module, x: Tensor, batch_size: int, *, pads: bool = True) -> Model:
-    """``module`` must be ``borrowed``. Without ``pads``, batches are padded only if they must be."""
+    """``module`` must be ``borrowed``. Without ``pads``, a batch is padded only if it must be."""
     model = Model(module, x, batch_size, pads=pads)
     model.mixes_samples = any(map(_uses_batch_statistics, all_modules(module)))
     model.pads &= not model.mixes_samples
@@ -65,11 +64,14 @@ def probed(module: nn.Module, x: Tensor, batch_size: int, *, pads: bool = True) 
             _differ(model(sample).logits, first, noise) for _ in range(DRAWS if has_drawn else 1)
         )
         if model.randomised:
-            model.obeys_seeds = not _differ(_seeded(model, sample), _seeded(model, sample), FLOAT_NOISE)
+            model.obeys_seeds = not _differ(
+                _seeded(model, sample), _seeded(model, sample), FLOAT_NOISE
+            )
         model.mixes_samples |= model.obeys_seeds and _depends_on_the_batch(model, sample)
         convolves = any(isinstance(part, nn.Conv2d) for part in module.modules())
         if convolves and sample.ndim == 4 and not model.randomised:
             _try_channels_last(model, sample, first)
+    model.probing_passes = model.passes
     return model
 
 
@@ -86,7 +88,8 @@ def _differ(logits: Tensor, expected: Tensor, share: float) -> bool:
 def _find_scores(model: Model, sample: Tensor) -> Tensor:
     """Some models take no single sample, and some only the batch size that they were built for."""
     errors: list[Exception] = []
-    for model.fewest_rows in dict.fromkeys((1, min(2, model.batch_size), model.batch_size)):
+    for rows in dict.fromkeys((1, min(2, model.batch_size), model.batch_size)):
+        model.fewest_rows = rows
         try:
             _refuse_state(model, sample)
             sizes = {model.padded(count) for count in (1, len(sample))}
@@ -123,7 +126,7 @@ def _tapped(model: Model, sample: Tensor, reading: Reading) -> tuple[Tensor, Ten
     inputs = pad(sample, model.padded(len(sample)))
     with Tap(reading, len(inputs) * model.columns) as tap:
         scores = parts_of(model.output(inputs))[model.key].reshape(len(inputs), -1)
-    return scores, None if tap.inner is None else tap.inner.reshape(scores.shape)
+    return scores, None if tap.caught is None else tap.caught.reshape(scores.shape)
 
 
 def _read_warped(model: Model, sample: Tensor) -> None:
@@ -159,7 +162,10 @@ def _seeded(model: Model, inputs: Tensor) -> Tensor:
 def _depends_on_the_batch(model: Model, sample: Tensor) -> bool:
     if len(sample) < 2:
         return False
-    alike, mixed = sample[:1].expand_as(sample), torch.cat([sample[:1], sample[2:], sample[1:2] / 2])
+    alike, mixed = (
+        sample[:1].expand_as(sample),
+        torch.cat([sample[:1], sample[2:], sample[1:2] / 2]),
+    )
     return _differ(_seeded(model, mixed)[:1], _seeded(model, alike)[:1], BATCH_NOISE)
 
 

@@ -1,10 +1,11 @@
-"""Surrogate gradients: the forward pass stays as it is, and chosen operations get a smooth backward.
+"""Surrogate gradients: the forward pass stays, and chosen operations get a smooth backward.
 
 This is BPDA (Athalye et al., 2018), applied by intercepting the model's calls of torch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,9 +24,9 @@ SINGULAR = ("sqrt", "pow", "log", "norm", "vector_norm", "std", "acos", "asin", 
 # What an operation on masks or on int8 values means for their float twins.
 ON_TWINS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys((*CASTS, "dequantize"), lambda x, *_, **__: x),
-    **dict.fromkeys(("and", "logical_and"), torch.mul),
-    **dict.fromkeys(("or", "logical_or"), lambda a, b: a + b - a * b),
-    **dict.fromkeys(("invert", "logical_not"), lambda mask: 1 - mask),
+    "and": torch.mul,
+    "or": lambda a, b: a + b - a * b,
+    "invert": lambda mask: 1 - mask,
     "where": lambda mask, a, b: b + mask * (a - b),
     "masked_fill": lambda x, mask, value: x + mask * (value - x),
     "add_relu": lambda a, b, *_, **__: (a + b).relu(),
@@ -48,12 +49,27 @@ def with_gradient_of(stand_in: Tensor, real: Tensor) -> Tensor:
     return joined
 
 
+@cache
+def _watched(kinds: frozenset[Kind]) -> set[str]:
+    """All other operations pass straight through, unless they meet a twin."""
+    others: dict[Kind, tuple[str, ...]] = {
+        "rounding": CASTS,
+        "threshold": ("topk", "scatter"),
+        "detach": (*LAYERS, "numpy", "array"),
+        "singularity": SINGULAR,
+        "head": LAYERS,
+    }
+    names = {name for name, (kind, _) in STAND_INS.items() if kind in kinds}
+    return names.union(*(others.get(kind, ()) for kind in kinds))
+
+
 class Surrogate(TorchFunctionMode):
     """``strength`` is each row's smoothing width, as a share of a tensor's root mean square."""
 
     def __init__(self, kinds: frozenset[Kind], strength: Tensor) -> None:
         super().__init__()
         self.kinds, self.strength = kinds, strength
+        self._watched = _watched(kinds)
         self.met: set[Kind] = set()
         """The kinds of operation that lay in the gradient's way."""
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
@@ -89,6 +105,8 @@ class Surrogate(TorchFunctionMode):
             self.met.add("detach")
             return None
         if not args or not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        if not self._twins and name.removesuffix("_") not in self._watched:
             return func(*args, **kwargs)
         args = self._prepared(name, args)
         in_place = name.endswith("_") or bool(kwargs.get("inplace"))
@@ -141,10 +159,12 @@ class Surrogate(TorchFunctionMode):
         if name == "scatter" and len(args) == 4 and id(args[2]) in self._selections:
             _, values, mask = self._selections[id(args[2])]
             is_values = isinstance(args[3], Tensor) and args[3].requires_grad
-            return args[0] + mask * ((values if is_values else args[3]) - args[0])
+            return torch.add(args[0], mask * ((values if is_values else args[3]) - args[0]))
         if not has_twin and not any(tensor.requires_grad for tensor in given):
             return None
-        twins, options = tree_map_only(Tensor, self._twin, (list(args), kwargs))
+        twins, options = list(args), kwargs
+        if has_twin:
+            twins, options = tree_map_only(Tensor, self._twin, (twins, options))
         if in_place:
             if not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
                 return None
@@ -152,7 +172,11 @@ class Surrogate(TorchFunctionMode):
         # An operation that means nothing on floats, such as indexing, has no stand-in.
         with suppress(RuntimeError, TypeError, IndexError, AttributeError, ValueError):
             kind, smooth = STAND_INS.get(name, (None, None))
-            if smooth and kind in self.kinds and (found := smooth(self._blur, *twins, **options)) is not None:
+            if (
+                smooth
+                and kind in self.kinds
+                and (found := smooth(self._blur, *twins, **options)) is not None
+            ):
                 self.met.add(kind)
                 return found
             if name in CASTS and not has_twin:
@@ -171,9 +195,9 @@ class Surrogate(TorchFunctionMode):
             mask = step(self._blur, values - result[0].detach().amin(dim, keepdim=True))
             self._selections[id(result[1])] = result[1], values, mask
             self.met.add("threshold")
-        elif name in LAYERS and "head" in self.kinds and result.requires_grad:
-            if (len(result), result[0].numel()) == self._scores:
-                self._heads.append(result.reshape(self._scores).clone())
+        is_layer = name in LAYERS and "head" in self.kinds and result.requires_grad
+        if is_layer and (len(result), result[0].numel()) == self._scores:
+            self._heads.append(result.reshape(self._scores).clone())
 
     def _uses(self, kind: Kind) -> bool:
         self.met |= {kind} & self.kinds

@@ -30,7 +30,7 @@ class Threat:
     def __post_init__(self) -> None:
         require_choice("norm", self.norm, REGIONS)
         eps = as_tensor("eps", self.eps)
-        if not ((eps >= 0) & eps.isfinite()).all():
+        if eps.dtype == torch.bool or not ((eps >= 0) & eps.isfinite()).all():
             raise InputError(
                 f"eps must be finite and not negative, but is {self.eps}. A usual value is 8/255."
             )

@@ -95,8 +95,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def weights_of(model: nn.Module) -> list[Tensor]:
     """All parameters, and then all buffers."""
     modules = all_modules(model)
-    found = (*(m.parameters(False) for m in modules), *(m.buffers(False) for m in modules))
-    return list(dict.fromkeys(chain.from_iterable(found)))
+    parameters = (weight for module in modules for weight in module.parameters(False))
+    buffers = (buffer for module in modules for buffer in module.buffers(False))
+    return list(dict.fromkeys(chain(parameters, buffers)))
 
 
 def device_of(model: nn.Module, default: torch.device) -> torch.device:

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.result import Cost, Evaluation
+from fw_plugins.evaluation.result import Audit, Cost, Evaluation
 from fw_plugins.runs.store import FORMAT_VERSION, atomic, read_manifest, require_known_format
 
 CHUNKS = "chunks"
@@ -24,7 +24,9 @@ def chunk_path(folder: Path, number: int) -> Path:
     return folder / CHUNKS / f"{number:06}.safetensors"
 
 
-def write_chunk(path: Path, result: Evaluation, clean: Tensor, names: list[str]) -> None:
+def write_chunk(
+    path: Path, run: str | None, result: Evaluation, clean: Tensor, names: list[str]
+) -> None:
     values = {field.name: getattr(result, field.name) for field in fields(result)}
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     shown = (result.correct & ~result.robust).nonzero()[:SHOWN, 0]
@@ -32,7 +34,9 @@ def write_chunk(path: Path, result: Evaluation, clean: Tensor, names: list[str])
     facts = {name: value for name, value in values.items() if name not in tensors} | {
         "format_version": FORMAT_VERSION,
         "stages": {name: astuple(cost) for name, cost in result.stages.items()},
+        "audits": [astuple(audit) for audit in result.audits],
         "names": names,
+        "run": run and f"{run} {path.stem}",
     }
     on_cpu = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
     with atomic(path) as file:
@@ -52,7 +56,17 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
         with safe_open(path, "pt") as file:
             facts = json.loads(file.metadata()["facts"])
             require_known_format(path, facts)
-            names = [f.name for f in fields(Evaluation) if f.name not in (*facts, "adversarial")]
+            run = read_manifest(path.parents[1]).get("id")
+            if facts.get("run") != (run and f"{run} {path.stem}"):
+                raise InputError(
+                    f"{path} belongs to another run, or to other samples. Delete it, and repeat "
+                    "the run's command."
+                )
+            names = [
+                f.name
+                for f in fields(Evaluation)
+                if f.name not in (*facts, "adversarial", "audits")
+            ]
             tensors = {name: file.get_tensor(name).clone() for name in names}
             stored = file.get_slice("adversarial")
             tensors["adversarial"] = stored[:] if examples else torch.zeros(len(facts["names"]), 0)
@@ -62,6 +76,8 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
             ]
     except SafetensorError:
         raise InputError(f"{path} is damaged. Delete it, and repeat the run's command.") from None
+    survivors = int((tensors["withstood"] == len(facts["radii"])).sum())
+    unaudited = [(survivors, 0, 0, survivors)]
     result = Evaluation(
         norm=facts["norm"],
         radii=tuple(facts["radii"]),
@@ -69,6 +85,7 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
         broken_by=tuple(facts["broken_by"]),
         stages={name: Cost(*cost) for name, cost in facts["stages"].items()},
         doubts=Counter(facts["doubts"]),
+        audits=tuple(Audit(*audit) for audit in facts.get("audits", unaudited)),
         **tensors,
     )
     return StoredChunk(result, facts["names"], pictures)

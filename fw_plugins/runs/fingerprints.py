@@ -4,13 +4,13 @@ import hashlib
 import inspect
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fw_plugins.evaluation.members import Member, name_of
+from fw_plugins.problem.wrapping import all_modules, weights_of
 
 
 class Digest:
@@ -28,6 +28,7 @@ class Digest:
         self._hash.update(text.encode())
 
     def add_tensor(self, tensor: Tensor) -> None:
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor
         flat = tensor.detach().cpu().contiguous().view(-1)
         self._hash.update(flat.view(torch.uint8).numpy().data)
 
@@ -36,14 +37,14 @@ class Digest:
 
 
 def weights_fingerprint(model: nn.Module) -> str:
-    return Digest.of(chain(model.parameters(), model.buffers()))
+    return Digest.of(weights_of(model))
 
 
 def code_fingerprint(model: nn.Module) -> str:
     """Each layer's type, and the forward pass of those that the user wrote."""
     digest = Digest()
     sources: dict[Any, str] = {}
-    for module in model.modules():
+    for module in all_modules(model):
         kind = type(module)
         if kind.__module__.startswith(("fw_plugins.", "torch._dynamo")):
             continue

@@ -14,7 +14,7 @@ from fw_plugins.problem.checks import checked_labels
 from fw_plugins.problem.devices import loading_options
 from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.isolation import borrowed, seeded
-from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.probing import probed
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.wrapping import device_of
 from fw_plugins.runs import ranks
@@ -32,7 +32,14 @@ class Inspection:
 
 
 def inspect(
-    threat: Threat, model: nn.Module, data: Any, *, seed: int, workers: int | None, progress: bool
+    threat: Threat,
+    model: nn.Module,
+    data: Any,
+    *,
+    seed: int,
+    workers: int | None,
+    progress: bool,
+    batch_size: int | None = None,
 ) -> Inspection:
     if isinstance(data, Iterator):
         raise InputTypeError("A stored run reads its data twice. Pass a Dataset or a DataLoader.")
@@ -40,12 +47,15 @@ def inspect(
     loading = loading_options(device_of(model, torch.device("cpu")), workers)
     is_shown = progress and ranks.rank() == 0
     bar = tqdm(total=count_of(data), desc="check data", leave=False, disable=not is_shown or None)
-    with bar, seeded(seed, torch.device("cpu")):
-        for chunk in chunks(data, None, **loading):
+    with bar:
+        for chunk in chunks(data, None, seed=seed, **loading):
             with counting_from(chunk.first):
                 Domain(threat, chunk.x, chunk.x.device)
                 if first is None:
-                    first, classes = chunk.x[:KEPT_SAMPLES].clone(), count_classes(model, chunk.x)
+                    first, classes = (
+                        chunk.x[:KEPT_SAMPLES].clone(),
+                        count_classes(model, chunk.x, batch_size),
+                    )
                     digest.add_text(str(tuple(chunk.x.shape[1:])))
                 digest.add_tensor(chunk.x)
                 if chunk.y is not None:
@@ -57,6 +67,6 @@ def inspect(
     return Inspection(samples, str(digest), first)
 
 
-def count_classes(model: nn.Module, x: Tensor) -> int:
+def count_classes(model: nn.Module, x: Tensor, batch_size: int | None = None) -> int:
     with borrowed(model), seeded(0, device_of(model, x.device)):
-        return Classifier(model, x).classes
+        return probed(model, x, batch_size or KEPT_SAMPLES, pads=False).classes

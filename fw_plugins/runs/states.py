@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fw_plugins.errors import InputError
-from fw_plugins.runs.store import FORMAT_VERSION, atomic, require_known_format
+from fw_plugins.runs.store import FORMAT_VERSION, Stored, atomic, require_known_format
 
 
 def plain(value: Any) -> Any:
@@ -40,4 +40,4 @@ def load(path: Path) -> dict[str, Any]:
             "from a copy, and keep such objects out of the optimizer's and scheduler's state."
         ) from error
     require_known_format(path, state)
-    return state
+    return Stored(path, state)

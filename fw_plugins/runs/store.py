@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,15 +22,15 @@ MANIFEST, LOCK, PARTIAL = "run.json", ".lock", ".partial"
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """After a kill or a full disk, ``path`` is as it was before, or complete."""
-    partial = path.with_name(path.name + PARTIAL)
+    unfinished = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
+        with unfinished.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -42,9 +43,20 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(versioned, indent=2, allow_nan=False) + "\n")
 
 
+class Stored(dict[str, Any]):
+    """Part of a file, whose lack of a key is the file's fault."""
+
+    def __init__(self, path: Path, content: Mapping[str, Any]) -> None:
+        super().__init__(content)
+        self.path = path
+
+    def __missing__(self, key: str) -> Any:
+        raise InputError(f"{self.path} is damaged: it lacks {key!r}. Restore it from a copy.")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
+        content: dict[str, Any] = json.loads(path.read_bytes(), object_hook=partial(Stored, path))
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     require_known_format(path, content)

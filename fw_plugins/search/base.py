@@ -51,7 +51,9 @@ class Jobs:
     ) -> "Jobs":
         target = torch.full_like(sample, -1) if target is None else target
         slack = torch.full_like(sample, torch.inf, dtype=torch.float32) if slack is None else slack
-        return cls(search, start, sample, target if target.ndim == 2 else target[:, None], seed, slack)
+        return cls(
+            search, start, sample, target if target.ndim == 2 else target[:, None], seed, slack
+        )
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -62,6 +64,7 @@ class Answer:
     """The model at ``[W, B]`` points, averaged over its draws."""
 
     logits: Tensor
+    margin: Tensor
     fooled: Tensor
     """Every draw's real prediction met the goal, by more than rounding can undo."""
     undefined: Tensor
@@ -90,15 +93,31 @@ class State:
     undefined: Tensor
 
     @classmethod
-    def at(
-        cls, point: Tensor, problem: Problem, jobs: Jobs, classes: int) -> "State":
+    def at(cls, point: Tensor, problem: Problem, jobs: Jobs, classes: int) -> "State":
         """``problem`` has a row for each of the ``jobs``."""
         near, goal = problem.near, problem.goal
-        target, seed, slack = (part.to(point.device, copy=True) for part in (jobs.target, jobs.seed, jobs.slack))
-        margin, no = torch.full_like(point[:, 0], -torch.inf), torch.zeros_like(seed, dtype=torch.bool)
+        target, seed, slack = (
+            part.to(point.device, copy=True) for part in (jobs.target, jobs.seed, jobs.slack)
+        )
+        margin, no = (
+            torch.full_like(point[:, 0], -torch.inf),
+            torch.zeros_like(seed, dtype=torch.bool),
+        )
         step, leads = torch.zeros_like(seed), margin[:, None].repeat(1, classes)
         return State(
-            near, goal, target, seed, slack, point, step, no, point.clone(), margin, no.clone(), leads, no.clone()
+            near,
+            goal,
+            target,
+            seed,
+            slack,
+            point,
+            step,
+            no,
+            point.clone(),
+            margin,
+            no.clone(),
+            leads,
+            no.clone(),
         )
 
     def shared(self) -> dict[str, Any]:
@@ -107,9 +126,9 @@ class State:
     def observe(self, points: Tensor, answer: Answer, counts: Tensor | None = None) -> Tensor:
         """Keep the best of the ``[W, B]`` points that ``counts``. Returns all their margins."""
         counts = ~self.done if counts is None else counts & ~self.done
-        leads = self.goal.leads(answer.logits).to(self.leads.dtype).nan_to_num(-torch.inf, neginf=-torch.inf)
-        margins = self.goal.margin(answer.logits).to(leads.dtype).masked_fill(answer.undefined, -torch.inf)
-        self.leads = self.leads.maximum(leads.where(counts[..., None], -torch.inf).amax(0))
+        leads = self.goal.leads(answer.logits).to(self.leads.dtype)
+        margins = answer.margin.to(leads.dtype).nan_to_num(-torch.inf, neginf=-torch.inf)
+        self.leads = self.leads.fmax(leads.where(counts[..., None], -torch.inf).amax(0))
         self.undefined = self.undefined | (answer.undefined & counts).any(0)
         fooled = answer.fooled & counts
         margin, top = margins.where(counts, -torch.inf).masked_fill(fooled, torch.inf).max(0)
@@ -182,7 +201,9 @@ def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None
 
 def _ask(search: Search[S], state: S, model: Model, inputs: Tensor) -> tuple[Scores, list[Tensor]]:
     if search.has_gradient:
-        surrogate = Surrogate(search.surrogates, search.strength(state)) if search.surrogates else None
+        surrogate = (
+            Surrogate(search.surrogates, search.strength(state)) if search.surrogates else None
+        )
         return model.gradients(inputs, partial(search.losses, state), surrogate)
     if not (search.is_paired and model.randomised):
         return model.scores(inputs), []
@@ -206,4 +227,10 @@ def _answer(
     ]
     undefined = (prediction < 0).any(0)
     fooled = (state.goal.met(prediction) & ~is_thin).all(0) & ~undefined
-    return Answer(logits.mean(0), fooled, undefined, gradients)
+    return Answer(
+        logits.mean(0),
+        margin.mean(0).masked_fill(undefined, -torch.inf),
+        fooled,
+        undefined,
+        gradients,
+    )

@@ -39,7 +39,7 @@ def random_blocks(shape: torch.Size, seed: Tensor) -> Tensor:
             first = (places[:, axis, None] * (size + side - 1)).floor() - side + 1
             offset = torch.arange(size, device=seed.device) - first
             blocks = blocks * _along(axis, (offset >= 0) & (offset < side), shape)
-    return blocks.reshape(*seed.shape, -1)
+    return torch.reshape(blocks, (*seed.shape, -1))
 
 
 def cuts(shape: torch.Size, most: int) -> list[int]:

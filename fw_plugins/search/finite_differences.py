@@ -65,7 +65,9 @@ class FiniteDifferences(Search[Differences]):
         state.observe(points, answer, is_last)
         leads = state.goal.leads(answer.logits).gather(2, state.target.expand(self.width, -1, -1))
         up, down = leads.transpose(0, 1).to(points.dtype).chunk(2, 1)
-        found = ((up - down) / state.widths[..., None]).nan_to_num(0, 0, 0) * ~is_last[:, None, None]
+        found = ((up - down) / state.widths[..., None]).nan_to_num(0, 0, 0) * ~is_last[
+            :, None, None
+        ]
         state.gradients.scatter_(1, self._measured(state)[..., None].expand_as(found), found)
         state.count_step(self.steps, state.done)
 

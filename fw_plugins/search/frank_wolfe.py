@@ -17,7 +17,7 @@ RESTING_GAP = 1e-3
 
 @dataclass
 class Iterate(State):
-    """A pass over ``[B, D]`` costs about 1% of a small model's gradient, so unused parts are None."""
+    """A pass over ``[B, D]`` costs about 1% of a small gradient, so unused parts are None."""
 
     stepper: Stepper
     direction: Tensor
@@ -94,7 +94,10 @@ class FrankWolfe(Search[Iterate]):
         state.top_loss = loss.where(is_top, state.top_loss)
         size, stalled = state.stepper.advance(state.step, loss, state.top_loss)
         if stalled is not None:
-            for now, top in ((state.point, state.top_point), (state.direction, state.top_direction)):
+            for now, top in (
+                (state.point, state.top_point),
+                (state.direction, state.top_direction),
+            ):
                 assert top is not None
                 copy_where(is_top, now, top)
                 copy_where(stalled & running, top, now)
@@ -128,9 +131,10 @@ class FrankWolfe(Search[Iterate]):
         if not self.stops:
             return state.done
         is_hopeless = (loss + state.slack * state.gap < 0) & state.slack.isfinite()
-        finished = state.fooled | ~state.has_gradient | is_hopeless
+        is_stuck = ~state.has_gradient & (state.step > 0)  # a single mean of draws may cancel
+        finished = state.fooled | is_stuck | is_hopeless
         if state.near.space.norm == "L2" and not self.surrogates:
-            finished |= state.gap < RESTING_GAP * loss.abs()
+            finished |= (state.gap < RESTING_GAP * loss.abs()) & state.has_gradient
         return finished
 
     def measures(self, state: Iterate) -> dict[str, Tensor]:

@@ -29,7 +29,9 @@ class Replay:
     def __init__(self, model: Model) -> None:
         self.model = model
         # A graph would repeat NumPy's draws, and a compiled model may have graphs of its own.
-        self.is_possible = model.device.type == "cuda" and not (model.randomised or model.is_compiled)
+        self.is_possible = model.device.type == "cuda" and not (
+            model.randomised or model.is_compiled
+        )
         self._seen: Counter[object] = Counter()
         self._graphs: dict[object, _Graph | None] = {}
 

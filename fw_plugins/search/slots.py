@@ -46,7 +46,9 @@ class Slots:
         while self.queue and (room := count - len(self.jobs) + self.jobs.count(None)):
             task = self.queue[0]
             numbers = range(task.started, min(task.started + room, len(task.jobs)))
-            self._place(task.start(len(numbers), model.classes), [(task, n, self.steps) for n in numbers])
+            self._place(
+                task.start(len(numbers), model.classes), [(task, n, self.steps) for n in numbers]
+            )
             if task.started == len(task.jobs):
                 self.queue.popleft()
         assert self.state is not None
@@ -63,7 +65,10 @@ class Slots:
             for slot, source in zip(free, moving, strict=True):
                 self.jobs[slot] = self.jobs[source]
         if size < len(self.jobs):
-            self.state, self.jobs = mapped(lambda tensor: tensor[:size], self.state), self.jobs[:size]
+            self.state, self.jobs = (
+                mapped(lambda tensor: tensor[:size], self.state),
+                self.jobs[:size],
+            )
 
     def _place(self, state: State, jobs: list[tuple[Task, int, int]]) -> None:
         if self.state is None or not any(self.jobs):
@@ -74,7 +79,9 @@ class Slots:
         for slot, job in zip(free, jobs, strict=False):
             self.jobs[slot] = job
         if len(jobs) > len(free):
-            self.state = concatenate([self.state, mapped(lambda tensor: tensor[len(free) :], state)])
+            self.state = concatenate(
+                [self.state, mapped(lambda tensor: tensor[len(free) :], state)]
+            )
             self.jobs += jobs[len(free) :]
 
     def retire(self) -> list[Task]:

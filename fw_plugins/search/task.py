@@ -9,6 +9,8 @@ from fw_plugins.problem.best import Best, Problem
 from fw_plugins.search.base import Jobs, State
 from fw_plugins.search.blocks import random_direction
 
+REPORTED = ("margin", "fooled", "leads", "undefined", "step")
+
 
 class Task:
     def __init__(self, jobs: Jobs, problem: Problem, best: Best) -> None:
@@ -16,7 +18,7 @@ class Task:
         self.started = self.finished = self.passes = 0
         self.seconds = 0.0
         self.found: dict[str, Tensor] = {}
-        """A row per job: ``margin``, ``fooled``, ``leads``, ``undefined``, ``step``, and its measures."""
+        """A row per job: the fields in ``REPORTED``, and its search's measures."""
         self.error: Exception | None = None
         # Points are large, so only each sample's best is kept.
         self._samples, self._owner = jobs.sample.unique(return_inverse=True)
@@ -55,20 +57,24 @@ class Task:
     def collect(self, jobs: Tensor, slots: Tensor, state: State) -> None:
         """The finished ``jobs`` lie in those ``slots`` of ``state``."""
         self.finished += len(jobs)
-        reported = {name: getattr(state, name) for name in ("margin", "fooled", "leads", "undefined", "step")}
+        reported = {name: getattr(state, name) for name in REPORTED}
         for name, values in (reported | self.jobs.search.measures(state)).items():
             if name not in self.found:
                 self.found[name] = values.new_empty(len(self.jobs), *values.shape[1:], device="cpu")
             self.found[name][jobs] = select(values, slots).cpu()
 
         # A tie goes to the earlier job, whichever finished first.
-        ranks = self.found["margin"][jobs].float().masked_fill(self.found["fooled"][jobs], torch.inf)
+        ranks = (
+            self.found["margin"][jobs].float().masked_fill(self.found["fooled"][jobs], torch.inf)
+        )
         owner, last = self._owner[jobs], len(self.jobs)
         top = self._ranks.scatter_reduce(0, owner, ranks, "amax")
         self._winners = self._winners.where(top == self._ranks, last)
         self._winners.scatter_reduce_(0, owner, jobs.where(ranks == top[owner], last), "amin")
         self._ranks, wins = top, indices(self._winners[owner] == jobs)
-        self.points.index_copy_(0, owner[wins].to(state.best.device), select(state.best, slots[wins]))
+        self.points.index_copy_(
+            0, owner[wins].to(state.best.device), select(state.best, slots[wins])
+        )
 
     def claims(self) -> tuple[Tensor, Tensor]:
         """The samples for which some job claims an improvement, and the best such points."""

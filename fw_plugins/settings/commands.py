@@ -44,8 +44,9 @@ class Evaluate(Sources):
         None, "a radius such as 8/255, or several with commas for a curve", radii
     )
     norm: Literal["Linf", "L2", "L1"] | None = setting(None, "by default Linf, or the model's")
-    effort: Literal["quick", "standard", "reference"] = setting(
-        "standard", "reference adds the real AutoAttack on the survivors"
+    effort: Literal["quick", "standard", "thorough", "reference"] = setting(
+        "standard",
+        "thorough gives all survivors the full effort, and reference AutoAttack",
     )
     levels: int | None = setting(None, "256 keeps examples to values that 8-bit images can hold")
     batch_size: int | None = setting(None, "by default chosen by device and input size")

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from fw_plugins.attacks.ledger import UndefinedOutputError
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.problem.checks import as_tensor, leading_classes, require_choice
+from fw_plugins.problem.best import UndefinedOutputError
+from fw_plugins.problem.checks import as_tensor, require_choice
 from fw_plugins.problem.devices import PRECISIONS, Precision
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.problem.wrapping import Wrapped, device_of, unwrapped
@@ -26,10 +26,6 @@ from fw_plugins.training.update import Interval, Update, check_update, in_traini
 
 THREAT = ("eps", "norm", "bounds", "normalization")
 CHANGEABLE = (*THREAT, "budget", "loss", "preprocess")
-
-
-def check_batch(attack: TrainingAttack, x: Tensor, y: Tensor) -> None:
-    attack.check(x, leading_classes(y, attack.classifier.classes))
 
 
 class BatchTrainer:
@@ -148,7 +144,7 @@ class BatchTrainer:
         x, y = as_tensor("x", x), as_tensor("y", y)
         attack = self.attack_for(x, y)
         if x.is_cpu:  # where looking makes no device wait
-            check_batch(attack, x, y)
+            attack.check(x, y)
         model = self._synchronised()
         examples = self._perturb(attack, x, y, checked=x.is_cpu)
         with in_training(self.model):
@@ -211,7 +207,7 @@ class BatchTrainer:
             raise InputError("The batch is empty. Skip it.")
         if self._attack is None or not self._attack.suits(x):
             attack = TrainingAttack(self.predictor(), self.threat, x, PRECISIONS[self.precision])
-            check_batch(attack, x, y)
+            attack.check(x, y)
             self._attack = attack
         return self._attack
 
@@ -224,12 +220,12 @@ class BatchTrainer:
         return model if preprocess is None else Wrapped(lambda x: model(preprocess(x)), model)
 
     def _loss(self, attack: TrainingAttack, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        classifier = attack.classifier.through(self._behind_preprocess(model))
-        with classifier.lowered(attack.precision), classifier.autocast():
+        reader = attack.model.in_any_mode(self._behind_preprocess(model))
+        with reader.lowered(attack.precision), reader.autocast():
             if self.loss is not None:
-                return self.loss(classifier.output(x), y)
-            logits = classifier(x)
-        return nn.functional.cross_entropy(logits, class_shares(y, classifier.classes).to(logits))
+                return self.loss(reader.output(x), y)
+            logits = reader(x).logits
+        return nn.functional.cross_entropy(logits, class_shares(y, reader.classes).to(logits))
 
     def _synchronised(self) -> nn.Module:
         """The model whose backward pass averages over the ranks."""

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from fw_plugins import ASFW, SFW
-from fw_plugins.attacks.task import Task
-from fw_plugins.attacks.verifier import verify
+from fw_plugins.problem.best import Best, Problem
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.goal import Goal
+from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.problem.probing import probed
 from fw_plugins.problem.threat import Threat
 from models import Counter, Then, best_margin, digits_problem, distance, linear_problem
 
@@ -96,11 +97,11 @@ def test_without_labels_the_predictions_serve():
         ASFW(targeted=True)(model, x)
 
 
-def test_the_verifier_refuses_examples_that_break_a_rule():
+def test_the_verifier_refuses_examples_that_break_a_rule(monkeypatch):
     always_wrong = Then(nn.Identity(), lambda x: 2 / (x[:, 1] != 0.45))
     x, mask = torch.tensor([[0.95, 0.5, 0.5]]).repeat(7, 1), torch.tensor([1, 1, 0])
     domain = Domain(Threat(norm="L2", eps=0.1), x, x.device, mask)
-    task = Task.of(Classifier(always_wrong, x), domain, [0] * 7, targeted=False, batch_size=8)
+    problem = Problem(domain.around(), Goal(torch.zeros(7, dtype=torch.long)))
     examples = torch.tensor(
         [
             [0.99, 0.55, 0.5],  # allowed
@@ -112,8 +113,10 @@ def test_the_verifier_refuses_examples_that_break_a_rule():
             [0.95, 0.50, 0.5],  # allowed
         ]
     )
-    verdict = verify(task, task.all_rows, domain.around(task.all_rows), examples)
-    assert verdict.success.tolist() == [True, False, False, False, False, False, True]
+    monkeypatch.setattr(Neighbourhood, "inputs", lambda *_, **__: examples)
+    best = Best.empty(problem)
+    best.offer(probed(always_wrong, x, 8), problem, problem.samples, examples - x)
+    assert best.success.tolist() == [True, False, False, False, False, False, True]
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])

@@ -91,18 +91,23 @@ def test_l2_oracle_in_float32_on_a_gradient_of_wide_range(scale):
 @given(problem=problems)
 def test_rows_are_independent_and_every_point_offered_is_a_member(norm, problem):
     region, direction, _ = make(norm, *problem, rows=4)
-    start = region.random_point()
+    start = region.pull_inside(torch.rand_like(region.lower) - 0.5)
     together = region.vertex(direction, start)
     alone = type(region)(region.eps[:1], region.lower[:1], region.upper[:1])
     torch.testing.assert_close(together[:1], alone.vertex(direction[:1], start[:1]))
-    for point in (start, together, region.random_vertex(), region.pull_inside(9 * direction)):
+    for point in (
+        start,
+        together,
+        region.farthest(torch.randn_like(region.lower)),
+        region.pull_inside(9 * direction),
+    ):
         assert region.contains(point).all()
 
 
 @pytest.mark.parametrize("norm", REGIONS)
 def test_a_zero_direction_stays_put(norm):
     region, direction, _ = make(norm, 0, 10, 0.5, rows=3)
-    point = region.random_point()
+    point = region.pull_inside(torch.rand_like(region.lower) - 0.5)
     assert torch.equal(region.vertex(torch.zeros_like(direction), point), point)
 
 

@@ -47,11 +47,11 @@ def test_halving_conditions():
     for step in range(42):
         value = torch.tensor([step, step % 2, step if step else 1000.0])
         best = best.maximum(value)
-        history[step] = stepper.advance(step, value, best)
+        history[step] = stepper.advance(torch.full((3,), step), value, best)
 
     assert history[0][0].tolist() == [1, 1, 1]
     assert history[21][0].tolist() == [0.5, 0.5, 0.5]
-    assert [step for step, (_, stalled) in history.items() if stalled is not None] == [22, 41]
+    assert [step for step, (_, stalled) in history.items() if stalled.any()] == [22, 41]
     assert history[22][1].tolist() == [False, True, True]
     # Condition (ii) does not fire twice running.
     assert history[41][0].tolist() == [0.5, 0.125, 0.25]

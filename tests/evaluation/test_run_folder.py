@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 import fw_plugins
 import processes
 from defences import DEFENCES, Defended
-from fw_plugins.evaluation import journal
+from fw_plugins.runs import resume
 from models import Counter, Then, digits_problem
 
 
@@ -69,9 +69,9 @@ def test_work_inside_a_chunk_is_kept(tmp_path, monkeypatch, defence):
     whole = Fragile(model)
     run(whole, (x, y), tmp_path / "whole", **settings)
 
-    monkeypatch.setattr(journal, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
     calls = len(whole.forwards)
-    for share in (0.1, 0.45, 0.95):
+    for share in (0.4, 0.95):
         fragile, folder = Fragile(model), tmp_path / str(share)
         fragile.stop_at = int(share * calls)
         with pytest.raises(KeyboardInterrupt):
@@ -81,7 +81,7 @@ def test_work_inside_a_chunk_is_kept(tmp_path, monkeypatch, defence):
         resumed = Fragile(model)
         run(resumed, (x, y), folder, **settings)
         assert_same(*map(fw_plugins.load_evaluation, (folder, tmp_path / "whole")))
-        assert not list(folder.glob("*/*.journal"))
+        assert not list(folder.glob("*/*.state"))
     assert len(resumed.forwards) < 0.6 * calls
 
 

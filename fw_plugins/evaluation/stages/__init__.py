@@ -11,4 +11,12 @@ from fw_plugins.evaluation.stages.pairs import linearisation, opening, pairs, sc
 Stage = Callable[[Known, Plan], Round | None]
 
 # After every round, the first of these that has something to do goes next.
-STAGES: tuple[Stage, ...] = (opening, screening, linearisation, pairs, inspection, escalation, audit)
+STAGES: tuple[Stage, ...] = (
+    opening,
+    screening,
+    linearisation,
+    pairs,
+    inspection,
+    escalation,
+    audit,
+)

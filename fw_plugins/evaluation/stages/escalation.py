@@ -36,7 +36,11 @@ def inspection(known: Known, plan: Plan) -> Round | None:
         examples = select(best.examples, indices(chosen))
         return {"obstacles": obstacles(model, torch.cat([examples, examples[:1] / 2]))}
 
-    return Round("pairs", look, lambda known, found: replace(known, obstacles=tuple(sorted(found["obstacles"]))))
+    return Round(
+        "pairs",
+        look,
+        lambda known, found: replace(known, obstacles=tuple(sorted(found["obstacles"]))),
+    )
 
 
 def escalation(known: Known, plan: Plan) -> Round | None:
@@ -73,7 +77,9 @@ def _floor(known: Known, plan: Plan, method: Method) -> Round | None:
 def typical_gain(known: Known, plan: Plan, method: Method, number: int) -> Tensor:
     """What each sample may expect of a round."""
     own = gains(known, method.name, number).clamp_min(0)
-    pooled = root_mean_square(own[known.suspect]).where(known.suspect, root_mean_square(own[~known.suspect]))
+    pooled = root_mean_square(own[known.suspect]).where(
+        known.suspect, root_mean_square(own[~known.suspect])
+    )
     if number == 0:
         # A gradient search may expect as much again as the pairs found beyond their gaps.
         surprise = (known.leads - known.lead - known.gap).nan_to_num(0, 0, 0).amax(1)
@@ -110,9 +116,13 @@ def _spread(known: Known, plan: Plan, method: Method, number: int) -> Round | No
 
 def _targets(known: Known, plan: Plan) -> Tensor:
     """Best first. Without gaps, the screening says which of many classes are worth a search."""
-    close = closeness(known).scatter(1, known.ranked(known.estimate, plan.likeliest_targets), torch.inf)
-    worthy = torch.zeros_like(close, dtype=torch.bool).scatter(1, known.ranked(close, plan.targets), True)
-    is_usable = (worthy | ~known.suspect[:, None])
+    close = closeness(known).scatter(
+        1, known.ranked(known.estimate, plan.likeliest_targets), torch.inf
+    )
+    worthy = torch.zeros_like(close, dtype=torch.bool).scatter(
+        1, known.ranked(close, plan.targets), True
+    )
+    is_usable = worthy | ~known.suspect[:, None]
     return known.ranked(known.estimate.masked_fill(~is_usable, torch.nan), plan.targets)
 
 
@@ -123,7 +133,9 @@ def _round(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor
     if wanted.ndim == 2:
         samples, targets = wanted.nonzero().unbind(1)
         turn = targets
-        if isinstance(search, FrankWolfe) and not (search.surrogates & RESCALING or search.backwards):
+        if isinstance(search, FrankWolfe) and not (
+            search.surrogates & RESCALING or search.backwards
+        ):
             allowed = slack(known, plan).clamp_min(plan.later_slack)[samples]
     else:
         samples = indices(wanted).repeat_interleave(count)

@@ -18,7 +18,9 @@ from fw_plugins.search.linear import Linearisation, Probes
 def ascent(known: Known, plan: Plan, steps: int, **options: Any) -> FrankWolfe:
     """A run from afar."""
     if known.norm == "L1":
-        return FrankWolfe(steps=plan.l1_steps * steps, rule=Shrinking(), momentum=plan.momentum, **options)
+        return FrankWolfe(
+            steps=plan.l1_steps * steps, rule=Shrinking(), momentum=plan.momentum, **options
+        )
     return FrankWolfe(steps=steps, rule=Linear(), momentum=plan.momentum, **options)
 
 
@@ -107,7 +109,7 @@ def _is_misled(known: Known, plan: Plan, moved: Tensor, found: Found) -> Tensor:
     error = (measured - forecast).square().sum(1)
     size = (measured.square() + forecast.square()).sum(1)
     noise = (known.noise * lead.nan_to_num(0, 0, 0)).square().sum(1)
-    return (error > plan.forecast_error * size + noise).all(1) & (known.draws == 1)
+    return torch.all(error > plan.forecast_error * size + noise, 1) & (known.draws == 1)
 
 
 def slack(known: Known, plan: Plan) -> Tensor:
@@ -143,4 +145,6 @@ def with_outcomes(known: Known, jobs: Jobs, found: Found) -> Known:
     place = jobs.sample, jobs.target[:, 0]
     reached = found["leads"].gather(1, jobs.target)[:, 0] + found["gap"]
     promise = reached.where(found["step"] < jobs.search.steps, torch.nan)
-    return replace(known, expected=put(known.expected, place, promise.where(promise < 0, torch.nan)))
+    return replace(
+        known, expected=put(known.expected, place, promise.where(promise < 0, torch.nan))
+    )

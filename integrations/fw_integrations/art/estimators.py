@@ -13,21 +13,38 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 from torch import Tensor, nn
 
-from fw_plugins.problem.outputs import log_probabilities, looks_like_probabilities
+from fw_plugins.problem.outputs import are_probabilities, log_probabilities
+from fw_plugins.problem.surrogates import with_gradient_of
 from fw_plugins.problem.wrapping import Wrapped, unwrapped
 
 
 def as_module(estimator: Any) -> nn.Module:
+    defences = [d for d in estimator.postprocessing_defences or () if d.apply_predict]
     # Subclasses with their own predict, such as randomised smoothing, are more than their model.
     if type(estimator).predict is PyTorchClassifier.predict:
         model = unwrapped(estimator.model)
-    elif isinstance(getattr(estimator, "model", None), LogisticRegression | LinearSVC):
+    elif (
+        isinstance(getattr(estimator, "model", None), LogisticRegression | LinearSVC)
+        and not defences
+    ):
         model = _Linear(estimator.model)
     else:
         inner = getattr(estimator, "model", None)
         owner = inner if isinstance(inner, nn.Module) else None
         return Wrapped(partial(_through_numpy, estimator), owner)
-    return Wrapped(lambda x: model(_preprocess(estimator, x)), model)
+    return Wrapped(lambda x: _postprocess(defences, model(_preprocess(estimator, x))), model)
+
+
+def _postprocess(defences: list[Any], output: Any) -> Any:
+    """The defences decide the scores, and the gradient passes them by."""
+    if not defences:
+        return output
+    scores = output.reshape(len(output), -1).float()
+    changed = _array(scores)
+    for defence in defences:
+        changed = defence(changed)
+    real = _like(changed, scores)
+    return with_gradient_of(scores, real) if scores.requires_grad else real
 
 
 class _Linear(nn.Module):
@@ -48,7 +65,9 @@ def _preprocess(estimator: Any, x: Tensor) -> Tensor:
         if not operation.apply_predict:
             continue
         if isinstance(operation, PreprocessorPyTorch):
-            x, _ = operation.forward(x, None)
+            # EoT returns several draws of each sample. One will do, since attacks draw again.
+            drawn, _ = operation.forward(x, None)
+            x = drawn[:: len(drawn) // len(x)]
         else:
             x = _NumpyDefence.apply(x, operation)
     return x.to(dtype)
@@ -106,7 +125,7 @@ class _NumpyClassifier(torch.autograd.Function):
         if ctx.single:  # ART reads one column as the probability of class 1
             scores = torch.cat([1 - scores, scores], dim=1)
         ctx.labels_only = bool(((scores == 0) | (scores == 1)).all())
-        return log_probabilities(scores) if looks_like_probabilities(scores) else scores
+        return log_probabilities(scores) if are_probabilities(scores).all() else scores
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None]:

@@ -29,7 +29,6 @@ from fw_plugins.training import recipes
 from fw_plugins.training.attack import TrainingAttack, class_shares
 from fw_plugins.training.budgets import Budget, checked_budget, with_steps
 from fw_plugins.training.history import Epoch
-from fw_plugins.training.stepping import check_batch
 from fw_plugins.training.trainer import AdversarialTrainer
 
 SETTINGS = (
@@ -206,7 +205,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         if whole is not None and recipe.out is not None:
             identity["data"] = Digest.of(whole)
         if whole is not None:
-            check_batch(core.attack_for(*(part[:2] for part in whole)), *whole)
+            core.attack_for(*(part[:2] for part in whole)).check(*whole)
         if isinstance(validation, list | tuple):
             validation = tuple(map(np.asarray, validation))
         try:
@@ -234,10 +233,8 @@ class _ClassifierTrainer(AdversarialTrainer):
         return as_module(self.classifier)
 
     def _loss(self, attack: TrainingAttack, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        x, shares = preprocess_for_fit(
-            self.classifier, x, class_shares(y, attack.classifier.classes)
-        )
-        reader, loss = attack.classifier.through(model), self.classifier.loss
+        x, shares = preprocess_for_fit(self.classifier, x, class_shares(y, attack.model.classes))
+        reader, loss = attack.model.in_any_mode(model), self.classifier.loss
         with reader.lowered(attack.precision), reader.autocast():
             output: Any = reader.output(x)
         output = output[-1] if isinstance(output, list) else output

@@ -12,7 +12,7 @@ from torchattacks.attack import Attack
 from fw_plugins.errors import InputTypeError
 from fw_plugins.problem.checks import checked_inputs, checked_labels, require_flag
 from fw_plugins.problem.isolation import borrowed, modes_restored
-from fw_plugins.problem.model import Classifier
+from fw_plugins.problem.probing import probed
 from fw_plugins.problem.wrapping import Wrapped, device_of
 
 
@@ -99,8 +99,8 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
     def get_output_with_eval_nograd(self, inputs: Tensor) -> Tensor:
         model = Wrapped(self.get_logits, self.model)
         with borrowed(model), torch.no_grad():
-            classifier = Classifier(model, inputs)
-            return classifier(inputs.to(classifier.device))
+            known = probed(model, inputs, len(inputs), pads=False)
+            return known(inputs.to(known.device)).logits
 
     def save(
         self,

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,15 +7,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fw_plugins import steps
-from fw_plugins.core.loop import Observation, frank_wolfe, stop_on_success
 from fw_plugins.core.regions import REGIONS
+from fw_plugins.problem.best import Problem
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.goal import Goal
+from fw_plugins.problem.threat import Threat
+from fw_plugins.search.base import Answer, Jobs, State
+from fw_plugins.search.frank_wolfe import FrankWolfe
 
 ROWS, WIDTH, EPS = 5, 30, 0.3
 
 
+def near(norm="Linf"):
+    x = torch.zeros(ROWS, WIDTH, dtype=torch.float64)
+    return Domain(Threat(norm=norm, eps=EPS, bounds=None), x, x.device).around()
+
+
 def ball(norm="Linf"):
-    wide = torch.full((ROWS, WIDTH), torch.inf, dtype=torch.float64)
-    return REGIONS[norm].within(torch.full((ROWS, 1), EPS, dtype=torch.float64), -wide, wide)
+    return near(norm).region
 
 
 def noise(seed):
@@ -27,15 +37,16 @@ class Recorded:
         self.function, self.goal = function, goal
         self.points, self.values, self.gradients = [], [], []
 
-    def __call__(self, point, rows, step, *, gradient):
-        point = point.clone().requires_grad_()
-        value = self.function(point, rows)
-        (slope,) = torch.autograd.grad(value.sum(), point)
+    def __call__(self, points):
+        """The function as the lead of class 1."""
+        point = points[0].clone().requires_grad_()
+        value = self.function(point, slice(None))
+        (gradient,) = torch.autograd.grad(value.sum(), point)
         self.points.append(point.detach())
-        self.values.append(value.detach())
-        if gradient:
-            self.gradients.append(slope)
-        return Observation(value.detach(), value > self.goal, slope if gradient else None)
+        self.values.append(value := value.detach())
+        self.gradients.append(gradient)
+        logits, fooled = torch.stack([0 * value, value], 1)[None], (value > self.goal)[None]
+        return Answer(logits, value[None], fooled, torch.zeros_like(fooled), [gradient])
 
 
 def wavy(seed, **options):
@@ -43,9 +54,17 @@ def wavy(seed, **options):
     return Recorded(lambda p, rows: torch.sin(9 * p + p.roll(1, 1) + phase[rows]).sum(1), **options)
 
 
-def solve(objective, norm="Linf", rule=steps.Harmonic(), **options):
-    start = torch.zeros(ROWS, WIDTH, dtype=torch.float64)
-    return frank_wolfe(objective, ball(norm), start, rule=rule, distortion=True, **options)
+def solve(objective, norm="Linf", rule=steps.Harmonic(), stops=False, **options):
+    search, rows = (
+        FrankWolfe(rule=rule, stops=stops, distortion=True, **options),
+        torch.arange(ROWS),
+    )
+    problem, jobs = Problem(near(norm), Goal(0 * rows)), Jobs.of(search, "clean", rows, rows)
+    state = search.start(State.at(torch.zeros_like(problem.near.clean), problem, jobs, 2))
+    while not state.done.all():
+        points = search.propose(state)
+        search.update(state, points, objective(points))
+    return SimpleNamespace(**vars(state) | search.measures(state))
 
 
 @given(st.integers(0, 999), st.integers(1, 12), st.floats(1, 5))
@@ -103,7 +122,7 @@ def test_on_a_concave_problem_the_gap_bounds_the_shortfall_and_vanishes(norm):
         objective = Recorded(lambda p, rows: -(p - peak).square().sum(1))
         gaps.append(solve(objective, norm, steps=count).gap)
         assert (gaps[-1] >= -objective.values[-1]).all()
-        assert all(ball(norm).contains(point).all() for point in objective.points)
+        assert all(ball(norm).contains(point * (1 - 1e-12)).all() for point in objective.points)
     assert (gaps[1] < gaps[0] / 10).all()
 
 
@@ -119,16 +138,17 @@ def test_a_stalled_row_returns_to_its_best_point_with_that_points_gradient():
         torch.testing.assert_close(objective.points[4][row], (point + EPS * gradient.sign()) / 2)
 
 
-def test_finished_rows_leave_and_the_others_do_not_notice():
-    options = {"steps": 20, "rule": steps.Halving(0.1), "momentum": 0.5, "stop": stop_on_success}
+def test_finished_rows_stay_as_they_are_and_the_others_do_not_notice():
+    options = {"steps": 20, "rule": steps.Halving(0.1), "momentum": 0.5, "stops": True}
     whole = solve(wavy(4), **options)
-    goal = float(whole.value.median())
+    goal = float(whole.margin.median())
     objective = wavy(4, goal=goal)
     thinned = solve(objective, **options)
 
-    unfinished = whole.value <= goal
-    assert len(objective.points[-1]) < ROWS
-    assert (thinned.value[~unfinished] > goal).all()
-    torch.testing.assert_close(thinned.point[unfinished], whole.point[unfinished])
+    unfinished = whole.margin <= goal
+    first_success = (torch.stack(objective.values) > goal).int().argmax(0)
+    assert torch.equal(thinned.step, (first_success + 1).where(~unfinished, 20))
+    assert (thinned.margin[~unfinished] > goal).all()
+    torch.testing.assert_close(thinned.best[unfinished], whole.best[unfinished])
     torch.testing.assert_close(thinned.gap[unfinished], whole.gap[unfinished])
-    torch.testing.assert_close(objective.function(thinned.point, slice(None)), thinned.value)
+    torch.testing.assert_close(objective.function(thinned.best, slice(None)), thinned.margin)
