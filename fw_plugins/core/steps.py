@@ -131,6 +131,20 @@ class Linear(Schedule):
     def size_at(self, step: int, steps: int) -> float:
         return self.size * (1 - step / steps)
 
+    def start(self, steps: int, like: Tensor) -> Stepper:
+        return _LinearState(torch.full_like(like, self.size), torch.full_like(like, steps))
+
+
+@dataclass(frozen=True)
+class _LinearState:
+    """Without a table, so that runs of any length can share a batch."""
+
+    size: Tensor
+    steps: Tensor
+
+    def advance(self, step: Tensor, value: Tensor, best: Tensor) -> tuple[Tensor, None]:
+        return self.size * (1 - step / self.steps), None
+
 
 @dataclass(frozen=True)
 class Shrinking(Schedule):

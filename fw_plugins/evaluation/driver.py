@@ -23,12 +23,11 @@ def drive(
             groups.append(group)
         if not groups:
             return
-        ready = [group for group in groups if group.task is None or group.task.is_done]
+        ready = [group for group in groups if all(task.is_done for task in group.tasks)]
         try:
             for group in ready:
                 group.advance()
-                if group.task is not None:
-                    engine.submit(group.task)
+                engine.submit(*group.tasks)
             if not ready:
                 engine.advance()
         except torch.OutOfMemoryError:
@@ -37,9 +36,9 @@ def drive(
             model.batch_size //= 2
             engine = Engine(model)
             for group in groups:
-                if group.task is not None:  # its round begins again
-                    group.task = Task(group.task.jobs, group.problem, group.best)
-                    engine.submit(group.task)
+                # Its rounds begin again.
+                group.tasks = [Task(task.jobs, task.problem, task.best) for task in group.tasks]
+                engine.submit(*group.tasks)
         for group in [group for group in groups if group.is_done]:
             groups.remove(group)
             on_done(group)

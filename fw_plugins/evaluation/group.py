@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import astuple, fields, replace
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from fw_plugins.problem.goal import Goal
 from fw_plugins.problem.isolation import reseed
 from fw_plugins.problem.model import Model
 from fw_plugins.search.base import Jobs
-from fw_plugins.search.task import Task
+from fw_plugins.search.task import Task, best_claims
 
 
 class Group:
@@ -53,8 +53,8 @@ class Group:
         )
         self.broken_by: list[str | None] = [None] * len(chunk.x)
         self.radius = self.rounds = self.stage = 0
-        self.round: Round | None = None
-        self.task: Task | None = None
+        self.pending: list[Round] = []
+        self.tasks: list[Task] = []
         positions = torch.arange(chunk.first, chunk.first + len(chunk.x), device="cpu")
         self._seeds = derive(derive(torch.full_like(positions, int(seed) % 2**32), 0), positions)
 
@@ -63,7 +63,8 @@ class Group:
         goal = goal_of(self.model, self.chunk.x, self.chunk.y, targeted=False)
         self.problem = Problem(self.domains[0].around(), goal)
         self.best = Best.empty(self.problem)
-        with self._booked("clean", self.model.passes - passes):
+        self._charge("clean", Cost(self.model.passes - passes))
+        with self._booked("clean"):
             self.best.offer_clean(self.model, self.problem)
         self.prediction, self.withstood = self.best.prediction.clone(), -self.best.success.long()
         self.known = Known.at_first(self.model, self.problem, self.best, self._seeds)
@@ -77,46 +78,53 @@ class Group:
         return self.radius == len(self.domains)
 
     def advance(self) -> None:
-        """End the round at hand. Then do what needs no engine, or leave a ``task`` for it."""
+        """End the rounds at hand, and ask the stages for the next. Their jobs become ``tasks``."""
         self._reseed()
         if not self.has_begun:
             with counting_from(self.chunk.first):
                 self._begin()
             self.rounds = 1
-        elif self.round is not None:
-            self._end(self.round)
-        self.round, self.task, self.rounds = self._next(), None, self.rounds + 1
+        elif self.pending:
+            self._end()
+        self.tasks, self.pending, self.rounds = [], self._next(), self.rounds + 1
         self._reseed()
-        if self.round is None:
+        jobs = (pending.work for pending in self.pending if isinstance(pending.work, Jobs))
+        self.tasks = [Task(table, self.problem, self.best) for table in jobs]
+        if not self.pending:
             self._next_radius()
-        elif isinstance(self.round.work, Jobs):
-            self.task = Task(self.round.work, self.problem, self.best)
 
     def _reseed(self) -> None:
         """For a randomised model and for members, so that a resumed run draws the same numbers."""
-        if self.model.randomised or (self.round is not None and callable(self.round.work)):
+        if self.model.randomised or any(callable(pending.work) for pending in self.pending):
             reseed(int(derive(self._seeds[0], self.rounds)), self.model.device)
 
-    def _next(self) -> Round | None:
+    def _next(self) -> list[Round]:
         if self.known.standing.any() and self.domains[self.radius].eps.any():
             for number, stage in enumerate(self.stages):
                 if found := stage(self.known, self.plan):
                     self.stage = number
-                    return found
-        return None
+                    return found if isinstance(found, list) else [found]
+        return []
 
-    def _end(self, ended: Round) -> None:
-        found: Found = {}
-        known, task = self.known, self.task
-        if callable(ended.work):
-            with self._booked(ended.stage):
-                found = ended.work(self.model, self.problem, self.best)
-        elif task is not None:
-            with self._booked(ended.stage, task.passes, task.seconds):
-                if task.error is None:
-                    self.best.offer(self.model, self.problem, *task.claims())
-                    found, known = task.found, known.seeing(task.jobs.sample, task.found)
-        self.known, self.round = ended.learn(known.after(self.best), found), None
+    def _end(self) -> None:
+        first, known = self.pending[0], self.known
+        found: list[Found] = [{}] * len(self.pending)
+        with self._booked(first.stage) as finders:
+            if callable(first.work):
+                found = [first.work(self.model, self.problem, self.best)]
+            elif self.tasks:
+                samples, points, owners = best_claims(self.tasks)
+                self.best.offer(self.model, self.problem, samples, points)
+                stages = (self.pending[owner].stage for owner in owners.tolist())
+                finders.update(zip(samples.tolist(), stages, strict=True))
+                found = [{} if task.error else task.found for task in self.tasks]
+        for pending, task in zip(self.pending, self.tasks, strict=False):
+            self._charge(pending.stage, Cost(task.passes, task.seconds))
+            known = known if task.error else known.seeing(task.jobs.sample, task.found)
+        known = known.after(self.best)
+        for pending, seen in zip(self.pending, found, strict=True):
+            known = pending.learn(known, seen)
+        self.known, self.pending = known, []
 
     def _next_radius(self) -> None:
         """An example holds at every larger radius, so the best points carry over."""
@@ -129,24 +137,27 @@ class Group:
             self.known = replace(fresh, clean_margin=self.known.clean_margin)
 
     @contextmanager
-    def _booked(self, stage: str, passes: int = 0, seconds: float = 0.0) -> Iterator[None]:
-        fallen, before, began = self.best.success, self.model.passes, time.perf_counter()
-        yield
-        broken = indices(self.best.success & ~fallen).tolist()
-        for sample in broken:
-            self.broken_by[sample] = stage
-        cost = Cost(
-            passes + self.model.passes - before, seconds + time.perf_counter() - began, len(broken)
-        )
-        self.costs[stage] = self.costs.get(stage, Cost()) + cost
+    def _booked(self, stage: str) -> Iterator[dict[int, str]]:
+        """Yields a place to name other stages as the finders of some samples' examples."""
+        fallen, passes, began = self.best.success, self.model.passes, time.perf_counter()
+        finders: dict[int, str] = {}
+        yield finders
+        self._charge(stage, Cost(self.model.passes - passes, time.perf_counter() - began))
+        for sample in indices(self.best.success & ~fallen).tolist():
+            self.broken_by[sample] = finder = finders.get(sample, stage)
+            self._charge(finder, Cost(broken=1))
+
+    def _charge(self, stage: str, cost: Cost) -> None:
+        if cost.passes or cost.broken:
+            self.costs[stage] = self.costs.get(stage, Cost()) + cost
 
     def state(self) -> dict[str, Any]:
         """Plain values and tensors. The round at hand follows from them."""
         kept = ("radius", "broken_by", "prediction", "withstood")
         return {name: getattr(self, name) for name in kept} | {
-            "rounds": self.rounds - (self.round is not None),
+            "rounds": self.rounds - bool(self.pending),
             "best": vars(self.best),
-            "known": vars(self.known),
+            "known": {field.name: getattr(self.known, field.name) for field in fields(Known)},
             "costs": {name: astuple(cost) for name, cost in self.costs.items()},
             "doubts": dict(self.doubts),
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -77,16 +78,28 @@ class Known:
             **dict.fromkeys(("blind", "misled", "flat", "undefined", "audited"), no),  # type: ignore[arg-type]
         )
 
-    @property
+    @cached_property
     def suspect(self) -> Tensor:
         """Where most gradients are suspect, all are."""
         own, seen = self.blind | self.misled, self.blind | ~self.gap.isnan().all(1)
         return own | (own.sum() > seen.sum() / 2)
 
-    @property
+    @cached_property
     def estimate(self) -> Tensor:
         """Each class's lead at the best point that is known or promised."""
         return self.leads.fmax(self.expected)
+
+    @cached_property
+    def best_estimate(self) -> Tensor:
+        return self.estimate.amax(1).fmax(self.margin)
+
+    @property
+    def unmoved(self) -> Tensor:
+        return self.flat & (self.margin == self.clean_margin)
+
+    @property
+    def gets_full_effort(self) -> Tensor:
+        return self.audited | self.flags("full effort")
 
     def ranked(self, values: Tensor, count: int) -> Tensor:
         """``[samples, count]``: the wrong classes with the highest values, best first."""
@@ -98,7 +111,7 @@ class Known:
 
     def closest(self, among: Tensor, count: int) -> Tensor:
         """Flags for the ``count`` closest calls."""
-        return highest(self.estimate.amax(1).fmax(self.margin), among & self.standing, count)
+        return highest(self.best_estimate, among & self.standing, count)
 
     def seeds_for(self, samples: Tensor, *keys: Tensor | int) -> Tensor:
         seeds = self.seeds[samples]
@@ -145,7 +158,7 @@ def put(table: Tensor, place: Tensor | tuple[Tensor, ...], values: Tensor | floa
 
 @dataclass(frozen=True)
 class Round:
-    """What a stage asks for next, and how it reads the outcome."""
+    """One thing that a stage asks for next, and how it reads the outcome."""
 
     stage: str
     work: Jobs | Callable[[Model, Problem, Best], Found] | None

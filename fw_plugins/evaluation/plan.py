@@ -40,28 +40,39 @@ class Plan:
     """A gradient is suspect if it misses this share of both a short and a long move's effect."""
 
     rounds: int = 6
-    """Of each later search. Every round has twice the budget of the one before."""
+    """At most, of each later search. Every round has twice the budget of the one before."""
     randomised_rounds: int = 3
     closest: int = 6
     """The floor: so many close calls meet every search, whatever its yield."""
     reach: float = 6.0
     """A search goes to the samples that are within this many of its typical gains of falling. For
     gains with an exponential tail, that misses 1 in 5,000."""
-    reach_per_round: float = 0.5
-    """Twice the cost needs twice the chance, which with that tail is this much less reach."""
-    carried_gain: float = 0.3
-    """A barren round does not rule out a jump, so the next still expects this share of the last."""
-    restart_steps: int = 20
-    restart_smoothing: tuple[float, float] = (0.05, 0.3)
+    continuing_reach: float = 12.0
+    """The same for a search that goes on from the best point, whose rounds add up."""
+    reach_per_round: float = 1 / 12
+    """Twice the cost needs twice the chance, which with that tail takes this share of the reach."""
+    carried_restarting: float = 0.3
+    carried_continuing: float = 0.7
+    """A barren round does not rule out a jump, so the next still expects this share of its gain."""
+    carried_roughness: float = 0.1
+    """The searches that go on expect this share of what the first restart gained."""
+
+    restart_steps: int = 16
+    restarts: tuple[int, ...] = (1, 2, 8)
+    """For a sample in each round, side by side."""
+    restart_smoothing: tuple[float, float] = (0.05, 0.4)
+    polish_steps: tuple[int, ...] = (16, 16, 32)
+    polish_size: float = 0.25
     reversal_steps: int = 5
-    square_width: int = 16
-    square_steps: int = 4
+    squares: tuple[tuple[int, int], ...] = ((4, 16), (8, 16), (8, 32), (16, 32), (32, 32), (64, 32))
+    """Each round's steps and width."""
     difference_blocks: tuple[int, ...] = (192, 3072, 3072, 3072)
     ray_steps: int = 4000
 
     audited: int = 8
     audited_share: float = 0.05
     """A random sample of a chunk's survivors gets the full effort: the larger of the two."""
+    audited_restart_rounds: int = 2
 
     telling_gain: float = 0.1
     telling_deficit: float = 0.25

@@ -49,13 +49,15 @@ class Progress:
 
 def _standing(group: Group) -> int:
     """A job's success counts at once, though the verifier sees it only when the round ends."""
-    fallen = 0 if group.task is None else group.task.successes
-    return int(group.known.standing.sum()) - fallen
+    standing = group.known.standing.clone()
+    for task in group.tasks:
+        standing[task.samples[task.ranks.isposinf()]] = False
+    return int(standing.sum())
 
 
 def _share(group: Group) -> float:
-    task = group.task
-    within = 0.0 if task is None else (task.started + task.finished) / (2 * len(task.jobs))
+    jobs = sum(len(task.jobs) for task in group.tasks)
+    within = sum(task.started + task.finished for task in group.tasks) / max(2 * jobs, 1)
     if group.stage + 1 < len(MILESTONES):
         begin, end = MILESTONES[group.stage : group.stage + 2]
         return begin + (end - begin) * within

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive, uniform
 from fw_plugins.core.tensors import concatenate, copy_where
 from fw_plugins.problem.backward import Kind
 from fw_plugins.problem.best import Problem
@@ -21,7 +20,8 @@ from fw_plugins.problem.model import Model, Scores
 from fw_plugins.problem.neighbourhood import Neighbourhood
 from fw_plugins.problem.surrogates import Surrogate
 
-SMOOTHED_SHARE = 0.8
+# Surrogates start at this width, which falls to zero over this share of the steps.
+SMOOTHING, SMOOTHED_SHARE = 0.15, 0.8
 
 Start = Literal["clean", "best", "vertex", "uniform"]
 
@@ -38,6 +38,8 @@ class Jobs:
     seed: Tensor
     slack: Tensor
     """A job with gradients ends once its loss stays negative even with this many times its gap."""
+    smoothing: Tensor
+    """The first width of its surrogates, as a share of a tensor's root mean square."""
 
     @classmethod
     def of(
@@ -51,9 +53,8 @@ class Jobs:
     ) -> "Jobs":
         target = torch.full_like(sample, -1) if target is None else target
         slack = torch.full_like(sample, torch.inf, dtype=torch.float32) if slack is None else slack
-        return cls(
-            search, start, sample, target if target.ndim == 2 else target[:, None], seed, slack
-        )
+        target = target if target.ndim == 2 else target[:, None]
+        return cls(search, start, sample, target, seed, slack, torch.full_like(slack, SMOOTHING))
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -81,7 +82,9 @@ class State:
     target: Tensor
     seed: Tensor
     slack: Tensor
+    smoothing: Tensor
     point: Tensor
+    steps: Tensor
     step: Tensor
     done: Tensor
     best: Tensor
@@ -95,29 +98,19 @@ class State:
     @classmethod
     def at(cls, point: Tensor, problem: Problem, jobs: Jobs, classes: int) -> "State":
         """``problem`` has a row for each of the ``jobs``."""
-        near, goal = problem.near, problem.goal
-        target, seed, slack = (
-            part.to(point.device, copy=True) for part in (jobs.target, jobs.seed, jobs.slack)
-        )
-        margin, no = (
-            torch.full_like(point[:, 0], -torch.inf),
-            torch.zeros_like(seed, dtype=torch.bool),
-        )
-        step, leads = torch.zeros_like(seed), margin[:, None].repeat(1, classes)
+        columns = jobs.target, jobs.seed, jobs.slack, jobs.smoothing
+        target, seed, slack, smoothing = (part.to(point.device, copy=True) for part in columns)
+        margin, no = torch.full_like(point[:, 0], -torch.inf), torch.zeros_like(seed).bool()
         return State(
-            near,
-            goal,
-            target,
-            seed,
-            slack,
-            point,
-            step,
-            no,
-            point.clone(),
-            margin,
-            no.clone(),
-            leads,
-            no.clone(),
+            *(problem.near, problem.goal, target, seed, slack, smoothing, point),
+            steps=torch.full_like(seed, jobs.search.steps),
+            step=torch.zeros_like(seed),
+            done=no,
+            best=point.clone(),
+            margin=margin,
+            fooled=no.clone(),
+            leads=margin[:, None].repeat(1, classes),
+            undefined=no.clone(),
         )
 
     def shared(self) -> dict[str, Any]:
@@ -140,9 +133,9 @@ class State:
         self.fooled = self.fooled | fooled.any(0)
         return margins
 
-    def count_step(self, steps: int, finished: Tensor) -> None:
+    def count_step(self, finished: Tensor) -> None:
         self.step = self.step + ~self.done
-        self.done = self.done | finished | (self.step >= steps)
+        self.done = self.done | finished | (self.step >= self.steps)
 
 
 S = TypeVar("S", bound=State)
@@ -150,18 +143,18 @@ S = TypeVar("S", bound=State)
 
 @dataclass(frozen=True, kw_only=True)
 class Search(ABC, Generic[S]):
-    """Jobs of equal searches share the engine's slots."""
-
     steps: int
     width: int = 1
     """Points per job and step."""
     surrogates: frozenset[Kind] = frozenset()
-    smoothing: tuple[float, float] = (0.15, 0.15)
-    """Each job draws its first strength from this range."""
     precision: torch.dtype | None = None
     has_gradient: ClassVar[bool] = False
     is_paired: ClassVar[bool] = False
     """Both halves of a step's points get the same random numbers, so that noise cancels."""
+
+    def shared_part(self) -> "Search[S]":
+        """Without the settings that ``start`` puts in the state. Equal parts share a model call."""
+        return self
 
     @abstractmethod
     def start(self, state: State) -> S: ...
@@ -180,9 +173,7 @@ class Search(ABC, Generic[S]):
 
     def strength(self, state: S) -> Tensor:
         """How strongly the surrogates smooth. They find the basin, and the true gradient ends."""
-        least, most = self.smoothing
-        first = least * (most / least) ** uniform(derive(state.seed, -3), 1)[:, 0]
-        return first * (1 - state.step / (SMOOTHED_SHARE * self.steps)).clamp_min(0)
+        return state.smoothing * (1 - state.step / (SMOOTHED_SHARE * state.steps)).clamp_min(0)
 
     def measures(self, state: S) -> dict[str, Tensor]:
         """What a job reports besides its best point."""

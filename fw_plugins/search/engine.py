@@ -24,22 +24,23 @@ class Engine:
         self._slots: dict[Search[Any], Slots] = {}
         self._replay = Replay(model)
 
-    def submit(self, task: Task) -> None:
-        search = task.jobs.search
-        self._slots.setdefault(search, Slots(search, self.model)).queue.append(task)
+    def submit(self, *tasks: Task) -> None:
+        for task in tasks:
+            search = task.jobs.search.shared_part()
+            self._slots.setdefault(search, Slots(search, self.model)).queue.append(task)
 
     def advance(self) -> list[Task]:
         """Refill, take a few steps, and retire. Returns the tasks that have ended.
 
-        Each search needs its own model call. The one with the most rows goes first, so that a
-        short queue waits for others to join it.
+        Each search needs its own model call. One that fills a batch goes first, and otherwise the
+        shortest, so that chunks catch up with each other and share their long searches.
         """
-        slots = max(self._slots.values(), key=lambda slots: slots.rows)
+        slots = min(self._slots.values(), key=lambda s: (s.rows < self.model.batch_size, s.length))
         search, began, passes = slots.search, time.perf_counter(), self.model.passes
         state = slots.refill()
         shares = Counter(job[0] for job in slots.jobs if job)
         try:
-            for _ in range(min(self.steps_between_looks, search.steps - slots.youngest)):
+            for _ in range(min(self.steps_between_looks, slots.steps_left)):
                 self._replay.step(search, state, self.draws(slots.oldest))
                 slots.steps += 1
             ended = slots.retire()

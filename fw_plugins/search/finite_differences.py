@@ -69,7 +69,7 @@ class FiniteDifferences(Search[Differences]):
             :, None, None
         ]
         state.gradients.scatter_(1, self._measured(state)[..., None].expand_as(found), found)
-        state.count_step(self.steps, state.done)
+        state.count_step(state.done)
 
     def _measured(self, state: Differences) -> Tensor:
         """``[B, width / 2]``: the blocks of each job's current step."""

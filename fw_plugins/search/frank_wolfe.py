@@ -20,6 +20,7 @@ class Iterate(State):
     """A pass over ``[B, D]`` costs about 1% of a small gradient, so unused parts are None."""
 
     stepper: Stepper
+    sign: Tensor
     direction: Tensor
     gap: Tensor
     has_gradient: Tensor
@@ -52,6 +53,11 @@ class FrankWolfe(Search[Iterate]):
 
     has_gradient = True
 
+    def shared_part(self) -> "FrankWolfe":
+        if type(self.rule) is not Linear:
+            return self
+        return replace(self, steps=0, rule=Linear(), backwards=False)
+
     def start(self, state: State) -> Iterate:
         point, value, ball, radii = state.point, state.margin, None, None
         if isinstance(self.rule, Shrinking):
@@ -60,6 +66,7 @@ class FrankWolfe(Search[Iterate]):
         return Iterate(
             **state.shared(),
             stepper=self.rule.start(self.steps, value),
+            sign=torch.full_like(value, -1 if self.backwards else 1),
             direction=torch.zeros_like(point),
             gap=torch.zeros_like(value),
             has_gradient=torch.zeros_like(state.done),
@@ -80,7 +87,7 @@ class FrankWolfe(Search[Iterate]):
         if state.radii is not None:  # inside eps, the margin decides
             loss = loss.where(at_step(state.radii, state.step) > 1, state.goal.margin(logits))
         loss = loss.where(target < 0, pick(state.goal.leads(logits), target.clamp_min(0)))
-        return (-loss if self.backwards else loss)[:, None]
+        return (state.sign * loss)[:, None]
 
     def update(self, state: Iterate, points: Tensor, answer: Answer) -> None:
         running = ~state.done
@@ -112,7 +119,7 @@ class FrankWolfe(Search[Iterate]):
             signs = state.direction.sign()
             state.signs[:, 0].lerp_(signs, size)
             state.signs[:, 1].lerp_(signs.abs_(), size)
-        state.count_step(self.steps, self._is_finished(state, loss) & is_inside)
+        state.count_step(self._is_finished(state, loss) & is_inside)
         if state.ball is not None and state.radii is not None:
             wide = state.ball.widened(at_step(state.radii, state.step)[:, None])
             state.near = replace(wide, clean=state.near.clean, mask=state.near.mask)
@@ -133,8 +140,9 @@ class FrankWolfe(Search[Iterate]):
         is_hopeless = (loss + state.slack * state.gap < 0) & state.slack.isfinite()
         is_stuck = ~state.has_gradient & (state.step > 0)  # a single mean of draws may cancel
         finished = state.fooled | is_stuck | is_hopeless
-        if state.near.space.norm == "L2" and not self.surrogates:
-            finished |= (state.gap < RESTING_GAP * loss.abs()) & state.has_gradient
+        if state.near.space.norm == "L2":
+            is_final = state.has_gradient & ((self.strength(state) == 0) | (not self.surrogates))
+            finished |= (state.gap < RESTING_GAP * loss.abs()) & is_final
         return finished
 
     def measures(self, state: Iterate) -> dict[str, Tensor]:

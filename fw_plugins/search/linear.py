@@ -51,7 +51,7 @@ class Linearisation(Search[Measured]):
         lead = self.losses(state, answer.logits[0])[..., None].to(points.dtype)
         found = torch.cat([lead, torch.stack(columns, 1)], 2)
         state.values = state.values.where(state.done[:, None, None], found)
-        state.count_step(self.steps, state.done)
+        state.count_step(state.done)
 
     def measures(self, state: Measured) -> dict[str, Tensor]:
         """Each target's lead and gap, and the forecast of its change along ``Probes``' moves."""
@@ -75,7 +75,7 @@ class Probes(Search[Measured]):
         state.observe(points, answer)
         found = state.goal.leads(answer.logits).permute(1, 2, 0).to(points.dtype)
         state.values = state.values.where(state.done[:, None, None], found)
-        state.count_step(self.steps, state.done)
+        state.count_step(state.done)
 
     def measures(self, state: Measured) -> dict[str, Tensor]:
         return {"moved": state.values}

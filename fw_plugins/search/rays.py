@@ -49,7 +49,7 @@ class Rays(Search[Ray]):
         state.length = length.where(hit, state.length)
         stride = torch.where(hit, state.stride * 3, state.stride / 3)
         state.stride = stride.clamp(LEAST_STRIDE, MOST_STRIDE)
-        state.count_step(self.steps, state.fooled)
+        state.count_step(state.fooled)
 
     def _trial(self, state: Ray) -> tuple[Tensor, Tensor]:
         """After a hit, run down the same ray in longer strides. Turn it only once that fails."""

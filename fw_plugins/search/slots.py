@@ -26,12 +26,17 @@ class Slots:
         return (len(self.jobs) - self.jobs.count(None) + self._waiting) * self.search.width
 
     @property
+    def length(self) -> int:
+        tasks = {*self.queue, *(job[0] for job in self.jobs if job)}
+        return max(task.jobs.search.steps for task in tasks)
+
+    @property
     def oldest(self) -> int:
         return self.steps - min(job[2] for job in self.jobs if job)
 
     @property
-    def youngest(self) -> int:
-        return self.steps - max(job[2] for job in self.jobs if job)
+    def steps_left(self) -> int:
+        return max(job[2] + job[0].jobs.search.steps for job in self.jobs if job) - self.steps
 
     @property
     def _waiting(self) -> int:

@@ -1,6 +1,6 @@
 """Random search over blocks (Andriushchenko et al.'s Square), from any start, for any shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ class Square(Search[State]):
 
     The next point has all the changes that helped, so little is lost by trying them side by side.
     """
+
+    def shared_part(self) -> "Square":
+        return replace(self, steps=0)
 
     def start(self, state: State) -> State:
         return state
@@ -37,7 +40,7 @@ class Square(Search[State]):
         merged = state.point + ((points[1:] - state.point) * helped).sum(0)
         state.point = state.near.region.pull_inside(merged)
         copy_where(margins.amax(0) < before, state.best, state.point)
-        state.count_step(self.steps, state.fooled)
+        state.count_step(state.fooled)
 
 
 def _changed(region: Region, point: Tensor, blocks: Tensor, seed: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """A table of jobs on its way through the engine, and what they have found."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,19 +23,15 @@ class Task:
         """A row per job: the fields in ``REPORTED``, and its search's measures."""
         self.error: Exception | None = None
         # Points are large, so only each sample's best is kept.
-        self._samples, self._owner = jobs.sample.unique(return_inverse=True)
-        self.points = problem.near.clean.new_empty(len(self._samples), problem.near.clean.shape[1])
+        self.samples, self._owner = jobs.sample.unique(return_inverse=True)
+        self.points = problem.near.clean.new_empty(len(self.samples), problem.near.clean.shape[1])
         """In the order of the samples."""
-        self._ranks = torch.full_like(self._samples, -torch.inf, dtype=torch.float32)
-        self._winners = torch.full_like(self._samples, len(jobs))
+        self.ranks = torch.full_like(self.samples, -torch.inf, dtype=torch.float32)
+        self._winners = torch.full_like(self.samples, len(jobs))
 
     @property
     def is_done(self) -> bool:
         return self.finished == len(self.jobs) or self.error is not None
-
-    @property
-    def successes(self) -> int:
-        return int((self._ranks == torch.inf).sum())
 
     def start(self, count: int, classes: int) -> State:
         """The next ``count`` jobs, on the device."""
@@ -68,15 +66,29 @@ class Task:
             self.found["margin"][jobs].float().masked_fill(self.found["fooled"][jobs], torch.inf)
         )
         owner, last = self._owner[jobs], len(self.jobs)
-        top = self._ranks.scatter_reduce(0, owner, ranks, "amax")
-        self._winners = self._winners.where(top == self._ranks, last)
+        top = self.ranks.scatter_reduce(0, owner, ranks, "amax")
+        self._winners = self._winners.where(top == self.ranks, last)
         self._winners.scatter_reduce_(0, owner, jobs.where(ranks == top[owner], last), "amin")
-        self._ranks, wins = top, indices(self._winners[owner] == jobs)
+        self.ranks, wins = top, indices(self._winners[owner] == jobs)
         self.points.index_copy_(
             0, owner[wins].to(state.best.device), select(state.best, slots[wins])
         )
 
     def claims(self) -> tuple[Tensor, Tensor]:
         """The samples for which some job claims an improvement, and the best such points."""
-        rows = indices(self._ranks > self.best.margin[self._samples])
-        return self._samples[rows], select(self.points, rows)
+        return best_claims([self])[:2]
+
+
+def best_claims(tasks: Sequence[Task]) -> tuple[Tensor, Tensor, Tensor]:
+    """For tasks on one problem: samples, their best claimed points, and whose claims those are."""
+    margin = tasks[0].best.margin
+    ranks = torch.full_like(margin, -torch.inf).repeat(len(tasks), 1)
+    for row, task in zip(ranks, tasks, strict=True):
+        row[task.samples] = task.ranks
+    top, winners = ranks.max(0)
+    parts = []
+    for number, task in enumerate(tasks):
+        rows = indices(((winners == number) & (top > margin))[task.samples])
+        parts.append((task.samples[rows], select(task.points, rows), torch.full_like(rows, number)))
+    samples, points, owners = map(torch.cat, zip(*parts, strict=True))
+    return samples, points, owners

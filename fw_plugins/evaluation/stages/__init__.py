@@ -8,7 +8,8 @@ from fw_plugins.evaluation.stages.audit import audit
 from fw_plugins.evaluation.stages.escalation import escalation, inspection
 from fw_plugins.evaluation.stages.pairs import linearisation, opening, pairs, screening
 
-Stage = Callable[[Known, Plan], Round | None]
+Stage = Callable[[Known, Plan], Round | list[Round] | None]
+"""The jobs in a list of rounds run side by side."""
 
 # After every round, the first of these that has something to do goes next.
 STAGES: tuple[Stage, ...] = (

@@ -23,6 +23,6 @@ def audit(known: Known, plan: Plan) -> Round | None:
 
 
 def outcome(known: Known) -> Audit:
-    spared = known.standing & ~known.audited & ~known.flags("full effort")
+    spared = known.standing & ~known.gets_full_effort
     counts = known.flags("survivors"), known.audited, known.audited & ~known.standing, spared
     return Audit(*(int(flags.sum()) for flags in counts))

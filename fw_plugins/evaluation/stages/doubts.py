@@ -5,17 +5,18 @@ from collections import Counter
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.known import Known
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.stages.methods import gains, methods, pays
+from fw_plugins.evaluation.stages.methods import gains, gradient_methods, methods, pays
 
 
 def doubts(known: Known, plan: Plan) -> Counter[Doubt]:
     """Each with the number of samples that it concerns."""
     found: Counter[Doubt] = Counter()
-    for method in methods(known, plan):
+    gradients = gradient_methods(known, plan)
+    for method in {m.name: m for m in [*gradients, *methods(known, plan, gradients)]}.values():
         gain = gains(known, method.name, 0)
         if not pays(known, plan, method.name):
             continue
-        if method.name not in ("kink", "restarts", "square"):
+        if method.name not in ("kink", "restarts", "polish", "square"):
             count = int(((gain > 0) & ~known.blind).sum())
             found["misleading gradient"] = max(found["misleading gradient"], count)
         elif known.draws == 1 and not known.suspect.all():
@@ -25,7 +26,6 @@ def doubts(known: Known, plan: Plan) -> Counter[Doubt]:
     if known.suspect.all():
         found["misleading gradient"] = max(found["misleading gradient"], int(known.misled.sum()))
     found["zero gradient" if known.has_gradient else "no gradient"] = int(known.blind.sum())
-    unmoved = known.flat & (known.margin == known.clean_margin)
-    found["flat scores"] = int((unmoved & known.standing).sum())
+    found["flat scores"] = int((known.unmoved & known.standing).sum())
     found["undefined"] = int((known.undefined & known.standing).sum())
     return +found

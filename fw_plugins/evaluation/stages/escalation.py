@@ -10,16 +10,23 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fw_plugins.core.noise import uniform
 from fw_plugins.core.tensors import indices, select
 from fw_plugins.evaluation.known import Found, Known, Round, put
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.stages.methods import Method, gains, methods, pays, root_mean_square
+from fw_plugins.evaluation.stages.methods import (
+    Method,
+    gains,
+    gradient_methods,
+    methods,
+    pays,
+    pooled,
+)
 from fw_plugins.evaluation.stages.pairs import closeness, slack, with_outcomes
 from fw_plugins.problem.best import Best, Problem
 from fw_plugins.problem.model import Model
 from fw_plugins.problem.probing import obstacles
-from fw_plugins.search.base import Jobs
-from fw_plugins.search.finite_differences import FiniteDifferences
+from fw_plugins.search.base import Jobs, Start
 from fw_plugins.search.frank_wolfe import FrankWolfe
 
 # Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
@@ -34,102 +41,106 @@ def inspection(known: Known, plan: Plan) -> Round | None:
 
     def look(model: Model, problem: Problem, best: Best) -> Found:
         examples = select(best.examples, indices(chosen))
-        return {"obstacles": obstacles(model, torch.cat([examples, examples[:1] / 2]))}
+        return {"kinds": sorted(obstacles(model, torch.cat([examples, examples[:1] / 2])))}
 
     return Round(
-        "pairs",
-        look,
-        lambda known, found: replace(known, obstacles=tuple(sorted(found["obstacles"]))),
+        "pairs", look, lambda known, found: replace(known, obstacles=tuple(found["kinds"]))
     )
 
 
-def escalation(known: Known, plan: Plan) -> Round | None:
-    every = methods(known, plan)
-    chosen = [method for method in every if not _is_superseded(known, plan, method, every)]
-    for method in every:  # the surrogates are compared before any spreads
-        if method.stage in ("surrogates", "restarts") and (found := _floor(known, plan, method)):
-            return found
-    for number in range(max(len(method.rounds) for method in every)):
-        for method in (method for method in chosen if number < len(method.rounds)):
-            found = _floor(known, plan, method) or _spread(known, plan, method, number)
-            if found:
-                return found
-    return None
+def escalation(known: Known, plan: Plan) -> list[Round]:
+    """First the surrogates, one by one. Then every search's next round, side by side."""
+    gradients = gradient_methods(known, plan)
+    for method in gradients:
+        # One that pays spreads before the next is tried, which then shows only what it adds.
+        wanted = _floor(known, plan, method)
+        if not wanted.any() and pays(known, plan, method.name):
+            wanted = _due(known, method, 0, _reach(known, plan, method)[0])
+        if wanted.any():
+            return [_round(known, plan, method, 0, wanted)]
+
+    rounds, is_waiting = [], torch.zeros_like(known.standing)
+    for method in methods(known, plan, gradients):
+        reach, is_busy = _reach(known, plan, method), is_waiting
+        for number in range(len(reach)):
+            wanted = _due(known, method, number, reach[number]) & ~is_busy
+            is_busy = is_busy | wanted
+            if number == 0 and method in gradients:  # the others start from what this finds
+                is_waiting = wanted
+            wanted = wanted | _audited(known, method, number)
+            wanted = wanted | _floor(known, plan, method) if number == 0 else wanted
+            if wanted.any():
+                rounds.append(_round(known, plan, method, number, wanted))
+        if (pairs := _other_targets(known, plan, method, reach[0])).any():
+            rounds.append(_round(known, plan, method, 0, pairs))
+    return rounds
 
 
-def _is_superseded(known: Known, plan: Plan, method: Method, every: list[Method]) -> bool:
-    """By a later one that has its surrogates too, and has paid on top of them."""
-    kinds, later = method.rounds[0][0].surrogates, every[every.index(method) + 1 :]
-    return method.stage in ("surrogates", "restarts") and any(
-        kinds < other.rounds[0][0].surrogates and pays(known, plan, other.name) for other in later
-    )
-
-
-def _floor(known: Known, plan: Plan, method: Method) -> Round | None:
+def _floor(known: Known, plan: Plan, method: Method) -> Tensor:
     """The closest calls among the suspect samples, and among the others."""
-    tried, wanted = known.flags(f"{method.name} 0 tried"), torch.zeros_like(known.standing)
+    tried, wanted = ~gains(known, method.name, 0).isnan(), torch.zeros_like(known.standing)
     for alike in (known.suspect, ~known.suspect):
-        count = plan.closest - int((tried & alike).sum())
-        wanted |= known.closest(alike & method.floor & ~tried, count)
-    return _round(known, plan, method, 0, wanted) if wanted.any() else None
+        if (count := plan.closest - int((tried & alike).sum())) > 0:
+            wanted |= known.closest(alike & method.floor & ~tried, count)
+    return wanted
 
 
-def typical_gain(known: Known, plan: Plan, method: Method, number: int) -> Tensor:
-    """What each sample may expect of a round."""
-    own = gains(known, method.name, number).clamp_min(0)
-    pooled = root_mean_square(own[known.suspect]).where(
-        known.suspect, root_mean_square(own[~known.suspect])
-    )
-    if number == 0:
-        # A gradient search may expect as much again as the pairs found beyond their gaps.
-        surprise = (known.leads - known.lead - known.gap).nan_to_num(0, 0, 0).amax(1)
-        earlier = surprise * (method.stage in ("surrogates", "restarts"))
-    elif isinstance(method.rounds[0][0], FiniteDifferences) and number == 1:
-        earlier = typical_gain(known, plan, method, 0)  # finer blocks gain more
-    else:
-        earlier = plan.carried_gain * typical_gain(known, plan, method, number - 1)
-    return own.fmax(pooled).fmax(earlier)
+def _reach(known: Known, plan: Plan, method: Method) -> list[Tensor]:
+    """For each round, the deficit that each sample may hope to make up."""
+    carried = plan.carried_continuing if method.continues else plan.carried_restarting
+    expected, reaches = torch.zeros_like(known.margin), []
+    for number in range(len(method.searches)):
+        expected = expected.fmax(pooled(known, gains(known, method.name, number)))
+        multiple = plan.continuing_reach if method.continues else plan.reach
+        hoped = expected if number or method.prior is None else expected.fmax(method.prior)
+        reaches.append(multiple * (1 - plan.reach_per_round * number) * hoped)
+        expected = carried * expected
+    return reaches
 
 
-def _spread(known: Known, plan: Plan, method: Method, number: int) -> Round | None:
-    reach = (plan.reach - plan.reach_per_round * number) * typical_gain(known, plan, method, number)
-    is_near = known.estimate > -reach[:, None]
-    is_due = is_near.any(1) | (known.margin > -reach)
-    is_full = known.audited | known.flags("full effort")
-    takes_all = is_full & (number < method.audited_rounds)
-    if number == 0 and method.takes_all is not None:
-        takes_all = takes_all | method.takes_all
+def _due(known: Known, method: Method, number: int, reach: Tensor) -> Tensor:
+    is_due = known.best_estimate > -reach
     if number > 0:
-        is_due &= known.flags(f"{method.name} {number - 1} tried")
-    wanted = known.standing & (is_due | takes_all) & ~known.flags(f"{method.name} {number} tried")
-    if wanted.any():
-        return _round(known, plan, method, number, wanted)
-    if number > 0 or not isinstance(method.rounds[0][0], FrankWolfe):
-        return None
-    # Only now the other targets, which a sample that has just fallen no longer needs.
+        is_due &= ~gains(known, method.name, number - 1).isnan()
+    elif method.takes_all is not None:
+        is_due |= method.takes_all
+    return known.standing & is_due & gains(known, method.name, number).isnan()
+
+
+def _audited(known: Known, method: Method, number: int) -> Tensor:
+    is_due = known.gets_full_effort & (number < method.audited_rounds)
+    return known.standing & is_due & gains(known, method.name, number).isnan()
+
+
+def _other_targets(known: Known, plan: Plan, method: Method, reach: Tensor) -> Tensor:
+    """They come after each sample's closest target, which often spares them."""
     aimed = known.flags(f"{method.name} targets", known.leads)
-    is_target = torch.zeros_like(aimed).scatter(1, _targets(known, plan), True)
-    is_open = is_target & ~aimed & (known.standing & aimed.any(1))[:, None]
-    pairs = is_open & (is_near | (takes_all & (method.name != "reversal"))[:, None])
-    return _round(known, plan, method, 0, pairs) if pairs.any() else None
+    is_full = known.gets_full_effort & (method.takes_all is not None)
+    is_open = known.standing & (aimed.any(1) | is_full)
+    if method.continues or not method.searches[0].has_gradient or not is_open.any():
+        return torch.zeros_like(aimed)
+    is_due = known.estimate > -reach[:, None]
+    if method.takes_all is not None:
+        is_due |= (method.takes_all | is_full)[:, None]
+    targets = _targets(known, plan)
+    aimed = aimed.scatter(1, targets[:, :1], aimed.gather(1, targets[:, :1]) | ~aimed.any(1, True))
+    is_target = torch.zeros_like(aimed).scatter(1, targets, True)
+    return is_open[:, None] & is_target & is_due & ~aimed
 
 
 def _targets(known: Known, plan: Plan) -> Tensor:
-    """Best first. Without gaps, the screening says which of many classes are worth a search."""
-    close = closeness(known).scatter(
-        1, known.ranked(known.estimate, plan.likeliest_targets), torch.inf
+    """Best first. Without sound gaps, the screening says which of many classes are worth it."""
+    estimate = known.estimate
+    close = closeness(known).scatter(1, known.ranked(estimate, plan.likeliest_targets), torch.inf)
+    is_worthy = torch.zeros_like(close).scatter(1, known.ranked(close, plan.targets), 1) > 0
+    return known.ranked(
+        estimate.where(is_worthy | ~known.suspect[:, None], torch.nan), plan.targets
     )
-    worthy = torch.zeros_like(close, dtype=torch.bool).scatter(
-        1, known.ranked(close, plan.targets), True
-    )
-    is_usable = worthy | ~known.suspect[:, None]
-    return known.ranked(known.estimate.masked_fill(~is_usable, torch.nan), plan.targets)
 
 
-def _round(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor) -> Round:
+def _jobs(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor) -> Jobs:
     """``wanted`` flags samples, or pairs of sample and target."""
-    (search, start, count), name = method.rounds[number], f"{method.name} {number}"
-    ranked, allowed = _targets(known, plan), None
+    search, allowed = method.searches[number], None
     if wanted.ndim == 2:
         samples, targets = wanted.nonzero().unbind(1)
         turn = targets
@@ -138,34 +149,52 @@ def _round(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor
         ):
             allowed = slack(known, plan).clamp_min(plan.later_slack)[samples]
     else:
-        samples = indices(wanted).repeat_interleave(count)
+        count = 1 if method.continues else plan.restarts[number]
+        samples, ranked = indices(wanted).repeat_interleave(count), _targets(known, plan)
         turn = count + torch.arange(len(samples), device="cpu") % count
         # Turns 1, 2, 3, 4, ... go to the targets ranked 0, 1, 0, 2, ...: each half as often.
         rank = (turn & -turn).log2().round().long() % ranked.shape[1]
         targets = ranked[samples, rank] if search.has_gradient else ranked[samples]
-    seeds = known.seeds_for(samples, zlib.crc32(name.encode()), turn)
-    jobs, before = Jobs.of(search, start, samples, seeds, targets, allowed), known
+    seeds = known.seeds_for(samples, zlib.crc32(method.name.encode()), number, turn)
+    start: Start = "best" if method.continues else "vertex" if number else "clean"
+    jobs = Jobs.of(search, start, samples, seeds, targets, allowed)
+    if start == "best":
+        return replace(jobs, smoothing=0 * jobs.smoothing)
+    if start == "vertex":  # no one width suits every model
+        least, most = plan.restart_smoothing
+        return replace(jobs, smoothing=least * (most / least) ** uniform(seeds + 1, 1)[:, 0])
+    return jobs
+
+
+def _round(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor) -> Round:
+    jobs = _jobs(known, plan, method, number, wanted)
+    samples, search = jobs.sample, jobs.search
+    before = known.best_estimate[samples].clamp_max(0)
 
     def learn(known: Known, found: Found) -> Known:
-        known = known.with_flags(f"{name} tried", samples)
-        if search.has_gradient and number == 0:
+        if search.has_gradient and jobs.start == "clean":
             aimed = known.flags(f"{method.name} targets", known.leads)
-            known = known.with_table(f"{method.name} targets", put(aimed, (samples, targets), True))
-        if not found:
-            return known.with_flags(f"{method.name} blind", samples)
+            aimed = put(aimed, (samples, jobs.target[:, 0]), True)
+            known = known.with_table(f"{method.name} targets", aimed)
+            if found and method.name != "reversal":
+                known = with_outcomes(known, jobs, found)
+            known = known.with_flags(
+                f"{method.name} blind", samples[found.get("blind", slice(None))]
+            )
         if "flat" in found:
             known = replace(known, flat=put(known.flat, samples, found["flat"]))
-        if isinstance(search, FrankWolfe) and not search.backwards:
-            known = known.with_flags(f"{method.name} blind", samples[found["blind"]])
-            known = with_outcomes(known, jobs, found) if number == 0 else known
-        gain = gains(known, method.name, number).fmax(_gain(before, known, samples))
-        return known.with_table(name, gain)
+        gain = torch.zeros_like(before)
+        if found:  # a job stops at a break, short of what it could gain, so a break counts double
+            margin, mark = found["margin"].float(), before
+            if not method.continues:  # restarts that ran side by side share one gain
+                reached = known.tables.get("restarts' best", known.clean_margin)
+                mark = before.maximum(reached[samples].clamp_max(0))
+                reached = reached.scatter_reduce(0, samples, margin, "amax")
+                known = known.with_table("restarts' best", reached)
+            gain = (margin - mark).where(~found["fooled"], -2 * mark)
+        table = gains(known, method.name, number)
+        table = put(table, samples, table[samples].nan_to_num(0))
+        table.scatter_reduce_(0, samples, gain.nan_to_num(0, 0, 0), "amax")
+        return known.with_table(f"{method.name} {number}", table)
 
     return Round(method.stage, jobs, learn)
-
-
-def _gain(before: Known, after: Known, samples: Tensor) -> Tensor:
-    """A search stops at a break, short of what it could have gained. So a break counts double."""
-    estimate = before.estimate.amax(1).fmax(before.margin).clamp_max(0)
-    gain = (after.margin - estimate).where(after.standing, -2 * estimate).nan_to_num(0, 0, 0)
-    return put(torch.full_like(gain, torch.nan), samples, gain[samples])

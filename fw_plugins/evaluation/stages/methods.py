@@ -1,17 +1,20 @@
 """The later searches, and what each has gained so far. A new search is one more ``Method``."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fw_plugins.core.steps import Linear
 from fw_plugins.evaluation.known import Known
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stages.pairs import ascent
 from fw_plugins.problem.backward import CUTS, Kind
-from fw_plugins.search.base import Search, Start
+from fw_plugins.search.base import Search
 from fw_plugins.search.finite_differences import FiniteDifferences
+from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.rays import Rays
 from fw_plugins.search.square import Square
 
@@ -24,30 +27,43 @@ FEWEST_TO_COMPARE = 10
 class Method:
     name: str
     stage: str
-    rounds: tuple[tuple[Search[Any], Start, int], ...]
-    """For each round: the search, its start, and its jobs per sample."""
+    searches: Sequence[Search[Any]]
+    """One for each round."""
     floor: Tensor
-    """The samples that it is tried on whatever its yield, or the closest calls among them."""
+    """The closest calls among these samples meet it, whatever its yield."""
+    continues: bool = False
+    """It goes on from the best point. Otherwise it restarts, more often in each round."""
     takes_all: Tensor | None = None
-    """Those that all get its first round."""
+    """Samples that all get its first round."""
     audited_rounds: int = 1
     """Its part in the full effort."""
+    prior: Tensor | None = None
+    """The gain to expect of its first round, before that has run."""
     kinds: frozenset[Kind] = frozenset()
     """The surrogates that it adds to those of the methods before it."""
 
 
 def gains(known: Known, name: str, number: int) -> Tensor:
     """By how much a round outdid what was known or promised. NaN where it has not run."""
-    return known.tables.get(f"{name} {number}", torch.full_like(known.margin, torch.nan))
+    found = known.tables.get(f"{name} {number}")
+    return torch.full_like(known.margin, torch.nan) if found is None else found
 
 
 def root_mean_square(values: Tensor) -> Tensor:
     return values.square().nanmean().sqrt().nan_to_num(0.0)
 
 
+def pooled(known: Known, own: Tensor) -> Tensor:
+    """Each sample's own gain, or that of the samples like it, whichever is more."""
+    suspect = known.suspect
+    return own.fmax(root_mean_square(own[suspect]).where(suspect, root_mean_square(own[~suspect])))
+
+
 def pays(known: Known, plan: Plan, name: str) -> bool:
     """Whether a method finds much that the gradient did not promise."""
-    first = gains(known, name, 0).clamp_min(0)
+    first = gains(known, name, 0)
+    if not (first > 0).any():
+        return False
     gain, promised = root_mean_square(first), known.gap.where(known.gap > 0, torch.nan).nanmedian()
     deficits = -known.margin[known.standing]
     return bool(
@@ -57,62 +73,69 @@ def pays(known: Known, plan: Plan, name: str) -> bool:
     )
 
 
-def methods(known: Known, plan: Plan) -> list[Method]:
-    every, shape = torch.ones_like(known.standing), torch.Size(known.shape)
-    found = _with_gradients(known, plan)
-    if known.has_gradient:
-        search = ascent(known, plan, plan.reversal_steps, backwards=True)
-        again = replace(search, steps=2 * search.steps), "vertex"
-        rounds = (search, "clean", 1), *((*again, 2**n) for n in range(1, plan.rounds))
-        found.append(Method("reversal", "reversal", rounds, ~known.blind))  # type: ignore[arg-type]
-
-    draws = 1 if known.obeys_seeds else known.draws
-    differences = [FiniteDifferences.over(shape, size // draws) for size in plan.difference_blocks]
-    squares = [
-        Square(steps=plan.square_steps << n, width=plan.square_width) for n in range(plan.rounds)
-    ]
-    rays = Rays(steps=plan.ray_steps // known.draws)
-    unmoved = known.flat & (known.margin == known.clean_margin)
-    return [
-        *found,
-        Method(
-            "finite differences",
-            "finite differences",
-            tuple((search, "best", 1) for search in differences),
-            known.suspect | (known.draws > 1),
-            audited_rounds=0,
-        ),
-        Method("square", "square", tuple((search, "best", 1) for search in squares), every),
-        Method(
-            "rays",
-            "rays",
-            ((rays, "clean", 1),),
-            unmoved | pays(known, plan, "reversal"),
-            takes_all=unmoved,
-            audited_rounds=0,
-        ),
-    ]
-
-
-def _with_gradients(known: Known, plan: Plan) -> list[Method]:
-    """A method for each surrogate that applies. Each keeps the earlier ones that have paid."""
+def gradient_methods(known: Known, plan: Plan) -> list[Method]:
+    """Restarts with each surrogate that applies. Each keeps the earlier ones that have paid."""
     obstacles = frozenset(known.obstacles or ())
+    obstacles -= frozenset() if known.blind.any() else {"singularity"}
     additions = {"cuts": obstacles & CUTS} | {kind: obstacles & {kind} for kind in SMOOTHINGS}
     additions = {name: kinds for name, kinds in additions.items() if kinds}
-    if "kink" not in obstacles and known.has_gradient:  # weakly smoothed, that is a plain restart
+    # The plain gradient sets the mark for the others. Smoothed kinks fade into it, and need none.
+    if [*additions] != ["kink"] and not known.blind[known.standing].all():
         additions = {"restarts": frozenset(), **additions}
+    surprise = (known.leads - known.lead - known.gap).nan_to_num(0, 0, 0).amax(1)
     found: list[Method] = []
     kept: frozenset[Kind] = frozenset()
     for name, kinds in additions.items():
-        first = ascent(known, plan, plan.restart_steps, surrogates=kept | kinds)
-        later = replace(first, smoothing=plan.restart_smoothing)
-        rounds = (first, "clean", 1), *((later, "vertex", 2**n) for n in range(1, plan.rounds))
-        stage, every = "surrogates" if kept | kinds else "restarts", torch.ones_like(known.standing)
-        is_last = name == [*additions][-1]
+        search = ascent(known, plan, plan.restart_steps, surrogates=kept | kinds)
         found.append(
-            Method(name, stage, rounds, every, known.suspect, 1 + is_last, kinds)  # type: ignore[arg-type]
+            Method(
+                name,
+                "surrogates" if search.surrogates else "restarts",
+                [search] * len(plan.restarts[: plan.rounds]),
+                torch.ones_like(known.standing),
+                takes_all=known.suspect,
+                audited_rounds=plan.audited_restart_rounds,
+                prior=surprise,
+                kinds=kinds,
+            )
         )
         # Two masks in a row hide the gradient until both are lifted.
         if pays(known, plan, name) or known.flags(f"{name} blind").any():
             kept |= kinds
     return found
+
+
+def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
+    """The best of the ``gradients``, and then the other searches."""
+    every = torch.ones_like(known.standing)
+    paying = [method for method in gradients if pays(known, plan, method.name)]
+    plainest = [method for method in gradients if method.name in ("restarts", "kink")]
+    found = (paying or plainest or gradients)[-1:]
+    # What the best gradient left to be found tells how rough the model is.
+    roughness = pooled(known, gains(known, found[0].name, 0)) if found else 0 * known.margin
+
+    # With no smoothing, kinks are plain again, and these jobs can share the restarts' calls.
+    kinds = found[0].searches[0].surrogates & (CUTS | {"kink"}) if found else frozenset()
+    if known.has_gradient or kinds & CUTS:
+        rule = Linear(plan.polish_size)
+        polish = FrankWolfe(steps=1, rule=rule, momentum=plan.momentum, surrogates=kinds)
+        longer = [replace(polish, steps=steps) for steps in plan.polish_steps[: plan.rounds]]
+        prior = plan.carried_roughness * roughness
+        found.append(Method("polish", "restarts", longer, ~every, True, None, 0, prior))
+    if known.has_gradient:
+        search = ascent(known, plan, plan.reversal_steps, backwards=True, surrogates=kinds - CUTS)
+        searches = [search] * len(plan.restarts[: plan.rounds])
+        found.append(Method("reversal", "reversal", searches, ~known.blind))
+
+    shape, draws = torch.Size(known.shape), 1 if known.obeys_seeds else known.draws
+    differences = [FiniteDifferences.over(shape, size // draws) for size in plan.difference_blocks]
+    doubted = known.suspect | (known.draws > 1)
+    found.append(Method("differences", "finite differences", differences, doubted, True, None, 0))
+
+    squares = [Square(steps=steps, width=width) for steps, width in plan.squares[: plan.rounds]]
+    prior = plan.carried_roughness * roughness * ~known.suspect
+    found.append(Method("square", "square", squares, every, continues=True, prior=prior))
+
+    rays, unmoved = Rays(steps=plan.ray_steps // known.draws), known.unmoved
+    misleading = unmoved | pays(known, plan, "reversal")
+    return [*found, Method("rays", "rays", [rays], misleading, takes_all=unmoved, audited_rounds=0)]

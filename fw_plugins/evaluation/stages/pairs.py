@@ -71,6 +71,8 @@ def closeness(known: Known) -> Tensor:
 
 def linearisation(known: Known, plan: Plan) -> Round | None:
     """A gradient for each likely target, and for further ones while any could be in reach."""
+    if known.obstacles is not None:
+        return None
     is_taken = ~known.gap.isnan()
     taken, close = is_taken.sum(1), closeness(known).nan_to_num(0.0)
     # The classes with gradients tell how steepness translates into a gap.
@@ -121,6 +123,8 @@ def slack(known: Known, plan: Plan) -> Tensor:
 
 def pairs(known: Known, plan: Plan) -> Round | None:
     """Each sample's most promising target, and then every other that its gap cannot rule out."""
+    if known.obstacles is not None:  # the later searches have taken over
+        return None
     tried, allowed = known.flags("pairs", known.gap), slack(known, plan)
     is_open = known.standing[:, None] & ~tried & known.lead.isfinite()
     first = known.ranked(known.lead + known.gap, 1)
