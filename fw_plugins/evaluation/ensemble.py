@@ -36,6 +36,7 @@ from fw_plugins.problem.checks import (
 )
 from fw_plugins.problem.devices import PRECISIONS, Precision, default_batch_size, loading_options
 from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.goal import Goal
 from fw_plugins.problem.isolation import borrowed, seeded
 from fw_plugins.problem.model import Model
 from fw_plugins.problem.probing import probed
@@ -154,7 +155,7 @@ class Ensemble(Threat):
         whole: Domain | None = None,
     ) -> None:
         """A chunk's result depends on the seed and on no other chunk, apart from rounding."""
-        plan = plan_for(self.effort, PRECISIONS[self.precision], randomised=model.randomised)
+        plan = plan_for(self.effort, PRECISIONS[self.precision], Goal(torch.zeros(0)), randomised=model.randomised)
         stages = [*STAGES, *(member_stage(m, n) for n, m in enumerate(self.members))]
         stages += reference_stages(model) if self.effort == "reference" else []
         probing = Cost(model.probing_passes)

@@ -27,6 +27,8 @@ class Known:
     draws: int
     obeys_seeds: bool
     noise: float
+    needed: int
+    """How many classes must lead at once."""
     labels: Tensor
     seeds: Tensor
     """From the run's seed and each sample's position in the data."""
@@ -67,10 +69,11 @@ class Known:
             draws=model.draws,
             obeys_seeds=model.obeys_seeds,
             noise=model.noise,
+            needed=problem.goal.needed,
             labels=problem.goal.labels.cpu(),
             seeds=seeds,
             clean_margin=best.margin.clone(),
-            standing=~best.success,
+            standing=_is_open(best),
             margin=best.margin.clone(),
             leads=torch.full_like(unknown, -torch.inf),
             moved=unknown[..., None].repeat(1, 1, 2),
@@ -91,7 +94,12 @@ class Known:
 
     @cached_property
     def best_estimate(self) -> Tensor:
-        return self.estimate.amax(1).fmax(self.margin)
+        return self.estimate.amax(1).fmax(self.margin) if self.needed == 1 else self.margin
+
+    @property
+    def is_doubted(self) -> Tensor:
+        """A randomised model's forecasts cannot be checked."""
+        return self.suspect | (self.draws > 1)
 
     @property
     def unmoved(self) -> Tensor:
@@ -133,7 +141,7 @@ class Known:
     def after(self, best: Best) -> "Known":
         undefined = self.undefined | best.undefined
         return replace(
-            self, standing=~best.success, margin=best.margin.clone(), undefined=undefined
+            self, standing=_is_open(best), margin=best.margin.clone(), undefined=undefined
         )
 
     def seeing(self, samples: Tensor, found: Found) -> "Known":
@@ -142,6 +150,11 @@ class Known:
         leads = self.leads.scatter_reduce(0, rows, found["leads"].float(), "amax")
         undefined = self.undefined.index_fill(0, samples[found["undefined"]], True)
         return replace(self, leads=leads, undefined=undefined)
+
+
+def _is_open(best: Best) -> Tensor:
+    """Not fallen, and with some class that could count as a success."""
+    return ~best.success & ~best.margin.isneginf()
 
 
 def highest(values: Tensor, among: Tensor, count: int) -> Tensor:

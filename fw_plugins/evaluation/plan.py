@@ -5,6 +5,8 @@ from typing import Literal
 
 import torch
 
+from fw_plugins.problem.goal import Goal, ReachClass
+
 Effort = Literal["quick", "standard", "thorough", "reference"]
 
 
@@ -29,6 +31,8 @@ class Plan:
     screening_error: float = 1.5
     """A class is spared its gradient if it stays behind even when this much steeper."""
     target_rounds: int = 4
+    subsets: int = 128
+    """For a top-k goal, the most sets of k targets to try on a sample."""
 
     least_slack: float = 2.0
     """A pair is dropped once ``lead + slack * gap < 0``. The slack is at least this,"""
@@ -51,7 +55,7 @@ class Plan:
     """The same for a search that goes on from the best point, whose rounds add up."""
     reach_per_round: float = 1 / 12
     """Twice the cost needs twice the chance, which with that tail takes this share of the reach."""
-    carried_restarting: float = 0.3
+    carried_restarting: float = 0.15
     carried_continuing: float = 0.7
     """A barren round does not rule out a jump, so the next still expects this share of its gain."""
     carried_roughness: float = 0.1
@@ -61,8 +65,8 @@ class Plan:
     restarts: tuple[int, ...] = (1, 2, 8)
     """For a sample in each round, side by side."""
     restart_smoothing: tuple[float, float] = (0.05, 0.4)
-    polish_steps: tuple[int, ...] = (16, 16, 32)
-    polish_size: float = 0.25
+    polishes: tuple[tuple[int, float], ...] = ((16, 0.25),) * 3
+    """Each round's steps and first step size."""
     reversal_steps: int = 5
     squares: tuple[tuple[int, int], ...] = ((4, 16), (8, 16), (8, 32), (16, 32), (32, 32), (64, 32))
     """Each round's steps and width."""
@@ -88,7 +92,15 @@ PLANS: dict[str, Plan] = {
 }
 
 
-def plan_for(effort: Effort, precision: torch.dtype | None, *, randomised: bool) -> Plan:
-    plan = PLANS[effort]
-    rounds = min(plan.rounds, plan.randomised_rounds) if randomised else plan.rounds
-    return replace(plan, precision=precision, rounds=rounds)
+def plan_for(
+    effort: Effort, precision: torch.dtype | None, goal: Goal, *, randomised: bool
+) -> Plan:
+    plan = replace(PLANS[effort], precision=precision)
+    if randomised:
+        plan = replace(plan, rounds=min(plan.rounds, plan.randomised_rounds))
+    if goal.is_joint:  # balancing several conditions takes longer than raising one
+        polishes = (64, 0.25), (128, 0.06), (128, 0.06)
+        plan = replace(plan, restart_steps=64, polishes=polishes)
+    if isinstance(goal, ReachClass):
+        return replace(plan, targets=1, likeliest_targets=1)
+    return replace(plan, targets=plan.targets + goal.needed - 1)

@@ -91,7 +91,9 @@ class Best:
         votes = torch.stack([verdict.prediction for verdict in verdicts])
         undefined = (votes < 0).any(0)
         valid = near.admits(examples) & ~undefined
-        fooled = (goal.met(votes).float().mean(0) * valid).cpu()
+        fooled = (
+            goal.met(votes, torch.stack([v.real for v in verdicts])).float().mean(0) * valid
+        ).cpu()
         margin = goal.margin(torch.stack([verdict.logits for verdict in verdicts])).mean(0)
         margin = margin.float().where(valid, -torch.inf).cpu()
 
@@ -104,6 +106,12 @@ class Best:
         self.prediction[kept] = majority(verdicts).cpu()[rows]
         self.undefined[samples] |= undefined.cpu()
         return better
+
+    def start_over(self, model: Model, problem: Problem) -> None:
+        """Under another norm or goal, the closest calls so far say nothing. The examples stay."""
+        samples = indices(~self.success)
+        self.margin[samples] = -torch.inf
+        self.offer(model, problem, samples, select(torch.zeros_like(problem.near.clean), samples))
 
     def offer_clean(self, model: Model, problem: Problem) -> None:
         self.offer(model, problem, problem.samples, torch.zeros_like(problem.near.clean))

@@ -29,6 +29,8 @@ class Domain:
             mean, std = map(self._per_channel, pair("normalization", threat.normalization))
             low, high = (low - mean) / std, (high - mean) / std
         self.low, self.high = low, high
+        if threat.scale is not None:  # one more unit between the model's inputs and eps
+            std = (1 if std is None else std) / self._scales(as_tensor("scale", threat.scale))
         grid = LevelGrid(low, high, threat.levels - 1) if threat.levels else FloatGrid(x.dtype)
         self.space = Space(threat.norm, low, high, std, grid, slack, x.shape[1:], x.dtype)
         self._check_bounds()
@@ -70,6 +72,23 @@ class Domain:
                 "To scale the budget per feature, pass an array as eps."
             )
         return broadcast("mask", mask, self.x.shape)
+
+    def _scales(self, scale: Tensor) -> Tensor:
+        """Each feature's, with 1 for those that the mask now freezes."""
+        if scale.ndim == 1 and self.x.ndim > 2 and len(scale) == self.x.shape[1]:
+            scale = scale.view(-1, *[1] * (self.x.ndim - 2))
+        each = broadcast("scale", scale.to(self.dtype), self.x.shape)
+        each = each if scale.ndim == self.x.ndim else each[:1]
+        largest = each.amax(0, keepdim=True) if len(each) else each.new_ones(1, *each.shape[1:])
+        if ((each != largest) & (each != 0)).any():
+            raise InputError(
+                "scale may differ between samples only in which features are 0. "
+                "Evaluate the samples of each scale separately."
+            )
+        if not each.all():
+            is_free = (each > 0).expand(self.x.shape)
+            self.mask = is_free if self.mask is None else self.mask * is_free.to(self.mask.device)
+        return self._per_feature("scale", largest.where(largest > 0, 1))
 
     def _per_feature(self, name: str, value: Tensor) -> Tensor:
         shape = torch.Size((1, *self.x.shape[1:]))

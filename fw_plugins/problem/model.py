@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +38,9 @@ class NoGradientError(InputError):
 class Scores:
     logits: Tensor
     """They guide the search, and may come from inside the model."""
+    real: Tensor
     prediction: Tensor
-    """From the model's real output alone. -1 where that is NaN or infinite."""
+    """From the ``real`` scores alone. -1 where that is NaN or infinite."""
 
 
 class Model:
@@ -143,7 +144,7 @@ class Model:
         if self.columns == 1:
             prediction = (top > (0.5 if self.returns == "shares" else 0)).long()
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        return Scores(logits, prediction.where(top.isfinite(), -1))
+        return Scores(logits, scores, prediction.where(top.isfinite(), -1))
 
     @torch.no_grad()
     def scores(self, inputs: Tensor) -> Scores:
@@ -192,7 +193,7 @@ class Model:
                 raise NoGradientError
             gradients.append(torch.zeros_like(inputs) if inputs.grad is None else inputs.grad)
             inputs.grad = None
-        return Scores(scores.logits.detach(), scores.prediction), gradients
+        return replace(scores, logits=scores.logits.detach()), gradients
 
 
 def _is_compiled(module: nn.Module) -> bool:

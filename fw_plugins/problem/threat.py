@@ -26,6 +26,8 @@ class Threat:
     """The per-channel ``(mean, std)`` already applied to the inputs. eps and bounds precede it."""
     levels: int | None = None
     """Keep examples on this many evenly spaced values between the bounds: 256 for 8-bit images."""
+    scale: Numbers | None = None
+    """A feature may move by eps times its scale, and 0 freezes it."""
 
     def __post_init__(self) -> None:
         require_choice("norm", self.norm, REGIONS)
@@ -38,7 +40,12 @@ class Threat:
         if not (low <= high).all():
             raise InputError(f"bounds must be (low, high) with low <= high, not {self.bounds}.")
         width = float((high - low).max())
-        if self.norm == "Linf" and (eps > width).any():
+        scale = (
+            torch.ones((), device="cpu") if self.scale is None else as_tensor("scale", self.scale)
+        )
+        if not ((scale >= 0).all() and scale.isfinite().all() and scale.any()):
+            raise InputError("scale must be finite and not negative, and above 0 for some feature.")
+        if self.norm == "Linf" and (eps * float(scale.max()) > width).any():
             radius = float(eps.max())
             raise InputError(
                 f"Linf eps={radius:g} is wider than the whole input range of {width:g}. "
@@ -48,6 +55,7 @@ class Threat:
             self.norm == "Linf"
             and width in (255, 256)
             and eps.numel() == 1
+            and self.scale is None
             and (levels := in_255ths(float(eps)))
         ):
             raise InputError(

@@ -210,6 +210,7 @@ def _answer(
 ) -> Answer:
     logits = torch.stack([scores.logits for scores, _ in drawn]).unflatten(1, shape)
     prediction = torch.stack([scores.prediction for scores, _ in drawn]).unflatten(1, shape)
+    real = torch.stack([scores.real for scores, _ in drawn]).unflatten(1, shape)
     margin = state.goal.margin(logits)
     is_thin = (margin > 0) & (margin < noise * logits.amax(-1).abs())
     gradients = [
@@ -217,7 +218,7 @@ def _answer(
         for parts in zip(*(gradients for _, gradients in drawn), strict=True)
     ]
     undefined = (prediction < 0).any(0)
-    fooled = (state.goal.met(prediction) & ~is_thin).all(0) & ~undefined
+    fooled = (state.goal.met(prediction, real) & ~is_thin).all(0) & ~undefined
     return Answer(
         logits.mean(0),
         margin.mean(0).masked_fill(undefined, -torch.inf),

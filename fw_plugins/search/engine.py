@@ -3,10 +3,8 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
 
 from fw_plugins.problem.model import Model, NoGradientError
-from fw_plugins.search.base import Search
 from fw_plugins.search.replay import Replay
 from fw_plugins.search.slots import Slots
 from fw_plugins.search.task import Task
@@ -21,13 +19,14 @@ class Engine:
     def __init__(self, model: Model, draws: Callable[[int], int] | None = None) -> None:
         self.model, self.draws = model, draws or (lambda step: model.draws)
         self.steps_between_looks = 1 if model.device.type == "cpu" else STEPS_BETWEEN_LOOKS
-        self._slots: dict[Search[Any], Slots] = {}
+        self._slots: dict[object, Slots] = {}
         self._replay = Replay(model)
 
     def submit(self, *tasks: Task) -> None:
         for task in tasks:
             search = task.jobs.search.shared_part()
-            self._slots.setdefault(search, Slots(search, self.model)).queue.append(task)
+            key = search, task.jobs.target.shape[1], task.problem.near.space.norm
+            self._slots.setdefault(key, Slots(search, self.model)).queue.append(task)
 
     def advance(self) -> list[Task]:
         """Refill, take a few steps, and retire. Returns the tasks that have ended.
@@ -35,7 +34,8 @@ class Engine:
         Each search needs its own model call. One that fills a batch goes first, and otherwise the
         shortest, so that chunks catch up with each other and share their long searches.
         """
-        slots = min(self._slots.values(), key=lambda s: (s.rows < self.model.batch_size, s.length))
+        key = min(self._slots, key=self._order)
+        slots = self._slots[key]
         search, began, passes = slots.search, time.perf_counter(), self.model.passes
         state = slots.refill()
         shares = Counter(job[0] for job in slots.jobs if job)
@@ -51,8 +51,11 @@ class Engine:
             slots.jobs, slots.queue = [], deque()
         _book(shares, self.model.passes - passes, time.perf_counter() - began)
         if slots.rows == 0:
-            del self._slots[search]
+            del self._slots[key]
         return ended
+
+    def _order(self, key: object) -> tuple[bool, int]:
+        return self._slots[key].rows < self.model.batch_size, self._slots[key].length
 
     def run(self, task: Task, on_look: Callable[[], object] = lambda: None) -> Task:
         """One task on its own."""

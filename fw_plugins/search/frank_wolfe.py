@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fw_plugins.core.steps import Linear, Shrinking, Stepper, StepRule, at_step, per_step
 from fw_plugins.core.tensors import copy_where, mapped
-from fw_plugins.problem.goal import LossName, pick
+from fw_plugins.problem.goal import LossName
 from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.search.balance import Balance
 from fw_plugins.search.base import Answer, Search, State
 
 # On a round ball, a gap below this share of the loss puts the vertex at the point itself.
@@ -23,6 +24,7 @@ class Iterate(State):
     sign: Tensor
     direction: Tensor
     gap: Tensor
+    balance: Balance | None
     has_gradient: Tensor
     not_finite: Tensor
     top_loss: Tensor
@@ -63,12 +65,14 @@ class FrankWolfe(Search[Iterate]):
         if isinstance(self.rule, Shrinking):
             ball, radii = state.near, per_step(self.rule.radii(self.steps), value)
             state.near = mapped(torch.clone, ball).widened(radii[:, :1])
+        is_joint = state.goal.is_joint
         return Iterate(
             **state.shared(),
             stepper=self.rule.start(self.steps, value),
             sign=torch.full_like(value, -1 if self.backwards else 1),
             direction=torch.zeros_like(point),
             gap=torch.zeros_like(value),
+            balance=Balance.over(self._conditions(state, state.leads)) if is_joint else None,
             has_gradient=torch.zeros_like(state.done),
             not_finite=torch.zeros_like(state.done),
             top_loss=value.clone(),
@@ -86,7 +90,9 @@ class FrankWolfe(Search[Iterate]):
         loss, target = state.goal.loss(self.loss, logits), state.target[:, 0]
         if state.radii is not None:  # inside eps, the margin decides
             loss = loss.where(at_step(state.radii, state.step) > 1, state.goal.margin(logits))
-        loss = loss.where(target < 0, pick(state.goal.leads(logits), target.clamp_min(0)))
+        conditions = self._conditions(state, logits)
+        aimed = conditions[:, 0] if state.balance is None else state.balance.weakest(conditions)
+        loss = loss.where(target < 0, aimed)
         return (state.sign * loss)[:, None]
 
     def update(self, state: Iterate, points: Tensor, answer: Answer) -> None:
@@ -115,6 +121,8 @@ class FrankWolfe(Search[Iterate]):
         state.point.addcmul_(move, size)  # x <- x + gamma (v - x)
 
         state.gap = gap.where(running, state.gap)
+        if state.balance is not None:
+            state.balance.advance(self._conditions(state, answer.logits[0]), size[:, 0], gap)
         if state.signs is not None:
             signs = state.direction.sign()
             state.signs[:, 0].lerp_(signs, size)
@@ -124,6 +132,9 @@ class FrankWolfe(Search[Iterate]):
             wide = state.ball.widened(at_step(state.radii, state.step)[:, None])
             state.near = replace(wide, clean=state.near.clean, mask=state.near.mask)
             copy_where(running, wide.region.pull_inside(state.point), state.point)
+
+    def _conditions(self, state: State, logits: Tensor) -> Tensor:
+        return state.goal.conditions(logits, state.target.clamp_min(0))
 
     def _average(self, state: Iterate, gradient: Tensor) -> None:
         """``m <- beta m + (1 - beta) g``, rescaled to a mean so that the gap keeps its units."""

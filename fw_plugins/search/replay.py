@@ -47,7 +47,7 @@ class Replay:
         self.model.passes += graph.passes
 
     def _graph(self, search: Search[Any], state: State) -> _Graph | None:
-        key = search, *(tensor.shape for tensor in tensors(state))
+        key = search, state.near.space.norm, *(tensor.shape for tensor in tensors(state))
         self._seen[key] += 1
         if key not in self._graphs and self._seen[key] > EAGER_STEPS:
             self._graphs[key] = self._capture(search, state)

@@ -6,7 +6,7 @@ from fw_plugins.evaluation.known import Known, Round
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stages.audit import audit
 from fw_plugins.evaluation.stages.escalation import escalation, inspection
-from fw_plugins.evaluation.stages.pairs import linearisation, opening, pairs, screening
+from fw_plugins.evaluation.stages.pairs import linearisation, opening, pairs, screening, subsets
 
 Stage = Callable[[Known, Plan], Round | list[Round] | None]
 """The jobs in a list of rounds run side by side."""
@@ -17,6 +17,7 @@ STAGES: tuple[Stage, ...] = (
     screening,
     linearisation,
     pairs,
+    subsets,
     inspection,
     escalation,
     audit,

@@ -59,8 +59,11 @@ def escalation(known: Known, plan: Plan) -> list[Round]:
         if wanted.any():
             return [_round(known, plan, method, 0, wanted)]
 
-    rounds, is_waiting = [], torch.zeros_like(known.standing)
+    rounds: list[Round] = []
+    is_waiting = torch.zeros_like(known.standing)
     for method in methods(known, plan, gradients):
+        if rounds and not method.searches[0].has_gradient and known.is_doubted.any():
+            break  # on such samples it can be dear, and so is judged by what it adds
         reach, is_busy = _reach(known, plan, method), is_waiting
         for number in range(len(reach)):
             wanted = _due(known, method, number, reach[number]) & ~is_busy
@@ -117,7 +120,8 @@ def _other_targets(known: Known, plan: Plan, method: Method, reach: Tensor) -> T
     aimed = known.flags(f"{method.name} targets", known.leads)
     is_full = known.gets_full_effort & (method.takes_all is not None)
     is_open = known.standing & (aimed.any(1) | is_full)
-    if method.continues or not method.searches[0].has_gradient or not is_open.any():
+    is_aimed = method.searches[0].has_gradient and not method.continues and known.needed == 1
+    if not (is_aimed and is_open.any()):
         return torch.zeros_like(aimed)
     is_due = known.estimate > -reach[:, None]
     if method.takes_all is not None:
@@ -155,6 +159,12 @@ def _jobs(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor)
         # Turns 1, 2, 3, 4, ... go to the targets ranked 0, 1, 0, 2, ...: each half as often.
         rank = (turn & -turn).log2().round().long() % ranked.shape[1]
         targets = ranked[samples, rank] if search.has_gradient else ranked[samples]
+        if number == 0 and method.takes_all is not None and search.has_gradient:
+            # Surrogates are compared on one target, or a better target would pass for their gain.
+            first = known.tables.get("first target", torch.full_like(known.labels, -1))[samples]
+            targets = first.where(first >= 0, targets)
+        if known.needed > 1 and search.has_gradient:
+            targets = known.tables["subset"][samples]
     seeds = known.seeds_for(samples, zlib.crc32(method.name.encode()), number, turn)
     start: Start = "best" if method.continues else "vertex" if number else "clean"
     jobs = Jobs.of(search, start, samples, seeds, targets, allowed)
@@ -176,7 +186,10 @@ def _round(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor
             aimed = known.flags(f"{method.name} targets", known.leads)
             aimed = put(aimed, (samples, jobs.target[:, 0]), True)
             known = known.with_table(f"{method.name} targets", aimed)
-            if found and method.name != "reversal":
+            if method.takes_all is not None and wanted.ndim == 1:
+                first = known.tables.get("first target", torch.full_like(known.labels, -1))
+                known = known.with_table("first target", put(first, samples, jobs.target[:, 0]))
+            if found and method.name != "reversal" and known.needed == 1:
                 known = with_outcomes(known, jobs, found)
             known = known.with_flags(
                 f"{method.name} blind", samples[found.get("blind", slice(None))]

@@ -1,7 +1,7 @@
 """The later searches, and what each has gained so far. A new search is one more ``Method``."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -66,10 +66,12 @@ def pays(known: Known, plan: Plan, name: str) -> bool:
         return False
     gain, promised = root_mean_square(first), known.gap.where(known.gap > 0, torch.nan).nanmedian()
     deficits = -known.margin[known.standing]
+    # Saturated scores make every gap huge. That is no concern of the kinks.
+    can_compare = len(deficits) >= FEWEST_TO_COMPARE and name != "kink"
     return bool(
         (first[known.blind] > 0).any()
         or gain > plan.telling_gain * promised
-        or (len(deficits) >= FEWEST_TO_COMPARE and gain > plan.telling_deficit * deficits.median())
+        or (can_compare and gain > plan.telling_deficit * deficits.median())
     )
 
 
@@ -117,9 +119,10 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
     # With no smoothing, kinks are plain again, and these jobs can share the restarts' calls.
     kinds = found[0].searches[0].surrogates & (CUTS | {"kink"}) if found else frozenset()
     if known.has_gradient or kinds & CUTS:
-        rule = Linear(plan.polish_size)
-        polish = FrankWolfe(steps=1, rule=rule, momentum=plan.momentum, surrogates=kinds)
-        longer = [replace(polish, steps=steps) for steps in plan.polish_steps[: plan.rounds]]
+        longer = [
+            FrankWolfe(steps=steps, rule=Linear(size), momentum=plan.momentum, surrogates=kinds)
+            for steps, size in plan.polishes[: plan.rounds]
+        ]
         prior = plan.carried_roughness * roughness
         found.append(Method("polish", "restarts", longer, ~every, True, None, 0, prior))
     if known.has_gradient:
@@ -129,7 +132,7 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
 
     shape, draws = torch.Size(known.shape), 1 if known.obeys_seeds else known.draws
     differences = [FiniteDifferences.over(shape, size // draws) for size in plan.difference_blocks]
-    doubted = known.suspect | (known.draws > 1)
+    doubted = known.is_doubted
     found.append(Method("differences", "finite differences", differences, doubted, True, None, 0))
 
     squares = [Square(steps=steps, width=width) for steps, width in plan.squares[: plan.rounds]]

@@ -1,6 +1,7 @@
 """The cheap stages, which trust the gradient: each pair of sample and class that its gap allows."""
 
 from dataclasses import replace
+from itertools import combinations, islice
 from typing import Any
 
 import torch
@@ -141,6 +142,37 @@ def pairs(known: Known, plan: Plan) -> Round | None:
         return with_outcomes(known, jobs, found) if found else known
 
     jobs = Jobs.of(search, "clean", samples, known.seeds[samples], targets, allowed[samples])
+    return Round("pairs", jobs, learn)
+
+
+def subsets(known: Known, plan: Plan) -> Round | None:
+    """For a top-k goal: each set of k targets that can all lead on their own."""
+    if known.needed == 1 or "subset" in known.tables:
+        return None
+    ranked = known.ranked(known.estimate, plan.targets)
+    # By their weakest member, so that the likeliest sets come first.
+    lasts = range(known.needed - 1, ranked.shape[1])
+    every = (
+        (*rest, last) for last in lasts for rest in combinations(range(last), known.needed - 1)
+    )
+    sets = list(islice(every, plan.subsets))
+    targets = ranked[:, torch.tensor(sets, device="cpu")]
+    weakest = known.estimate.gather(1, targets.flatten(1)).view_as(targets).amin(2)
+    samples, choices = ((weakest > 0) & known.standing[:, None]).nonzero().unbind(1)
+    decided = known.with_table("subset", targets[:, 0])
+    if len(samples) == 0:
+        return Round("pairs", None, lambda known, found: decided)
+
+    def learn(known: Known, found: Found) -> Known:
+        margins = torch.full_like(weakest, -torch.inf)
+        margins[samples, choices] = found["margin"].float() if found else 0.0
+        best = margins.argmax(1)[:, None, None].expand(-1, 1, known.needed)
+        return known.with_table("subset", targets.gather(1, best)[:, 0])
+
+    search, allowed = ascent(known, plan, plan.restart_steps), slack(known, plan)[samples]
+    jobs = Jobs.of(
+        search, "clean", samples, known.seeds[samples], targets[samples, choices], allowed
+    )
     return Round("pairs", jobs, learn)
 
 
