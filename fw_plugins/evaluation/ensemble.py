@@ -155,7 +155,12 @@ class Ensemble(Threat):
         whole: Domain | None = None,
     ) -> None:
         """A chunk's result depends on the seed and on no other chunk, apart from rounding."""
-        plan = plan_for(self.effort, PRECISIONS[self.precision], Goal(torch.zeros(0)), randomised=model.randomised)
+        plan = plan_for(
+            self.effort,
+            PRECISIONS[self.precision],
+            Goal(torch.zeros(0)),
+            randomised=model.randomised,
+        )
         stages = [*STAGES, *(member_stage(m, n) for n, m in enumerate(self.members))]
         stages += reference_stages(model) if self.effort == "reference" else []
         probing = Cost(model.probing_passes)

@@ -83,14 +83,14 @@ class Known:
 
     @cached_property
     def suspect(self) -> Tensor:
-        """Where most gradients are suspect, all are."""
+        """Where a third of the gradients are suspect, all are."""
         own, seen = self.blind | self.misled, self.blind | ~self.gap.isnan().all(1)
-        return own | (own.sum() > seen.sum() / 2)
+        return own | (own.sum() > seen.sum() / 3)
 
     @cached_property
     def estimate(self) -> Tensor:
-        """Each class's lead at the best point that is known or promised."""
-        return self.leads.fmax(self.expected)
+        """Each class's lead at the best point that is known or promised by a sound gradient."""
+        return self.leads.fmax(self.expected.masked_fill(self.suspect[:, None], torch.nan))
 
     @cached_property
     def best_estimate(self) -> Tensor:

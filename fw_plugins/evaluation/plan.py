@@ -40,7 +40,7 @@ class Plan:
     """and this multiple of the most by which the sample, or its chunk, has outdone a gap."""
     later_slack: float = 4.0
     """The same for the later searches, on all but a sample's closest target."""
-    forecast_error: float = 0.2
+    forecast_error: float = 0.12
     """A gradient is suspect if it misses this share of both a short and a long move's effect."""
 
     rounds: int = 6

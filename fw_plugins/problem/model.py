@@ -118,23 +118,26 @@ class Model:
 
     def output(self, inputs: Tensor) -> object:
         """Whatever the module returns."""
+        return self.module(self._handed_over(inputs))
+
+    def _handed_over(self, inputs: Tensor) -> Tensor:
+        """A copy, because some models change their input in place."""
         self.calls, self.passes = self.calls + 1, self.passes + len(inputs)
-        # A copy, because some models change their input in place.
         inputs = inputs.to(self.dtype, copy=True, memory_format=self.layout)
         if self.is_compiled and self.pads:
             torch._dynamo.maybe_mark_dynamic(inputs, 0)
-        return self.module(inputs)
+        return inputs
 
     def __call__(self, inputs: Tensor, surrogate: Surrogate | None = None) -> Scores:
         """For one batch."""
         count, inputs = len(inputs), pad(inputs, self.padded(len(inputs)))
-        tap = Tap(self.returns, len(inputs) * self.columns)
+        handed, tap = self._handed_over(inputs), Tap(self.returns, len(inputs) * self.columns)
         with self.autocast(), ExitStack() as modes:
             if surrogate is not None:
                 modes.enter_context(surrogate.around(inputs, self.columns, self.is_compiled))
             if self.returns != "logits":
                 modes.enter_context(tap)
-            output = self.output(inputs)
+            output = self.module(handed)
         scores = parts_of(output)[self.key].reshape(len(inputs), -1)
         logits = tap.logits(scores)
         if surrogate is not None:
@@ -149,51 +152,55 @@ class Model:
     @torch.no_grad()
     def scores(self, inputs: Tensor) -> Scores:
         """For any number of rows."""
-        return concatenate([self(part) for part in inputs.split(self.batch_size)])
+        return concatenate(list(map(self, inputs.split(self.batch_size))))
 
     def verdicts(self, inputs: Tensor) -> list[Scores]:
         """Each vote on the inputs, at full precision."""
-        with self.lowered(None), full_precision():
-            return [self.scores(inputs) for _ in range(self.votes)]
+        parts = inputs.split(self.batch_size)
+        with torch.no_grad(), self.lowered(None), full_precision():
+            answers = list(map(self, parts * self.votes))
+        return [
+            concatenate(answers[n : n + len(parts)]) for n in range(0, len(answers), len(parts))
+        ]
 
     def gradients(
         self, inputs: Tensor, losses: Callable[[Tensor], Tensor], surrogate: Surrogate | None = None
     ) -> tuple[Scores, list[Tensor]]:
         """For one batch, and ``losses`` from its logits to ``[B, R]``: each column's gradient."""
+        inputs, gradients = inputs.detach().requires_grad_(), []
         kinds = frozenset() if surrogate is None else surrogate.kinds
+        with self._first_try(kinds):
+            scores = self(inputs, surrogate)
+            loss = losses(scores.logits)
+            if self._nodes is None:
+                self._nodes = _custom_nodes(loss)
+            # A backward pass written by hand or compiled may destroy what the forward pass saved.
+            is_shared = not self._nodes
+            # A re-entrant checkpoint refuses a backward pass that skips the weights.
+            only = None if "CheckpointFunctionBackward" in self._nodes else [inputs]
+            for column in range(loss.shape[1]):
+                if column and not is_shared:
+                    loss = losses(self(inputs, surrogate).logits)
+                if loss.requires_grad:
+                    keeps = is_shared and column < loss.shape[1] - 1
+                    loss[:, column].sum().backward(inputs=only, retain_graph=keeps)
+                    self.passes += self.padded(len(inputs))
+                if inputs.grad is None and kinds not in self._differentiable:
+                    raise NoGradientError
+                gradients.append(torch.zeros_like(inputs) if inputs.grad is None else inputs.grad)
+                inputs.grad = None
+        return replace(scores, logits=scores.logits.detach()), gradients
+
+    @contextmanager
+    def _first_try(self, kinds: frozenset[str]) -> Iterator[None]:
+        """The forward pass works without autograd, so a failure at the first try is autograd's."""
         try:
-            found = self._gradients(inputs.detach().requires_grad_(), losses, surrogate)
+            yield
         except RuntimeError as error:
-            # The forward pass is known to work without autograd.
             if kinds in self._differentiable or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise NoGradientError from error
         self._differentiable.add(kinds)
-        return found
-
-    def _gradients(
-        self, inputs: Tensor, losses: Callable[[Tensor], Tensor], surrogate: Surrogate | None
-    ) -> tuple[Scores, list[Tensor]]:
-        scores = self(inputs, surrogate)
-        loss, gradients = losses(scores.logits), []
-        if self._nodes is None:
-            self._nodes = _custom_nodes(loss)
-        # A backward pass written by hand or compiled may destroy what the forward pass saved.
-        is_shared = not self._nodes
-        for column in range(loss.shape[1]):
-            if column and not is_shared:
-                loss = losses(self(inputs, surrogate).logits)
-            if loss.requires_grad:
-                # A re-entrant checkpoint refuses a backward pass that skips the weights.
-                only = None if "CheckpointFunctionBackward" in self._nodes else [inputs]
-                keeps = is_shared and column < loss.shape[1] - 1
-                loss[:, column].sum().backward(inputs=only, retain_graph=keeps)
-                self.passes += self.padded(len(inputs))
-            if inputs.grad is None and not self._differentiable:
-                raise NoGradientError
-            gradients.append(torch.zeros_like(inputs) if inputs.grad is None else inputs.grad)
-            inputs.grad = None
-        return replace(scores, logits=scores.logits.detach()), gradients
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -102,7 +102,8 @@ class Tap(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), operation_name(func)
-        if not (args and isinstance(result, Tensor) and result.numel() == self.values):
+        is_float = isinstance(result, Tensor) and result.is_floating_point()
+        if not (args and is_float and result.numel() == self.values):
             return result
         if self.reading == "warped":
             self.caught = result.clone() if name in LAYERS else self.caught

@@ -156,7 +156,7 @@ def _read_shares(model: Model, sample: Tensor) -> None:
 
 def _seeded(model: Model, inputs: Tensor) -> Tensor:
     with seeded(0, model.device):
-        return model(inputs).logits
+        return model(inputs).real.float()
 
 
 def _depends_on_the_batch(model: Model, sample: Tensor) -> bool:

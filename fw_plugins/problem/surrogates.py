@@ -185,6 +185,8 @@ class Surrogate(TorchFunctionMode):
             if has_twin:
                 if name == "add" and args[0].is_quantized:
                     return torch.add(*twins[:2])
+                if func is Tensor.where:
+                    twins[:2] = twins[1::-1]
                 found = ON_TWINS.get(name, func)(*twins, **options)
                 return found if isinstance(found, Tensor) and found.requires_grad else None
         return None

@@ -185,7 +185,7 @@ def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None
     points = search.propose(state)
     inputs = state.near.inputs(points)
     with model.lowered(search.precision):
-        drawn = [_ask(search, state, model, inputs) for _ in range(draws)]
+        drawn = list(map(partial(_ask, search, state, model), [inputs] * draws))
         answer = _answer(state, drawn, points.shape[:2], model.noise)
     search.update(state, points, answer)
 

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from fw_plugins.problem.model import Model, NoGradientError
+from fw_plugins.search.base import take_step
 from fw_plugins.search.replay import Replay
 from fw_plugins.search.slots import Slots
 from fw_plugins.search.task import Task
@@ -41,7 +42,9 @@ class Engine:
         shares = Counter(job[0] for job in slots.jobs if job)
         try:
             for _ in range(min(self.steps_between_looks, slots.steps_left)):
-                self._replay.step(search, state, self.draws(slots.oldest))
+                draws = self.draws(slots.oldest)
+                if draws > 1 or not self._replay.replayed(search, state):
+                    take_step(search, state, self.model, draws)
                 slots.steps += 1
             ended = slots.retire()
         except NoGradientError as error:

@@ -35,16 +35,17 @@ class Replay:
         self._seen: Counter[object] = Counter()
         self._graphs: dict[object, _Graph | None] = {}
 
-    def step(self, search: Search[Any], state: State, draws: int) -> None:
-        graph = self._graph(search, state) if self.is_possible and draws == 1 else None
+    def replayed(self, search: Search[Any], state: State) -> bool:
+        """Take one step from a graph, if there is one."""
+        graph = self._graph(search, state) if self.is_possible else None
         if graph is None:
-            take_step(search, state, self.model, draws)
-            return
+            return False
         torch._foreach_copy_(list(tensors(graph.before)), list(tensors(state)))
         graph.graph.replay()
         torch._foreach_copy_(list(tensors(state)), list(tensors(graph.after)))
         self.model.calls += graph.calls
         self.model.passes += graph.passes
+        return True
 
     def _graph(self, search: Search[Any], state: State) -> _Graph | None:
         key = search, state.near.space.norm, *(tensor.shape for tensor in tensors(state))

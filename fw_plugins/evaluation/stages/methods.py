@@ -132,7 +132,7 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
 
     shape, draws = torch.Size(known.shape), 1 if known.obeys_seeds else known.draws
     differences = [FiniteDifferences.over(shape, size // draws) for size in plan.difference_blocks]
-    doubted = known.is_doubted
+    doubted = known.is_doubted | pays(known, plan, "differences")
     found.append(Method("differences", "finite differences", differences, doubted, True, None, 0))
 
     squares = [Square(steps=steps, width=width) for steps, width in plan.squares[: plan.rounds]]

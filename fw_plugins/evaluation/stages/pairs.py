@@ -111,7 +111,7 @@ def _is_misled(known: Known, plan: Plan, moved: Tensor, found: Found) -> Tensor:
     measured = (moved - lead).nan_to_num(0, 0, 0)
     error = (measured - forecast).square().sum(1)
     size = (measured.square() + forecast.square()).sum(1)
-    noise = (known.noise * lead.nan_to_num(0, 0, 0)).square().sum(1)
+    noise = (known.noise / 4 * lead.nan_to_num(0, 0, 0)).square().sum(1)
     return torch.all(error > plan.forecast_error * size + noise, 1) & (known.draws == 1)
 
 

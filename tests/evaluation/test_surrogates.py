@@ -1,0 +1,135 @@
+"""Each obstacle around a linear model, whose closed form then gives the truth."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import fw_plugins
+from fw_plugins.problem.probing import obstacles, probed
+from fw_plugins.problem.surrogates import Surrogate
+from models import Then, best_margin, digits_problem, linear_problem
+
+EPS = 0.02
+
+
+def evaluate(model, x, y, eps=EPS, **settings):
+    return fw_plugins.evaluate(model, (x, y), eps, progress=False, **settings)
+
+
+def thermometer(v):
+    return (v[..., None] > torch.linspace(0, 1, 1001)).float().sum(-1) / 1000 - 0.0005
+
+
+def staircase(v):
+    steps = torch.linspace(0, 1, 1001)
+    return (((v[..., None] - steps) * 1e7).tanh() / 2 + 0.5).sum(-1) / 1000 - 0.0005
+
+
+def without_grad(v):
+    with torch.no_grad():
+        return v * 1
+
+
+BEFORE = {
+    "round": (lambda v: (v * 4000).round() / 4000, "rounding"),
+    "floor in place": (lambda v: v.mul_(4000).add_(0.5).floor_().div_(4000), "rounding"),
+    "floor division": (lambda v: (v // 0.0002) * 0.0002, "rounding"),
+    "cast": (lambda v: (v * 8000).to(torch.int32).float() / 8000, "rounding"),
+    "thresholds": (thermometer, "threshold"),
+    "sign": (
+        lambda v: (v[..., None] - torch.linspace(0, 1, 1001)).sign().mean(-1) / 2 + 0.5,
+        "sign",
+    ),
+    "tanh": (staircase, "saturated"),
+    "numpy": (lambda v: torch.from_numpy(np.round(v.detach().numpy(), 4)), "NumPy"),
+    "no_grad": (without_grad, "no_grad"),
+    "sqrt": (lambda v: v + (0 * v).sqrt(), "square root"),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE)
+def test_the_obstacle_is_seen_through_cheaply_and_named(name):
+    model, x, y = linear_problem(4, count=30)
+    before, words = BEFORE[name]
+    result = evaluate(Then(model, before=before), x, y, effort="quick")
+    optimum = best_margin(model, x, y, EPS)
+    assert not result.robust[optimum > 0.03].any()
+    assert result.robust[optimum < -0.03].all()
+    assert result.stages["surrogates"].broken >= 0.8 * (optimum > 0).sum() > 3
+    assert words in result.findings[-1]
+
+
+def winners(z):
+    values, places = z.topk(20, dim=1)
+    return torch.zeros_like(z).scatter(1, places, values)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(nn.ReLU(inplace=True), nn.LeakyReLU(), nn.ReLU6(), nn.Tanh(), nn.Softmax(1), winners),
+        lambda z: z * (z >= z.detach().topk(20).values[:, -1:]),
+        lambda z: torch.where(z > 0, z, z / 3).clamp(-1, 1),
+        lambda z: z - z.max(1, keepdim=True).values.maximum(z.amax(1, True) / 2),
+        lambda z: functional.max_pool2d(z.view(-1, 3, 4, 4), 3, 1, 1).flatten(1),
+    ],
+)
+def test_a_surrogate_changes_the_gradient_and_never_the_scores(layer):
+    model, x, _ = digits_problem(6)
+    module = nn.Sequential(*model[:2], Then(nn.Identity(), layer), model[3])
+    known = probed(module, x, 6)
+    surrogate = Surrogate(obstacles(known, x), torch.full((6,), 0.2))
+    (plain, [gradient]), (smooth, [other]) = (
+        known.gradients(x, lambda logits: logits[:, :1], way) for way in (None, surrogate)
+    )
+    assert torch.equal(plain.logits, smooth.logits)
+    assert not torch.allclose(gradient, other)
+    assert torch.cosine_similarity(gradient.flatten(), other.flatten(), 0) > 0.2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_static", [False, True])
+def test_int8_layers_are_attacked_through_their_float_twins(is_static):
+    from torch.ao import quantization
+
+    model, x, y = digits_problem(30)
+    truth = evaluate(model, x, y, 0.1, effort="quick").robust.sum()
+    if is_static:
+        model = quantization.QuantWrapper(model)
+        model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+        quantization.prepare(model, inplace=True)(x)
+    int8 = (quantization.convert if is_static else quantization.quantize_dynamic)(model)
+    result = evaluate(int8, x, y, 0.1, effort="quick")
+    assert result.robust.sum() <= truth + 1
+    assert result.stages["surrogates"].broken > 5
+    assert "int8" in result.findings[-1]
+
+
+def test_an_exported_model_is_intercepted_too():
+    model, x, y = linear_problem(4, count=30)
+    shapes = [{0: torch.export.Dim("batch")}]
+    rounding = Then(model, before=BEFORE["round"][0])
+    exported = torch.export.export(rounding, (x,), dynamic_shapes=shapes).module()
+    result = evaluate(exported, x, y, effort="quick")
+    assert torch.equal(result.robust, best_margin(model, x, y, EPS) <= 0)
+    assert "rounding" in result.findings[-1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_falls_to_the_searches_without_gradients():
+    model, x, y = linear_problem(4, count=30)
+    scripted = torch.jit.freeze(torch.jit.trace(Then(model, before=BEFORE["round"][0]).eval(), x))
+    result = evaluate(scripted, x, y)
+    assert torch.equal(result.robust, best_margin(model, x, y, EPS) <= 0)
+    assert result.stages["finite differences"].broken > 3
+
+
+@pytest.mark.parametrize("kind", [fw_plugins.SFW, fw_plugins.ASFW])
+@pytest.mark.parametrize("name", ["round", "cast", "thresholds"])
+def test_the_attacks_use_a_surrogate_where_the_gradient_is_zero(kind, name):
+    model, x, y = linear_problem()
+    with pytest.warns(fw_plugins.GradientWarning, match="surrogate"):
+        result = kind(eps=EPS, steps=10)(Then(model, before=BEFORE[name][0]), x, y)
+    assert result.success[best_margin(model, x, y, EPS) > 0.03].all()

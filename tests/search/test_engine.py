@@ -1,0 +1,137 @@
+"""Full calls, and answers that do not depend on how the jobs were packed."""
+
+import re
+import traceback
+
+import pytest
+import torch
+from torch import nn
+
+import fw_plugins
+from fw_plugins.core.noise import derive, uniform
+from fw_plugins.evaluation import progress
+from fw_plugins.problem.model import Model
+from fw_plugins.search.engine import Engine
+from fw_plugins.search.replay import Replay
+from models import Counter, Then, best_margin, digits_problem, linear_problem
+from reference import Case
+
+
+def evaluate(model, x, y, eps, **settings):
+    return fw_plugins.evaluate(model, (x, y), eps, **{"progress": False, **settings})
+
+
+def test_a_finished_jobs_slot_is_refilled():
+    model, x, y = linear_problem(5, count=100)
+    counter = Counter(model)
+    result = fw_plugins.ASFW(eps=0.02, steps=10, margin_share=0, batch_size=16)(counter, x, y)
+    assert 10 < result.success.sum() < 90
+    # Only the last jobs' steps leave slots empty.
+    assert set(counter.backwards[:-10]) == {16}
+
+
+def test_chunks_share_their_calls_and_keep_their_answers():
+    model, x, y = linear_problem(5, count=160)
+    alone, together = Counter(model), Counter(model)
+    expected = evaluate(alone, x, y, 0.01, chunk_size=40)
+    found = evaluate(together, x, y, 0.01, chunk_size=40, batch_size=128)
+    assert len(together.forwards) < 0.6 * len(alone.forwards)
+    assert found.broken_by == expected.broken_by
+    torch.testing.assert_close(found.margin, expected.margin)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.08), ("L2", 0.4)])
+def test_a_gpus_padding_and_rare_looks_change_no_answer(norm, eps, monkeypatch):
+    model, x, y = digits_problem(40)
+    model, x = model.double(), x.double()
+    expected = evaluate(model, x, y, eps, norm=norm, effort="quick")
+
+    def as_on_a_gpu(kind, **changes):
+        build = kind.__init__
+
+        def changed(self, *arguments, **options):
+            build(self, *arguments, **options)
+            vars(self).update(changes)
+
+        monkeypatch.setattr(kind, "__init__", changed)
+
+    as_on_a_gpu(Engine, steps_between_looks=3)
+    as_on_a_gpu(Model, pads=True)
+    counter = Counter(model)
+    found = evaluate(counter, x, y, eps, norm=norm, effort="quick", batch_size=64)
+    assert set(counter.forwards) <= {4, 8, 16, 32, 64}
+    assert (found.passes, found.broken_by) == (counter.passes, expected.broken_by)
+    torch.testing.assert_close(found.adversarial, expected.adversarial)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("waits", [False, True])
+def test_graphs_give_the_eager_answer_and_a_model_that_waits_gets_none(waits, monkeypatch):
+    model, x, y = (part.cuda() for part in linear_problem(10, count=300))
+    branching = Then(model, lambda z: z if not waits or z.sum().item() != 0 else -z)
+    graphs, capture = [], Replay._capture
+    monkeypatch.setattr(Replay, "_capture", lambda *a: graphs.append(capture(*a)) or graphs[-1])
+    assert torch.equal(evaluate(branching, x, y, 0.01).robust, best_margin(model, x, y, 0.01) <= 0)
+    assert graphs
+    assert any(graphs) != waits
+
+
+def test_noise_is_uniform_and_unrelated_between_seeds():
+    from scipy.stats import kstest
+
+    draws = uniform(derive(torch.arange(200), 7), 200)
+    assert kstest(draws.flatten(), "uniform").pvalue > 0.01
+    for table in (draws, draws.T):
+        assert (table.corrcoef() - torch.eye(200)).abs().max() < 0.35
+
+
+def test_the_model_is_at_most_twelve_of_our_frames_deep():
+    model, x, y = digits_problem(10)
+    depths = []
+
+    def note(inputs):
+        depths.append(sum("fw_plugins" in frame.filename for frame in traceback.extract_stack()))
+        return inputs
+
+    evaluate(Then(model, before=note), x, y, 0.05, effort="quick")
+    assert max(depths) <= 12
+
+
+def test_sums_in_another_order_are_not_randomness():
+    model, x, y = linear_problem(5, count=40)
+    generator = torch.Generator().manual_seed(0)
+
+    def like_tf32(logits):
+        return logits * (1 + 5e-4 * torch.randn(logits.shape, generator=generator))
+
+    result = evaluate(Then(model, like_tf32), x, y, 0.01, effort="quick")
+    assert "randomised" not in " ".join(result.findings)
+    assert not result.robust[best_margin(model, x, y, 0.01) > 0.02].any()
+
+
+def test_verdicts_are_taken_without_tf32():
+    model, x, y = linear_problem()
+    seen = []
+    watched = Then(model, lambda z: seen.append(torch.backends.cudnn.allow_tf32) or z)
+    fw_plugins.SFW(eps=0.01, steps=1)(nn.Sequential(watched), x, y)
+    assert seen[-2:] == [True, False]
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_progress_moves_within_a_chunk_and_the_figure_falls(monkeypatch, capsys):
+    bar = progress.tqdm
+    monkeypatch.setattr(progress, "tqdm", lambda **options: bar(**options, mininterval=0))
+    result = evaluate(*digits_problem(40), 0.1, effort="quick", progress=True)
+    shown = re.findall(r"(\d+)%\|.*?<.*?robust at most ([\d.]+)%", capsys.readouterr().err)
+    done, figures = ([float(value) for value in column] for column in zip(*shown, strict=True))
+    assert len(set(done)) > 5
+    assert (done, done[-1]) == (sorted(done), 100)
+    assert figures == sorted(figures, reverse=True)
+    assert figures[0] > figures[-1] == pytest.approx(100 * result.robust_accuracy, abs=0.1)
+
+
+def test_two_thousand_real_images_take_few_calls(shared):
+    case = Case.load("cifar_cnn", 2000)
+    counter = Counter(case.model)
+    evaluate(counter, case.x, case.y, case.eps, batch_size=512)
+    assert len(counter.forwards) <= 250
