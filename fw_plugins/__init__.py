@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     from fw_plugins.evaluation.findings import FindingWarning
     from fw_plugins.evaluation.result import Evaluation
     from fw_plugins.hosts import register
-    from fw_plugins.pipeline import run_evaluation
+    from fw_plugins.pipeline import run_evaluation, save_evaluation
     from fw_plugins.reports.building import compare_runs, write_report
+    from fw_plugins.reports.differences import paired_differences
+    from fw_plugins.reports.export import export_images
     from fw_plugins.reports.pages import write_diagnosis
     from fw_plugins.runs.chunks import load_evaluation
+    from fw_plugins.runs.transfer import transfer
     from fw_plugins.sources.datasets import load_data
     from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
     from fw_plugins.sources.models import load_model
@@ -43,13 +46,17 @@ __all__ = [
     "compare_runs",
     "diagnose",
     "evaluate",
+    "export_images",
     "load_data",
     "load_evaluation",
     "load_model",
     "optim",
+    "paired_differences",
     "register",
     "run_evaluation",
+    "save_evaluation",
     "steps",
+    "transfer",
     "write_diagnosis",
     "write_report",
 ]
@@ -68,7 +75,10 @@ _HOMES = {
     "runs.chunks": ["load_evaluation"],
     "hosts": ["register"],
     "reports.building": ["compare_runs", "write_report"],
-    "pipeline": ["run_evaluation"],
+    "reports.differences": ["paired_differences"],
+    "reports.export": ["export_images"],
+    "runs.transfer": ["transfer"],
+    "pipeline": ["run_evaluation", "save_evaluation"],
     "reports.pages": ["write_diagnosis"],
     "sources.datasets": ["load_data"],
     "sources.loaded": ["LoadedModel", "ModelRequest", "Normalize"],

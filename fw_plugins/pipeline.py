@@ -6,12 +6,17 @@ from typing import Any
 
 from fw_plugins.evaluation.evaluate import checked_ensemble
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.source import ClassNames, by_label
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.problem.wrapping import UserModel, as_module
 from fw_plugins.reports.building import write_report
 from fw_plugins.runs import ranks
 from fw_plugins.runs.chunks import load_evaluation
 from fw_plugins.runs.resume import completed
+from fw_plugins.runs.revisit import add_baselines
+from fw_plugins.runs.saving import store
+from fw_plugins.runs.store import MANIFEST, read_manifest, write_json
+from fw_plugins.settings.values import Typed
 
 
 def run_evaluation(
@@ -32,7 +37,31 @@ def run_evaluation(
     """
     ensemble = checked_ensemble(data, eps, progress=progress, **settings)
     about = {**getattr(model, "about", {}), **getattr(data, "about", {}), **(about or {})}
-    with completed(ensemble, as_module(model), data, Path(out), about, workers):
+    module, folder = as_module(model), Path(out)
+    with completed(ensemble, module, data, folder, about, workers):
+        if settings.get("baselines"):
+            add_baselines(ensemble, module, data, folder)
         if ranks.rank() == 0:
+            _record_words(folder, eps, settings.get("class_names"))
             write_report(out)
+        ranks.gather(None)
     return load_evaluation(out, examples=False)
+
+
+def _record_words(folder: Path, eps: Numbers, class_names: ClassNames | None) -> None:
+    """They are no part of a run's identity, so a later start may add them."""
+    manifest = read_manifest(folder)
+    words = {} if class_names is None else {"class_names": by_label(class_names)}
+    radii = eps if isinstance(eps, tuple) else ()
+    if texts := {repr(radius): str(radius) for radius in radii if isinstance(radius, Typed)}:
+        words["eps_texts"] = manifest.get("eps_texts", {}) | texts
+    if words:
+        write_json(folder / MANIFEST, manifest | words)
+
+
+def save_evaluation(
+    result: Evaluation, folder: str | Path, *, about: Mapping[str, str] | None = None
+) -> None:
+    """Write a result and its reports to a new folder. ``about`` is as in ``run_evaluation``."""
+    store(result, Path(folder), about or {})
+    write_report(folder)

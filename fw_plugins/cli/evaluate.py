@@ -5,11 +5,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fw_plugins.cli.loading import about, data_of, model_of, require, say, threat_of
+from fw_plugins.cli.transfer import run_transfer
 from fw_plugins.evaluation.findings import VOIDING
 from fw_plugins.pipeline import run_evaluation
 from fw_plugins.problem.devices import chosen_device
 from fw_plugins.problem.isolation import seeded
 from fw_plugins.reports.building import HTML
+from fw_plugins.reports.export import export_images, require_images
 from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Evaluate
 
@@ -18,22 +20,29 @@ PASSED_ON = ("effort", "seed", "levels", "batch_size", "chunk_size", "precision"
 
 def run(settings: Evaluate) -> bool:
     """Returns whether robust accuracy reached ``fail_under``."""
+    if settings.transfer is not None:
+        return run_transfer(settings, settings.transfer)
     device = chosen_device(settings.device)
     with ranks.joined(device), ExitStack() as cleanup:
-        if ranks.count() > 1:
+        if ranks.count() > 1 or settings.png:
             require("out", settings.out, "runs/first")
         with seeded(0, device):  # a model may set parts of itself at random
             model = model_of(settings).to(device)
         data = data_of(settings, model)
+        if settings.png:
+            require_images(data[0][0].shape, settings.bounds)
         result = run_evaluation(
             model,
             data,
             settings.out or cleanup.enter_context(TemporaryDirectory()),
             about=about(settings, model, data),
+            baselines=settings.baselines,
             **threat_of(settings, model),
             **{name: getattr(settings, name) for name in PASSED_ON},
         )
         say(result)
+        if settings.png and settings.out and ranks.rank() == 0:
+            say(export_images(settings.out, model, data, batch_size=settings.batch_size))
         if "published" in model.about:
             say(model.about["published"])
         say(

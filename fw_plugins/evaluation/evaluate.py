@@ -12,7 +12,9 @@ from fw_plugins.evaluation.data import sample_shape
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.plan import Effort
+from fw_plugins.evaluation.reported import ReportedEnsemble
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.source import ClassNames
 from fw_plugins.problem.checks import as_tensor
 from fw_plugins.problem.devices import Precision
 from fw_plugins.problem.threat import Numbers
@@ -31,6 +33,8 @@ def evaluate(
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
     members: Sequence[Member] = (),
+    baselines: bool = False,
+    class_names: ClassNames | None = None,
     batch_size: int | None = None,
     chunk_size: int | None = None,
     precision: Precision = "model",
@@ -38,8 +42,8 @@ def evaluate(
 ) -> Evaluation:
     """Clean and robust accuracy on a pair ``(x, y)``, a Dataset or a DataLoader.
 
-    ``eps`` is a radius or a list of radii. The other settings are described in ``Threat`` and
-    ``Ensemble``.
+    ``eps`` is a radius or a list of radii. The other settings are described in ``Threat``,
+    ``Ensemble`` and ``ReportedEnsemble``.
     """
     ensemble = checked_ensemble(
         data,
@@ -51,6 +55,8 @@ def evaluate(
         normalization=normalization,
         levels=levels,
         members=members,
+        baselines=baselines,
+        class_names=class_names,
         batch_size=batch_size,
         chunk_size=chunk_size,
         precision=precision,
@@ -69,7 +75,7 @@ def checked_ensemble(data: Any, eps: Numbers, **settings: Any) -> Ensemble:
             "the model's answers are, its own predictions."
         )
     _require_radii(data, eps)
-    ensemble = Ensemble.over(eps, **settings)
+    ensemble = ReportedEnsemble.over(eps, **settings)
     if ensemble.levels is not None and ensemble.norm == "Linf":
         _require_whole_levels(ensemble, ensemble.levels - 1)
     return ensemble

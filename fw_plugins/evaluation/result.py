@@ -2,17 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fw_plugins.core.tensors import concatenate
+import fw_plugins
+from fw_plugins.core.tensors import concatenate, indices
 from fw_plugins.evaluation.findings import Doubt, describe, near_chance
+from fw_plugins.evaluation.source import SHOWN, Source, digests_of
+from fw_plugins.evaluation.wording import notebook_html
 from fw_plugins.problem.threat import in_255ths
 
 Z_95 = 1.959964
+BASELINES = ("FGSM", "PGD-20")
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,9 @@ class Evaluation:
     stages: dict[str, Cost]
     doubts: Counter[Doubt]
     audits: tuple[Audit, ...]
+    held_against: dict[tuple[str, float], int] = field(default_factory=dict)
+    """How many samples withstood each baseline at each radius."""
+    source: Source = field(default_factory=Source)
 
     @staticmethod
     def join(parts: Sequence["Evaluation"]) -> "Evaluation":
@@ -106,7 +115,21 @@ class Evaluation:
             stages=add_costs([part.stages for part in parts]),
             doubts=sum((part.doubts for part in parts), Counter()),
             audits=tuple(audit for part in parts for audit in part.audits),
+            held_against={
+                key: sum(part.held_against[key] for part in parts)
+                for key in parts[0].held_against
+                if all(key in part.held_against for part in parts)
+            },
+            source=Source.join([part.source for part in parts]),
         )
+
+    def with_inputs(
+        self, clean: Tensor, names: Sequence[str], record: Mapping[str, Any]
+    ) -> "Evaluation":
+        rows = indices(self.correct & ~self.robust)[:SHOWN].tolist()
+        shown = tuple((row, clean[row].clone(), self.adversarial[row].clone()) for row in rows)
+        digests, shape = digests_of(clean, self.labels), tuple(clean.shape[1:])
+        return replace(self, source=Source(tuple(names), digests, shape, shown, record))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -152,6 +175,20 @@ class Evaluation:
         return {eps: _share(self.withstood > index) for index, eps in enumerate(self.radii)}
 
     @property
+    def baselines(self) -> dict[str, dict[float, float]]:
+        """Accuracy under FGSM and PGD-20 at each radius, if they were run."""
+        return {
+            name: {eps: self.held_against[name, eps] / len(self) for eps in self.radii}
+            for name in BASELINES
+            if all((name, eps) in self.held_against for eps in self.radii)
+        }
+
+    def shares(self) -> list[tuple[float, tuple[float, float]]]:
+        """Accuracy and its interval: clean, and then at each radius."""
+        flags = [self.withstood >= least for least in range(len(self.radii) + 1)]
+        return [(_share(held), wilson_interval(int(held.sum()), len(self))) for held in flags]
+
+    @property
     def passes(self) -> int:
         return sum(cost.passes for cost in self.stages.values())
 
@@ -164,13 +201,46 @@ class Evaluation:
         """Reasons for doubt. Empty on a smooth, sound model."""
         return near_chance(self.labels, self.prediction, self.classes) + describe(self.doubts)
 
+    def class_name(self, label: int) -> str:
+        return str(self.source.record.get("class_names", {}).get(str(label), label))
+
+    def eps_text(self, eps: float) -> str:
+        """As it was typed."""
+        return str(self.source.record.get("eps_texts", {}).get(repr(eps)) or radius_text(eps))
+
+    def table(self) -> dict[str, list[Any]]:
+        """A row per sample, as columns of plain values: ``pandas.DataFrame(result.table())``."""
+        labels, classes = self.labels.tolist(), self.adversarial_prediction.tolist()
+        radii = dict(enumerate(self.radii))
+        return {
+            "index": list(range(len(self))),
+            "name": list(self.source.names or map(str, range(len(self)))),
+            "label": labels,
+            "class": list(map(self.class_name, labels)),
+            "prediction": self.prediction.tolist(),
+            "status": self.status,
+            "broken_by": list(self.broken_by),
+            "broken_at": list(map(radii.get, self.withstood.tolist())),
+            "adversarial_prediction": classes,
+            "margin": self.margin.tolist(),
+            "distance": self.distance.tolist(),
+            "adversarial_class": list(map(self.class_name, classes)),
+        }
+
+    def save(self, folder: str | Path, *, about: Mapping[str, str] | None = None) -> None:
+        """Short for ``fw_plugins.save_evaluation``."""
+        fw_plugins.save_evaluation(self, folder, about=about)
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self)
+
     def __repr__(self) -> str:
         lines = [f"{len(self):,} samples, {self.norm}", f"{'':<22}accuracy   95% interval"]
-        names = ["clean", *(f"robust at {radius_text(eps)}" for eps in self.radii)]
-        for least, name in enumerate(names):
-            held = self.withstood >= least
-            low, high = wilson_interval(int(held.sum()), len(self))
-            lines.append(f"{name:<22}{_share(held):8.2%}   {low:.1%} to {high:.1%}")
+        names = ["clean", *(f"robust at {self.eps_text(eps)}" for eps in self.radii)]
+        for name, (share, (low, high)) in zip(names, self.shares(), strict=True):
+            lines.append(f"{name:<22}{share:8.2%}   {low:.1%} to {high:.1%}")
+        for name, curve in self.baselines.items():
+            lines += [f"{f'{name} at {self.eps_text(e)}':<22}{curve[e]:8.2%}" for e in curve]
         if (points := 100 * self.could_fall) > 0:
             lines.append(f"effort thorough would take off at most {points:.1f} points (95% sure)")
         lines += ["", f"{'stage':<22}{'broke':>8}{'passes':>13}{'seconds':>10}"]
@@ -180,7 +250,8 @@ class Evaluation:
 
 
 def radius_text(eps: float) -> str:
-    return f"{levels}/255" if (levels := in_255ths(eps)) else f"{eps:g}"
+    levels = in_255ths(eps) or (in_255ths(4 * eps) or 0) / 4  # such as 0.5/255
+    return f"{levels:g}/255" if levels else f"{eps:g}"
 
 
 def _share(flags: Tensor) -> float:

@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -11,10 +12,10 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from fw_plugins.diagnostics.result import Diagnosis
-from fw_plugins.evaluation.result import radius_text
 from fw_plugins.reports.summaries import Summary
 
 CLEAN, ROBUST = "#8a94a3", "#1f6fd0"
+COLOURS = (ROBUST, "#e08a00", "#009e73", "#cc79a7", "#d1402f", "#56b4e9", "#6a4c93", "#1b2330")
 
 
 def _png(save: Callable[..., object]) -> str:
@@ -28,25 +29,42 @@ def image(unit: Tensor) -> str:
     return _png(to_pil_image((unit.float().clamp(0, 1) * 255).round().byte()).save)
 
 
-def _panels(count: int, height: float = 3.0) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(9, height), dpi=150, layout="constrained")
+def _panels(count: int, height: float, width: float = 9) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width, height), dpi=150, layout="constrained")
     panels = figure.subplots(1, count, squeeze=False)[0]
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels
 
 
-def curve(run: Summary) -> str:
-    figure, (axes,) = _panels(1)
-    clean = {"eps": 0, "robust_accuracy": run["clean_accuracy"], "interval": run["clean_interval"]}
-    points = [clean, *(point for point in run["curve"] if point["eps"] > 0)]
-    radii, intervals = [p["eps"] for p in points], [p["interval"] for p in points]
-    axes.fill_between(radii, *zip(*intervals, strict=True), color=ROBUST, alpha=0.15, lw=0)
-    axes.plot(radii, [point["robust_accuracy"] for point in points], "o-", color=ROBUST)
-    axes.set_xticks(radii, map(radius_text, radii))
-    axes.set(xlabel=f"eps ({run['norm']})", ylabel="accuracy", ylim=(0, 1))
+def colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def curves(runs: Mapping[str, Summary], threat: str) -> str:
+    """Without a legend: the page has one, in which any name stays text."""
+    figure, (axes,) = _panels(1, 3.0, width=5.5)
+    ticks = {0.0: "0"}
+    for number, run in enumerate(runs.values()):
+        if run["threat"] != threat:
+            continue
+        radii = [0, *(point["eps"] for point in run["curve"])]
+        shares = [run["clean_accuracy"], *(point["robust_accuracy"] for point in run["curve"])]
+        intervals = [run["clean_interval"], *(point["interval"] for point in run["curve"])]
+        ends = zip(*intervals, strict=True)
+        axes.fill_between(radii, *ends, color=colour(number), alpha=0.12, lw=0)
+        line = "--" if number // len(COLOURS) else "-"
+        axes.plot(radii, shares, "o", ls=line, ms=4, color=colour(number), clip_on=False)
+        ticks = dict(zip(radii[1:], run["eps_texts"], strict=True)) | ticks
+    kept: list[float] = []
+    for eps in sorted(ticks, reverse=True):  # as many as have room
+        if not kept or kept[-1] - eps >= kept[0] / 8.5:
+            kept.append(eps)
+    axes.set_xticks(kept, [ticks[eps] for eps in kept], parse_math=False)
+    axes.set_xlabel(f"eps ({threat})", parse_math=False)
+    axes.set(ylabel="accuracy", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return _png(figure.savefig)
+    return _png(partial(figure.savefig, dpi=220))
 
 
 def training(run: Summary) -> str:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from fw_plugins.evaluation.result import Evaluation, wilson_interval
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.wording import certainty, headline
+from fw_plugins.runs.fingerprints import Digest
 from fw_plugins.runs.store import read_json
 from fw_plugins.training.fitting import HISTORY
 
@@ -27,12 +29,24 @@ def _provenance(manifest: dict[str, Any]) -> Summary:
     }
 
 
-def class_name(manifest: dict[str, Any], label: int) -> str:
-    return str(manifest["class_names"].get(str(label), label))
+def threat_text(result: Evaluation) -> str:
+    """The threat apart from its radius. Figures are compared only where it is the same."""
+    return result.norm
+
+
+def radius_key(eps: float) -> float:
+    """8/255 is one radius, whether it came as a float32 or a float64."""
+    return float(f"{eps:.6g}")
+
+
+def _samples_fingerprint(result: Evaluation) -> str | None:
+    """A result that was saved from memory has this, and no fingerprint of its data."""
+    digest = Digest()
+    digest.add_text("".join(result.source.digests))
+    return str(digest) if result.source.digests else None
 
 
 def evaluation_summary(manifest: dict[str, Any], result: Evaluation) -> Summary:
-    held = [int((result.withstood > index).sum()) for index in range(len(result.radii))]
     totals, correct, robust = (
         torch.bincount(result.labels[rows], minlength=result.classes).tolist()
         for rows in (torch.ones_like(result.correct), result.correct, result.robust)
@@ -46,22 +60,26 @@ def evaluation_summary(manifest: dict[str, Any], result: Evaluation) -> Summary:
         "norm": result.norm,
         "eps": result.radii[-1],
         "findings": result.findings,
+        "headline": headline(result),
+        "certainty": certainty(result),
+        "could_fall": result.could_fall,
+        "audited": sum(audit.sampled for audit in result.audits),
+        "threat": threat_text(result),
+        "eps_texts": list(map(result.eps_text, result.radii)),
+        "baselines": {name: list(curve.values()) for name, curve in result.baselines.items()},
+        "samples_fingerprint": _samples_fingerprint(result),
         "passes": result.passes,
         "seconds": result.seconds,
         **_provenance(manifest),
         "curve": [
-            {
-                "eps": eps,
-                "robust_accuracy": count / len(result),
-                "interval": wilson_interval(count, len(result)),
-            }
-            for eps, count in zip(result.radii, held, strict=True)
+            {"eps": eps, "robust_accuracy": share, "interval": interval}
+            for eps, (share, interval) in zip(result.radii, result.shares()[1:], strict=True)
         ],
         "stages": {name: asdict(cost) for name, cost in result.stages.items()},
         "classes": [
             {
                 "label": label,
-                "name": class_name(manifest, label),
+                "name": result.class_name(label),
                 "samples": total,
                 "clean_accuracy": correct[label] / total,
                 "robust_accuracy": robust[label] / total,

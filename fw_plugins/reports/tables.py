@@ -1,78 +1,151 @@
-"""Tables for other programs: CSV, Markdown and LaTeX. In each, users' text stays text."""
+"""The tables that compare runs."""
 
-import csv
-import io
-import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
-from fw_plugins.evaluation.result import radius_text
-from fw_plugins.reports.summaries import Summary, class_name
-from fw_plugins.runs.chunks import StoredChunk
-from fw_plugins.runs.store import atomic
+from fw_plugins.errors import InputError
+from fw_plugins.evaluation.result import BASELINES, Evaluation, radius_text
+from fw_plugins.reports.differences import Difference, differences
+from fw_plugins.reports.formats import Number, Table, share_cell
+from fw_plugins.reports.summaries import Summary, radius_key
 
-COLUMNS = (
-    *("index", "name", "label", "class", "prediction", "status", "broken_by", "broken_at"),
-    *("adversarial_prediction", "margin", "distance"),
-)
+Runs = Mapping[str, Summary]
+Pairs = dict[tuple[str, str], list[Difference]]
+
 DIFFERENT_DATA = (
     "These runs were measured on different data, or with different preprocessing. "
     "Compare only those with the same data number."
 )
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
-LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+PAIRED = (
+    "A minus B, in points, on the samples that both runs have. Low and High bound the 95% "
+    "interval, and p is McNemar's exact test, not corrected for the number of rows."
+)
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return "'" + text if re.match(r"\s*[=+\-@]|[\t\r\n]", text) else text
+def _is_same_data(one: Summary, other: Summary) -> bool:
+    ours, theirs = (
+        {run["fingerprints"].get("data"), run.get("samples_fingerprint")} - {None}
+        for run in (one, other)
+    )
+    kinds = [(run["kind"], run["settings"].get("held out")) for run in (one, other)]
+    return one is other or (kinds[0] == kinds[1] and bool(ours & theirs))
 
 
-def write_samples(path: Path, manifest: dict[str, Any], chunks: Iterator[StoredChunk]) -> None:
-    with atomic(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="", write_through=True)
-        table = csv.writer(text)
-        table.writerow(COLUMNS)
-        rows = (row for chunk in chunks for row in _rows(manifest, chunk))
-        table.writerows([index, *row] for index, row in enumerate(rows))
-        text.detach()
-
-
-def _rows(manifest: dict[str, Any], chunk: StoredChunk) -> Iterator[list[object]]:
-    result = chunk.result
-    for row, status in enumerate(result.status):
-        label = int(result.labels[row])
-        yield [
-            _inert(chunk.names[row]),
-            label,
-            _inert(class_name(manifest, label)),
-            int(result.prediction[row]),
-            status,
-            _inert(result.broken_by[row] or ""),
-            result.radii[result.withstood[row]] if status == "broken" else "",
-            int(result.adversarial_prediction[row]),
-            f"{result.margin[row]:.6g}",
-            f"{result.distance[row]:.6g}",
-        ]
-
-
-def percent(share: float | None) -> str:
-    return "n/a" if share is None else f"{share:.2%}"
-
-
-def _data_marks(runs: Mapping[str, Summary]) -> dict[str, str]:
+def _data_marks(runs: Runs) -> dict[str, str]:
     """A number for each set of inputs and labels, if the runs have several."""
-    keys = {
-        name: (run["kind"], run["fingerprints"].get("data", name), run["settings"].get("held out"))
-        for name, run in runs.items()
+    firsts = {n: next(m for m in runs if _is_same_data(runs[m], run)) for n, run in runs.items()}
+    kinds = list(dict.fromkeys(firsts.values()))
+    return {
+        name: f"data {kinds.index(first) + 1} ({runs[name]['about'].get('data', 'unnamed')})"
+        for name, first in firsts.items()
+        if len(kinds) > 1
     }
-    kinds = list(dict.fromkeys(keys.values()))
-    return {name: f"data {kinds.index(key) + 1}" for name, key in keys.items() if len(kinds) > 1}
 
 
-def _cells(name: str, run: Summary, mark: str | None) -> list[str]:
+def _notes(runs: Runs) -> list[str]:
+    notes = [DIFFERENT_DATA] if _data_marks(runs) else []
+    for name, run in runs.items():
+        if "published" in run["about"]:
+            notes.append(f"{name}: {run['about']['published']}")
+        if run["findings"]:
+            notes.append(f"{name}: its report has findings. Read them before quoting the figure.")
+    return notes
+
+
+def require_radii(runs: Runs, eps: Sequence[float]) -> None:
+    known = {radius_key(p["eps"]): p["eps"] for run in runs.values() for p in run.get("curve", ())}
+    for radius in (radius for radius in eps if radius_key(radius) not in known):
+        raise InputError(
+            f"No run was evaluated at eps {radius_text(radius)}. Choose among "
+            f"{', '.join(map(radius_text, sorted(known.values())))}."
+        )
+
+
+def _is_chosen(radius: float, eps: Sequence[float] | None) -> bool:
+    return eps is None or radius_key(radius) in map(radius_key, eps)
+
+
+def accuracy_table(runs: Runs, eps: Sequence[float] | None) -> Table:
+    """As papers print it. A column holds one attack, under one threat, at one radius."""
+    texts: dict[tuple[str, float], str] = {}
+    figures: dict[tuple[str, float], dict[str, dict[str, float]]] = {}
+    for name, run in runs.items():
+        for index, point in enumerate(run["curve"]):
+            if _is_chosen(point["eps"], eps):
+                key = (run["threat"], radius_key(point["eps"]))
+                texts.setdefault(key, run["eps_texts"][index])
+                found = {attack: curve[index] for attack, curve in run["baselines"].items()}
+                for attack, share in (found | {"Robust": point["robust_accuracy"]}).items():
+                    figures.setdefault(key, {}).setdefault(attack, {})[name] = share
+    columns = {
+        f"{attack} {key[0]} {texts[key]}": figures[key][attack]
+        for key in sorted(figures)
+        for attack in (*BASELINES, "Robust")
+        if attack in figures[key]
+    }
+    words = {
+        "Run": {name: name for name in runs},
+        "Model": {n: str(r["about"]["model"]) for n, r in runs.items() if "model" in r["about"]},
+        "Data": _data_marks(runs),
+    }
+    words = {title: cells for title, cells in words.items() if cells}
+    rows = [
+        [
+            *(cells.get(name, "") for cells in words.values()),
+            _count(run["samples"]),
+            share_cell(run["clean_accuracy"]),
+            *(share_cell(shares.get(name)) for shares in columns.values()),
+        ]
+        for name, run in runs.items()
+    ]
+    quick = [name for name, run in runs.items() if run["settings"]["effort"] == "quick"]
+    notes = [f"Quick effort may overstate robustness: {', '.join(quick)}."] * bool(quick)
+    return Table([*words, "Samples", "Clean", *columns], rows, len(words), _notes(runs) + notes)
+
+
+def pairs_of(results: Mapping[str, Evaluation], eps: Sequence[float] | None) -> Pairs:
+    return {
+        (a, b): [
+            d
+            for d in differences(results[a], results[b])
+            if d.eps is None or _is_chosen(d.eps, eps)
+        ]
+        for a, b in combinations(results, 2)
+    }
+
+
+def measured_at(run: Summary, eps: float | None) -> str:
+    if eps is None:
+        return "clean"
+    return f"{run['threat']} {run['eps_texts'][[p['eps'] for p in run['curve']].index(eps)]}"
+
+
+def differences_table(runs: Runs, pairs: Pairs) -> Table:
+    titles = ["A", "B", "At", "Shared samples", "Only A holds", "Only B holds", "Difference"]
+    rows = [
+        [
+            *(a, b, measured_at(runs[a], found.eps)),
+            *map(_count, (found.samples, found.only_first, found.only_second)),
+            *(Number(x, f"{100 * x:+.2f}") for x in (found.difference, *found.interval)),
+            Number(found.p_value, f"{found.p_value:.2g}"),
+        ]
+        for (a, b), all_found in pairs.items()
+        for found in all_found
+    ]
+    apart = [f"{a} and {b} share no samples." for (a, b), found in pairs.items() if not found]
+    return Table([*titles, "Low", "High", "p"], rows, 3, [PAIRED, *apart])
+
+
+def runs_table(runs: Runs) -> Table:
+    """Training runs too, each at its largest radius and with its cost."""
+    titles = ["Run", "Model", "Measured on", "Threat", "Clean", "Robust", "95% interval"]
+    marks = _data_marks(runs)
+    rows = [_cells(name, run, marks.get(name)) for name, run in runs.items()]
+    return Table([*titles, "Passes", "Seconds", "Findings"], rows, 4, _notes(runs))
+
+
+def _cells(name: str, run: Summary, mark: str | None) -> list[Any]:
     is_training, interval = run["kind"] == "training", run.get("robust_interval")
     measured = (
         "training, held-out data"
@@ -82,39 +155,16 @@ def _cells(name: str, run: Summary, mark: str | None) -> list[str]:
     return [
         name,
         str(run["about"].get("model", "")),
-        f"{mark} ({run['about'].get('data', 'unnamed')}): {measured}" if mark else measured,
-        f"{run['norm']} {radius_text(run['eps'])}",
-        percent(run["clean_accuracy"]),
-        percent(run["robust_accuracy"]),
+        f"{mark}: {measured}" if mark else measured,
+        f"{run['norm']} {radius_text(run['eps'])}" if is_training else measured_at(run, run["eps"]),
+        share_cell(run["clean_accuracy"]),
+        share_cell(run["robust_accuracy"]),
         f"{interval[0]:.1%} to {interval[1]:.1%}" if interval else "n/a",
-        f"{run['passes']:,}",
-        f"{run['seconds']:,.1f}",
-        str(len(run["findings"])),
+        _count(run["passes"]),
+        Number(run["seconds"], f"{run['seconds']:,.1f}"),
+        len(run["findings"]),
     ]
 
 
-def side_by_side(runs: Mapping[str, Summary], form: str) -> str:
-    titles = ["Run", "Model", "Measured on", "Threat", "Clean", "Robust", "95% interval"]
-    marks = _data_marks(runs)
-    rows = [[*titles, "Passes", "Seconds", "Findings"]]
-    rows += [_cells(name, run, marks.get(name)) for name, run in runs.items()]
-    notes = [DIFFERENT_DATA] if marks else []
-    notes += [
-        f"{n}: {r['about']['published']}" for n, r in runs.items() if "published" in r["about"]
-    ]
-    if form == "latex":
-        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
-        lines = [r"\begin{tabular}{llllrrrrrr}", r"\hline", head, r"\hline", *body, r"\hline"]
-        lines += [rf"\multicolumn{{10}}{{l}}{{{_latex(note)}}} \\" for note in notes]
-        return "\n".join([*lines, r"\end{tabular}"])
-    head, *body = ("| " + " | ".join(map(_markdown, row)) + " |" for row in rows)
-    table = "\n".join([head, "|" + " --- |" * 4 + " ---: |" * 6, *body])
-    return "\n\n".join([table, *(f"Note: {_markdown(note)}" for note in notes)])
-
-
-def _latex(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(LATEX))
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
+def _count(count: int) -> Number:
+    return Number(count, f"{count:,}")

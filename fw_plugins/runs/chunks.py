@@ -13,11 +13,10 @@ from torch import Tensor
 
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result import Audit, Cost, Evaluation
+from fw_plugins.evaluation.source import SHOWN, Source
 from fw_plugins.runs.store import FORMAT_VERSION, atomic, read_manifest, require_known_format
 
 CHUNKS = "chunks"
-# The clean inputs that a chunk keeps, for the report's gallery.
-SHOWN = 8
 
 
 def chunk_path(folder: Path, number: int) -> Path:
@@ -27,15 +26,23 @@ def chunk_path(folder: Path, number: int) -> Path:
 def write_chunk(
     path: Path, run: str | None, result: Evaluation, clean: Tensor, names: list[str]
 ) -> None:
+    write_result(path, run, result.with_inputs(clean, names, {}))
+
+
+def write_result(path: Path, run: str | None, result: Evaluation) -> None:
     values = {field.name: getattr(result, field.name) for field in fields(result)}
+    source = values.pop("source")
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    shown = (result.correct & ~result.robust).nonzero()[:SHOWN, 0]
-    tensors |= {"shown": shown, "shown_clean": clean[shown]}
+    tensors["shown"] = result.labels.new_tensor([row for row, _, _ in source.shown])
+    inputs = [clean[None] for _, clean, _ in source.shown]
+    tensors["shown_clean"] = torch.cat([result.adversarial[:0], *inputs])
     facts = {name: value for name, value in values.items() if name not in tensors} | {
         "format_version": FORMAT_VERSION,
         "stages": {name: astuple(cost) for name, cost in result.stages.items()},
         "audits": [astuple(audit) for audit in result.audits],
-        "names": names,
+        "held_against": [(*key, count) for key, count in result.held_against.items()],
+        "names": source.names,
+        "digests": source.digests,
         "run": run and f"{run} {path.stem}",
     }
     on_cpu = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
@@ -47,8 +54,6 @@ def write_chunk(
 class StoredChunk:
     result: Evaluation
     names: list[str]
-    shown: list[tuple[int, Tensor, Tensor]]
-    """Some broken samples: each one's row, its clean input and its example."""
 
 
 def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
@@ -56,7 +61,7 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
         with safe_open(path, "pt") as file:
             facts = json.loads(file.metadata()["facts"])
             require_known_format(path, facts)
-            run = read_manifest(path.parents[1]).get("id")
+            run = (manifest := read_manifest(path.parents[1])).get("id")
             if facts.get("run") != (run and f"{run} {path.stem}"):
                 raise InputError(
                     f"{path} belongs to another run, or to other samples. Delete it, and repeat "
@@ -65,11 +70,12 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
             names = [
                 f.name
                 for f in fields(Evaluation)
-                if f.name not in (*facts, "adversarial", "audits")
+                if f.name not in (*facts, "adversarial", "audits", "held_against", "source")
             ]
             tensors = {name: file.get_tensor(name).clone() for name in names}
             stored = file.get_slice("adversarial")
             tensors["adversarial"] = stored[:] if examples else torch.zeros(len(facts["names"]), 0)
+            shape = tuple(stored.get_shape()[1:])
             pictures = [
                 (row, file.get_slice("shown_clean")[index].clone(), stored[row].clone())
                 for index, row in enumerate(file.get_tensor("shown").tolist()[:shown])
@@ -86,9 +92,13 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
         stages={name: Cost(*cost) for name, cost in facts["stages"].items()},
         doubts=Counter(facts["doubts"]),
         audits=tuple(Audit(*audit) for audit in facts.get("audits", unaudited)),
+        held_against={(name, eps): count for name, eps, count in facts.get("held_against", ())},
+        source=Source(
+            tuple(facts["names"]), tuple(facts.get("digests", ())), shape, tuple(pictures), manifest
+        ),
         **tensors,
     )
-    return StoredChunk(result, facts["names"], pictures)
+    return StoredChunk(result, facts["names"])
 
 
 def finished_chunks(folder: Path) -> list[Path]:
@@ -105,5 +115,8 @@ def finished_chunks(folder: Path) -> list[Path]:
 
 def load_evaluation(folder: str | Path, *, examples: bool = True) -> Evaluation:
     """A finished run. Without ``examples``, ``adversarial`` is empty to save memory."""
-    paths = finished_chunks(Path(folder))
-    return Evaluation.join([read_chunk(path, examples=examples).result for path in paths])
+    parts, wanted = [], SHOWN
+    for path in finished_chunks(Path(folder)):
+        parts.append(read_chunk(path, examples=examples, shown=wanted).result)
+        wanted -= len(parts[-1].source.shown)
+    return Evaluation.join(parts)

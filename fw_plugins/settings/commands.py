@@ -56,6 +56,9 @@ class Evaluate(Sources):
     fail_under: float | None = setting(
         None, "exit with 3 if robust accuracy is below this share, such as 0.4", share
     )
+    baselines: bool = setting(False, "also run FGSM and PGD-20, in a finished run too")
+    png: bool = setting(False, "write the examples as verified 8-bit images, under out/examples")
+    transfer: str | None = setting(None, "do not attack, but score this run folder's examples")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +85,16 @@ class Diagnose(Sources):
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Rebuild the reports of runs, and put the runs side by side."""
+    """Rebuild the reports of runs, and compare the runs in a table and on a page."""
 
-    format: Literal["markdown", "latex"] = setting("markdown", "the table's form")
+    format: Literal["markdown", "latex", "csv"] = setting("markdown", "the table's form")
+    table: Literal["accuracy", "differences", "runs"] | None = setting(
+        None,
+        "by default the first two, or runs if one is a training run; evaluate --baselines adds "
+        "FGSM and PGD-20 to accuracy",
+    )
+    eps: tuple[float, ...] | None = setting(None, "the radii to list; by default all", radii)
+    out: str | None = setting(None, "the page to write; for several runs, comparison.html")
 
 
 @dataclass(frozen=True, kw_only=True)

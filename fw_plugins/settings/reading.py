@@ -32,9 +32,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
 
 
-def _reader(field: Field[Any]) -> Any:
+def _choices(field: Field[Any]) -> tuple[str, ...]:
     kinds = (field.type, *get_args(field.type))
-    choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+
+
+def _reader(field: Field[Any]) -> Any:
+    kinds, choices = (field.type, *get_args(field.type)), _choices(field)
     read = partial(_choice, choices) if choices else field.metadata["read"]
     read = read or next((READERS[kind] for kind in kinds if kind in READERS), None)
     return _explaining(field, read) if read else field.type
@@ -88,11 +92,17 @@ class Parser(ArgumentParser):
 
     def add_settings(self, kind: type[Record]) -> None:
         for field in fields(kind):
+            form: dict[str, Any] = {}
+            if field.type is bool:  # the flag alone means true
+                form = {"nargs": "?", "const": True, "metavar": "true|false"}
+            elif choices := _choices(field):
+                form = {"metavar": "{" + ",".join(choices) + "}"}
             self.add_argument(
                 *flags_of(field.name),
                 type=_reader(field),
                 default=field.default,
                 help=field.metadata["help"],
+                **form,
             )
 
 

@@ -36,9 +36,23 @@ def number(value: object) -> float:
     return result
 
 
-def numbers(value: object) -> tuple[float, ...]:
+def numbers(value: object, read: Callable[[object], float] = number) -> tuple[float, ...]:
     parts = value if isinstance(value, list | tuple) else str(value).strip("[]").split(",")
-    return tuple(map(number, parts))
+    return tuple(map(read, parts))
+
+
+class Typed(float):
+    """A number that prints as it was typed."""
+
+    text: str
+
+    def __new__(cls, value: object) -> "Typed":
+        self = super().__new__(cls, number(value))
+        self.text = str(value).strip()
+        return self
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def radii(value: object) -> tuple[float, ...]:
@@ -46,7 +60,7 @@ def radii(value: object) -> tuple[float, ...]:
         raise InputError(
             f"{written} may be one number or two. Write 0.{written[2:]}, or [0, {written[2:]}]."
         )
-    return numbers(value)
+    return numbers(value, Typed)
 
 
 def whole(value: object) -> int:

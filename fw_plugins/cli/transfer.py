@@ -1,0 +1,28 @@
+"""``fw-plugins evaluate --transfer``."""
+
+from fw_plugins.cli.loading import data_of, model_of, say
+from fw_plugins.errors import InputError
+from fw_plugins.problem.devices import chosen_device
+from fw_plugins.problem.isolation import seeded
+from fw_plugins.runs.revisit import opened
+from fw_plugins.runs.transfer import transfer
+from fw_plugins.settings.commands import Evaluate
+
+
+def run_transfer(settings: Evaluate, folder: str) -> bool:
+    for name in ("eps", "norm", "out", "fail_under", "baselines", "png"):
+        if getattr(settings, name) != getattr(Evaluate, name):
+            raise InputError(
+                f"--transfer scores the examples in {folder} and attacks nothing, so "
+                f"--{name.replace('_', '-')} has no effect. Remove one of the two."
+            )
+    result, device = opened(folder), chosen_device(settings.device)
+    if result.source.record["identity"]["normalization"] and settings.mean:
+        raise InputError(f"The examples in {folder} are normalised already. Remove --mean.")
+    with seeded(0, device):
+        model = model_of(settings).to(device)
+    data = data_of(settings, model) if settings.data else None
+    found = transfer(folder, model, data, batch_size=settings.batch_size)
+    say(f"The examples of {folder}, within {result.norm} {result.eps_text(result.radii[-1])}")
+    say(found)
+    return True

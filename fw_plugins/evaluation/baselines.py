@@ -1,0 +1,116 @@
+"""FGSM and PGD-20 as papers run them: on cross-entropy, judged at the last step, with no tricks."""
+
+import time
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fw_plugins.core.noise import derive, symmetric, uniform
+from fw_plugins.core.regions import Region
+from fw_plugins.core.tensors import indices, select
+from fw_plugins.evaluation.data import Chunk
+from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.result import BASELINES, Cost, Evaluation, add_costs
+from fw_plugins.problem.best import Best, Problem, goal_of
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.isolation import seeded
+from fw_plugins.problem.model import Model, NoGradientError
+from fw_plugins.problem.threat import Threat
+
+PGD_STEPS, PGD_STEP_SIZE = 20, 1 / 4  # of eps: 2/255 at 8/255
+
+
+def problem_of(threat: Threat, model: Model, x: Tensor, labels: Tensor) -> Problem:
+    near = Domain(threat, x, model.device).around()
+    return Problem(near, goal_of(model, x, labels, targeted=False))
+
+
+def fgsm(model: Model, problem: Problem, seeds: Tensor) -> Tensor:
+    return _step(model, problem, torch.zeros_like(problem.near.clean), 1)
+
+
+def pgd(model: Model, problem: Problem, seeds: Tensor) -> Tensor:
+    region, clean = problem.near.region, problem.near.clean
+    point = symmetric(seeds, clean.shape[1]).to(clean)
+    if region.name != "Linf":
+        point = _unit(region, point) * uniform(derive(seeds, 0), 1).to(clean)
+    point = region.pull_inside(point * region.eps)
+    for _ in range(PGD_STEPS):
+        point = _step(model, problem, point, PGD_STEP_SIZE)
+    return point
+
+
+def _step(model: Model, problem: Problem, point: Tensor, size: float) -> Tensor:
+    near, goal, region = problem.near, problem.goal, problem.near.region
+
+    def losses(logits: Tensor) -> Tensor:
+        loss = cross_entropy(logits, goal.labels, reduction="none")[:, None]
+        return -loss if goal.targeted else loss
+
+    try:
+        _, (gradient,) = model.gradients(near.inputs(point), losses)
+    except NoGradientError:
+        return point
+    point = point + size * region.eps * _unit(region, near.pull_back(gradient).nan_to_num(0, 0, 0))
+    if region.name != "Linf":
+        point = _unit(region, point) * region.norm(point).minimum(region.eps)
+    return region.pull_inside(point)
+
+
+def _unit(region: Region, direction: Tensor) -> Tensor:
+    if region.name == "Linf":
+        return direction.sign()
+    return (direction / region.norm(direction)).nan_to_num(0, 0, 0)
+
+
+def with_baselines(
+    result: Evaluation, ensemble: Ensemble, model: Model, chunk: Chunk
+) -> Evaluation:
+    """One chunk's result, with the baselines that it lacks. Their examples count like any other."""
+    positions = torch.arange(chunk.first, chunk.first + len(result), device="cpu")
+    seeds = derive(torch.full_like(positions, int(ensemble.seed) % 2**32), positions)
+    correct = indices(result.correct.cpu())
+    for index, eps in enumerate(result.radii):
+        threat = replace(ensemble, eps=eps, smaller_eps=(), members=())
+        problem = problem_of(threat, model, chunk.x, result.labels)
+        for name, attack in zip(BASELINES, (fgsm, pgd), strict=True):
+            if (name, eps) in result.held_against:
+                continue
+            best, passes, began = Best.empty(problem), model.passes, time.perf_counter()
+            with seeded(int(seeds[0]), model.device), model.lowered(None):
+                for batch in correct.split(model.batch_size) if len(correct) and eps else ():
+                    points = attack(model, select(problem, batch), seeds[batch].to(model.device))
+                    best.offer(model, problem, batch, points)
+            cost = Cost(model.passes - passes, time.perf_counter() - began)
+            held = len(correct) - int(best.success.sum())
+            result = replace(
+                _lowered(result, name, index, best, cost),
+                held_against={**result.held_against, (name, eps): held},
+            )
+    return result
+
+
+def _lowered(result: Evaluation, name: str, index: int, best: Best, cost: Cost) -> Evaluation:
+    """With the examples of samples that were thought to withstand radius ``index``."""
+    rows = indices(best.success & (result.withstood.cpu() > index))
+    broken_by, costs = list(result.broken_by), [result.stages, {name: cost + Cost(0, 0, len(rows))}]
+    for row in rows.tolist():
+        if (stage := broken_by[row]) is not None:
+            costs.append({stage: Cost(broken=-1)})
+        broken_by[row] = name
+
+    def merged(old: Tensor, new: Tensor) -> Tensor:
+        return old.index_copy(0, rows.to(old.device), select(new, rows).to(old))
+
+    return replace(
+        result,
+        withstood=merged(result.withstood, torch.full_like(result.withstood, index)),
+        adversarial=merged(result.adversarial, best.examples),
+        adversarial_prediction=merged(result.adversarial_prediction, best.prediction),
+        margin=merged(result.margin, best.margin),
+        distance=merged(result.distance, best.distance),
+        broken_by=tuple(broken_by),
+        stages=add_costs(costs),
+    )

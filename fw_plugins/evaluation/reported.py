@@ -1,0 +1,93 @@
+"""The ensemble for a figure that will be reported: with baselines, names and its settings."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fw_plugins import __version__
+from fw_plugins.evaluation.baselines import with_baselines
+from fw_plugins.evaluation.data import Chunk
+from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.members import name_of
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.source import ClassNames, by_label, require_names_for
+from fw_plugins.problem.checks import require_flag
+from fw_plugins.problem.model import Model
+from fw_plugins.problem.wrapping import UserModel
+
+RECORDED = ("norm", "effort", "seed", "levels", "precision")
+
+
+@dataclass(frozen=True)
+class _Amending:
+    """A keeper that amends each result while its chunk's inputs are still at hand."""
+
+    keeper: Any
+    amend: Callable[[Chunk, Evaluation], Evaluation]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.keeper, name)
+
+    def finish(self, chunk: Chunk, result: Evaluation) -> None:
+        self.keeper.finish(chunk, self.amend(chunk, result))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ReportedEnsemble(Ensemble):
+    baselines: bool = False
+    """Also run FGSM and PGD-20 at each radius."""
+    class_names: ClassNames | None = None
+    """None takes the data set's own."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_flag("baselines", self.baselines)
+
+    @contextmanager
+    def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
+        with super().probing(module, x) as model:
+            if self.class_names is not None:
+                require_names_for(model.classes, self.class_names)
+            yield model
+
+    def run(
+        self, model: Model, stream: Iterator[Chunk], keeper: Any, *rest: Any, **more: Any
+    ) -> None:
+        def amend(chunk: Chunk, result: Evaluation) -> Evaluation:
+            result = with_baselines(result, self, model, chunk) if self.baselines else result
+            rows = map(str, range(chunk.first, chunk.first + len(result)))
+            return result.with_inputs(chunk.x, list(rows), {"device": model.device.type})
+
+        super().run(model, stream, _Amending(keeper, amend), *rest, **more)
+
+    def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
+        result = super().__call__(model, data, mask=mask)
+        dataset = data.dataset if isinstance(data, torch.utils.data.DataLoader) else data
+        own = getattr(dataset, "class_names", getattr(dataset, "classes", ()))
+        own = own if isinstance(own, list | tuple | dict) else ()
+        identity = {"kind": "evaluation", "samples": len(result), "eps": list(result.radii)}
+        identity |= {name: _plain(getattr(self, name)) for name in RECORDED} | self.scales()
+        record = {
+            **result.source.record,
+            "identity": identity | {"members": [name_of(member) for member in self.members]},
+            "about": {**_about(model), **_about(dataset)},
+            "class_names": by_label(own if self.class_names is None else self.class_names),
+            "versions": {"fw-plugins": __version__, "torch": str(torch.__version__)},
+        }
+        source = result.source._replace(record=record)
+        if callable(name := getattr(data, "name", None)):
+            source = source._replace(names=tuple(map(name, range(len(result)))))
+        return replace(result, source=source)
+
+
+def _plain(value: Any) -> Any:
+    """JSON takes none of NumPy's numbers."""
+    return value.item() if hasattr(value, "item") else value
+
+
+def _about(owner: object) -> dict[str, str]:
+    return about if isinstance(about := getattr(owner, "about", None), dict) else {}

@@ -1,0 +1,146 @@
+"""The examples as PNG files, each within eps and verified by the model after rounding."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
+
+from fw_plugins.attacks.asfw import ASFW
+from fw_plugins.core.tensors import indices, select
+from fw_plugins.errors import InputError
+from fw_plugins.evaluation.baselines import problem_of
+from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.source import is_image
+from fw_plugins.problem.best import Best, Problem
+from fw_plugins.problem.grids import LevelGrid
+from fw_plugins.problem.model import Model, NoGradientError
+from fw_plugins.problem.threat import Threat
+from fw_plugins.problem.wrapping import UserModel, as_module
+from fw_plugins.reports.formats import Table, as_csv
+from fw_plugins.runs.fingerprints import weights_fingerprint
+from fw_plugins.runs.revisit import Run, beside, opened
+from fw_plugins.runs.store import atomic, write_text
+
+EXAMPLES, INDEX, WHITE = "examples", "examples.csv", 255
+COLUMNS = ["file", "index", "name", "class", "adversarial_class", "eps", "distance"]
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    files: dict[int, Path]
+    """By the sample's position in the data."""
+    lost: list[int]
+    """The broken samples for which no 8-bit example was found."""
+
+    def __repr__(self) -> str:
+        lost = f" For {len(self.lost):,} more, no 8-bit example was found." * bool(self.lost)
+        return f"{len(self.files):,} examples are in {self.folder}, verified after rounding.{lost}"
+
+
+def require_images(shape: Sequence[int], bounds: Any) -> None:
+    if not is_image(shape):
+        raise InputError(
+            f"A PNG file holds 1 or 3 channels of rows and columns, but the inputs have shape "
+            f"{tuple(shape)}. Take the examples from load_evaluation(folder).adversarial."
+        )
+    if bounds is None or any(torch.tensor(end).abs().isinf().any() for end in bounds):
+        raise InputError("A PNG file needs a black and a white. Evaluate with finite bounds.")
+
+
+def export_images(
+    run: Run,
+    model: UserModel,
+    data: Any,
+    out: str | Path | None = None,
+    *,
+    batch_size: int | None = None,
+) -> Export:
+    """Write a file for each broken sample of a result or a run folder, given its model and data.
+
+    ``out`` is a new folder. Without it, the run folder's own ``examples`` are written afresh.
+    """
+    result, module = opened(run), as_module(model)
+    identity = result.source.record.get("identity", {})
+    require_images(result.source.shape, identity.get("bounds"))
+    if identity.get("model weights") not in (None, weights_fingerprint(module)):
+        raise InputError("The model is not that of the run. To score it on them, use transfer.")
+    folder = _folder(run, out)
+    files, rows = {}, []
+    for part, chunk in beside(run, data):
+        folder.mkdir(parents=True, exist_ok=True)
+        with Ensemble(batch_size=batch_size).probing(module, chunk.x) as known:
+            for row, levels, prediction, *figures in _rounded(known, part, chunk.x):
+                index = chunk.first + row
+                classes = [result.class_name(c) for c in (int(part.labels[row]), prediction)]
+                words = "_as_".join(re.sub(r"\W+", "-", name)[:24] for name in classes)
+                files[index] = folder / f"{index:06}_{words}.png"
+                with atomic(files[index]) as file:
+                    to_pil_image(levels).save(file, format="png")
+                rows.append([files[index].name, index, part.source.names[row], *classes, *figures])
+    write_text(folder / INDEX, as_csv(Table(COLUMNS, sorted(rows))) + "\n")
+    for stale in set(folder.glob("[0-9]" * 6 + "*_as_*.png")) - set(files.values()):
+        stale.unlink()
+    broken = indices(result.correct & ~result.robust).tolist()
+    return Export(folder, files, [index for index in broken if index not in files])
+
+
+def _folder(run: Run, out: str | Path | None) -> Path:
+    if out is None:
+        if isinstance(run, Evaluation):
+            raise InputError("A result in memory has no folder for the images. Pass one as out.")
+        return Path(run, EXAMPLES)
+    if Path(out).exists() and any(Path(out).iterdir()):
+        raise InputError(f"{out} already holds other files. Choose a new or empty folder.")
+    return Path(out)
+
+
+def _rounded(
+    model: Model, part: Evaluation, clean: Tensor
+) -> Iterator[tuple[int, Tensor, int, float, float]]:
+    """Row, 8-bit image, prediction, eps and distance, at the smallest radius that has one."""
+    settings = {k: part.source.record["identity"][k] for k in ("norm", "bounds", "normalization")}
+    withstood, left = part.withstood.cpu(), part.correct.cpu().clone()
+    for index, eps in enumerate(part.radii):
+        wanted = indices(left & (withstood <= index))
+        for rows in wanted.split(model.batch_size) if len(wanted) else ():
+            threat, labels = Threat(eps=eps, **settings), select(part.labels, rows)
+            problem = _in_8_bits(problem_of(threat, model, select(clean, rows), labels))
+            best = _verified(model, problem, select(part.adversarial, rows))
+            low, high = problem.near.space.low, problem.near.space.high
+            levels = ((best.examples.flatten(1) - low) / (high - low) * WHITE).round()
+            images = levels.byte().view_as(best.examples).cpu()
+            for n in indices(best.success).tolist():
+                left[rows[n]] = False
+                yield int(rows[n]), images[n], int(best.prediction[n]), eps, float(best.distance[n])
+
+
+def _in_8_bits(problem: Problem) -> Problem:
+    """Unlike ``levels=256``, it takes clean inputs that lie between the levels."""
+    near, space = problem.near, problem.near.space
+    width = (space.high - space.low) * (1 if space.std is None else space.std)
+    space = space._replace(
+        grid=LevelGrid(space.low, space.high, WHITE),
+        slack=4 * torch.finfo(torch.float32).eps * float(width.max()),
+        dtype=near.clean.dtype,
+    )
+    return replace(problem, near=space.around(near.clean, near.region.eps, near.mask))
+
+
+def _verified(model: Model, problem: Problem, examples: Tensor) -> Best:
+    """Where rounding undoes an example, a search among the 8-bit images looks for another."""
+    best, near = Best.empty(problem), problem.near
+    best.offer(model, problem, problem.samples, near.region.pull_inside(near.point(examples)))
+    if len(rows := indices(~best.success)):
+        with suppress(NoGradientError):
+            part = select(problem, rows)
+            found = ASFW().solve(model, part).adversarial
+            best.offer(model, problem, rows, part.near.point(found))
+    return best
