@@ -1,7 +1,7 @@
 """What a result keeps of its data and its settings, so that it can be shown, saved and compared."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class Source(NamedTuple):
 
 
 def digests_of(clean: Tensor, labels: Tensor) -> tuple[str, ...]:
-    rows = clean.detach().cpu().flatten(1).contiguous().view(torch.uint8).numpy()
+    rows = clean.detach().cpu().contiguous().view(-1).view(torch.uint8).view(len(clean), -1).numpy()
     return tuple(
         hashlib.sha256(row.tobytes() + str(label).encode()).hexdigest()[:16]
         for row, label in zip(rows, labels.tolist(), strict=True)
@@ -56,7 +56,7 @@ def is_image(shape: Sequence[int]) -> bool:
 
 def by_label(names: Any) -> dict[str, str]:
     """Class names as ``run.json`` holds them."""
-    if isinstance(names, str | set) or not isinstance(names, Iterable):
+    if isinstance(names, str | set) or not isinstance(names, Collection):
         raise InputTypeError(
             f"class_names is {names!r:.60}. Pass a list of names in the order of the model's "
             "outputs, or a dict from label to name."

@@ -1,6 +1,8 @@
 """Self-contained HTML pages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,13 @@ from fw_plugins.reports.summaries import Summary, radius_key
 from fw_plugins.reports.tables import Pairs, Runs, measured_at
 from fw_plugins.runs.store import write_text
 
+
+def _by_radius(titles: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Titles such as "FGSM Linf 8/255", as a header of two rows."""
+    parts = (title.split(" ", 1) for title in titles)
+    return [(at, [attack for attack, _ in group]) for at, group in groupby(parts, itemgetter(1))]
+
+
 TEMPLATES = Environment(
     loader=PackageLoader("fw_plugins.reports"),
     autoescape=True,
@@ -25,7 +34,9 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters.update(percent=percent, radius=radius_text, commas="{:,.0f}".format)
+TEMPLATES.filters.update(
+    by_radius=_by_radius, percent=percent, radius=radius_text, commas="{:,.0f}".format
+)
 TEMPLATES.globals.update(pictures=pictures, stage_words=stage_words)
 
 

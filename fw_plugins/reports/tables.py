@@ -133,8 +133,9 @@ def differences_table(runs: Runs, pairs: Pairs) -> Table:
         for (a, b), all_found in pairs.items()
         for found in all_found
     ]
-    apart = [f"{a} and {b} share no samples." for (a, b), found in pairs.items() if not found]
-    return Table([*titles, "Low", "High", "p"], rows, 3, [PAIRED, *apart])
+    apart = "; ".join(f"{a} and {b}" for (a, b), found in pairs.items() if not found)
+    notes = [PAIRED] * bool(rows) + [f"These share no samples: {apart}."] * bool(apart)
+    return Table([*titles, "Low", "High", "p"], rows, 3, notes)
 
 
 def runs_table(runs: Runs) -> Table:
