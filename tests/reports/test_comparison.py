@@ -72,7 +72,7 @@ def test_a_column_holds_one_radius_and_names_stay_text(command):
     latex = fw_plugins.compare_runs("a", "-b & $c", format="latex", eps=8 / 255)
     assert (latex.count(r"\begin{tabular}"), "0.5/255" in latex) == (2, False)
     assert r"-b \& \$c" in latex
-    assert "Choose among 0.5/255, 8/255" in command("report", "a", "--eps", "0.1")[2]
+    assert "Choose among 8/255" in command("report", "./-b & $c", "--eps", "0.1")[2]
     assert "own report" in command("report", "a", "--out", "a/report.html")[2]
 
 
@@ -90,8 +90,8 @@ def test_runs_of_the_last_release_compare_and_admit_that_they_had_no_audit(comma
         shutil.copytree(STORED / kind, name)
     assert "| a | b | Linf 0.1 | 12 | 0 | 0 | +0.00 |" in command("report", "a", "b")[1]
     assert "had no audit" in Path("a/report.html").read_text("utf-8")
-    assert "training, held-out data" in command("report", "a", "t")[1]
-    assert "is a training run" in command("report", "a", "t", "--table", "accuracy")[2]
+    assert "training, held-out data" in fw_plugins.compare_runs("t")
+    assert "is a training run" in command("report", "t", "--table", "accuracy")[2]
 
 
 def test_help_lists_the_choices(capsys):
