@@ -12,30 +12,7 @@ from pyautoattack.autopgd_base import APGDAttack
 
 from fw_integrations.torchattacks import ASFW
 from fw_plugins import GradientWarning
-from reference import MODELS, Case, clock, header, row, timed
-
-
-class Stopwatch(torch.nn.Module):
-    """Adds up the time inside a model, forward and backward."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model, self.seconds = model, 0.0
-
-    def forward(self, x):
-        self._start()
-        logits = self.model(x)
-        self._stop()
-        if logits.requires_grad:
-            logits.register_hook(self._start)
-            x.register_hook(self._stop)
-        return logits
-
-    def _start(self, *_):
-        self.seconds -= clock()
-
-    def _stop(self, *_):
-        self.seconds += clock()
+from reference import MODELS, Case, Stopwatch, header, row, timed
 
 
 def rivals(case, device):

@@ -1,16 +1,15 @@
 """The ensemble beside AutoAttack and two cheaper recipes: images standing, passes and seconds."""
 
 import argparse
-from contextlib import ExitStack
-from statistics import mean
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
 from pyautoattack import AutoAttack
 
 import fw_plugins
-from fw_plugins.evaluation import stages
-from reference import MODELS, Case, Counted, header, row, timed, zoo
+from fw_plugins.evaluation.plan import PLANS
+from reference import DEEP, MODELS, Case, Counted, Stopwatch, header, row, timed
 
 
 def ours(case, model, seed=0, **settings):
@@ -55,38 +54,61 @@ def _pgd_step(case, x, point, slope, size):
 
 
 def measure(case, attack, **settings):
-    """Standing, passes per image and seconds, all counted outside the attack."""
-    counted = (zoo().Counted if case.stored else Counted)(case.model).eval()
+    """Standing, passes per image and seconds. Only passes that skip the output are ours to count.
+
+    Those are a replayed CUDA graph's, and a surrogate's that starts at an inner layer.
+    """
+    counted = Counted(case.model).eval()
     found, seconds = timed(attack, case, counted, **settings)
-    return (
-        case.standing(getattr(found, "adversarial", found)),
-        counted.passes / len(case.x),
-        seconds,
-    )
+    passes = max(counted.passes, getattr(found, "passes", 0))
+    return case.standing(getattr(found, "adversarial", found)), passes / len(case.x), seconds
 
 
 def against_stored(cases, seeds):
-    header(
-        "Model", "Images", "AutoAttack", "Ours, by seed", "Its passes", "Ours", "Fewer", "Seconds"
-    )
+    header("Model", "Images", "AutoAttack", "Ours, by seed", "Its passes", "Ours, by seed", "Fewer")
     for name, case in cases:
-        standing, passes, seconds = zip(*(measure(case, ours, seed=s) for s in seeds), strict=True)
-        if len(case.x) != case.stored["images"]:
-            row(
-                name,
-                len(case.x),
-                "",
-                ", ".join(map(str, standing)),
-                "",
-                round(mean(passes)),
-                "",
-                "",
-            )
+        standing, passes, _ = zip(*(measure(case, ours, seed=s) for s in seeds), strict=True)
+        by_seed = ", ".join(map(str, standing)), ", ".join(f"{count:.1f}" for count in passes)
+        if name in DEEP or len(case.x) != case.stored["images"]:
+            row(name, len(case.x), "", by_seed[0], "", by_seed[1], "")
             continue
         theirs = case.stored_passes() / len(case.x)
-        counts = len(case.x), case.stored_standing(), ", ".join(map(str, standing))
-        costs = round(theirs), f"{mean(passes):.1f}", f"{theirs / mean(passes):.1f}x"
-        row(name, *counts, *costs, f"{mean(seconds):.1f}")
+        fewer = f"{theirs / max(passes):.0f}x"
+        row(name, len(case.x), case.stored_standing(), by_seed[0], round(theirs), by_seed[1], fewer)
+
+
+def calls(cases, seeds):
+    header("Model", "Images", "Model calls at batch size 512, by seed", "Passes per image")
+    for name, case in cases:
+        counts = [Counted(case.model) for _ in seeds]
+        for seed, counted in zip(seeds, counts, strict=True):
+            ours(case, counted, seed, batch_size=512)
+        passes = max(counted.passes for counted in counts) / len(case.x)
+        row(name, len(case.x), ", ".join(str(counted.calls) for counted in counts), f"{passes:.1f}")
+
+
+def small_sets(cases, seeds):
+    """Of the images that a whole run breaks: how many fall when few are evaluated at a time."""
+    sizes = 1, 4, 16
+    header("Model", "Seed", "Broken", *(f"In sets of {size}" for size in sizes))
+    for name, case in cases:
+        for seed in seeds:
+            whole = ours(case, case.model, seed)
+            broken, counts = whole.correct & ~whole.robust, []
+            for size in sizes:
+                sets = [
+                    rows for rows in torch.arange(len(case.x)).split(size) if broken[rows].any()
+                ]
+                parts = (replace(case, x=case.x[rows], y=case.y[rows]) for rows in sets)
+                robust = torch.cat([ours(part, case.model, seed).robust for part in parts])
+                counts.append(int((broken[torch.cat(sets)] & ~robust).sum()))
+            row(name, seed, int(broken.sum()), *counts)
+
+
+def cheap_rival(cases, seeds):
+    header("Model", "Images", "Top 3, 20 steps")
+    for name, case in cases:
+        row(name, len(case.x), cell(*measure(case, top_three)))
 
 
 def cell(standing, passes, seconds):
@@ -101,18 +123,12 @@ def side_by_side(cases, seeds):
         row(name, len(case.x), *(cell(*figures) for figures in found))
 
 
-def _no_search(*arguments, **options):
-    return False
-
-
 ABLATIONS = {
     "Whole": {},
-    "No gap pruning": {"LEAST_SLACK": torch.inf},
-    "No restarts": {"polish_best": _no_search, "play_rounds": _no_search},
-    "No audit": {
-        "audit.in_reach": lambda contest, *_: contest.standing()[:0],
-        **dict.fromkeys(("second_opinion", "reversal", "rays"), _no_search),
-    },
+    "No pruning by the gap": {"least_slack": 1e9, "later_slack": 1e9},
+    "No widening": {"reach": 0.0, "continuing_reach": 0.0},
+    "No later searches": {"reach": 0.0, "continuing_reach": 0.0, "closest": 0}
+    | {"audited": 0, "audited_share": 0.0},
 }
 
 
@@ -121,9 +137,7 @@ def ablation(cases, seeds):
     for name, case in cases:
         cells = []
         for changes in ABLATIONS.values():
-            with ExitStack() as patches:
-                for target, value in changes.items():
-                    patches.enter_context(patch(f"{stages.__name__}.{target}", value))
+            with patch.dict(PLANS, standard=replace(PLANS["standard"], **changes)):
                 cells.append("{} / {:.0f}".format(*measure(case, ours)))
         row(name, *cells)
 
@@ -138,47 +152,20 @@ def precisions(cases, seeds):
         row(name, *(", ".join(map(str, standing)) for standing in counts))
 
 
-class Shapes(torch.nn.Module):
-    """Notes each call's batch size, layout and number of backward passes."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model, self.calls = model, []
-
-    def forward(self, x):
-        logits, backwards = self.model(x), []
-        self.calls.append((len(x), x.is_contiguous(), backwards))
-        if logits.requires_grad:
-            logits.register_hook(lambda gradient: backwards.append(None))
-        return logits
-
-
-def bare_passes(case, calls):
-    inputs = {True: case.x, False: case.x.contiguous(memory_format=torch.channels_last)}
-    for size, is_contiguous, backwards in calls:
-        x = inputs[is_contiguous][:size].detach().requires_grad_(bool(backwards))
-        logits = case.model(x)
-        for left in reversed(range(len(backwards))):
-            torch.autograd.grad(logits, x, torch.ones_like(logits), retain_graph=left > 0)
-
-
 def overhead(cases, seeds):
-    header("Model", "Ours, seconds", "The bare model on the same batches", "Ratio")
+    header("Model", "Seconds", "Outside the model")
     for name, case in cases:
-        case.model.requires_grad_(False)
-        times = []
-        for seed in seeds:
-            shapes = Shapes(case.model)
-            times.append(
-                [timed(ours, case, shapes, seed)[1], timed(bare_passes, case, shapes.calls)[1]]
-            )
-        whole, bare = torch.tensor(times).mean(0).tolist()
-        row(name, f"{whole:.1f}", f"{bare:.1f}", f"{whole / bare:.2f}")
+        watch = Stopwatch(case.model)
+        seconds = sum(timed(ours, case, watch, seed)[1] for seed in seeds)
+        row(name, f"{seconds / len(seeds):.1f}", f"{1 - watch.seconds / seconds:.1%}")
 
 
 TABLES = {
     "stored": against_stored,
     "rivals": side_by_side,
+    "top3": cheap_rival,
+    "calls": calls,
+    "sets": small_sets,
     "ablation": ablation,
     "precision": precisions,
     "overhead": overhead,
@@ -188,7 +175,7 @@ TABLES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=TABLES)
-    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--models", nargs="+", default=(*MODELS, *DEEP))
     parser.add_argument("--images", type=int, help="by default, those of the stored run")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="cpu")

@@ -21,7 +21,7 @@ from fw_plugins.runs import states
 from fw_plugins.settings.commands import Train
 from fw_plugins.settings.reading import read_settings
 from fw_plugins.training import recipes
-from reference import Case, clock, header, row, timed
+from reference import SHARED, Case, clock, header, row, timed
 from training import Shuffled, plain_loop
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -126,8 +126,8 @@ def by_asfw(case, model):
     return fw_plugins.ASFW(norm=case.norm, eps=case.eps, batch_size=500)(model, case.x, case.y)
 
 
-def compare(args, attacks):
-    case = robust_case(args)
+def compare(args, attacks, case=None):
+    case = case or robust_case(args)
     header("Attack", "Standing / passes per image / seconds", device=args.device)
     for name, attack in attacks(case).items():
         if attack is not autoattack:  # warms up cuDNN, which AutoAttack's long run does in passing
@@ -135,8 +135,21 @@ def compare(args, attacks):
         row(name, cell(*measure(case, attack)))
 
 
+def deep(args):
+    """Two robust ResNets and timm's ResNet-18, from the folder of reference models."""
+    if args.small or not SHARED.exists():
+        return
+    model = fw_plugins.load_model("timm:resnet18.a1_in1k").to(args.device)
+    x, y = tensors(args, SHARED / "data" / "imagenet_sample", model)
+    cases = [Case.load(name, device=args.device) for name in ("deep_resnet20", "deep_resnet32")]
+    for case in (*cases, Case(model, x, y, "Linf", 4 / 255, {})):
+        compare(args, lambda case: {"ours": ours, "AutoAttack": autoattack}, case)
+
+
 def tests(args):
-    subprocess.run([sys.executable, "-m", "pytest", "tests/devices"], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "tests/devices", "tests/search"], cwd=ROOT, check=True
+    )
 
 
 PARTS = {
@@ -148,6 +161,7 @@ PARTS = {
         args, lambda case: {"ASFW": by_asfw, apgd_of(case, case.model)[0]: by_apgd}
     ),
     "ensemble": lambda args: compare(args, lambda case: {"ours": ours, "AutoAttack": autoattack}),
+    "deep": deep,
 }
 
 

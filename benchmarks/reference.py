@@ -18,6 +18,8 @@ SHARED = Path(os.environ.get("FW_PLUGINS_SHARED", Path(__file__).resolve().paren
 SMOOTH = ("cifar_cnn", "cifar_resnet", "cifar_bn", "cifar_l2")
 ROUGH = ("mnist_fast", "mnist_trades")
 MODELS = (*SMOOTH, *ROUGH, "cifar_masked")
+# These have no stored run of AutoAttack, which would take hours.
+DEEP = {"deep_resnet20": 200, "deep_resnet32": 200, "deep_dverge": 100}
 
 
 @cache
@@ -41,7 +43,7 @@ class Case:
     @classmethod
     def load(cls, name, count=None, device="cpu"):
         model, card = zoo().load_model(name)
-        stored = zoo().load_reference(name)
+        stored = {"images": DEEP[name]} if name in DEEP else zoo().load_reference(name)
         x, y = zoo().load_data(card["dataset"], count or stored["images"])
         return cls(model.to(device), x.to(device), y.to(device), card["norm"], card["eps"], stored)
 
@@ -71,10 +73,10 @@ class Counted(torch.nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        self.model, self.passes = model, 0
+        self.model, self.passes, self.calls = model, 0, 0
 
     def forward(self, x):
-        logits = self.model(x)
+        logits, self.calls = self.model(x), self.calls + 1
         self._count(logits)
         if logits.requires_grad:
             logits.register_hook(self._count)
@@ -82,6 +84,29 @@ class Counted(torch.nn.Module):
 
     def _count(self, rows):
         self.passes += len(rows)
+
+
+class Stopwatch(torch.nn.Module):
+    """Adds up the time inside a model, forward and backward."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.seconds = model, 0.0
+
+    def forward(self, x):
+        self._start()
+        logits = self.model(x)
+        self._stop()
+        if logits.requires_grad:
+            logits.register_hook(self._start)
+            x.register_hook(self._stop)
+        return logits
+
+    def _start(self, *_):
+        self.seconds -= clock()
+
+    def _stop(self, *_):
+        self.seconds += clock()
 
 
 def clock():

@@ -58,7 +58,7 @@ class Plan:
     carried_restarting: float = 0.15
     carried_continuing: float = 0.7
     """A barren round does not rule out a jump, so the next still expects this share of its gain."""
-    carried_roughness: float = 0.1
+    carried_roughness: float = 0.09
     """The searches that go on expect this share of what the first restart gained."""
 
     restart_steps: int = 16

@@ -53,12 +53,15 @@ class FiniteDifferences(Search[Differences]):
         move = blocks * (state.ball.eps / wide.norm(blocks).clamp_min(1))
         ends = torch.cat([(point + move).minimum(wide.upper), (point - move).maximum(wide.lower)])
         state.widths = (ends[:half] - ends[half:]).sum(2).T.contiguous()
+        is_last = state.step == self.steps - 1
+        if wide.may_wait and not is_last.any():
+            return ends
 
         directions = state.gradients.index_select(1, labels).permute(2, 0, 1)
         vertices = state.ball.vertex(directions, point.expand_as(directions))
         tried = torch.cat([point.lerp(vertices, size) for size in STEP_SIZES])
         tried = tried.repeat(-(-self.width // len(tried)), 1, 1)[: self.width]
-        return tried.where((state.step == self.steps - 1)[:, None], ends)
+        return tried.where(is_last[:, None], ends)
 
     def update(self, state: Differences, points: Tensor, answer: Answer) -> None:
         is_last = state.step >= self.steps - 1

@@ -91,7 +91,10 @@ def _floor(known: Known, plan: Plan, method: Method) -> Tensor:
 def _reach(known: Known, plan: Plan, method: Method) -> list[Tensor]:
     """For each round, the deficit that each sample may hope to make up."""
     carried = plan.carried_continuing if method.continues else plan.carried_restarting
-    expected, reaches = torch.zeros_like(known.margin), []
+    expected = (
+        torch.zeros_like(known.margin) if method.lasting_prior is None else method.lasting_prior
+    )
+    reaches = []
     for number in range(len(method.searches)):
         expected = expected.fmax(pooled(known, gains(known, method.name, number)))
         multiple = plan.continuing_reach if method.continues else plan.reach

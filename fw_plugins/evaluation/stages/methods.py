@@ -39,6 +39,8 @@ class Method:
     """Its part in the full effort."""
     prior: Tensor | None = None
     """The gain to expect of its first round, before that has run."""
+    lasting_prior: Tensor | None = None
+    """The same, where a barren first round is no reason to give up."""
     kinds: frozenset[Kind] = frozenset()
     """The surrogates that it adds to those of the methods before it."""
 
@@ -57,6 +59,11 @@ def pooled(known: Known, own: Tensor) -> Tensor:
     """Each sample's own gain, or that of the samples like it, whichever is more."""
     suspect = known.suspect
     return own.fmax(root_mean_square(own[suspect]).where(suspect, root_mean_square(own[~suspect])))
+
+
+def surprise(known: Known) -> Tensor:
+    """The most by which any of a sample's targets has outdone its first gap."""
+    return (known.leads - known.lead - known.gap).nan_to_num(0, 0, 0).amax(1)
 
 
 def pays(known: Known, plan: Plan, name: str) -> bool:
@@ -84,7 +91,6 @@ def gradient_methods(known: Known, plan: Plan) -> list[Method]:
     # The plain gradient sets the mark for the others. Smoothed kinks fade into it, and need none.
     if [*additions] != ["kink"] and not known.blind[known.standing].all():
         additions = {"restarts": frozenset(), **additions}
-    surprise = (known.leads - known.lead - known.gap).nan_to_num(0, 0, 0).amax(1)
     found: list[Method] = []
     kept: frozenset[Kind] = frozenset()
     for name, kinds in additions.items():
@@ -97,7 +103,7 @@ def gradient_methods(known: Known, plan: Plan) -> list[Method]:
                 torch.ones_like(known.standing),
                 takes_all=known.suspect,
                 audited_rounds=plan.audited_restart_rounds,
-                prior=surprise,
+                prior=surprise(known),
                 kinds=kinds,
             )
         )
@@ -137,7 +143,13 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
 
     squares = [Square(steps=steps, width=width) for steps, width in plan.squares[: plan.rounds]]
     prior = plan.carried_roughness * roughness * ~known.suspect
-    found.append(Method("square", "square", squares, every, continues=True, prior=prior))
+    is_rough = bool(paying) | (
+        surprise(known) > plan.telling_gain * known.gap.nan_to_num(0).amax(1)
+    )
+    lasting = prior.fmax(plan.carried_roughness * surprise(known)) * (is_rough & ~known.suspect)
+    found.append(
+        Method("square", "square", squares, every, True, prior=prior, lasting_prior=lasting)
+    )
 
     rays, unmoved = Rays(steps=plan.ray_steps // known.draws), known.unmoved
     misleading = unmoved | pays(known, plan, "reversal")
