@@ -67,6 +67,7 @@ HEADS = [
     cascade,
     lambda z: z.softmax(1).mul_(0.9),
     lambda z: z.log_softmax(1),
+    lambda z: (100 * z).softmax(1).log(),
     lambda z: (z / 1e5).tanh(),
     lambda z: torch.cat([z, z[:, :2] - torch.inf], 1),
     lambda z: (z, z.T),

@@ -98,10 +98,12 @@ class Attack(Threat, ABC):
             )
             with seeded(self.seed, device), bar:
                 known = probed(module, inputs, self.batch_size)
+                if known.mixes_samples:  # evenly, so that no batch has the statistics of a few
+                    known.batch_size = -(-len(inputs) // -(-len(inputs) // self.batch_size))
                 known.randomised |= self.eot_iter > 1
                 labels = None if y is None else self._labels(as_tensor("y", y), known.classes)
                 goal = goal_of(known, inputs, labels, targeted=self.targeted)
-                size = BATCHES_AT_ONCE * self.batch_size
+                size = BATCHES_AT_ONCE * known.batch_size
                 for rows in (slice(first, first + size) for first in range(0, len(inputs), size)):
                     problem = Problem(domain.around(rows), mapped(lambda part: part[rows], goal))  # noqa: B023
                     found = self.solve(known, problem, bar)

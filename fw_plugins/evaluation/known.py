@@ -73,7 +73,7 @@ class Known:
             labels=problem.goal.labels.cpu(),
             seeds=seeds,
             clean_margin=best.margin.clone(),
-            standing=_is_open(best),
+            standing=~best.success & problem.goal.is_possible.cpu(),
             margin=best.margin.clone(),
             leads=torch.full_like(unknown, -torch.inf),
             moved=unknown[..., None].repeat(1, 1, 2),
@@ -141,7 +141,10 @@ class Known:
     def after(self, best: Best) -> "Known":
         undefined = self.undefined | best.undefined
         return replace(
-            self, standing=_is_open(best), margin=best.margin.clone(), undefined=undefined
+            self,
+            standing=self.standing & ~best.success,
+            margin=best.margin.clone(),
+            undefined=undefined,
         )
 
     def seeing(self, samples: Tensor, found: Found) -> "Known":
@@ -150,11 +153,6 @@ class Known:
         leads = self.leads.scatter_reduce(0, rows, found["leads"].float(), "amax")
         undefined = self.undefined.index_fill(0, samples[found["undefined"]], True)
         return replace(self, leads=leads, undefined=undefined)
-
-
-def _is_open(best: Best) -> Tensor:
-    """Not fallen, and with some class that could count as a success."""
-    return ~best.success & ~best.margin.isneginf()
 
 
 def highest(values: Tensor, among: Tensor, count: int) -> Tensor:

@@ -68,7 +68,7 @@ class Plan:
     polishes: tuple[tuple[int, float], ...] = ((16, 0.25),) * 3
     """Each round's steps and first step size."""
     reversal_steps: int = 5
-    squares: tuple[tuple[int, int], ...] = ((4, 16), (8, 16), (8, 32), (16, 32), (32, 32), (64, 32))
+    squares: tuple[tuple[int, int], ...] = ((3, 16), (8, 16), (8, 32), (16, 32), (32, 32), (64, 32))
     """Each round's steps and width."""
     difference_blocks: tuple[int, ...] = (192, 3072, 3072, 3072)
     ray_steps: int = 4000
@@ -85,7 +85,7 @@ class Plan:
 
 
 PLANS: dict[str, Plan] = {
-    "quick": Plan(rounds=1, audited=0, audited_share=0.0),
+    "quick": Plan(rounds=1, ray_steps=500, audited=0, audited_share=0.0),
     "standard": Plan(),
     "thorough": Plan(audited_share=1.0),
     "reference": Plan(),

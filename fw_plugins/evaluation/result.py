@@ -241,7 +241,7 @@ class Evaluation:
             lines.append(f"{name:<22}{share:8.2%}   {low:.1%} to {high:.1%}")
         for name, curve in self.baselines.items():
             lines += [f"{f'{name} at {self.eps_text(e)}':<22}{curve[e]:8.2%}" for e in curve]
-        if (points := 100 * self.could_fall) > 0:
+        if any(audit.sampled for audit in self.audits) and (points := 100 * self.could_fall):
             lines.append(f"effort thorough would take off at most {points:.1f} points (95% sure)")
         lines += ["", f"{'stage':<22}{'broke':>8}{'passes':>13}{'seconds':>10}"]
         for name, cost in self.stages.items():

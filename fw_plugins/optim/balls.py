@@ -59,7 +59,8 @@ class Ball(ABC):
         return float(max(radius**self.order - taken**self.order, 0.0) ** (1 / self.order))
 
     def gap(self, points: list[Tensor], slopes: list[Tensor], radius: float) -> float:
-        dots = (float((x.double() * g).sum()) for x, g in zip(points, slopes, strict=True))
+        pairs = zip(points, slopes, strict=True)
+        dots = (float((x * g).cpu().sum(dtype=torch.float64)) for x, g in pairs)
         return sum(dots) + radius * float(length(slopes, self.dual_order))
 
 

@@ -35,6 +35,10 @@ class Goal:
         """How many classes must lead."""
         return 1
 
+    @property
+    def is_possible(self) -> Tensor:
+        return torch.ones_like(self.labels, dtype=torch.bool)
+
     def met(self, prediction: Tensor, scores: Tensor) -> Tensor:
         """Both come from the model's real output."""
         return (prediction == self.labels) == self.targeted
@@ -71,8 +75,12 @@ class ReachClass(Goal):
     chosen: Tensor
     is_joint = True
 
+    @property
+    def is_possible(self) -> Tensor:
+        return self.chosen != self.labels
+
     def met(self, prediction: Tensor, scores: Tensor) -> Tensor:
-        return (prediction == self.chosen) & (self.chosen != self.labels)
+        return (prediction == self.chosen) & self.is_possible
 
     def leads(self, logits: Tensor) -> Tensor:
         lead = pick(logits, self.chosen) - _without(logits, self.chosen, -torch.inf).amax(-1)

@@ -93,7 +93,8 @@ class Model:
     def in_any_mode(self, module: nn.Module) -> "Model":
         """The reading of a wrapper around the same model, whose head may differ in train mode."""
         twin = copy.copy(self)
-        twin.module, twin.returns = module, "either" if self.returns == "shares" else "logits"
+        twin.module = module
+        twin.returns = "either" if self.returns == "shares" else "logits"
         return twin
 
     def padded(self, count: int) -> int:

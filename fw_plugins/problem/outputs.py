@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from fw_plugins.errors import InputTypeError
 
-Reading = Literal["logits", "shares", "warped", "either"]
-"""What a model returns: logits, probabilities, a rising function of its logits such as tanh, or in
-training, logits in one mode and probabilities in the other."""
+Reading = Literal["logits", "shares", "logs", "warped", "either"]
+"""What a model returns: logits, probabilities, their logarithms, a rising function of its logits
+such as tanh, or in training, logits in one mode and probabilities in the other."""
 
 LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
 AFFINE_ERROR = 1e-4
@@ -128,7 +128,8 @@ class Tap(TorchFunctionMode):
             return inner.where(rises_with(inner, wide), logits)
         again = inner.sigmoid() if self.is_sigmoid else inner.softmax(1)
         slack = max(1e-4, 2 * limits.eps, 2 * torch.finfo(self.caught.dtype).eps)
-        explained = torch.isclose(again, wide, slack, limits.tiny).all(1, keepdim=True)
+        shares = wide.exp() if self.reading == "logs" else wide
+        explained = torch.isclose(again, shares, slack, limits.tiny).all(1, keepdim=True)
         return inner.where(explained, logits)
 
 

@@ -53,6 +53,8 @@ def probed(module: nn.Module, x: Tensor, batch_size: int, *, pads: bool = True) 
         model.columns = scores.shape[1]
         if are_shares(scores).all():
             _read_shares(model, sample)
+        elif model.columns > 1 and are_probabilities(scores.exp()).all() and not model.is_compiled:
+            model.returns = "logs"
         if model.returns == "logits" and model.columns > 1 and not model.is_compiled:
             _read_warped(model, sample)
         before = random_state(model.device)
@@ -131,9 +133,8 @@ def _tapped(model: Model, sample: Tensor, reading: Reading) -> tuple[Tensor, Ten
 
 def _read_warped(model: Model, sample: Tensor) -> None:
     """A head such as tanh or exp keeps the classes' order, but spoils what a gradient promises."""
-    with torch.enable_grad():
-        scores, inner = _tapped(model, torch.cat([sample[1:], sample[:1] / 2]), "warped")
-    if inner is None or (inner.requires_grad and not scores.requires_grad):
+    scores, inner = _tapped(model, torch.cat([sample[1:], sample[:1] / 2]), "warped")
+    if inner is None:
         return
     if rises_with(inner.view(1, -1), scores.reshape(1, -1)) and not is_affine(inner, scores):
         model.returns = "warped"

@@ -26,6 +26,7 @@ class Wrapped(nn.Module):
     def __init__(self, function: UserModel, owner: nn.Module | None = None) -> None:
         super().__init__()
         self.function, self.owner = function, owner
+        self.training = getattr(owner, "training", False)
 
     def forward(self, inputs: Tensor) -> object:
         return self.function(inputs)

@@ -31,6 +31,7 @@ def count() -> int:
 def total(values: Tensor) -> list[float]:
     """A vector's sum over the ranks, read back from the device."""
     if is_joined():
+        values = values.cpu() if dist.get_backend() == "gloo" else values
         dist.all_reduce(values)
     return values.tolist()
 
@@ -63,7 +64,9 @@ def joined(device: torch.device) -> Iterator[None]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    # Not every build has NCCL, and gloo can carry a GPU's tensors too.
+    is_nccl = device.type == "cuda" and dist.is_nccl_available()
+    dist.init_process_group("nccl" if is_nccl else "gloo", timeout=PATIENCE)
     try:
         yield
     finally:

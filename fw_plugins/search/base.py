@@ -40,6 +40,8 @@ class Jobs:
     """A job with gradients ends once its loss stays negative even with this many times its gap."""
     smoothing: Tensor
     """The first width of its surrogates, as a share of a tensor's root mean square."""
+    claims_close_calls: bool = True
+    """Otherwise only successes go before the verifier, since a better search follows."""
 
     @classmethod
     def of(

@@ -88,7 +88,8 @@ def best_claims(tasks: Sequence[Task]) -> tuple[Tensor, Tensor, Tensor]:
     top, winners = ranks.max(0)
     parts = []
     for number, task in enumerate(tasks):
-        rows = indices(((winners == number) & (top > margin))[task.samples])
+        mark = margin if task.jobs.claims_close_calls else margin.clamp_min(0)
+        rows = indices(((winners == number) & (top > mark))[task.samples])
         parts.append((task.samples[rows], select(task.points, rows), torch.full_like(rows, number)))
     samples, points, owners = map(torch.cat, zip(*parts, strict=True))
     return samples, points, owners

@@ -31,6 +31,8 @@ from fw_plugins.search.frank_wolfe import FrankWolfe
 
 # Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
 RESCALING = frozenset({"softmax", "head", "saturation"})
+# Stands for a margin of minus infinity, as the logarithm of a probability of 0 gives.
+FAR = 1e6
 
 
 def inspection(known: Known, plan: Plan) -> Round | None:
@@ -105,7 +107,7 @@ def _reach(known: Known, plan: Plan, method: Method) -> list[Tensor]:
 
 
 def _due(known: Known, method: Method, number: int, reach: Tensor) -> Tensor:
-    is_due = known.best_estimate > -reach
+    is_due = known.best_estimate.clamp_min(-FAR) > -reach
     if number > 0:
         is_due &= ~gains(known, method.name, number - 1).isnan()
     elif method.takes_all is not None:
@@ -126,7 +128,7 @@ def _other_targets(known: Known, plan: Plan, method: Method, reach: Tensor) -> T
     is_aimed = method.searches[0].has_gradient and not method.continues and known.needed == 1
     if not (is_aimed and is_open.any()):
         return torch.zeros_like(aimed)
-    is_due = known.estimate > -reach[:, None]
+    is_due = known.estimate.clamp_min(-FAR) > -reach[:, None]
     if method.takes_all is not None:
         is_due |= (method.takes_all | is_full)[:, None]
     targets = _targets(known, plan)
@@ -182,7 +184,7 @@ def _jobs(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor)
 def _round(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor) -> Round:
     jobs = _jobs(known, plan, method, number, wanted)
     samples, search = jobs.sample, jobs.search
-    before = known.best_estimate[samples].clamp_max(0)
+    before = known.best_estimate[samples].clamp(-FAR, 0)
 
     def learn(known: Known, found: Found) -> Known:
         if search.has_gradient and jobs.start == "clean":

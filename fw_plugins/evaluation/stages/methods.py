@@ -117,8 +117,9 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
     """The best of the ``gradients``, and then the other searches."""
     every = torch.ones_like(known.standing)
     paying = [method for method in gradients if pays(known, plan, method.name)]
-    plainest = [method for method in gradients if method.name in ("restarts", "kink")]
-    found = (paying or plainest or gradients)[-1:]
+    sighted = [method for method in gradients if not known.flags(f"{method.name} blind").any()]
+    plainest = [method for method in sighted if method.name in ("restarts", "kink")]
+    found = (paying or plainest or sighted or gradients)[-1:]
     # What the best gradient left to be found tells how rough the model is.
     roughness = pooled(known, gains(known, found[0].name, 0)) if found else 0 * known.margin
 

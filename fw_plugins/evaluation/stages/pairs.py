@@ -38,7 +38,8 @@ def opening(known: Known, plan: Plan) -> Round | None:
     search = FrankWolfe(
         steps=plan.opening_steps, loss="ce", momentum=plan.momentum, precision=plan.precision
     )
-    return Round("opening", Jobs.of(search, "clean", samples, known.seeds[samples]), learn)
+    jobs = Jobs.of(search, "clean", samples, known.seeds[samples])
+    return Round("opening", replace(jobs, claims_close_calls=known.needed > 1), learn)
 
 
 def screening(known: Known, plan: Plan) -> Round | None:
@@ -58,7 +59,8 @@ def screening(known: Known, plan: Plan) -> Round | None:
         ).with_flags("screening", samples)
 
     search = Probes(width=1 + (plan.screening_moves if has_many else 1))
-    return Round("pairs", Jobs.of(search, "clean", samples, known.seeds[samples]), learn)
+    jobs = Jobs.of(search, "clean", samples, known.seeds[samples])
+    return Round("pairs", replace(jobs, claims_close_calls=False), learn)
 
 
 def closeness(known: Known) -> Tensor:
