@@ -70,7 +70,7 @@ class Model:
         self.calls = self.passes = 0
         self._autocast: torch.dtype | None = None
         self._differentiable: set[frozenset[str]] = set()
-        self._nodes: set[str] | None = None
+        self._nodes: dict[frozenset[str], set[str]] = {}
 
     @property
     def classes(self) -> int:
@@ -173,12 +173,12 @@ class Model:
         with self._first_try(kinds):
             scores = self(inputs, surrogate)
             loss = losses(scores.logits)
-            if self._nodes is None:
-                self._nodes = _custom_nodes(loss)
+            if kinds not in self._nodes:
+                self._nodes[kinds] = _custom_nodes(loss)
             # A backward pass written by hand or compiled may destroy what the forward pass saved.
-            is_shared = not self._nodes
+            is_shared = not self._nodes[kinds]
             # A re-entrant checkpoint refuses a backward pass that skips the weights.
-            only = None if "CheckpointFunctionBackward" in self._nodes else [inputs]
+            only = None if "CheckpointFunctionBackward" in self._nodes[kinds] else [inputs]
             for column in range(loss.shape[1]):
                 if column and not is_shared:
                     loss = losses(self(inputs, surrogate).logits)

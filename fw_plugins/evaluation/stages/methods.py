@@ -133,9 +133,15 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
         prior = plan.carried_roughness * roughness
         found.append(Method("polish", "restarts", longer, ~every, True, None, 0, prior))
     if known.has_gradient:
-        search = ascent(known, plan, plan.reversal_steps, backwards=True, surrogates=kinds - CUTS)
-        searches = [search] * len(plan.restarts[: plan.rounds])
-        found.append(Method("reversal", "reversal", searches, ~known.blind))
+        # Where going against the gradient pays, it becomes the way to go for every pair.
+        is_way = pays(known, plan, "reversal")
+        steps = plan.restart_steps if is_way else plan.reversal_steps
+        search = ascent(known, plan, steps, backwards=True, surrogates=kinds - CUTS)
+        searches, takes_all = (
+            [search] * len(plan.restarts[: plan.rounds]),
+            every if is_way else None,
+        )
+        found.append(Method("reversal", "reversal", searches, ~known.blind, takes_all=takes_all))
 
     shape, draws = torch.Size(known.shape), 1 if known.obeys_seeds else known.draws
     differences = [FiniteDifferences.over(shape, size // draws) for size in plan.difference_blocks]
