@@ -18,6 +18,7 @@ from fw_plugins.search.base import Jobs, State, take_step
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.linear import Linearisation, Probes
+from fw_plugins.search.minimum_norm import MinimumNorm
 from fw_plugins.search.rays import Rays
 from fw_plugins.search.square import Square
 
@@ -29,6 +30,7 @@ SEARCHES = {
     "shrinking": FrankWolfe(steps=6, rule=Shrinking()),
     "surrogates": FrankWolfe(steps=4, surrogates=frozenset({"kink", "rounding", "softmax"})),
     "linearisation": Linearisation(),
+    "minimum norm": MinimumNorm(steps=6, momentum=0.25, noise=1e-5, accepts_thin=True),
     "probes": Probes(width=3),
     "square": Square(steps=4, width=4),
     "rays": Rays(steps=4),
