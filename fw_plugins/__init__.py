@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fw_plugins.errors import DivergedError, InputError
     from fw_plugins.evaluation.evaluate import evaluate
     from fw_plugins.evaluation.findings import FindingWarning
+    from fw_plugins.evaluation.nearest import SmallestPerturbation, smallest_perturbation
     from fw_plugins.evaluation.result import Evaluation
     from fw_plugins.hosts import register
     from fw_plugins.pipeline import run_evaluation, save_evaluation
@@ -42,6 +43,7 @@ __all__ = [
     "LoadedModel",
     "ModelRequest",
     "Normalize",
+    "SmallestPerturbation",
     "budgets",
     "compare_runs",
     "diagnose",
@@ -55,6 +57,7 @@ __all__ = [
     "register",
     "run_evaluation",
     "save_evaluation",
+    "smallest_perturbation",
     "steps",
     "transfer",
     "write_diagnosis",
@@ -71,6 +74,7 @@ _HOMES = {
     "errors": ["DivergedError", "InputError"],
     "evaluation.evaluate": ["evaluate"],
     "evaluation.findings": ["FindingWarning"],
+    "evaluation.nearest": ["SmallestPerturbation", "smallest_perturbation"],
     "evaluation.result": ["Evaluation"],
     "runs.chunks": ["load_evaluation"],
     "hosts": ["register"],

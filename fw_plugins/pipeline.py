@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fw_plugins.evaluation.evaluate import checked_ensemble
 from fw_plugins.evaluation.result import Evaluation
@@ -12,6 +12,7 @@ from fw_plugins.problem.wrapping import UserModel, as_module
 from fw_plugins.reports.building import write_report
 from fw_plugins.runs import ranks
 from fw_plugins.runs.chunks import load_evaluation
+from fw_plugins.runs.growth import at_radii, with_stored_work
 from fw_plugins.runs.resume import completed
 from fw_plugins.runs.revisit import add_baselines
 from fw_plugins.runs.saving import store
@@ -23,7 +24,7 @@ def run_evaluation(
     model: UserModel,
     data: Any,
     out: str | Path,
-    eps: Numbers = 8 / 255,
+    eps: Numbers | Literal["auto"] = 8 / 255,
     *,
     about: Mapping[str, str] | None = None,
     workers: int | None = None,
@@ -32,23 +33,25 @@ def run_evaluation(
 ) -> Evaluation:
     """``evaluate``, with its settings, into the folder ``out``. The same call again resumes.
 
+    With more samples, other radii or a higher effort, it adds to the work in the folder.
     The examples stay on disk, for ``load_evaluation``. ``about`` may name the ``model`` and the
     ``data`` for the report.
     """
-    ensemble = checked_ensemble(data, eps, progress=progress, **settings)
+    asked = checked_ensemble(model, data, eps, progress=progress, **settings)
     about = {**getattr(model, "about", {}), **getattr(data, "about", {}), **(about or {})}
     module, folder = as_module(model), Path(out)
+    ensemble = with_stored_work(asked, folder)
     with completed(ensemble, module, data, folder, about, workers):
-        if settings.get("baselines"):
+        if ensemble.baselines:
             add_baselines(ensemble, module, data, folder)
         if ranks.rank() == 0:
             _record_words(folder, eps, settings.get("class_names"))
             write_report(out)
         ranks.gather(None)
-    return load_evaluation(out, examples=False)
+    return at_radii(load_evaluation(out, examples=False), asked.radii)
 
 
-def _record_words(folder: Path, eps: Numbers, class_names: ClassNames | None) -> None:
+def _record_words(folder: Path, eps: object, class_names: ClassNames | None) -> None:
     """They are no part of a run's identity, so a later start may add them."""
     manifest = read_manifest(folder)
     words = {} if class_names is None else {"class_names": by_label(class_names)}

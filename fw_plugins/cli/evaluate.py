@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 from fw_plugins.cli.loading import about, data_of, model_of, require, say, threat_of
 from fw_plugins.cli.transfer import run_transfer
+from fw_plugins.errors import InputError
 from fw_plugins.evaluation.findings import VOIDING
 from fw_plugins.pipeline import run_evaluation
 from fw_plugins.problem.devices import chosen_device
@@ -22,6 +23,8 @@ def run(settings: Evaluate) -> bool:
     """Returns whether robust accuracy reached ``fail_under``."""
     if settings.transfer is not None:
         return run_transfer(settings, settings.transfer)
+    if settings.eps == "auto" and settings.fail_under is not None:
+        raise InputError("--fail-under needs a fixed radius, not auto. Give one, such as 8/255.")
     device = chosen_device(settings.device)
     with ranks.joined(device), ExitStack() as cleanup:
         if ranks.count() > 1 or settings.png:

@@ -60,6 +60,16 @@ def in_memory(data: Any) -> tuple[Tensor, Tensor | None] | None:
     return x, y
 
 
+def require_labelled(data: Any) -> None:
+    if isinstance(data, Tensor | np.ndarray):  # or the labels would be read as radii
+        raise InputTypeError("The inputs and labels go together: evaluate(model, (x, y), eps).")
+    if isinstance(data, tuple | list) and len(data) == 2 and data[1] is None:
+        raise InputError(
+            "Accuracy needs labels, but they are None. Pass the true ones, or to see how stable "
+            "the model's answers are, its own predictions."
+        )
+
+
 def count_of(data: Any) -> int | None:
     if (pair := in_memory(data)) is not None:
         return len(pair[0])

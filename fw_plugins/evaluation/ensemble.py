@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,13 @@ from fw_plugins.evaluation.data import (
     in_memory,
     require_one_shape,
 )
+from fw_plugins.evaluation.descent import Descent
 from fw_plugins.evaluation.driver import drive
 from fw_plugins.evaluation.group import Group
 from fw_plugins.evaluation.members import Member, check_members, member_stage
 from fw_plugins.evaluation.plan import PLANS, Effort, plan_for
 from fw_plugins.evaluation.progress import Progress
+from fw_plugins.evaluation.radii import Listed, Radii
 from fw_plugins.evaluation.reference import reference_stages, unit_radius
 from fw_plugins.evaluation.result import Cost, Evaluation
 from fw_plugins.evaluation.stages import STAGES
@@ -46,11 +48,13 @@ from fw_plugins.problem.wrapping import UserModel, as_module, device_of
 # The chunks in flight hold about this many batches of samples, but are never more than the second.
 BATCHES_IN_FLIGHT, MOST_IN_FLIGHT = 4, 8
 
+E = TypeVar("E", bound="Ensemble")
+
 
 class Keeper(Protocol):
     """Where chunks are kept while they run, and when they are done."""
 
-    def restore(self, group: Group) -> None: ...
+    def restore(self, group: Descent) -> None: ...
 
     def save(self, groups: list[Group]) -> None: ...
 
@@ -58,7 +62,7 @@ class Keeper(Protocol):
 
 
 class _InMemory(dict[int, Evaluation]):
-    def restore(self, group: Group) -> None:
+    def restore(self, group: Descent) -> None:
         pass
 
     def save(self, groups: list[Group]) -> None:
@@ -71,7 +75,7 @@ class _InMemory(dict[int, Evaluation]):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Ensemble(Threat):
     smaller_eps: Sequence[float] = ()
-    """Radii to try before ``eps``, in rising order, for a curve."""
+    """More radii, in rising order, for a curve."""
     effort: Effort = "standard"
     seed: int = 0
     members: Sequence[Member] = ()
@@ -100,7 +104,7 @@ class Ensemble(Threat):
             self._threat(eps)
 
     @classmethod
-    def over(cls, eps: Numbers, **settings: Any) -> "Ensemble":
+    def over(cls: type[E], eps: Numbers, **settings: Any) -> E:
         """``eps`` is one radius, or a list of them in any order."""
         radii = as_tensor("eps", eps)
         if radii.ndim > 1 or radii.numel() == 0:
@@ -171,10 +175,17 @@ class Ensemble(Threat):
         def group_of(chunk: Chunk) -> Group:
             require_one_shape([chunk.x.shape[1:], first_shape])
             with counting_from(chunk.first):
-                domains = [
-                    self._domain(model, chunk, eps, whole) for eps in (*self.smaller_eps, self.eps)
-                ]
-            group = Group(chunk, domains, model, plan, stages, self.seed)
+                domains = [self._domain(model, chunk, self.eps, whole)]
+            group = Descent(
+                chunk,
+                domains,
+                model,
+                plan,
+                stages,
+                self.seed,
+                below=self._below(),
+                is_reference=self.effort == "reference",
+            )
             if self.effort == "reference":
                 unit_radius(domains[-1].around(slice(None)))
             group.costs["clean"] = probing if chunk.number == 0 else Cost()
@@ -200,6 +211,9 @@ class Ensemble(Threat):
         if model.randomised or (model.device.type == "cpu" and self.batch_size is None):
             return 1
         return min(max(BATCHES_IN_FLIGHT * model.batch_size // chunk_size, 2), MOST_IN_FLIGHT)
+
+    def _below(self) -> Radii:
+        return Listed(tuple(self.smaller_eps))
 
     def _threat(self, eps: Numbers) -> Threat:
         settings = {field.name: getattr(self, field.name) for field in fields(Threat)}

@@ -1,14 +1,15 @@
 """The one call that answers: how robust is my model?"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
 from fw_plugins.core.regions import Norm
-from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.data import sample_shape
+from fw_plugins.errors import InputError
+from fw_plugins.evaluation.auto_radii import auto_radii
+from fw_plugins.evaluation.data import require_labelled, sample_shape
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.plan import Effort
@@ -24,7 +25,7 @@ from fw_plugins.problem.wrapping import UserModel
 def evaluate(
     model: UserModel,
     data: Any,
-    eps: Numbers = 8 / 255,
+    eps: Numbers | Literal["auto"] = 8 / 255,
     norm: Norm = "Linf",
     effort: Effort = "standard",
     seed: int = 0,
@@ -42,10 +43,11 @@ def evaluate(
 ) -> Evaluation:
     """Clean and robust accuracy on a pair ``(x, y)``, a Dataset or a DataLoader.
 
-    ``eps`` is a radius or a list of radii. The other settings are described in ``Threat``,
-    ``Ensemble`` and ``ReportedEnsemble``.
+    ``eps`` is a radius, a list of radii, or "auto". The other settings are described in
+    ``Threat``, ``Ensemble`` and ``ReportedEnsemble``.
     """
     ensemble = checked_ensemble(
+        model,
         data,
         eps,
         norm=norm,
@@ -65,15 +67,13 @@ def evaluate(
     return ensemble(model, data)
 
 
-def checked_ensemble(data: Any, eps: Numbers, **settings: Any) -> Ensemble:
+def checked_ensemble(
+    model: UserModel, data: Any, eps: Numbers | Literal["auto"], **settings: Any
+) -> ReportedEnsemble:
     """For a call that reports a figure, and so must know what was meant."""
-    if isinstance(data, Tensor | np.ndarray):  # or the labels would be read as radii
-        raise InputTypeError("The inputs and labels go together: evaluate(model, (x, y), eps).")
-    if isinstance(data, tuple | list) and len(data) == 2 and data[1] is None:
-        raise InputError(
-            "Accuracy needs labels, but they are None. Pass the true ones, or to see how stable "
-            "the model's answers are, its own predictions."
-        )
+    require_labelled(data)
+    if isinstance(eps, str) and eps == "auto":
+        eps = auto_radii(model, data, settings)
     _require_radii(data, eps)
     ensemble = ReportedEnsemble.over(eps, **settings)
     if ensemble.levels is not None and ensemble.norm == "Linf":

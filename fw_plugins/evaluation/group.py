@@ -8,6 +8,7 @@ from dataclasses import astuple, fields, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fw_plugins.core.noise import derive
 from fw_plugins.core.tensors import indices
@@ -77,6 +78,21 @@ class Group:
     def is_done(self) -> bool:
         return self.radius == len(self.domains)
 
+    @property
+    def domain(self) -> Domain:
+        return self.domains[min(self.radius, len(self.domains) - 1)]
+
+    @property
+    def survivors(self) -> Tensor:
+        """At the largest radius. A job's success counts even before the verifier has seen it."""
+        standing = ~self.best.success
+        for task in self.tasks:
+            standing[task.samples[task.ranks.isposinf()]] = False
+        return standing
+
+    def share_done(self, of_radius: float) -> float:
+        return (self.radius + of_radius) / len(self.domains)
+
     def advance(self) -> None:
         """End the rounds at hand, and ask the stages for the next. Their jobs become ``tasks``."""
         self._reseed()
@@ -99,7 +115,7 @@ class Group:
             reseed(int(derive(self._seeds[0], self.rounds)), self.model.device)
 
     def _next(self) -> list[Round]:
-        if self.known.standing.any() and self.domains[self.radius].eps.any():
+        if self.known.standing.any() and self.domain.eps.any():
             for number, stage in enumerate(self.stages):
                 if found := stage(self.known, self.plan):
                     self.stage = number
@@ -114,24 +130,30 @@ class Group:
                 found = [first.work(self.model, self.problem, self.best)]
             elif self.tasks:
                 samples, points, owners = best_claims(self.tasks)
-                self.best.offer(self.model, self.problem, samples, points)
+                self._offer(samples, points)
                 stages = (self.pending[owner].stage for owner in owners.tolist())
                 finders.update(zip(samples.tolist(), stages, strict=True))
                 found = [{} if task.error else task.found for task in self.tasks]
         for pending, task in zip(self.pending, self.tasks, strict=False):
             self._charge(pending.stage, Cost(task.passes, task.seconds))
             known = known if task.error else known.seeing(task.jobs.sample, task.found)
-        known = known.after(self.best)
+        known = self._updated(known)
         for pending, seen in zip(self.pending, found, strict=True):
             known = pending.learn(known, seen)
         self.known, self.pending = known, []
 
+    def _offer(self, samples: Tensor, points: Tensor) -> None:
+        self.best.offer(self.model, self.problem, samples, points)
+
+    def _updated(self, known: Known) -> Known:
+        return known.after(self.best)
+
     def _next_radius(self) -> None:
         """An example holds at every larger radius, so the best points carry over."""
         self.doubts |= doubts(self.known, self.plan)
-        self.withstood = self.withstood + self.known.standing
+        self.withstood = self.withstood + ~self.best.success
         self.radius += 1
-        if not self.is_done:
+        if self.radius < len(self.domains):
             self.problem = replace(self.problem, near=self.domains[self.radius].around())
             fresh = Known.at_first(self.model, self.problem, self.best, self._seeds)
             self.known = replace(fresh, clean_margin=self.known.clean_margin)
@@ -167,7 +189,7 @@ class Group:
             setattr(self, name, state[name])
         self.known, self.doubts = Known(**state["known"]), Counter(state["doubts"])
         self.costs = {name: Cost(*cost) for name, cost in state["costs"].items()}
-        near = self.domains[self.radius].around()
+        near = self.domain.around()
         self.problem = Problem(near, Goal(self.known.labels.to(self.model.device)))
         examples = state["best"]["examples"].to(self.model.device)
         self.best = Best(**state["best"] | {"examples": examples})

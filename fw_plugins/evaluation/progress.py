@@ -31,7 +31,7 @@ class Progress:
 
     def finish(self, group: Group) -> None:
         self._samples += len(group.chunk.x)
-        self._standing += int(group.known.standing.sum())
+        self._standing += int(group.survivors.sum())
 
     def show(self, groups: Iterable[Group]) -> None:
         if self.bar.disable:
@@ -39,20 +39,12 @@ class Progress:
         samples, standing, done = self._samples, self._standing, float(self._samples)
         for group in (group for group in groups if group.has_begun):
             samples += len(group.chunk.x)
-            standing += int(_standing(group))
-            done += len(group.chunk.x) * (group.radius + _share(group)) / len(group.domains)
+            standing += int(group.survivors.sum())
+            done += len(group.chunk.x) * group.share_done(_share(group))
         figure = f"robust at most {standing / max(samples, 1):.1%} of {samples:,}"
         self.bar.set_postfix_str(figure, refresh=False)
         done = min(self._before + self.weight * done, self.bar.total or float("inf"))
         self.bar.update(max(done - self.bar.n, 0))
-
-
-def _standing(group: Group) -> int:
-    """A job's success counts at once, though the verifier sees it only when the round ends."""
-    standing = group.known.standing.clone()
-    for task in group.tasks:
-        standing[task.samples[task.ranks.isposinf()]] = False
-    return int(standing.sum())
 
 
 def _share(group: Group) -> float:

@@ -41,6 +41,7 @@ def write_result(path: Path, run: str | None, result: Evaluation) -> None:
         "stages": {name: astuple(cost) for name, cost in result.stages.items()},
         "audits": [astuple(audit) for audit in result.audits],
         "held_against": [(*key, count) for key, count in result.held_against.items()],
+        "effort": read_manifest(path.parents[1])["identity"]["effort"],
         "names": source.names,
         "digests": source.digests,
         "run": run and f"{run} {path.stem}",
@@ -54,6 +55,9 @@ def write_result(path: Path, run: str | None, result: Evaluation) -> None:
 class StoredChunk:
     result: Evaluation
     names: list[str]
+    has_the_effort: bool
+    is_current: bool
+    """It has all the samples, the radii and the effort that the run has grown to."""
 
 
 def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
@@ -98,7 +102,18 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
         ),
         **tensors,
     )
-    return StoredChunk(result, facts["names"])
+    identity = manifest["identity"]
+    size = min(
+        identity["chunk_size"], identity["samples"] - int(path.stem) * identity["chunk_size"]
+    )
+    effort = facts.get("effort") or manifest.get("first_effort", identity["effort"])
+    has_the_effort = effort == identity["effort"]
+    is_current = has_the_effort and (len(result), facts["radii"]) == (size, identity["eps"])
+    return StoredChunk(result, facts["names"], has_the_effort, is_current)
+
+
+def is_finished(path: Path) -> bool:
+    return path.exists() and read_chunk(path, examples=False).is_current
 
 
 def finished_chunks(folder: Path) -> list[Path]:
@@ -108,7 +123,7 @@ def finished_chunks(folder: Path) -> list[Path]:
         raise InputError(f"{folder} holds a training run. Give the folder of an evaluation.")
     count = -(-manifest["identity"]["samples"] // manifest["identity"]["chunk_size"])
     paths = [chunk_path(folder, number) for number in range(count)]
-    if (done := sum(path.exists() for path in paths)) < count:
+    if (done := sum(map(is_finished, paths))) < count:
         raise InputError(f"{folder} holds {done} of {count} chunks. Repeat its command to finish.")
     return paths
 

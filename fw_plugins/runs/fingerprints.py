@@ -24,6 +24,11 @@ class Digest:
             digest.add_tensor(tensor)
         return str(digest)
 
+    def copy(self) -> "Digest":
+        twin = Digest()
+        twin._hash = self._hash.copy()
+        return twin
+
     def add_text(self, text: str) -> None:
         self._hash.update(text.encode())
 

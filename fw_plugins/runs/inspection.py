@@ -29,6 +29,8 @@ class Inspection:
     fingerprint: str
     first: Tensor
     """A few of the inputs."""
+    beginning: str | None
+    """The fingerprint of the first ``begun`` samples alone, if there are that many."""
 
 
 def inspect(
@@ -40,10 +42,12 @@ def inspect(
     workers: int | None,
     progress: bool,
     batch_size: int | None = None,
+    begun: int = 0,
 ) -> Inspection:
     if isinstance(data, Iterator):
         raise InputTypeError("A stored run reads its data twice. Pass a Dataset or a DataLoader.")
     digest, samples, first, classes = Digest(), 0, None, 0
+    beginning = None
     loading = loading_options(device_of(model, torch.device("cpu")), workers)
     is_shown = progress and ranks.rank() == 0
     bar = tqdm(total=count_of(data), desc="check data", leave=False, disable=not is_shown or None)
@@ -57,14 +61,18 @@ def inspect(
                         count_classes(model, chunk.x, batch_size),
                     )
                     digest.add_text(str(tuple(chunk.x.shape[1:])))
-                digest.add_tensor(chunk.x)
-                if chunk.y is not None:
-                    digest.add_tensor(checked_labels(chunk.y, len(chunk.x), classes))
+                labels = [] if chunk.y is None else [checked_labels(chunk.y, len(chunk.x), classes)]
+                if 0 < begun - samples <= len(chunk.x):
+                    beginning = digest.copy()
+                    for part in (chunk.x, *labels):
+                        beginning.add_tensor(part[: begun - samples])
+                for part in (chunk.x, *labels):
+                    digest.add_tensor(part)
             samples += len(chunk.x)
             bar.update(len(chunk.x))
     if first is None:
         raise NoSamplesError
-    return Inspection(samples, str(digest), first)
+    return Inspection(samples, str(digest), first, None if beginning is None else str(beginning))
 
 
 def count_classes(model: nn.Module, x: Tensor, batch_size: int | None = None) -> int:

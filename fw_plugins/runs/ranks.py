@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fw_plugins.errors import InputError
+
 T = TypeVar("T")
 
 # One rank may meet hard samples and finish long after the others.
@@ -42,6 +44,11 @@ def gather(value: T) -> list[T]:
     if is_joined():
         dist.all_gather_object(values, value)
     return values
+
+
+def require_equal(identity: object) -> None:
+    if any(other != identity for other in gather(identity)):
+        raise InputError("The ranks have different models, data or settings. Make them equal.")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The ensemble over a run folder: each chunk is done once, by one rank, and kept."""
 
+import json
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from torch import nn
 from fw_plugins import __version__
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.data import Chunk, chunks, default_chunk_size
+from fw_plugins.evaluation.descent import Descent
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.group import Group
 from fw_plugins.evaluation.progress import Progress
@@ -20,11 +22,12 @@ from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.problem.devices import loading_options
 from fw_plugins.problem.domain import Domain
 from fw_plugins.runs import ranks, states
-from fw_plugins.runs.chunks import CHUNKS, chunk_path, read_chunk, write_chunk
+from fw_plugins.runs.chunks import CHUNKS, chunk_path, is_finished, read_chunk, write_chunk
 from fw_plugins.runs.fingerprints import code_fingerprint, member_fingerprint, weights_fingerprint
+from fw_plugins.runs.growth import before_growth, stored_identity
 from fw_plugins.runs.inspection import Inspection, inspect
 from fw_plugins.runs.recheck import OtherAnswersError, Recheck, first_answers
-from fw_plugins.runs.store import claimed
+from fw_plugins.runs.store import MANIFEST, claimed, write_json
 
 SECONDS_BETWEEN_SAVES = 60.0
 
@@ -32,13 +35,17 @@ SECONDS_BETWEEN_SAVES = 60.0
 class _Folder:
     """Keeps finished chunks, and now and then the state of those in flight."""
 
-    def __init__(self, path: Path, run: str | None, recheck: Recheck, data: Any) -> None:
-        self.path, self.run, self.recheck = path, run, recheck
+    def __init__(self, path: Path, manifest: dict[str, Any], recheck: Recheck, data: Any) -> None:
+        self.path, self.run, self.recheck = path, manifest.get("id"), recheck
+        self.identity = manifest["identity"]
         self.name = name if callable(name := getattr(data, "name", None)) else str
         self._saved_at = time.monotonic()
 
-    def restore(self, group: Group) -> None:
+    def restore(self, group: Descent) -> None:
         """A state is scratch: if it is damaged or another release's, its chunk starts afresh."""
+        if (path := chunk_path(self.path, group.chunk.number)).exists():  # the run has grown
+            earlier = read_chunk(path, examples=True)
+            group.earlier, group.trusts_earlier = earlier.result, earlier.has_the_effort
         stored: dict[str, Any] = {}
         with suppress(InputError):
             stored = states.load(self._state_path(group.chunk))
@@ -63,7 +70,8 @@ class _Folder:
         return chunk_path(self.path, chunk.number).with_suffix(".state")
 
     def _owner(self, chunk: Chunk) -> list[Any]:
-        return [self.run, chunk.number, __version__]
+        extent = len(chunk.x), list(self.identity["eps"]), self.identity["effort"]
+        return [self.run, chunk.number, __version__, *extent]
 
 
 def _identity(
@@ -86,6 +94,22 @@ def _identity(
     }
 
 
+def _grown(
+    folder: Path, manifest: dict[str, Any], identity: dict[str, Any], details: dict[str, Any]
+) -> dict[str, Any]:
+    """From here on the folder asks for more, and each chunk stays until its successor is whole."""
+    ranks.require_equal(identity)
+    old, new = manifest["identity"], json.loads(json.dumps(identity))
+    if any(old.get(key) != value for key, value in new.items()):
+        # Chunks of release 0.1 do not name their effort.
+        manifest = {"first_effort": old["effort"], **manifest, "identity": new}
+        manifest |= {"probe": details["probe"], "about": {**manifest["about"], **details["about"]}}
+        if ranks.rank() == 0:
+            write_json(folder / MANIFEST, manifest)
+    ranks.gather(None)
+    return manifest
+
+
 @contextmanager
 def completed(
     ensemble: Ensemble,
@@ -97,7 +121,9 @@ def completed(
 ) -> Iterator[None]:
     """Do the chunks that ``folder`` lacks, and hold on to it while the caller reports."""
     options = {name: getattr(ensemble, name) for name in ("seed", "progress", "batch_size")}
-    seen = inspect(ensemble, module, data, workers=workers, **options)
+    stored = stored_identity(folder)
+    begun = stored.get("samples", 0)
+    seen = inspect(ensemble, module, data, workers=workers, begun=begun, **options)
     if ensemble.effort == "reference":
         unit_radius(Domain(ensemble, seen.first, seen.first.device).around())
     size = ensemble.chunk_size or default_chunk_size(seen.first[0])
@@ -116,19 +142,23 @@ def completed(
             wanted = set(numbers[ranks.rank() :: ranks.count()]).__contains__
             return chunks(data, size, wanted, ensemble.seed, **loading)
 
-        with claimed(folder, identity, model.device, **details) as manifest:
+        before = before_growth(identity, stored, seen.beginning)
+        with claimed(folder, before, model.device, **details) as manifest:
             (folder / CHUNKS).mkdir(exist_ok=True)
             numbers = range(-(-seen.samples // size))
-            done = ranks.gather([n for n in numbers if chunk_path(folder, n).exists()])[0]
-            recheck = Recheck(model, manifest["probe"], answers)
+            kept = ranks.gather([n for n in numbers if chunk_path(folder, n).exists()])[0]
+            recheck = Recheck(
+                model, manifest["probe"], first_answers(model, seen.first[: before["samples"]])
+            )
             is_same = recheck.agrees_at_first() and all(
-                recheck.agrees(
-                    chunk.x, read_chunk(chunk_path(folder, chunk.number), examples=True).result
-                )
-                for chunk in own_share(done)
+                recheck.agrees(chunk.x[: len(result)], result)
+                for chunk in own_share(kept)
+                for result in [read_chunk(chunk_path(folder, chunk.number), examples=True).result]
             )
             if not all(ranks.gather(is_same)):
                 raise OtherAnswersError(folder)
+            manifest = _grown(folder, manifest, identity, details)
+            done = ranks.gather([n for n in kept if is_finished(chunk_path(folder, n))])[0]
             progress = Progress(
                 seen.samples,
                 shown=ensemble.progress and ranks.rank() == 0,
@@ -137,8 +167,6 @@ def completed(
             )
             with progress.bar:
                 missing = own_share(sorted(set(numbers) - set(done)))
-                ensemble.run(
-                    model, missing, _Folder(folder, manifest.get("id"), recheck, data), progress
-                )
+                ensemble.run(model, missing, _Folder(folder, manifest, recheck, data), progress)
             ranks.gather(None)
             yield

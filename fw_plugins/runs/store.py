@@ -1,4 +1,4 @@
-"""A run folder: one owner at a time, one identity for good, and no file ever half written."""
+"""A run folder: one owner at a time, an identity that only grows, and no file ever half written."""
 
 import json
 import os
@@ -100,8 +100,7 @@ def claimed(
             raise outcome
         if not all(ranks.gather((folder / MANIFEST).exists())):
             raise InputError(f"Some ranks cannot see {folder}. Put it on a disk that all share.")
-        if any(other != identity for other in ranks.gather(identity)):
-            raise InputError("The ranks have different models, data or settings. Make them equal.")
+        ranks.require_equal(identity)
         yield outcome
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fw_plugins.settings.recipe import Recipe
-from fw_plugins.settings.values import number, numbers, radii, setting, share
+from fw_plugins.settings.values import number, numbers, radii, radii_or_auto, setting, share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,8 @@ class Sources:
 class Evaluate(Sources):
     """Measure clean and robust accuracy, and write a report."""
 
-    eps: tuple[float, ...] | None = setting(
-        None, "a radius such as 8/255, or several with commas for a curve", radii
+    eps: tuple[float, ...] | str | None = setting(
+        None, "a radius such as 8/255, several with commas for a curve, or auto", radii_or_auto
     )
     norm: Literal["Linf", "L2", "L1"] | None = setting(None, "by default Linf, or the model's")
     effort: Literal["quick", "standard", "thorough", "reference"] = setting(
@@ -52,7 +52,9 @@ class Evaluate(Sources):
     batch_size: int | None = setting(None, "by default chosen by device and input size")
     chunk_size: int | None = setting(None, "samples per unit of work: 512, or 128 large images")
     precision: Literal["model", "bf16", "fp16"] = setting("model", "for the first, cheap stages")
-    out: str | None = setting(None, "the run folder; the same command again resumes")
+    out: str | None = setting(
+        None, "the run folder; the same command again resumes, and with more n, eps or effort adds"
+    )
     fail_under: float | None = setting(
         None, "exit with 3 if robust accuracy is below this share, such as 0.4", share
     )

@@ -63,6 +63,10 @@ def radii(value: object) -> tuple[float, ...]:
     return numbers(value, Typed)
 
 
+def radii_or_auto(value: object) -> tuple[float, ...] | str:
+    return "auto" if value == "auto" else radii(value)
+
+
 def whole(value: object) -> int:
     """Always decimal, so 010 is ten."""
     with suppress(ValueError):

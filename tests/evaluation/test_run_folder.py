@@ -16,7 +16,7 @@ import fw_plugins
 import processes
 from defences import DEFENCES, Defended
 from fw_plugins.runs import resume
-from models import Counter, Then, digits_problem
+from models import Counter, Fragile, Then, digits_problem
 
 
 def run(model, data, out, eps=0.08, **settings):
@@ -50,15 +50,6 @@ def test_a_stored_run_equals_the_call_and_is_not_done_twice(tmp_path):
     counter.backwards.clear()
     run(counter, TensorDataset(x, y), tmp_path, [0.04, 0.08], batch_size=7)
     assert counter.backwards == []
-
-
-class Fragile(Counter):
-    stop_at = None
-
-    def forward(self, x):
-        if len(self.forwards) == self.stop_at:
-            raise KeyboardInterrupt
-        return super().forward(x)
 
 
 @pytest.mark.parametrize("defence", [None, "input_noise"])
@@ -130,7 +121,7 @@ def test_a_different_run_or_a_second_process_is_refused(tmp_path):
     retrained = Then(digits_problem()[0])
     retrained.model[1].bias.data += 1e-3
     for other, data, eps, cause in [
-        (model, (x, y), 0.09, "eps was"),
+        (model, (x[:19], y[:19]), 0.08, "samples was"),
         (model, (x.flip(0), y.flip(0)), 0.08, "data was"),
         (model, (x, y.roll(1)), 0.08, "data was"),
         (retrained, (x, y), 0.08, "model weights was"),

@@ -39,6 +39,15 @@ class Counter(nn.Module):
         return sum(self.forwards) + sum(self.backwards)
 
 
+class Fragile(Counter):
+    stop_at = None
+
+    def forward(self, x):
+        if len(self.forwards) == self.stop_at:
+            raise KeyboardInterrupt
+        return super().forward(x)
+
+
 def linear_problem(classes=2, shape=(3, 4, 4), count=24, seed=0):
     """A linear model, inputs at least 0.3 from the bounds, and its predictions as labels."""
     generator = torch.Generator().manual_seed(seed)

@@ -6,15 +6,22 @@ require_host("art", "art.attacks.attack")
 
 from fw_integrations.art.attacks import AutoStochasticFrankWolfe, StochasticFrankWolfe
 from fw_integrations.art.ensemble import FrankWolfeAutoAttack
+from fw_integrations.art.minimum_norm import FrankWolfeMinimumNorm
 from fw_integrations.art.trainer import AdversarialTrainerFWAdapt
 
 EXPORTS: Exports = {
-    "art.attacks.evasion": (StochasticFrankWolfe, AutoStochasticFrankWolfe, FrankWolfeAutoAttack),
+    "art.attacks.evasion": (
+        StochasticFrankWolfe,
+        AutoStochasticFrankWolfe,
+        FrankWolfeAutoAttack,
+        FrankWolfeMinimumNorm,
+    ),
     "art.defences.trainer": (AdversarialTrainerFWAdapt,),
 }
 __all__ = [
     "AdversarialTrainerFWAdapt",
     "AutoStochasticFrankWolfe",
     "FrankWolfeAutoAttack",
+    "FrankWolfeMinimumNorm",
     "StochasticFrankWolfe",
 ]

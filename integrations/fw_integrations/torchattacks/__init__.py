@@ -6,6 +6,7 @@ require_host("torchattacks", "torchattacks")
 
 from fw_integrations.torchattacks.attacks import ASFW, SFW
 from fw_integrations.torchattacks.ensemble import FWAutoAttack
+from fw_integrations.torchattacks.minimum_norm import FWMinimumNorm
 
-EXPORTS: Exports = {"torchattacks": (SFW, ASFW, FWAutoAttack)}
-__all__ = ["ASFW", "SFW", "FWAutoAttack"]
+EXPORTS: Exports = {"torchattacks": (SFW, ASFW, FWAutoAttack, FWMinimumNorm)}
+__all__ = ["ASFW", "SFW", "FWAutoAttack", "FWMinimumNorm"]

@@ -1,0 +1,61 @@
+"""The smallest perturbation as an ART evasion attack."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from art.estimators.classification.classifier import ClassifierMixin
+from art.estimators.estimator import BaseEstimator
+from torch import nn
+
+from fw_integrations.art.base import HostAttack
+from fw_integrations.signatures import arguments, chosen_seed
+from fw_plugins.errors import InputError
+from fw_plugins.evaluation.findings import warn_of
+from fw_plugins.evaluation.nearest import DistanceSearch, SmallestPerturbation
+
+
+class FrankWolfeMinimumNorm(HostAttack):
+    """Each sample's nearest example, or the sample itself if none lies within ``eps``.
+
+    Without ``eps`` the search goes as far as ``clip_values``. ``run`` also returns the distances.
+    """
+
+    attack_params: ClassVar = [*HostAttack.attack_params, "effort"]
+    _estimator_requirements = (BaseEstimator, ClassifierMixin)
+
+    def __init__(
+        self,
+        estimator: Any,
+        norm: float | str = np.inf,
+        eps: float | None = None,
+        *,
+        targeted: bool = False,
+        batch_size: int | None = None,
+        effort: str = "standard",
+        seed: int | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__(estimator, eps_step=None, **arguments(locals()))
+
+    def _core(self, threat: dict[str, Any]) -> DistanceSearch:
+        if self.targeted:
+            raise InputError(
+                "FrankWolfeMinimumNorm finds the nearest wrong class, so leave targeted=False. "
+                "For chosen classes, use AutoStochasticFrankWolfe."
+            )
+        return DistanceSearch(
+            norm=threat["norm"],
+            max_eps=threat["eps"],
+            bounds=threat["bounds"],
+            effort=self.effort,
+            batch_size=self.batch_size,
+            seed=chosen_seed(self.seed),
+            progress=self.verbose,
+        )
+
+    def _run(
+        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
+    ) -> SmallestPerturbation:
+        result = self._core(threat).solve(model, (np.asarray(x), y), mask=mask)
+        warn_of(result.doubts)
+        return result

@@ -1,0 +1,51 @@
+"""The smallest perturbation, in the place of torchattacks' FAB or DeepFool."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fw_integrations.signatures import arguments, chosen_seed
+from fw_integrations.torchattacks.base import HostAttack
+from fw_plugins.evaluation.findings import warn_of
+from fw_plugins.evaluation.nearest import DistanceSearch, SmallestPerturbation
+from fw_plugins.problem.threat import Numbers
+
+
+class FWMinimumNorm(HostAttack):
+    """Each image's nearest example, or the image itself if none lies within ``eps``.
+
+    Without ``eps`` the search goes as far as the bounds. ``run`` also returns the distances.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        norm: str = "Linf",
+        eps: float | None = None,
+        *,
+        effort: str = "standard",
+        seed: int | None = 0,
+        verbose: bool = False,
+        bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__("FWMinimumNorm", model, **arguments(locals()))
+        self._core()  # bad settings fail here, not at the first call
+
+    def _core(self) -> DistanceSearch:
+        threat = self._threat()
+        return DistanceSearch(
+            max_eps=threat.pop("eps"),
+            **threat,
+            **self._manner(),
+            effort=self.effort,
+            seed=chosen_seed(self.seed),
+            batch_size=self.batch_size,
+        )
+
+    def _run(
+        self, model: nn.Module, images: Tensor, labels: Any, **options: Any
+    ) -> SmallestPerturbation:
+        result = self._core().solve(model, (images, labels), **options)
+        warn_of(result.doubts)
+        return result
