@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from fw_plugins.evaluation.evaluate import checked_ensemble
+from fw_plugins.evaluation.evaluate import Eps, checked_ensemble
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import ClassNames, by_label
-from fw_plugins.problem.threat import Numbers
 from fw_plugins.problem.wrapping import UserModel, as_module
 from fw_plugins.reports.building import write_report
 from fw_plugins.runs import ranks
@@ -24,7 +23,7 @@ def run_evaluation(
     model: UserModel,
     data: Any,
     out: str | Path,
-    eps: Numbers | Literal["auto"] = 8 / 255,
+    eps: Eps = 8 / 255,
     *,
     about: Mapping[str, str] | None = None,
     workers: int | None = None,
@@ -55,7 +54,7 @@ def _record_words(folder: Path, eps: object, class_names: ClassNames | None) -> 
     """They are no part of a run's identity, so a later start may add them."""
     manifest = read_manifest(folder)
     words = {} if class_names is None else {"class_names": by_label(class_names)}
-    radii = eps if isinstance(eps, tuple) else ()
+    radii = eps.values() if isinstance(eps, dict) else eps if isinstance(eps, tuple) else ()
     if texts := {repr(radius): str(radius) for radius in radii if isinstance(radius, Typed)}:
         words["eps_texts"] = manifest.get("eps_texts", {}) | texts
     if words:

@@ -127,7 +127,7 @@ class Remembers(nn.Module):
     def forward(self, x):
         logits = self.model(x)
         if self.how == "weights":
-            self.model[1].bias.detach().add_(logits.detach().mean(0))
+            self.model[1].bias.data += 1e-5 * logits.detach().mean(0).sign()
         else:
             self.memory = logits = logits if self.memory is None else logits + self.memory
         return logits
@@ -200,3 +200,56 @@ def test_the_reference_effort_takes_a_randomised_model():
     result = evaluate(noisy, (x, y), 1e-3, effort="reference")
     assert result.stages["autoattack"].passes > 0
     assert result.robust.all()
+
+
+def test_a_fallback_for_low_scores_is_searched_for():
+    model, x, y = linear_problem(10, count=60)
+    logits, weight = model(x).detach(), model[1].weight.detach()
+    least = logits.amax(1).quantile(0.1)
+
+    def with_fallback(z):
+        return torch.cat([z, torch.where(z.amax(1, keepdim=True) < least, 1e3, -1e3)], 1)
+
+    lowered = with_fallback(model(x - 0.003 * weight[y].sign().view_as(x))).argmax(1) != y
+    result = evaluate(Then(model, with_fallback), (x, y), 0.003)
+    assert (lowered & result.correct & (best_margin(model, x, y, 0.003) < 0)).any()
+    assert not result.robust[lowered].any()
+
+
+def test_the_model_gets_the_inputs_in_their_own_type():
+    model, x, y = linear_problem(4, count=200)
+    mixed = Then(model.bfloat16(), torch.Tensor.float, before=lambda v: (v - 0.01).bfloat16())
+    result = evaluate(mixed, (x, y), 1 / 255)
+    assert torch.equal(mixed(result.adversarial).argmax(1) == y, result.robust)
+    assert "misleading" not in " ".join(result.findings)
+
+
+class SetUpOnce(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.zeros(()))
+        self.is_ready = False
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.scale.fill_(1)
+            self.is_ready = True
+        return x * self.scale
+
+
+def test_a_model_that_sets_itself_up_still_works_afterwards():
+    model, x, y = linear_problem()
+    lazy = nn.Sequential(SetUpOnce(), model)
+    evaluate(lazy, (x, y))
+    assert torch.equal(lazy(x), model(x))
+    with pytest.raises(fw_plugins.InputError, match="lazy layer"):
+        evaluate(nn.Sequential(nn.Flatten(), nn.LazyLinear(2)), (x, y))
+
+
+def test_a_rare_branch_may_call_view():
+    model, x, y = linear_problem(count=30)
+    same = nn.Conv2d(3, 3, 1, bias=False)
+    same.weight.data = torch.eye(3).view(3, 3, 1, 1)
+    flat = Then(model, before=lambda v: v.view(len(v), -1) if len(v) > 8 else v)
+    result = evaluate(nn.Sequential(same, flat), (x, y))
+    assert torch.equal(result.robust, best_margin(model, x, y, EPS) <= 0)

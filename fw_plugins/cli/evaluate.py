@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fw_plugins.cli.loading import about, data_of, model_of, require, say, threat_of
+from fw_plugins.cli.loading import about, data_of, model_of, require, say, table_of, threat_of
 from fw_plugins.cli.transfer import run_transfer
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.findings import VOIDING
@@ -12,11 +12,12 @@ from fw_plugins.pipeline import run_evaluation
 from fw_plugins.problem.devices import chosen_device
 from fw_plugins.problem.isolation import seeded
 from fw_plugins.reports.building import HTML
-from fw_plugins.reports.export import export_images, require_images
+from fw_plugins.reports.export import PLAIN_ONLY, export_images, require_images
 from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Evaluate
 
 PASSED_ON = ("effort", "seed", "levels", "batch_size", "chunk_size", "precision", "workers")
+THREAT = ("top_k", "reject")
 
 
 def run(settings: Evaluate) -> bool:
@@ -25,6 +26,12 @@ def run(settings: Evaluate) -> bool:
         return run_transfer(settings, settings.transfer)
     if settings.eps == "auto" and settings.fail_under is not None:
         raise InputError("--fail-under needs a fixed radius, not auto. Give one, such as 8/255.")
+    tables = {name: table_of(name, getattr(settings, name)) for name in ("targets", "scale")}
+    is_plain = (
+        settings.top_k == 1 and settings.reject is None and not isinstance(settings.eps, dict)
+    )
+    if settings.png and not (is_plain and settings.targets is settings.scale is None):
+        raise InputError(PLAIN_ONLY)
     device = chosen_device(settings.device)
     with ranks.joined(device), ExitStack() as cleanup:
         if ranks.count() > 1 or settings.png:
@@ -41,7 +48,8 @@ def run(settings: Evaluate) -> bool:
             about=about(settings, model, data),
             baselines=settings.baselines,
             **threat_of(settings, model),
-            **{name: getattr(settings, name) for name in PASSED_ON},
+            **{name: getattr(settings, name) for name in (*PASSED_ON, *THREAT)},
+            **tables,
         )
         say(result)
         if settings.png and settings.out and ranks.rank() == 0:

@@ -4,9 +4,12 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fw_plugins.errors import InputError
 from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Diagnose, Evaluate, Sources, Train
+from fw_plugins.settings.values import numbers
 from fw_plugins.sources.datasets import Split, load_data
 from fw_plugins.sources.loaded import LoadedModel
 from fw_plugins.sources.models import load_model
@@ -50,6 +53,20 @@ def threat_of(settings: Evaluate | Diagnose, model: LoadedModel) -> dict[str, An
     own = model.eps if norm == model.norm else None
     eps = require("eps", own if settings.eps is None else settings.eps, "8/255")
     return {"eps": eps, "norm": norm, "bounds": bounds_of(settings)}
+
+
+def table_of(name: str, written: str | None) -> Any:
+    """Numbers with commas, or those of an .npy file."""
+    if written is None:
+        return None
+    if not written.lower().endswith(".npy"):
+        return np.array(numbers(written)).squeeze()
+    try:
+        return np.load(written, allow_pickle=False)
+    except (ValueError, EOFError):
+        raise InputError(
+            f"--{name} {written} is no array of plain numbers. Save it again with numpy.save."
+        ) from None
 
 
 def about(settings: Sources, model: LoadedModel, data: Samples) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What the attacker wants, as the user says it."""
 
+import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,10 +64,16 @@ class Aim:
         return Goal(labels) if self.top_k == 1 else LeaveTop(labels, k=self.top_k)
 
     def words(self) -> list[str]:
-        targets = None if self.targets is None else as_tensor("targets", self.targets).unique()
-        return [
-            *([f"top-{self.top_k}"] if self.top_k > 1 else []),
-            *([] if targets is None or len(targets) > 1 else [f"towards class {int(targets)}"]),
-            *([] if targets is None or len(targets) == 1 else ["towards chosen classes"]),
-            *([] if self.reject is None else [f"with class {self.reject} as a rejection"]),
-        ]
+        found = [f"top-{self.top_k}"] * (self.top_k > 1)
+        if self.targets is not None:
+            given = as_tensor("targets", self.targets).long()
+            is_one = given.numel() == 1
+            found.append(
+                f"towards class {int(given)}" if is_one else f"chosen targets {mark(given)}"
+            )
+        return found + [f"class {self.reject} rejects"] * (self.reject is not None)
+
+
+def mark(values: Tensor) -> str:
+    """Enough to tell one table of targets or scales from another."""
+    return f"#{zlib.crc32(repr(values.tolist()).encode()):08x}"

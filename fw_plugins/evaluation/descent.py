@@ -7,7 +7,7 @@ where the search has no gradient, or a bad one, the ensemble does its work.
 
 import math
 from collections import Counter
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,9 +20,8 @@ from fw_plugins.core.tensors import indices, mapped, select
 from fw_plugins.evaluation.group import Group
 from fw_plugins.evaluation.known import Known, Round, highest
 from fw_plugins.evaluation.radii import TOLERANCE, Radii
-from fw_plugins.evaluation.result import Audit, Cost, Evaluation, add_costs
+from fw_plugins.evaluation.result import Cost, Evaluation, add_costs
 from fw_plugins.evaluation.shortening import SEARCHES, STAGE, smoothing_pays
-from fw_plugins.evaluation.stages.audit import outcome
 from fw_plugins.evaluation.stages.doubts import doubts
 from fw_plugins.problem.best import Best
 
@@ -48,7 +47,6 @@ class Descent(Group):
         """AutoAttack follows the ensemble: on every sample, and at one radius at a time."""
         self.is_rough = self.model.randomised
         """Smoothing helps the search, or the gradient is suspect or noisy."""
-        self.audits: tuple[Audit, ...] = ()
         self._ensemble = self.stages, self.plan
         self.active = torch.ones_like(self._seeds, dtype=torch.bool)
         self.reach = torch.zeros_like(self._seeds, dtype=torch.float64)
@@ -128,14 +126,12 @@ class Descent(Group):
         self.held = self.held.where(self.held < self._fell, 0.0)
         return rows
 
-    def _next_radius(self) -> None:
+    def _end_sweep(self) -> None:
         """A sweep has ended."""
         if self.sweep == LARGEST:
-            super()._next_radius()
-            if self.radius < len(self.domains):
-                self.known = self._updated(self.known)
+            super()._end_sweep()
+            if self.norms_done < len(self.domains):
                 return
-            self.audits += (outcome(self.known) if self.domain.eps.any() else Audit(0, 0, 0, 0),)
             if self.earlier is not None:
                 self.doubts |= self.earlier.doubts
         elif self.sweep == BELOW:
@@ -148,6 +144,8 @@ class Descent(Group):
         kept, fell, is_exact = self.nearest, self._fell, self.below.is_exact
         is_open = (self.below.highest(fell) > self.held) & kept.success
         share = 1 - self.below.highest(fell) / fell
+        if self.problem.goal.is_joint:  # the radius search follows one condition alone
+            return BELOW, self.below.next(fell, self.held, self.falls).where(is_open, 0.0)
         if self.sweep in (LARGEST, "from clean"):
             # In the widest ball the ensemble may miss what lies near, so its survivors come too.
             largest = self.domain.eps.flatten(1).amax(1).cpu().double()
@@ -227,14 +225,14 @@ class Descent(Group):
 
     def state(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("sweep", "sweeps", "is_rough", *COLUMNS)}
-        own |= {"nearest": vars(self.nearest), "audits": [astuple(one) for one in self.audits]}
+        own |= {"nearest": vars(self.nearest)}
         return super().state() | own
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         for name in ("sweep", "sweeps", "is_rough", *COLUMNS):
             setattr(self, name, state[name])
-        self.nearest, self.audits = self.best, tuple(Audit(*one) for one in state["audits"])
+        self.nearest = self.best
         if self.sweep == BELOW:
             examples = state["nearest"]["examples"].to(self.model.device)
             self.nearest = Best(**state["nearest"] | {"examples": examples})
@@ -257,7 +255,6 @@ class Descent(Group):
             margin=kept.margin.to(device),
             distance=kept.distance.to(device),
             stages={name: replace(cost, broken=broken[name]) for name, cost in stages.items()},
-            audits=self.audits,
             held_against=old.held_against if old is not None and len(old) == len(examples) else {},
         )
 

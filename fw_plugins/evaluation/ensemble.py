@@ -1,16 +1,18 @@
 """The ensemble's settings, and its run over all the data."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.core.regions import REGIONS, Norm
 from fw_plugins.errors import InputError, NoSamplesError
+from fw_plugins.evaluation.aim import Aim, mark
 from fw_plugins.evaluation.data import (
     Chunk,
     chunks,
@@ -27,7 +29,7 @@ from fw_plugins.evaluation.plan import PLANS, Effort, plan_for
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.radii import Listed, Radii
 from fw_plugins.evaluation.reference import reference_stages, unit_radius
-from fw_plugins.evaluation.result import Cost, Evaluation
+from fw_plugins.evaluation.result import Cost, Evaluation, radius_text
 from fw_plugins.evaluation.stages import STAGES
 from fw_plugins.problem.checks import (
     as_tensor,
@@ -38,7 +40,6 @@ from fw_plugins.problem.checks import (
 )
 from fw_plugins.problem.devices import PRECISIONS, Precision, default_batch_size, loading_options
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goal import Goal
 from fw_plugins.problem.isolation import borrowed, seeded
 from fw_plugins.problem.model import Model
 from fw_plugins.problem.probing import probed
@@ -76,6 +77,9 @@ class _InMemory(dict[int, Evaluation]):
 class Ensemble(Threat):
     smaller_eps: Sequence[float] = ()
     """More radii, in rising order, for a curve."""
+    other_norms: Sequence[tuple[Norm, float]] = ()
+    """With their radii. A sample is robust only if it withstands these too."""
+    aim: Aim = field(default_factory=Aim)
     effort: Effort = "standard"
     seed: int = 0
     members: Sequence[Member] = ()
@@ -99,13 +103,26 @@ class Ensemble(Threat):
         for name in ("batch_size", "chunk_size"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        check_members(self.members, self)
-        for eps in self.smaller_eps:
-            self._threat(eps)
+        for norm, eps in (*self.other_norms, *((self.norm, eps) for eps in self.smaller_eps)):
+            self._threat(eps, norm)
+        check_members(self.members, self, self.variant)
+        if self.effort == "reference" and not self.aim.is_plain:
+            raise InputError('AutoAttack knows no targets, top_k or reject. Use effort="thorough".')
 
     @classmethod
-    def over(cls: type[E], eps: Numbers, **settings: Any) -> E:
-        """``eps`` is one radius, or a list of them in any order."""
+    def over(cls: type[E], eps: Numbers | Mapping[Norm, float], **settings: Any) -> E:
+        """``eps`` is one radius, a list of them in any order, or one for each of several norms."""
+        aims = {part.name: settings.pop(part.name) for part in fields(Aim) if part.name in settings}
+        settings["aim"] = Aim(**aims)
+        if isinstance(eps, Mapping):
+            if not eps or any(as_tensor("eps", radius).ndim for radius in eps.values()):
+                raise InputError(
+                    'A union takes one radius for each norm, as {"Linf": 0.03, "L2": 1}.'
+                )
+            for norm in eps:
+                require_choice("norm", norm, REGIONS)
+            *others, (norm, eps) = [(name, float(eps[name])) for name in REGIONS if name in eps]  # type: ignore[index, assignment]
+            settings |= {"norm": norm, "other_norms": tuple(others)}
         radii = as_tensor("eps", eps)
         if radii.ndim > 1 or radii.numel() == 0:
             raise InputError(f"eps must be a number or a list of numbers, but is {eps!r:.60}.")
@@ -116,14 +133,30 @@ class Ensemble(Threat):
     def radii(self) -> tuple[float, ...]:
         return (*self.smaller_eps, float(as_tensor("eps", self.eps).max()))
 
+    @property
+    def variant(self) -> str:
+        """What sets this threat apart from a plain ball, in words that go before its norm."""
+        words = self.aim.words()
+        words += [] if self.scale is None else [f"scale {mark(as_tensor('scale', self.scale))}"]
+        union = "".join(f"{norm} {radius_text(eps)} and " for norm, eps in self.other_norms)
+        return "".join(f"{word}, " for word in words) + union
+
+    def check_counts(self, samples: int | None, classes: int, sample: Tensor) -> None:
+        self.aim.check(samples, classes)
+        scale = as_tensor("scale", 1.0 if self.scale is None else self.scale)
+        if scale.ndim > sample.ndim and len(scale) not in (1, samples):
+            raise InputError(f"scale has {len(scale)} rows. Give it one, or one for each sample.")
+
     def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
         """A mask, or an eps that varies, needs ``data`` to be a pair ``(x, y)``."""
         module, whole = as_module(model), None
         if (pair := in_memory(data)) is not None:
             # All of it is at hand, so all of it is checked before any is attacked.
-            whole = Domain(self, pair[0], torch.device("cpu"), mask)
+            whole = Domain(
+                replace(self._threat(self.eps), scale=None), pair[0], torch.device("cpu"), mask
+            )
             if len(whole.x) == 0:
-                return self._empty(whole.x)
+                return self._described(self._empty(whole.x), model, data)
         loading = loading_options(device_of(module, torch.device("cpu")), workers=0)
         kept, progress = _InMemory(), Progress(count_of(data), shown=self.progress)
         with progress.bar:
@@ -133,8 +166,9 @@ class Ensemble(Threat):
             with self.probing(module, first.x) as known_model:
                 if pair is not None and pair[1] is not None:
                     checked_labels(pair[1], len(pair[1]), known_model.classes)
+                self.check_counts(count_of(data), known_model.classes, first.x[0])
                 self.run(known_model, chain([first], stream), kept, progress, whole)
-        return Evaluation.join([kept[number] for number in sorted(kept)])
+        return self._described(Evaluation.join([kept[n] for n in sorted(kept)]), model, data)
 
     @contextmanager
     def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
@@ -159,12 +193,8 @@ class Ensemble(Threat):
         whole: Domain | None = None,
     ) -> None:
         """A chunk's result depends on the seed and on no other chunk, apart from rounding."""
-        plan = plan_for(
-            self.effort,
-            PRECISIONS[self.precision],
-            Goal(torch.zeros(0)),
-            randomised=model.randomised,
-        )
+        goal = self.aim.goal(torch.zeros(0, dtype=torch.long, device="cpu"), 0)
+        plan = plan_for(self.effort, PRECISIONS[self.precision], goal, randomised=model.randomised)
         stages = [*STAGES, *(member_stage(m, n) for n, m in enumerate(self.members))]
         stages += reference_stages(model) if self.effort == "reference" else []
         probing = Cost(model.probing_passes)
@@ -175,10 +205,12 @@ class Ensemble(Threat):
         def group_of(chunk: Chunk) -> Group:
             require_one_shape([chunk.x.shape[1:], first_shape])
             with counting_from(chunk.first):
-                domains = [self._domain(model, chunk, self.eps, whole)]
+                balls = (*self.other_norms, (self.norm, self.eps))
+                domains = [self._domain(model, chunk, eps, whole, norm) for norm, eps in balls]
             group = Descent(
                 chunk,
                 domains,
+                self.aim,
                 model,
                 plan,
                 stages,
@@ -197,11 +229,19 @@ class Ensemble(Threat):
             progress.show(groups)
 
         def on_done(group: Group) -> None:
-            keeper.finish(group.chunk, group.result(self.radii))
+            result = replace(group.result(self.radii), variant=self.variant)
+            keeper.finish(group.chunk, self._amended(result, model, group.chunk))
             progress.finish(group)
 
         groups = map(group_of, chain([first], stream))
         drive(model, groups, self._in_flight(model, len(first.x)), on_look, on_done)
+
+    def _amended(self, result: Evaluation, model: Model, chunk: Chunk) -> Evaluation:
+        """A chunk's result, while its inputs are still at hand."""
+        return result
+
+    def _described(self, result: Evaluation, model: UserModel, data: Any) -> Evaluation:
+        return result
 
     def _in_flight(self, model: Model, chunk_size: int) -> int:
         """One at a time keeps a resumed run the same to the last bit.
@@ -215,17 +255,19 @@ class Ensemble(Threat):
     def _below(self) -> Radii:
         return Listed(tuple(self.smaller_eps))
 
-    def _threat(self, eps: Numbers) -> Threat:
+    def _threat(self, eps: Numbers, norm: Norm | None = None) -> Threat:
         settings = {field.name: getattr(self, field.name) for field in fields(Threat)}
-        return Threat(**{**settings, "eps": eps})
+        return Threat(**{**settings, "eps": eps, "norm": norm or self.norm})
 
-    def _domain(self, model: Model, chunk: Chunk, eps: Numbers, whole: Domain | None) -> Domain:
+    def _domain(
+        self, model: Model, chunk: Chunk, eps: Numbers, whole: Domain | None, norm: Norm
+    ) -> Domain:
         mask, rows = None, slice(chunk.first, chunk.first + len(chunk.x))
         if whole is not None:
             mask = None if whole.mask is None else whole.mask[rows]
             if as_tensor("eps", eps).numel() > 1:
                 eps = whole.eps[rows, 0] if whole.eps.shape[1:] == (1,) else whole.eps[rows]
-        return Domain(self._threat(eps), chunk.x, model.device, mask)
+        return Domain(self._threat(eps, norm), chunk.x, model.device, mask, chunk.first)
 
     def _empty(self, x: Tensor) -> Evaluation:
         labels, scores = x.new_zeros(0, dtype=torch.long), x.new_zeros(0, dtype=torch.float32)

@@ -1,6 +1,6 @@
 """The one call that answers: how robust is my model?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -21,11 +21,13 @@ from fw_plugins.problem.devices import Precision
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.problem.wrapping import UserModel
 
+Eps = Numbers | Mapping[Norm, float] | Literal["auto"]
+
 
 def evaluate(
     model: UserModel,
     data: Any,
-    eps: Numbers | Literal["auto"] = 8 / 255,
+    eps: Eps = 8 / 255,
     norm: Norm = "Linf",
     effort: Effort = "standard",
     seed: int = 0,
@@ -33,6 +35,10 @@ def evaluate(
     bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
+    scale: Numbers | None = None,
+    targets: Any = None,
+    top_k: int = 1,
+    reject: int | None = None,
     members: Sequence[Member] = (),
     baselines: bool = False,
     class_names: ClassNames | None = None,
@@ -43,8 +49,8 @@ def evaluate(
 ) -> Evaluation:
     """Clean and robust accuracy on a pair ``(x, y)``, a Dataset or a DataLoader.
 
-    ``eps`` is a radius, a list of radii, or "auto". The other settings are described in
-    ``Threat``, ``Ensemble`` and ``ReportedEnsemble``.
+    ``eps`` is a radius, a list of radii, a radius for each of several norms, or "auto". The other
+    settings are described in ``Threat``, ``Aim``, ``Ensemble`` and ``ReportedEnsemble``.
     """
     ensemble = checked_ensemble(
         model,
@@ -56,6 +62,10 @@ def evaluate(
         bounds=bounds,
         normalization=normalization,
         levels=levels,
+        scale=scale,
+        targets=targets,
+        top_k=top_k,
+        reject=reject,
         members=members,
         baselines=baselines,
         class_names=class_names,
@@ -67,14 +77,15 @@ def evaluate(
     return ensemble(model, data)
 
 
-def checked_ensemble(
-    model: UserModel, data: Any, eps: Numbers | Literal["auto"], **settings: Any
-) -> ReportedEnsemble:
+def checked_ensemble(model: UserModel, data: Any, eps: Eps, **settings: Any) -> ReportedEnsemble:
     """For a call that reports a figure, and so must know what was meant."""
     require_labelled(data)
     if isinstance(eps, str) and eps == "auto":
+        if ReportedEnsemble.over(0.0, **settings).variant:
+            raise InputError('eps="auto" knows only a plain ball. List the radii for this threat.')
         eps = auto_radii(model, data, settings)
-    _require_radii(data, eps)
+    if not isinstance(eps, Mapping):
+        _require_radii(data, eps)
     ensemble = ReportedEnsemble.over(eps, **settings)
     if ensemble.levels is not None and ensemble.norm == "Linf":
         _require_whole_levels(ensemble, ensemble.levels - 1)
@@ -85,7 +96,8 @@ def _require_whole_levels(ensemble: Ensemble, intervals: int) -> None:
     """Or the figure for a smaller eps would pass for that of the one given."""
     low, high = ensemble.limits()
     width = float((high - low).max())
-    for eps in ensemble.radii:
+    scales = as_tensor("scale", 1.0 if ensemble.scale is None else ensemble.scale).unique().tolist()
+    for eps in (radius * scale for radius in ensemble.radii for scale in scales):
         levels = eps / width * intervals
         if abs(levels - round(levels)) > 1e-4:
             whole = (f"{(int(levels) + more) * width:g}/{intervals}" for more in (0, 1))

@@ -1,4 +1,4 @@
-"""One chunk on its way through the radii and the stages."""
+"""One chunk on its way through the stages."""
 
 import time
 from collections import Counter
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fw_plugins.core.noise import derive
 from fw_plugins.core.tensors import indices
+from fw_plugins.evaluation.aim import Aim
 from fw_plugins.evaluation.data import Chunk, counting_from
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.known import Found, Known, Round
@@ -22,7 +23,6 @@ from fw_plugins.evaluation.stages.audit import outcome
 from fw_plugins.evaluation.stages.doubts import doubts
 from fw_plugins.problem.best import Best, Problem, goal_of
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goal import Goal
 from fw_plugins.problem.isolation import reseed
 from fw_plugins.problem.model import Model
 from fw_plugins.search.base import Jobs
@@ -36,24 +36,22 @@ class Group:
         self,
         chunk: Chunk,
         domains: Sequence[Domain],
+        aim: Aim,
         model: Model,
         plan: Plan,
         stages: Sequence[Stage],
         seed: int,
     ) -> None:
-        self.chunk, self.domains, self.model, self.plan, self.stages = (
-            chunk,
-            domains,
-            model,
-            plan,
-            stages,
-        )
+        """``domains`` has one entry for each norm of a union."""
+        self.chunk, self.domains, self.aim = chunk, domains, aim
+        self.model, self.plan, self.stages = model, plan, stages
+        self.audits: tuple[Audit, ...] = ()
         self.costs: dict[str, Cost] = {}
         self.doubts: Counter[Doubt] = Counter(
             {"randomised": len(chunk.x)} if model.randomised else {}
         )
         self.broken_by: list[str | None] = [None] * len(chunk.x)
-        self.radius = self.rounds = self.stage = 0
+        self.norms_done = self.rounds = self.stage = 0
         self.pending: list[Round] = []
         self.tasks: list[Task] = []
         positions = torch.arange(chunk.first, chunk.first + len(chunk.x), device="cpu")
@@ -61,12 +59,18 @@ class Group:
 
     def _begin(self) -> None:
         passes = self.model.passes
-        goal = goal_of(self.model, self.chunk.x, self.chunk.y, targeted=False)
-        self.problem = Problem(self.domains[0].around(), goal)
+        plain = goal_of(self.model, self.chunk.x, self.chunk.y, targeted=False)
+        self.problem = Problem(self.domain.around(), self.aim.goal(plain.labels, self.chunk.first))
         self.best = Best.empty(self.problem)
         self._charge("clean", Cost(self.model.passes - passes))
         with self._booked("clean"):
-            self.best.offer_clean(self.model, self.problem)
+            # A clean sample that is rejected, or wrong in any other way, is not right.
+            is_stricter = self.problem.goal.is_joint and self.aim.top_k == 1
+            self.best.offer_clean(
+                self.model, replace(self.problem, goal=plain) if is_stricter else self.problem
+            )
+            if is_stricter:
+                self.best.start_over(self.model, self.problem)
         self.prediction, self.withstood = self.best.prediction.clone(), -self.best.success.long()
         self.known = Known.at_first(self.model, self.problem, self.best, self._seeds)
 
@@ -76,11 +80,11 @@ class Group:
 
     @property
     def is_done(self) -> bool:
-        return self.radius == len(self.domains)
+        return self.norms_done == len(self.domains)
 
     @property
     def domain(self) -> Domain:
-        return self.domains[min(self.radius, len(self.domains) - 1)]
+        return self.domains[min(self.norms_done, len(self.domains) - 1)]
 
     @property
     def survivors(self) -> Tensor:
@@ -91,7 +95,7 @@ class Group:
         return standing
 
     def share_done(self, of_radius: float) -> float:
-        return (self.radius + of_radius) / len(self.domains)
+        return (self.norms_done + of_radius) / len(self.domains)
 
     def advance(self) -> None:
         """End the rounds at hand, and ask the stages for the next. Their jobs become ``tasks``."""
@@ -107,7 +111,7 @@ class Group:
         jobs = (pending.work for pending in self.pending if isinstance(pending.work, Jobs))
         self.tasks = [Task(table, self.problem, self.best) for table in jobs]
         if not self.pending:
-            self._next_radius()
+            self._end_sweep()
 
     def _reseed(self) -> None:
         """For a randomised model and for members, so that a resumed run draws the same numbers."""
@@ -148,15 +152,17 @@ class Group:
     def _updated(self, known: Known) -> Known:
         return known.after(self.best)
 
-    def _next_radius(self) -> None:
-        """An example holds at every larger radius, so the best points carry over."""
+    def _end_sweep(self) -> None:
         self.doubts |= doubts(self.known, self.plan)
-        self.withstood = self.withstood + ~self.best.success
-        self.radius += 1
-        if self.radius < len(self.domains):
-            self.problem = replace(self.problem, near=self.domains[self.radius].around())
-            fresh = Known.at_first(self.model, self.problem, self.best, self._seeds)
-            self.known = replace(fresh, clean_margin=self.known.clean_margin)
+        self.audits += (outcome(self.known) if self.domain.eps.any() else Audit(0, 0, 0, 0),)
+        self.norms_done += 1
+        if self.norms_done == len(self.domains):
+            self.withstood = self.withstood + ~self.best.success
+            return
+        self.problem = replace(self.problem, near=self.domain.around())
+        with self._booked("clean"):
+            self.best.start_over(self.model, self.problem)
+        self.known = Known.at_first(self.model, self.problem, self.best, self._seeds)
 
     @contextmanager
     def _booked(self, stage: str) -> Iterator[dict[int, str]]:
@@ -175,28 +181,29 @@ class Group:
 
     def state(self) -> dict[str, Any]:
         """Plain values and tensors. The round at hand follows from them."""
-        kept = ("radius", "broken_by", "prediction", "withstood")
+        kept = ("norms_done", "broken_by", "prediction", "withstood")
         return {name: getattr(self, name) for name in kept} | {
             "rounds": self.rounds - bool(self.pending),
             "best": vars(self.best),
             "known": {field.name: getattr(self.known, field.name) for field in fields(Known)},
             "costs": {name: astuple(cost) for name, cost in self.costs.items()},
             "doubts": dict(self.doubts),
+            "audits": [astuple(audit) for audit in self.audits],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        for name in ("radius", "rounds", "broken_by", "prediction", "withstood"):
+        for name in ("norms_done", "rounds", "broken_by", "prediction", "withstood"):
             setattr(self, name, state[name])
         self.known, self.doubts = Known(**state["known"]), Counter(state["doubts"])
         self.costs = {name: Cost(*cost) for name, cost in state["costs"].items()}
-        near = self.domain.around()
-        self.problem = Problem(near, Goal(self.known.labels.to(self.model.device)))
+        self.audits = tuple(Audit(*audit) for audit in state["audits"])
+        goal = self.aim.goal(self.known.labels.to(self.model.device), self.chunk.first)
+        self.problem = Problem(self.domain.around(), goal)
         examples = state["best"]["examples"].to(self.model.device)
         self.best = Best(**state["best"] | {"examples": examples})
 
     def result(self, radii: tuple[float, ...]) -> Evaluation:
         best, device = self.best, self.chunk.x.device
-        is_searched = bool(self.domains[-1].eps.any())
         return Evaluation(
             norm=self.known.norm,
             radii=radii,
@@ -211,5 +218,5 @@ class Group:
             distance=best.distance.to(device),
             stages=self.costs,
             doubts=self.doubts,
-            audits=(outcome(self.known) if is_searched else Audit(0, 0, 0, 0),),
+            audits=self.audits,
         )

@@ -27,6 +27,7 @@ class Known:
     draws: int
     obeys_seeds: bool
     noise: float
+    returns_logits: bool
     needed: int
     """How many classes must lead at once."""
     labels: Tensor
@@ -68,7 +69,8 @@ class Known:
             shape=tuple(space.shape),
             draws=model.draws,
             obeys_seeds=model.obeys_seeds,
-            noise=model.noise,
+            noise=model.exact_noise,
+            returns_logits=model.returns == "logits",
             needed=problem.goal.needed,
             labels=problem.goal.labels.cpu(),
             seeds=seeds,

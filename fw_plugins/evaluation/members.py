@@ -25,7 +25,7 @@ Member = Attack | Callable[[Tensor, Tensor], Any]
 """One of our attacks, or ``(x, y) -> examples``, as every torchattacks attack is."""
 
 
-def check_members(members: Any, threat: Threat) -> None:
+def check_members(members: Any, threat: Threat, variant: str) -> None:
     if not isinstance(members, list | tuple) or not all(map(callable, members)):
         raise InputTypeError(
             "members must be a list of attacks, each callable as attack(x, y). For an ART attack, "
@@ -33,6 +33,11 @@ def check_members(members: Any, threat: Threat) -> None:
         )
     for member in members:
         if not isinstance(member, Attack):  # ours are handed the evaluation's own problem
+            if variant and hasattr(member, "eps"):
+                raise InputError(
+                    f"The member {name_of(member)} knows only a plain ball, and not this threat. "
+                    "Use fw_plugins.ASFW, which takes the evaluation's own."
+                )
             _require_same_threat(member, threat)
 
 

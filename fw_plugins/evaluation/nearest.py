@@ -97,13 +97,15 @@ class DistanceSearch(Ensemble):
     def _below(self) -> Radii:
         return Bisected()
 
-    def _domain(self, model: Model, chunk: Chunk, eps: Numbers, whole: Domain | None) -> Domain:
+    def _domain(
+        self, model: Model, chunk: Chunk, eps: Numbers, whole: Domain | None, norm: Norm
+    ) -> Domain:
         low, high = self.limits()
         if (width := float((high - low).max())) == torch.inf:
             width = UNBOUNDED_REACH * (float(chunk.x.abs().max()) or 1.0)
         widest = width * chunk.x[0].numel() ** POWERS[self.norm]
         return super()._domain(
-            model, chunk, widest if self.max_eps is None else self.max_eps, whole
+            model, chunk, widest if self.max_eps is None else self.max_eps, whole, norm
         )
 
 

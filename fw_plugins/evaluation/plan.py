@@ -58,8 +58,10 @@ class Plan:
     carried_restarting: float = 0.15
     carried_continuing: float = 0.7
     """A barren round does not rule out a jump, so the next still expects this share of its gain."""
-    carried_roughness: float = 0.09
+    carried_roughness: float = 0.12
     """The searches that go on expect this share of what the first restart gained."""
+    prior_queries: int = 4000
+    """On a rough sample Square keeps that hope, until about so many queries have told otherwise."""
 
     restart_steps: int = 16
     restarts: tuple[int, ...] = (1, 2, 8)
@@ -67,6 +69,7 @@ class Plan:
     restart_smoothing: tuple[float, float] = (0.05, 0.4)
     polishes: tuple[tuple[int, float], ...] = ((16, 0.25),) * 3
     """Each round's steps and first step size."""
+    confidence_steps: int = 5
     reversal_steps: int = 5
     squares: tuple[tuple[int, int], ...] = ((3, 16), (8, 16), (8, 32), (16, 32), (32, 32), (64, 32))
     """Each round's steps and width."""

@@ -1,6 +1,6 @@
 """The ensemble for a figure that will be reported: with baselines, names and its settings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins import __version__
+from fw_plugins.errors import InputError
 from fw_plugins.evaluation.baselines import with_baselines
 from fw_plugins.evaluation.data import Chunk
 from fw_plugins.evaluation.ensemble import Ensemble
@@ -22,20 +23,6 @@ from fw_plugins.problem.wrapping import UserModel
 RECORDED = ("norm", "effort", "seed", "levels", "precision")
 
 
-@dataclass(frozen=True)
-class _Amending:
-    """A keeper that amends each result while its chunk's inputs are still at hand."""
-
-    keeper: Any
-    amend: Callable[[Chunk, Evaluation], Evaluation]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.keeper, name)
-
-    def finish(self, chunk: Chunk, result: Evaluation) -> None:
-        self.keeper.finish(chunk, self.amend(chunk, result))
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ReportedEnsemble(Ensemble):
     baselines: bool = False
@@ -46,6 +33,10 @@ class ReportedEnsemble(Ensemble):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_flag("baselines", self.baselines)
+        if self.baselines and self.variant:
+            raise InputError(
+                "The baselines know only a plain ball. Leave them out for this threat."
+            )
 
     @contextmanager
     def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
@@ -54,18 +45,12 @@ class ReportedEnsemble(Ensemble):
                 require_names_for(model.classes, self.class_names)
             yield model
 
-    def run(
-        self, model: Model, stream: Iterator[Chunk], keeper: Any, *rest: Any, **more: Any
-    ) -> None:
-        def amend(chunk: Chunk, result: Evaluation) -> Evaluation:
-            result = with_baselines(result, self, model, chunk) if self.baselines else result
-            rows = map(str, range(chunk.first, chunk.first + len(result)))
-            return result.with_inputs(chunk.x, list(rows), {"device": model.device.type})
+    def _amended(self, result: Evaluation, model: Model, chunk: Chunk) -> Evaluation:
+        result = with_baselines(result, self, model, chunk) if self.baselines else result
+        rows = map(str, range(chunk.first, chunk.first + len(result)))
+        return result.with_inputs(chunk.x, list(rows), {"device": model.device.type})
 
-        super().run(model, stream, _Amending(keeper, amend), *rest, **more)
-
-    def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
-        result = super().__call__(model, data, mask=mask)
+    def _described(self, result: Evaluation, model: UserModel, data: Any) -> Evaluation:
         dataset = data.dataset if isinstance(data, torch.utils.data.DataLoader) else data
         own = getattr(dataset, "class_names", getattr(dataset, "classes", ()))
         own = own if isinstance(own, list | tuple | dict) else ()

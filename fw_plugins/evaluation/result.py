@@ -37,7 +37,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Audit:
-    """Counts for one chunk, at the largest radius."""
+    """Counts for one chunk and norm, at the largest radius."""
 
     survivors: int
     sampled: int
@@ -106,6 +106,8 @@ class Evaluation:
     held_against: dict[tuple[str, float], int] = field(default_factory=dict)
     """How many samples withstood each baseline at each radius."""
     source: Source = field(default_factory=Source)
+    variant: str = ""
+    """The words before ``norm`` in ``threat``."""
 
     @staticmethod
     def join(parts: Sequence["Evaluation"]) -> "Evaluation":
@@ -133,6 +135,11 @@ class Evaluation:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def threat(self) -> str:
+        """All but the radius. Figures can be compared only where it is the same."""
+        return self.variant + self.norm
 
     @property
     def correct(self) -> Tensor:
@@ -167,7 +174,11 @@ class Evaluation:
     @property
     def could_fall(self) -> float:
         """A 95% upper bound on the share of all samples that the full effort would still break."""
-        return could_fall(self.audits) / len(self) if len(self) else torch.nan
+        return (
+            min(could_fall(self.audits), int(self.robust.sum())) / len(self)
+            if len(self)
+            else torch.nan
+        )
 
     @property
     def curve(self) -> dict[float, float]:
@@ -235,7 +246,7 @@ class Evaluation:
         return notebook_html(self)
 
     def __repr__(self) -> str:
-        lines = [f"{len(self):,} samples, {self.norm}", f"{'':<22}accuracy   95% interval"]
+        lines = [f"{len(self):,} samples, {self.threat}", f"{'':<22}accuracy   95% interval"]
         names = ["clean", *(f"robust at {self.eps_text(eps)}" for eps in self.radii)]
         for name, (share, (low, high)) in zip(names, self.shares(), strict=True):
             lines.append(f"{name:<22}{share:8.2%}   {low:.1%} to {high:.1%}")

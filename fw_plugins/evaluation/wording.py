@@ -38,7 +38,9 @@ def _counted(result: "Evaluation", count: int) -> str:
 def headline(result: "Evaluation") -> str:
     """How robust the model is."""
     failing, wrong = int((~result.robust).sum()), int((~result.correct).sum())
-    start, total = f"At {result.eps_text(result.radii[-1])}", _counted(result, len(result))
+    threat = f"{result.threat} " if result.variant else ""
+    start = f"At {threat}{result.eps_text(result.radii[-1])}"
+    total = _counted(result, len(result))
     if not failing:
         return f"{start}, the attacks made none of {total} fail."
     unchanged = f", {wrong:,} of them without any change" if wrong else ""
@@ -69,7 +71,7 @@ def certainty(result: "Evaluation") -> str:
 def notebook_html(result: "Evaluation") -> str:
     """Without styles, so that it takes the notebook's own."""
     baselines = result.baselines
-    rows = [[f"eps ({result.norm})", "Accuracy", "95% interval", *baselines]]
+    rows = [[f"eps ({result.threat})", "Accuracy", "95% interval", *baselines]]
     for eps, (share, (low, high)) in zip((None, *result.radii), result.shares(), strict=True):
         others = [f"{curve[eps]:.2%}" if eps in curve else "" for curve in baselines.values()]
         name = "clean" if eps is None else result.eps_text(eps)

@@ -52,6 +52,10 @@ def division(blur: Blur, x: Tensor, by: Any) -> Tensor:
     return torch.div(x, by)
 
 
+def remainder(blur: Blur, x: Tensor, by: Any) -> Tensor:
+    return 0 * x
+
+
 def rounded_division(blur: Blur, x: Tensor, by: Any, rounding_mode: Any = None) -> Tensor | None:
     return x / by if rounding_mode else None
 
@@ -147,6 +151,7 @@ def _named(kind: Kind, names: str, stand_in: StandIn) -> dict[str, tuple[Kind, S
 STAND_INS = {
     **_named("rounding", "round floor ceil trunc fix", identity),
     **_named("rounding", "floordiv floor_divide", division),
+    **_named("rounding", "remainder mod fmod", remainder),
     **_named("rounding", "div divide", rounded_division),
     **_named("threshold", "sign sgn", sign),
     **_named("threshold", "heaviside", step),

@@ -98,7 +98,8 @@ class Best:
         margin = margin.float().where(valid, -torch.inf).cpu()
 
         now, before = fooled > 0.5, self.success[samples]
-        better = (now & ~before) | ((now == before) & (margin > self.margin[samples]))
+        is_first = self.margin[samples].isneginf() & valid.cpu()
+        better = (now & ~before) | ((now == before) & ((margin > self.margin[samples]) | is_first))
         rows, kept = indices(better), samples[better]
         self.examples.index_copy_(0, kept.to(examples.device), select(examples, rows))
         self.fooled[kept], self.margin[kept] = fooled[rows], margin[rows]
@@ -111,6 +112,7 @@ class Best:
         """Under another norm or goal, the closest calls so far say nothing. The examples stay."""
         samples = indices(~self.success)
         self.margin[samples] = -torch.inf
+        self.examples[samples] = select(Best.empty(problem).examples, samples)
         self.offer(model, problem, samples, select(torch.zeros_like(problem.near.clean), samples))
 
     def offer_clean(self, model: Model, problem: Problem) -> None:

@@ -15,7 +15,10 @@ CHECK_BATCH = 256
 
 
 class Domain:
-    def __init__(self, threat: Threat, x: Tensor, device: torch.device, mask: Any = None) -> None:
+    def __init__(
+        self, threat: Threat, x: Tensor, device: torch.device, mask: Any = None, first: int = 0
+    ) -> None:
+        """``first`` is the position of ``x`` in the data, for a scale that differs by sample."""
         self.x, self.device, self.threat = x, device, threat
         self.dtype = torch.promote_types(x.dtype, torch.float32)
         self.eps = self._radii(as_tensor("eps", threat.eps))
@@ -30,7 +33,9 @@ class Domain:
             low, high = (low - mean) / std, (high - mean) / std
         self.low, self.high = low, high
         if threat.scale is not None:  # one more unit between the model's inputs and eps
-            std = (1 if std is None else std) / self._scales(as_tensor("scale", threat.scale))
+            std = (1 if std is None else std) / self._scales(
+                as_tensor("scale", threat.scale), first
+            )
         grid = LevelGrid(low, high, threat.levels - 1) if threat.levels else FloatGrid(x.dtype)
         self.space = Space(threat.norm, low, high, std, grid, slack, x.shape[1:], x.dtype)
         self._check_bounds()
@@ -73,20 +78,21 @@ class Domain:
             )
         return broadcast("mask", mask, self.x.shape)
 
-    def _scales(self, scale: Tensor) -> Tensor:
+    def _scales(self, scale: Tensor, first: int) -> Tensor:
         """Each feature's, with 1 for those that the mask now freezes."""
         if scale.ndim == 1 and self.x.ndim > 2 and len(scale) == self.x.shape[1]:
             scale = scale.view(-1, *[1] * (self.x.ndim - 2))
-        each = broadcast("scale", scale.to(self.dtype), self.x.shape)
-        each = each if scale.ndim == self.x.ndim else each[:1]
-        largest = each.amax(0, keepdim=True) if len(each) else each.new_ones(1, *each.shape[1:])
+        rows = len(scale) if scale.ndim == self.x.ndim else 1
+        each = broadcast("scale", scale.to(self.dtype), torch.Size((rows, *self.x.shape[1:])))
+        largest = each.amax(0, keepdim=True)
         if ((each != largest) & (each != 0)).any():
             raise InputError(
                 "scale may differ between samples only in which features are 0. "
                 "Evaluate the samples of each scale separately."
             )
         if not each.all():
-            is_free = (each > 0).expand(self.x.shape)
+            own = each[first : first + len(self.x)] if rows > 1 else each
+            is_free = broadcast("scale", own > 0, self.x.shape)
             self.mask = is_free if self.mask is None else self.mask * is_free.to(self.mask.device)
         return self._per_feature("scale", largest.where(largest > 0, 1))
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from fw_plugins.errors import InputError
 from fw_plugins.problem.wrapping import all_modules
 
 
@@ -55,21 +56,35 @@ def borrowed(model: nn.Module, *, keep_modes: bool = False) -> Iterator[None]:
 
 
 def _spare_tensors(module: nn.Module, undo: ExitStack) -> None:
-    for name, buffer in list(module.named_buffers(recurse=False)):
+    buffers = dict(module.named_buffers(recurse=False))
+    weights = dict(module.named_parameters(recurse=False))
+    if any(map(nn.parameter.is_lazy, (*buffers.values(), *weights.values()))):
+        raise InputError(
+            "A lazy layer of the model has no weights yet. Load them, or call it once."
+        )
+    for name, buffer in buffers.items():
         _change(module, name, buffer.clone(), undo)
-    for name, weight in list(module.named_parameters(recurse=False)):
-        if nn.parameter.is_lazy(weight):
-            continue
+    for name, weight in weights.items():
         if weight.is_inference():  # which autograd refuses to keep
             _change(module, name, nn.Parameter(weight.detach().clone(), False), undo)
-        elif weight.requires_grad:
-            undo.callback(_restore, weight, weight._version, weight.detach().clone())
+        else:
+            undo.callback(weight.data.copy_, weight.detach().clone())
             _change(weight, "grad", None, undo)
+    if buffers or weights:
+        undo.callback(_forget_with_tensors, module, dict(vars(module)), _versions(module))
 
 
-def _restore(weight: Tensor, version: int, value: Tensor) -> None:
-    if weight._version != version:
-        weight.data.copy_(value)
+def _versions(module: nn.Module) -> list[tuple[int, int]]:
+    own = (*module.buffers(recurse=False), *module.parameters(recurse=False))
+    return [(id(tensor), tensor._version) for tensor in own]
+
+
+def _forget_with_tensors(
+    module: nn.Module, attributes: dict[str, Any], versions: list[tuple[int, int]]
+) -> None:
+    """A cache's length, or a flag that says "initialised", must go back with what it describes."""
+    if _versions(module) != versions:
+        vars(module).update(attributes)
 
 
 def _change(owner: object, name: str, value: object, undo: ExitStack) -> None:

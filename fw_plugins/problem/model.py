@@ -56,6 +56,10 @@ class Model:
     randomised = False
     obeys_seeds = True
     """Its random numbers, if any, come from the global generators."""
+    recomputes = False
+    """It has a checkpoint, whose second forward pass would miss the surrogates."""
+    batch_noise = 0.0
+    """The share by which the rest of the batch may move a row's scores."""
     mixes_samples = False
     """A row's scores depend on the rest of its batch."""
 
@@ -63,7 +67,8 @@ class Model:
         self.module, self.batch_size = module, batch_size
         self.device = device_of(module, x.device)
         dtypes = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else x.dtype
+        self.dtype = x.dtype
+        self.weight_dtype = dtypes.pop() if len(dtypes) == 1 else x.dtype
         self.is_compiled = any(map(_is_compiled, all_modules(module)))
         self.pads = pads and (self.is_compiled or self.device.type != "cpu")
         """A new shape is dear on a GPU and in a compiled model, so those get only a few."""
@@ -85,10 +90,15 @@ class Model:
         return VOTES if self.randomised else 1
 
     @property
+    def exact_noise(self) -> float:
+        """The share by which rounding moves the logits at full precision."""
+        return max(FLOAT_NOISE, *(torch.finfo(d).eps for d in (self.dtype, self.weight_dtype)))
+
+    @property
     def noise(self) -> float:
         """A lead below this share of the logits may not survive the verifier."""
-        floor = TF32_NOISE if self.device.type == "cuda" else FLOAT_NOISE
-        return max(floor, torch.finfo(self._autocast or self.dtype).eps)
+        lowered = 0.0 if self._autocast is None else torch.finfo(self._autocast).eps
+        return max(self.exact_noise, lowered, TF32_NOISE * (self.device.type == "cuda"))
 
     def in_any_mode(self, module: nn.Module) -> "Model":
         """The reading of a wrapper around the same model, whose head may differ in train mode."""
@@ -99,7 +109,8 @@ class Model:
 
     def padded(self, count: int) -> int:
         # A size of 1 would be compiled apart from all others.
-        sizes = [max(self.batch_size >> n, 2) for n in range(SIZE_HALVINGS + 1) if self.pads]
+        least = min(2, self.batch_size)
+        sizes = [max(self.batch_size >> n, least) for n in range(SIZE_HALVINGS + 1) if self.pads]
         size = min((size for size in sizes if size >= count), default=count)
         return max(size, self.fewest_rows)
 
@@ -133,12 +144,19 @@ class Model:
         """For one batch."""
         count, inputs = len(inputs), pad(inputs, self.padded(len(inputs)))
         handed, tap = self._handed_over(inputs), Tap(self.returns, len(inputs) * self.columns)
-        with self.autocast(), ExitStack() as modes:
-            if surrogate is not None:
-                modes.enter_context(surrogate.around(inputs, self.columns, self.is_compiled))
-            if self.returns != "logits":
-                modes.enter_context(tap)
-            output = self.module(handed)
+        try:
+            with self.autocast(), ExitStack() as modes:
+                if surrogate is not None:
+                    ways = {"is_compiled": self.is_compiled, "recomputes": self.recomputes}
+                    modes.enter_context(surrogate.around(inputs, self.columns, **ways))
+                if self.returns != "logits":
+                    modes.enter_context(tap)
+                output = self.module(handed)
+        except RuntimeError as error:
+            if self.layout == torch.contiguous_format or isinstance(error, torch.OutOfMemoryError):
+                raise
+            self.layout = torch.contiguous_format  # some branch of the model calls view()
+            return self(inputs[:count], surrogate)
         scores = parts_of(output)[self.key].reshape(len(inputs), -1)
         logits = tap.logits(scores)
         if surrogate is not None:

@@ -1,7 +1,9 @@
 """A few calls that show how a model answers, and refuse one that cannot be judged."""
 
 import re
-from contextlib import suppress
+from collections.abc import Sequence
+from copy import deepcopy
+from itertools import product
 from typing import get_args
 
 import torch
@@ -11,7 +13,7 @@ from fw_plugins.core.tensors import pad
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.backward import Kind
 from fw_plugins.problem.isolation import full_precision, random_state, seeded
-from fw_plugins.problem.model import FLOAT_NOISE, TF32_NOISE, Model
+from fw_plugins.problem.model import FLOAT_NOISE, TF32_NOISE, Model, NoGradientError
 from fw_plugins.problem.outputs import (
     Reading,
     Tap,
@@ -23,7 +25,7 @@ from fw_plugins.problem.outputs import (
     rises_with,
 )
 from fw_plugins.problem.surrogates import Surrogate
-from fw_plugins.problem.wrapping import all_modules, weights_of
+from fw_plugins.problem.wrapping import all_modules, state_of
 
 SAMPLES = 4
 # A model that draws random numbers gets this many chances to show it in its output.
@@ -88,10 +90,14 @@ def _differ(logits: Tensor, expected: Tensor, share: float) -> bool:
 
 
 def _find_scores(model: Model, sample: Tensor) -> Tensor:
-    """Some models take no single sample, and some only the batch size that they were built for."""
+    """Some models take no single sample, and some only the batch size that they were built for.
+
+    Inputs are cast to the weights' type only if the model refuses them as they are.
+    """
     errors: list[Exception] = []
-    for rows in dict.fromkeys((1, min(2, model.batch_size), model.batch_size)):
-        model.fewest_rows = rows
+    fewest = dict.fromkeys((1, min(2, model.batch_size), model.batch_size))
+    for dtype, rows in product(dict.fromkeys((model.dtype, model.weight_dtype)), fewest):
+        model.dtype, model.fewest_rows = dtype, rows
         try:
             _refuse_state(model, sample)
             sizes = {model.padded(count) for count in (1, len(sample))}
@@ -103,7 +109,7 @@ def _find_scores(model: Model, sample: Tensor) -> Tensor:
             if isinstance(error, torch.OutOfMemoryError | StatefulModelError):
                 raise
             errors.append(error)
-    raise _named(errors[len(errors) > 1], sample)
+    raise _named(errors[-len(fewest) :][len(fewest) > 1], sample)
 
 
 def _named(error: Exception, sample: Tensor) -> Exception:
@@ -167,23 +173,25 @@ def _depends_on_the_batch(model: Model, sample: Tensor) -> bool:
         sample[:1].expand_as(sample),
         torch.cat([sample[:1], sample[2:], sample[1:2] / 2]),
     )
-    return _differ(_seeded(model, mixed)[:1], _seeded(model, alike)[:1], BATCH_NOISE)
+    one, other = _seeded(model, mixed)[:1], _seeded(model, alike)[:1]
+    model.batch_noise = 2 * BATCH_NOISE * _differ(one, other, 10 * model.exact_noise)
+    return _differ(one, other, BATCH_NOISE)
 
 
 def _try_channels_last(model: Model, sample: Tensor, expected: Tensor) -> None:
     """Convolutions are faster in this layout, but a model that calls view() refuses it."""
     model.layout = torch.channels_last
-    with suppress(RuntimeError):
-        if not _differ(model(sample).logits, expected, 10 * model.noise):
-            return
-    model.layout = torch.contiguous_format
+    if _differ(model(sample).logits, expected, 10 * model.noise):
+        model.layout = torch.contiguous_format
 
 
 def _refuse_state(model: Model, sample: Tensor) -> None:
     """A model whose tensors change in a call, and then its answer, remembers its earlier inputs."""
-    attributes = {module: dict(vars(module)) for module in all_modules(model.module)}
-    before = _state(model.module)
-    versions = [(id(tensor), _version(tensor)) for tensor in before]
+    modules = all_modules(model.module)
+    attributes = {module: dict(vars(module)) for module in modules}
+    kept = (value for values in attributes.values() for value in values.values())
+    optimizers = {o: deepcopy(o.state_dict()) for o in kept if isinstance(o, torch.optim.Optimizer)}
+    before = _checksums(state_of(model.module))
 
     def answer() -> list[Tensor]:
         with seeded(0, model.device):
@@ -191,35 +199,42 @@ def _refuse_state(model: Model, sample: Tensor) -> None:
         return [p.clone() for p in parts if isinstance(p, Tensor) and p.is_floating_point()]
 
     first = answer()
-    if versions == [(id(tensor), _version(tensor)) for tensor in _state(model.module)]:
+    if before == _checksums(state_of(model.module)):
         return
-    if any(_differ(*pair, FLOAT_NOISE) for pair in zip(answer(), first, strict=True)):
+    weights = [weight for module in modules for weight in module.parameters(False)]
+    learned = _checksums(weights)
+    differs = any(_differ(*pair, FLOAT_NOISE) for pair in zip(answer(), first, strict=True))
+    if differs or learned != _checksums(weights):
         for module, values in attributes.items():
             vars(module).update(values)
+        for optimizer, state in optimizers.items():
+            optimizer.load_state_dict(state)
         raise StatefulModelError
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _state(model: nn.Module) -> list[Tensor]:
-    kept = [value for module in all_modules(model) for value in vars(module).values()]
-    kept += [part for value in kept if isinstance(value, list | tuple) for part in value]
-    return [*weights_of(model), *(value for value in kept if isinstance(value, Tensor))]
+def _checksums(state: Sequence[Tensor]) -> list[bytes]:
+    floats = (part.detach() for part in state if not part.is_quantized and not part.is_meta)
+    return [part.float().sum().cpu().numpy().tobytes() for part in floats]
 
 
 def obstacles(model: Model, inputs: Tensor) -> frozenset[Kind]:
-    """The kinds of operation between these inputs and the scores that have a surrogate."""
-    inputs = pad(inputs[: model.batch_size], 2)[: model.batch_size].detach().requires_grad_()
-    every = frozenset(get_args(Kind))
-    # Undoing no_grad() fails in a model that then writes to its weights.
-    for kinds in (every, every - {"detach"}):
-        surrogate = Surrogate(kinds, inputs.new_ones(len(inputs), dtype=torch.float32))
-        with suppress(*_MISFITS):
-            logits = model(inputs, surrogate).logits[:, -model.columns :]
-            head = surrogate.head
-            if head is not None and not is_affine(head[: len(inputs)], logits):
-                surrogate.met.add("head")
-            return frozenset(surrogate.met)
+    """The kinds of operation between these inputs and the scores whose surrogates work."""
+    inputs = pad(inputs[: model.batch_size], 2)[: model.batch_size]
+    every: frozenset[Kind] = frozenset(get_args(Kind))
+    for kinds in (every, *(every - {kind} for kind in sorted(every))):
+        for recomputes in dict.fromkeys((model.recomputes, True)):
+            surrogate = Surrogate(kinds, inputs.new_ones(len(inputs), dtype=torch.float32))
+            before, model.recomputes = model.recomputes, recomputes
+            try:
+                scores, _ = model.gradients(inputs, lambda logits: logits[:, -1:], surrogate)
+            except _MISFITS as error:
+                model.recomputes = before
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                if isinstance(error, NoGradientError) and error.__cause__ is None:
+                    return frozenset()  # nothing failed: there is just no way through
+                continue
+            head, logits = surrogate.head, scores.logits[:, -model.columns :]
+            is_bent = head is not None and not is_affine(head[: len(inputs)], logits)
+            return frozenset(surrogate.met | ({"head"} if is_bent else set()))
     return frozenset()

@@ -20,11 +20,14 @@ from fw_plugins.problem.outputs import LAYERS, operation_name
 # For a tensor whose first axis is not the batch.
 FALLBACK_STRENGTH = 0.1
 CASTS = ("to", "type", "type_as", "long", "int", "short", "char", "byte", "float", "double", "half")
+# Where an input that has left autograd is picked up again, and what can give a model's logits.
+RETURNS = (*LAYERS, "interpolate", "grid_sample", "pad", "adaptive_avg_pool2d", "matmul")
+HEADS = (*LAYERS, "matmul", "mm", "addmm", "einsum")
 SINGULAR = ("sqrt", "pow", "log", "norm", "vector_norm", "std", "acos", "asin", "atan2")
 # What an operation on masks or on int8 values means for their float twins.
 ON_TWINS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys((*CASTS, "dequantize"), lambda x, *_, **__: x),
-    "and": torch.mul,
+    "and": lambda a, b: a * b if isinstance(b, Tensor) and b.dtype != torch.uint8 else a,
     "or": lambda a, b: a + b - a * b,
     "invert": lambda mask: 1 - mask,
     "where": lambda mask, a, b: b + mask * (a - b),
@@ -55,9 +58,9 @@ def _watched(kinds: frozenset[Kind]) -> set[str]:
     others: dict[Kind, tuple[str, ...]] = {
         "rounding": CASTS,
         "threshold": ("topk", "scatter"),
-        "detach": (*LAYERS, "numpy", "array"),
+        "detach": (*RETURNS, "numpy", "array"),
         "singularity": SINGULAR,
-        "head": LAYERS,
+        "head": HEADS,
     }
     names = {name for name, (kind, _) in STAND_INS.items() if kind in kinds}
     return names.union(*(others.get(kind, ()) for kind in kinds))
@@ -79,8 +82,11 @@ class Surrogate(TorchFunctionMode):
         self.head: Tensor | None = None
 
     @contextmanager
-    def around(self, inputs: Tensor, columns: int, is_compiled: bool) -> Iterator[None]:
+    def around(
+        self, inputs: Tensor, columns: int, *, is_compiled: bool, recomputes: bool
+    ) -> Iterator[None]:
         self._inputs, self._scores = inputs, (len(inputs), columns)
+        self._keeps_all = recomputes
         self.strength, self._heads = pad(self.strength, len(inputs)), []
         with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(), self:
             yield
@@ -100,7 +106,18 @@ class Surrogate(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = operation_name(func), kwargs or {}
+        kwargs = dict(kwargs or {})
+        args = (kwargs.pop("input"),) if not args and "input" in kwargs else args
+        if not self._keeps_all:
+            return self._intercept(func, args, kwargs)
+        # The innermost hooks win, so a checkpoint is left with nothing to recompute.
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved):
+            return self._intercept(func, args, kwargs)
+
+    def _intercept(
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        name = operation_name(func)
         if name == "_set_grad_enabled" and "detach" in self.kinds:
             self.met.add("detach")
             return None
@@ -116,13 +133,13 @@ class Surrogate(TorchFunctionMode):
             result = func(*args, **kwargs)
             self._note(name, args, kwargs, result)
             return result
-        if in_place:
+        if in_place and args[0].is_floating_point():
             real = func(args[0].detach().clone(), *args[1:], **kwargs)
             return args[0].copy_(with_gradient_of(stand_in, real))
         result = func(*args, **kwargs)
         if isinstance(result, tuple):  # values and indices
             return type(result)((with_gradient_of(stand_in, result[0]), *result[1:]))
-        if not isinstance(result, Tensor):
+        if not isinstance(result, Tensor) or stand_in.shape != result.shape:
             return result
         if result.is_floating_point() and name not in ("detach", "data"):
             result = with_gradient_of(stand_in, result)
@@ -143,7 +160,7 @@ class Surrogate(TorchFunctionMode):
             first = first.clone()
             first.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
         elif (
-            name in LAYERS
+            name in RETURNS
             and not self._twin(first).requires_grad
             and (len(first), first.numel()) == (len(self._inputs), self._inputs.numel())
             and self._uses("detach")
@@ -159,7 +176,8 @@ class Surrogate(TorchFunctionMode):
         if name == "scatter" and len(args) == 4 and id(args[2]) in self._selections:
             _, values, mask = self._selections[id(args[2])]
             is_values = isinstance(args[3], Tensor) and args[3].requires_grad
-            return torch.add(args[0], mask * ((values if is_values else args[3]) - args[0]))
+            base = args[0].to(mask.dtype, copy=True)
+            return torch.add(base, mask * ((values if is_values else args[3]) - base))
         if not has_twin and not any(tensor.requires_grad for tensor in given):
             return None
         twins, options = list(args), kwargs
@@ -197,7 +215,7 @@ class Surrogate(TorchFunctionMode):
             mask = step(self._blur, values - result[0].detach().amin(dim, keepdim=True))
             self._selections[id(result[1])] = result[1], values, mask
             self.met.add("threshold")
-        is_layer = name in LAYERS and "head" in self.kinds and result.requires_grad
+        is_layer = name in HEADS and "head" in self.kinds and result.requires_grad
         if is_layer and (len(result), result[0].numel()) == self._scores:
             self._heads.append(result.reshape(self._scores).clone())
 

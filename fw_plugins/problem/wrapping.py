@@ -105,3 +105,10 @@ def device_of(model: nn.Module, default: torch.device) -> torch.device:
     for weight in chain(model.parameters(), model.buffers()):
         return weight.device
     return next((weight.device for weight in weights_of(model)), default)
+
+
+def state_of(model: nn.Module) -> list[Tensor]:
+    """The weights, and the tensors that modules keep as plain attributes."""
+    kept = [value for module in all_modules(model) for value in vars(module).values()]
+    kept += [part for value in kept if isinstance(value, list | tuple) for part in value]
+    return [*weights_of(model), *(value for value in kept if isinstance(value, Tensor))]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result import Z_95, Evaluation
-from fw_plugins.reports.summaries import radius_key, threat_text
+from fw_plugins.reports.summaries import radius_key
 from fw_plugins.runs.revisit import Run, opened
 
 
@@ -57,7 +57,7 @@ def differences(first: Evaluation, second: Evaluation) -> list[Difference]:
     places = {radius_key(eps): index + 1 for index, eps in enumerate(second.radii)}
     steps: list[tuple[float | None, int, int]] = [(None, 0, 0)]
     for index, eps in enumerate(first.radii):
-        if threat_text(first) == threat_text(second) and radius_key(eps) in places:
+        if first.threat == second.threat and radius_key(eps) in places:
             steps.append((eps, index + 1, places[radius_key(eps)]))
     return [
         _difference(eps, first.withstood[ours].cpu() >= a, second.withstood[theirs].cpu() >= b)

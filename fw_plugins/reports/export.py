@@ -29,6 +29,10 @@ from fw_plugins.runs.revisit import Run, beside, opened
 from fw_plugins.runs.store import atomic, write_text
 
 EXAMPLES, INDEX, WHITE = "examples", "examples.csv", 255
+PLAIN_ONLY = (
+    "PNG files are verified only for a plain ball. For this threat, evaluate with levels=256, and "
+    "take the examples from load_evaluation(folder).adversarial."
+)
 COLUMNS = ["file", "index", "name", "class", "adversarial_class", "eps", "distance"]
 
 
@@ -69,6 +73,8 @@ def export_images(
     """
     result, module = opened(run), as_module(model)
     identity = result.source.record.get("identity", {})
+    if result.variant:
+        raise InputError(PLAIN_ONLY)
     require_images(result.source.shape, identity.get("bounds"))
     if identity.get("model weights") not in (None, weights_fingerprint(module)):
         raise InputError("The model is not that of the run. To score it on them, use transfer.")

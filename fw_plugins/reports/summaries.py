@@ -29,11 +29,6 @@ def _provenance(manifest: dict[str, Any]) -> Summary:
     }
 
 
-def threat_text(result: Evaluation) -> str:
-    """The threat apart from its radius. Figures are compared only where it is the same."""
-    return result.norm
-
-
 def radius_key(eps: float) -> float:
     """8/255 is one radius, whether it came as a float32 or a float64."""
     return float(f"{eps:.6g}")
@@ -64,7 +59,7 @@ def evaluation_summary(manifest: dict[str, Any], result: Evaluation) -> Summary:
         "certainty": certainty(result),
         "could_fall": result.could_fall,
         "audited": sum(audit.sampled for audit in result.audits),
-        "threat": threat_text(result),
+        "threat": result.threat,
         "eps_texts": list(map(result.eps_text, result.radii)),
         "baselines": {name: list(curve.values()) for name, curve in result.baselines.items()},
         "samples_fingerprint": _samples_fingerprint(result),

@@ -74,7 +74,8 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
             names = [
                 f.name
                 for f in fields(Evaluation)
-                if f.name not in (*facts, "adversarial", "audits", "held_against", "source")
+                if f.name
+                not in (*facts, "adversarial", "audits", "held_against", "source", "variant")
             ]
             tensors = {name: file.get_tensor(name).clone() for name in names}
             stored = file.get_slice("adversarial")
@@ -100,6 +101,7 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
         source=Source(
             tuple(facts["names"]), tuple(facts.get("digests", ())), shape, tuple(pictures), manifest
         ),
+        variant=facts.get("variant", ""),
         **tensors,
     )
     identity = manifest["identity"]

@@ -26,7 +26,11 @@ def stored_identity(folder: Path) -> dict[str, Any]:
 def with_stored_work(ensemble: ReportedEnsemble, folder: Path) -> ReportedEnsemble:
     """The folder keeps its radii and its baselines, and new samples get them too."""
     stored, first = stored_identity(folder), chunk_path(folder, 0)
-    if stored.get("norm") != ensemble.norm or stored.get("bounds") != ensemble.scales()["bounds"]:
+    if (
+        ensemble.other_norms
+        or stored.get("norm") != ensemble.norm
+        or stored.get("bounds") != ensemble.scales()["bounds"]
+    ):
         return ensemble
     *smaller, largest = sorted({*stored["eps"], *ensemble.radii})
     had_baselines = first.exists() and bool(read_chunk(first, examples=False).result.held_against)
@@ -42,6 +46,8 @@ def before_growth(
     ``beginning`` is the fingerprint of as many of the samples as the stored run has.
     """
     before = dict(identity)
+    if identity["other norms"]:  # a stored verdict does not say which norm it belongs to
+        return before
     if beginning is not None:
         before |= {"samples": stored["samples"], "data": beginning}
     if stored and set(stored["eps"]) <= set(identity["eps"]):

@@ -54,7 +54,7 @@ def inspect(
     with bar:
         for chunk in chunks(data, None, seed=seed, **loading):
             with counting_from(chunk.first):
-                Domain(threat, chunk.x, chunk.x.device)
+                Domain(threat, chunk.x, chunk.x.device, first=chunk.first)
                 if first is None:
                     first, classes = (
                         chunk.x[:KEPT_SAMPLES].clone(),

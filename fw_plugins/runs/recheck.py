@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fw_plugins.errors import InputError
+from fw_plugins.evaluation.aim import Aim
+from fw_plugins.evaluation.data import Chunk
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.problem.goal import Goal
 from fw_plugins.problem.isolation import seeded
@@ -43,11 +45,11 @@ def first_answers(model: Model, x: Tensor) -> dict[str, Any]:
 class Recheck:
     """``then`` and ``now`` are the ``first_answers`` of the run's first start, and of this one."""
 
-    def __init__(self, model: Model, then: dict[str, Any], now: dict[str, Any]) -> None:
-        self.model, self.then, self.now = model, then, now
+    def __init__(self, model: Model, aim: Aim, then: dict[str, Any], now: dict[str, Any]) -> None:
+        self.model, self.aim, self.then, self.now = model, aim, then, now
         self.is_same_device = then["device"] == now["device"]
         self.share = SAME_DEVICE_TOLERANCE if self.is_same_device else OTHER_DEVICE_TOLERANCE
-        self.share = max(self.share, 4 * model.noise)
+        self.share = max(self.share, 4 * model.noise, model.batch_noise)
 
     def agrees_at_first(self) -> bool:
         if self.then["randomised"] and self.now["randomised"] and not self.is_same_device:
@@ -58,26 +60,30 @@ class Recheck:
             abs(a - b) <= allowed for a, b in zip(before, after, strict=True)
         )
 
-    def agrees(self, clean: Tensor, stored: Evaluation) -> bool:
+    def agrees(self, chunk: Chunk, stored: Evaluation) -> bool:
         """On every clean input and every stored example."""
-        labels, examples = stored.labels.cpu(), stored.adversarial
+        clean, examples = chunk.x[: len(stored)], stored.adversarial
+        goal = self.aim.goal(stored.labels.cpu(), chunk.first)
+        # A sample that was wrong from the start keeps the margin that made it so.
+        margin = stored.margin.where(stored.correct | self.aim.is_plain, torch.nan)
         return (
             clean.shape == examples.shape
-            and self._repeats(clean, labels, stored.prediction, None)
-            and self._repeats(examples, labels, stored.adversarial_prediction, stored.margin)
+            and self._repeats(clean, goal, stored.prediction, None)
+            and self._repeats(examples, goal, stored.adversarial_prediction, margin)
         )
 
     def _repeats(
-        self, inputs: Tensor, labels: Tensor, prediction: Tensor, margin: Tensor | None
+        self, inputs: Tensor, goal: Goal, prediction: Tensor, margin: Tensor | None
     ) -> bool:
         verdicts = self.model.verdicts(inputs.to(self.model.device))
         logits = torch.stack([verdict.logits for verdict in verdicts]).cpu().float()
-        margins, now = Goal(labels).margin(logits), majority(verdicts).cpu()
+        labels, now = goal.labels, majority(verdicts).cpu()
+        margins = Goal(labels).margin(logits)
         allowed = self.share * logits.nan_to_num(0, 0, 0).abs().amax((0, 2))
         if self.model.randomised:
             allowed += SAMPLING_TOLERANCE * margins.std(0).nan_to_num(0) / len(verdicts) ** 0.5
         is_clear = margins.mean(0).abs() > allowed
         differs = (now < 0) | (is_clear & ((now == labels) != (prediction.cpu() == labels)))
         if margin is not None:
-            differs |= (margins.mean(0) - margin.cpu()).abs() > allowed
+            differs |= (goal.margin(logits).mean(0) - margin.cpu()).abs() > allowed
         return bool(differs.float().mean() <= RARE_DRAWS * self.model.randomised)

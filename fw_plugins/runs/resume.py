@@ -51,7 +51,7 @@ class _Folder:
             stored = states.load(self._state_path(group.chunk))
         if stored.get("owner") == self._owner(group.chunk):
             group.restore(stored["group"])
-            if not self.recheck.agrees(group.chunk.x, group.result(())):
+            if not self.recheck.agrees(group.chunk, group.result(())):
                 raise OtherAnswersError(self.path)
 
     def save(self, groups: list[Group]) -> None:
@@ -88,6 +88,8 @@ def _identity(
             name: getattr(ensemble, name)
             for name in ("norm", "effort", "seed", "levels", "precision")
         },
+        "other norms": ensemble.other_norms or None,
+        "threat": ensemble.variant or None,
         **ensemble.scales(),
         "members": [member_fingerprint(member) for member in ensemble.members],
         "chunk_size": chunk_size,
@@ -130,6 +132,7 @@ def completed(
     identity = _identity(ensemble, module, seen, size)
     names = getattr(data, "class_names", dict(enumerate(getattr(data, "classes", ()))))
     with ensemble.probing(module, seen.first) as model:
+        ensemble.check_counts(seen.samples, model.classes, seen.first[0])
         answers, loading = first_answers(model, seen.first), loading_options(model.device, workers)
         details = {
             "id": uuid.uuid4().hex,
@@ -148,10 +151,13 @@ def completed(
             numbers = range(-(-seen.samples // size))
             kept = ranks.gather([n for n in numbers if chunk_path(folder, n).exists()])[0]
             recheck = Recheck(
-                model, manifest["probe"], first_answers(model, seen.first[: before["samples"]])
+                model,
+                ensemble.aim,
+                manifest["probe"],
+                first_answers(model, seen.first[: before["samples"]]),
             )
             is_same = recheck.agrees_at_first() and all(
-                recheck.agrees(chunk.x[: len(result)], result)
+                recheck.agrees(chunk, result)
                 for chunk in own_share(kept)
                 for result in [read_chunk(chunk_path(folder, chunk.number), examples=True).result]
             )

@@ -4,6 +4,7 @@ A step has fixed shapes, reads nothing back from the device, and knows nothing a
 """
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -15,7 +16,7 @@ from fw_plugins.core.tensors import concatenate, copy_where
 from fw_plugins.problem.backward import Kind
 from fw_plugins.problem.best import Problem
 from fw_plugins.problem.goal import Goal, pick
-from fw_plugins.problem.isolation import new_seed, seeded
+from fw_plugins.problem.isolation import full_precision, new_seed, seeded
 from fw_plugins.problem.model import Model, Scores
 from fw_plugins.problem.neighbourhood import Neighbourhood
 from fw_plugins.problem.surrogates import Surrogate
@@ -151,6 +152,8 @@ class Search(ABC, Generic[S]):
     surrogates: frozenset[Kind] = frozenset()
     precision: torch.dtype | None = None
     has_gradient: ClassVar[bool] = False
+    is_exact: ClassVar[bool] = False
+    """It measures changes so small that TF32 would hide them."""
     is_paired: ClassVar[bool] = False
     """Both halves of a step's points get the same random numbers, so that noise cancels."""
 
@@ -186,7 +189,7 @@ def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None
     draws = 1 if search.is_paired and model.obeys_seeds else draws
     points = search.propose(state)
     inputs = state.near.inputs(points)
-    with model.lowered(search.precision):
+    with model.lowered(search.precision), full_precision() if search.is_exact else nullcontext():
         drawn = list(map(partial(_ask, search, state, model), [inputs] * draws))
         answer = _answer(state, drawn, points.shape[:2], model.noise)
     search.update(state, points, answer)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fw_plugins.core.steps import Linear, Shrinking, Stepper, StepRule, at_step, per_step
 from fw_plugins.core.tensors import copy_where, mapped
-from fw_plugins.problem.goal import LossName
+from fw_plugins.problem.goal import LossName, pick
 from fw_plugins.problem.neighbourhood import Neighbourhood
 from fw_plugins.search.balance import Balance
 from fw_plugins.search.base import Answer, Search, State
@@ -49,6 +49,8 @@ class FrankWolfe(Search[Iterate]):
     """End a job once it succeeds or cannot move. Otherwise it takes every step."""
     backwards: bool = False
     """Go against the gradient, and still keep the highest margin."""
+    absolute: bool = False
+    """Raise the target's own score, or without one lower the label's, whatever the others do."""
     keeps_last: bool = False
     """Also report the last iterate, which the model has not seen."""
     distortion: bool = False
@@ -87,7 +89,11 @@ class FrankWolfe(Search[Iterate]):
         return state.point[None]
 
     def losses(self, state: Iterate, logits: Tensor) -> Tensor:
-        loss, target = state.goal.loss(self.loss, logits), state.target[:, 0]
+        target = state.target[:, 0]
+        if self.absolute:
+            lowered = -pick(logits, state.goal.labels)
+            return lowered.where(target < 0, pick(logits, target.clamp_min(0)))[:, None]
+        loss = state.goal.loss(self.loss, logits)
         if state.radii is not None:  # inside eps, the margin decides
             loss = loss.where(at_step(state.radii, state.step) > 1, state.goal.margin(logits))
         conditions = self._conditions(state, logits)

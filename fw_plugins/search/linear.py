@@ -31,6 +31,7 @@ class Linearisation(Search[Measured]):
     """One forward pass, and a backward pass for each target."""
 
     steps: int = 1
+    is_exact = True
     has_gradient = True
 
     def start(self, state: State) -> Measured:
@@ -64,6 +65,7 @@ class Probes(Search[Measured]):
     """Every class's lead after ``width`` random moves."""
 
     steps: int = 1
+    is_exact = True
 
     def start(self, state: State) -> Measured:
         return Measured(**state.shared(), values=state.leads[..., None].repeat(1, 1, self.width))

@@ -8,6 +8,7 @@ import torch
 
 from fw_plugins.core.tensors import mapped, tensors
 from fw_plugins.problem.model import Model
+from fw_plugins.problem.wrapping import state_of
 from fw_plugins.search.base import Search, State, take_step
 
 # Capturing costs a few steps, so a shape must first have come up this often.
@@ -21,6 +22,8 @@ class _Graph:
     after: State
     calls: int
     passes: int
+    kept: list[torch.Tensor]
+    """The model's tensors, which the graph goes on reading even if the model drops them."""
 
 
 class Replay:
@@ -73,7 +76,7 @@ class Replay:
             finally:
                 calls, passes = model.calls - calls, model.passes - passes
                 model.calls, model.passes = model.calls - calls, model.passes - passes
-        return _Graph(graph, before, after, calls, passes)
+        return _Graph(graph, before, after, calls, passes, state_of(model.module))
 
     def _never_waits(self, search: Search[Any], state: State) -> bool:
         """A trial step, which also warms up a side stream as capturing requires."""

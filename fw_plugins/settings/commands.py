@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fw_plugins.settings.recipe import Recipe
-from fw_plugins.settings.values import number, numbers, radii, radii_or_auto, setting, share
+from fw_plugins.settings.values import any_eps, number, numbers, radii, setting, share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,8 @@ class Sources:
 class Evaluate(Sources):
     """Measure clean and robust accuracy, and write a report."""
 
-    eps: tuple[float, ...] | str | None = setting(
-        None, "a radius such as 8/255, several with commas for a curve, or auto", radii_or_auto
+    eps: tuple[float, ...] | dict[str, float] | str | None = setting(
+        None, "8/255; 2/255,8/255 for a curve; Linf=8/255,L2=0.5 for a union; or auto", any_eps
     )
     norm: Literal["Linf", "L2", "L1"] | None = setting(None, "by default Linf, or the model's")
     effort: Literal["quick", "standard", "thorough", "reference"] = setting(
@@ -49,6 +49,12 @@ class Evaluate(Sources):
         "thorough gives all survivors the full effort, and reference AutoAttack",
     )
     levels: int | None = setting(None, "256 keeps examples to values that 8-bit images can hold")
+    targets: str | None = setting(None, "the class to reach, or an .npy file with one per sample")
+    top_k: int = setting(1, "a sample is right while its label is among so many top classes")
+    reject: int | None = setting(None, "pushing a sample into this class is no success")
+    scale: str | None = setting(
+        None, "an .npy file, or numbers with commas: a feature may move by eps times its scale"
+    )
     batch_size: int | None = setting(None, "by default chosen by device and input size")
     chunk_size: int | None = setting(None, "samples per unit of work: 512, or 128 large images")
     precision: Literal["model", "bf16", "fp16"] = setting("model", "for the first, cheap stages")

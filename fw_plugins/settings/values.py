@@ -63,8 +63,16 @@ def radii(value: object) -> tuple[float, ...]:
     return numbers(value, Typed)
 
 
-def radii_or_auto(value: object) -> tuple[float, ...] | str:
-    return "auto" if value == "auto" else radii(value)
+def any_eps(value: object) -> tuple[float, ...] | dict[str, float] | str:
+    """Radii, auto, or a union such as Linf=8/255,L2=0.5."""
+    if not (isinstance(value, dict) or "=" in str(value)):
+        return "auto" if value == "auto" else radii(value)
+    parts = [part.partition("=")[::2] for part in str(value).split(",")]
+    pairs = list(value.items()) if isinstance(value, dict) else parts
+    union: dict[str, float] = {str(norm).strip(): Typed(eps) for norm, eps in pairs}
+    if len(union) < len(pairs):
+        raise InputError(f"{value} names a norm twice. Give each one radius.")
+    return union
 
 
 def whole(value: object) -> int:

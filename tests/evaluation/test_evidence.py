@@ -1,4 +1,4 @@
-"""No class is ruled out by its rank, no sample by its crowd, and the doubt that remains is stated."""
+"""No class is ruled out by its rank, no sample by its crowd, and the doubt left is stated."""
 
 import pytest
 import torch
@@ -95,13 +95,11 @@ def test_one_audited_break_gives_every_survivor_the_full_effort():
     model, x, y = linear_problem(2, count=60)
     is_far = best_margin(model, x, y, 0.002) < best_margin(model, x, y, 0.002).quantile(0.7)
 
+    away = (model[1].weight[y] - model[1].weight[1 - y]).sign()
+
     def trapped(v):
-        moved = (v[:, None] - x).flatten(2)
-        nearest = moved.abs().amax(2).argmin(1)
-        against = (
-            moved[torch.arange(len(v)), nearest]
-            * (model[1].weight[y] - model[1].weight[1 - y])[nearest].sign()
-        ).mean(1)
+        nearest = torch.cdist(v.detach().flatten(1), x.flatten(1)).argmin(1)
+        against = ((v - x[nearest]).flatten(1) * away[nearest]).mean(1).detach()
         return model(v) * (1 - 2.0 * ((against > 0.0019) & is_far[nearest]))[:, None]
 
     result = evaluate(trapped, x, y, 0.002)

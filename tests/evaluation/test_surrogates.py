@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import fw_plugins
 from fw_plugins.problem.probing import obstacles, probed
@@ -37,6 +38,7 @@ BEFORE = {
     "floor in place": (lambda v: v.mul_(4000).add_(0.5).floor_().div_(4000), "rounding"),
     "floor division": (lambda v: (v // 0.0002) * 0.0002, "rounding"),
     "cast": (lambda v: (v * 8000).to(torch.int32).float() / 8000, "rounding"),
+    "remainder": (lambda v: v - v % 0.0002, "rounding"),
     "thresholds": (thermometer, "threshold"),
     "sign": (
         lambda v: (v[..., None] - torch.linspace(0, 1, 1001)).sign().mean(-1) / 2 + 0.5,
@@ -70,6 +72,8 @@ def winners(z):
     "layer",
     [
         *(nn.ReLU(inplace=True), nn.LeakyReLU(), nn.ReLU6(), nn.Tanh(), nn.Softmax(1), winners),
+        lambda z: checkpoint(lambda v: v.relu() * 2, z, use_reentrant=False),
+        lambda z: z * torch.zeros_like(z).bool().scatter_(1, z.topk(20).indices, True),
         lambda z: z * (z >= z.detach().topk(20).values[:, -1:]),
         lambda z: torch.where(z > 0, z, z / 3).clamp(-1, 1),
         lambda z: z - z.max(1, keepdim=True).values.maximum(z.amax(1, True) / 2),

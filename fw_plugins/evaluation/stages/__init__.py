@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fw_plugins.evaluation.known import Known, Round
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stages.audit import audit
+from fw_plugins.evaluation.stages.confidence import confidence
 from fw_plugins.evaluation.stages.escalation import escalation, inspection
 from fw_plugins.evaluation.stages.pairs import linearisation, opening, pairs, screening, subsets
 
@@ -19,6 +20,7 @@ STAGES: tuple[Stage, ...] = (
     pairs,
     subsets,
     inspection,
+    confidence,
     escalation,
     audit,
 )

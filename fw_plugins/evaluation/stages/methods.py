@@ -89,7 +89,8 @@ def gradient_methods(known: Known, plan: Plan) -> list[Method]:
     additions = {"cuts": obstacles & CUTS} | {kind: obstacles & {kind} for kind in SMOOTHINGS}
     additions = {name: kinds for name, kinds in additions.items() if kinds}
     # The plain gradient sets the mark for the others. Smoothed kinks fade into it, and need none.
-    if [*additions] != ["kink"] and not known.blind[known.standing].all():
+    is_covered = [*additions] == ["kink"] and not known.flags("kink blind").any()
+    if not is_covered and not known.blind[known.standing].all():
         additions = {"restarts": frozenset(), **additions}
     found: list[Method] = []
     kept: frozenset[Kind] = frozenset()
@@ -120,8 +121,9 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
     sighted = [method for method in gradients if not known.flags(f"{method.name} blind").any()]
     plainest = [method for method in sighted if method.name in ("restarts", "kink")]
     found = (paying or plainest or sighted or gradients)[-1:]
-    # What the best gradient left to be found tells how rough the model is.
-    roughness = pooled(known, gains(known, found[0].name, 0)) if found else 0 * known.margin
+    # What the smoothed kinks, or else plain restarts, found tells how rough the model is.
+    gauges = [method.name for method in gradients if method.name in ("restarts", "kink")][-1:]
+    roughness = pooled(known, gains(known, gauges[0] if gauges else "", 0))
 
     # With no smoothing, kinks are plain again, and these jobs can share the restarts' calls.
     kinds = found[0].searches[0].surrogates & (CUTS | {"kink"}) if found else frozenset()
@@ -150,10 +152,15 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
 
     squares = [Square(steps=steps, width=width) for steps, width in plan.squares[: plan.rounds]]
     prior = plan.carried_roughness * roughness * ~known.suspect
-    is_rough = bool(paying) | (
-        surprise(known) > plan.telling_gain * known.gap.nan_to_num(0).amax(1)
+    is_rough = surprise(known) > plan.telling_gain * known.gap.nan_to_num(0).amax(1)
+    is_rough |= any(method.name in gauges for method in paying)
+    tried = [int((~gains(known, "square", n).isnan()).sum()) for n in range(len(squares))]
+    queries = sum(count * one.steps * one.width for count, one in zip(tried, squares, strict=True))
+    is_explained = any(method.name not in gauges for method in paying)
+    hope = prior.fmax(
+        plan.carried_roughness * surprise(known) * (not is_explained) * ~known.suspect
     )
-    lasting = prior.fmax(plan.carried_roughness * surprise(known)) * (is_rough & ~known.suspect)
+    lasting = hope * is_rough * plan.prior_queries / (plan.prior_queries + queries)
     found.append(
         Method("square", "square", squares, every, True, prior=prior, lasting_prior=lasting)
     )

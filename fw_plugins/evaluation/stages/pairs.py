@@ -113,7 +113,8 @@ def _is_misled(known: Known, plan: Plan, moved: Tensor, found: Found) -> Tensor:
     measured = (moved - lead).nan_to_num(0, 0, 0)
     error = (measured - forecast).square().sum(1)
     size = (measured.square() + forecast.square()).sum(1)
-    noise = (known.noise / 4 * lead.nan_to_num(0, 0, 0)).square().sum(1)
+    scale = (lead[..., 0].abs() + found["gap"].float()).nan_to_num(0, 0, 0).amax(1, keepdim=True)
+    noise = lead.shape[1] * (known.noise / 8 * scale).square()
     return torch.all(error > plan.forecast_error * size + noise, 1) & (known.draws == 1)
 
 
