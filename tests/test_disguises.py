@@ -164,7 +164,7 @@ def test_a_cache_of_eval_mode_is_dropped_when_training_goes_on():
     "options",
     [
         {"postprocessing_defences": Rounded(4)},
-        {"postprocessing_defences": HighConfidence(0.0)},
+        {"postprocessing_defences": HighConfidence(0.01)},
         {"preprocessing_defences": EoTGaussianNoisePyTorch(2, (0.0, 1.0), 1e-5)},
     ],
     ids=["rounded", "cut off", "EoT"],

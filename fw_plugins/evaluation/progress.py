@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from fw_plugins.evaluation.group import Group
 
 # The share of a chunk's work that is usually behind it when each stage begins, and at the end.
-MILESTONES = (0.03, 0.25, 0.28, 0.45, 0.6, 0.6, 0.6, 0.6)
+MILESTONES = (0.03, 0.25, 0.28, 0.45, 0.6, 0.6, 0.6)
 FORMAT = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
 
 

@@ -177,7 +177,8 @@ class Surrogate(TorchFunctionMode):
             _, values, mask = self._selections[id(args[2])]
             is_values = isinstance(args[3], Tensor) and args[3].requires_grad
             base = args[0].to(mask.dtype, copy=True)
-            return torch.add(base, mask * ((values if is_values else args[3]) - base))
+            filling = values if is_values else torch.as_tensor(args[3]).float().mean()
+            return torch.add(base, mask * (filling - base))
         if not has_twin and not any(tensor.requires_grad for tensor in given):
             return None
         twins, options = list(args), kwargs

@@ -6,6 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fw_plugins
 from fw_plugins.budgets import Fixed
+from fw_plugins.problem.best import Best
+from fw_plugins.search.engine import Engine
 from models import Counter, Then, best_margin, linear_problem
 
 READS_BACK = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "is_nonzero")
@@ -79,13 +81,23 @@ def test_attacks_wait_a_bounded_number_of_times_per_step(
 
 @THREATS
 def test_the_ensemble_waits_a_bounded_number_of_times_per_batch(
-    device, never_waiting_oracles, norm, eps
+    device, never_waiting_oracles, monkeypatch, norm, eps
 ):
     model, x, y = (part.to(device) for part in linear_problem(10, count=500))
-    counter = Counter(model)
-    with Waits() as seen:
-        result = fw_plugins.evaluate(counter, (x, y), eps, norm, progress=False)
-    assert seen.count <= 6 * len(counter.forwards)
+    counter, seen = Counter(model), Waits()
+
+    def watched(function):
+        def inner(*arguments):
+            with seen:
+                return function(*arguments)
+
+        return inner
+
+    # The stages read only tables on the host, which a CPU cannot tell from the device's.
+    monkeypatch.setattr(Engine, "advance", watched(Engine.advance))
+    monkeypatch.setattr(Best, "offer", watched(Best.offer))
+    result = fw_plugins.evaluate(counter, (x, y), eps, norm, progress=False)
+    assert 0 < seen.count <= 6 * len(counter.forwards)
     assert torch.equal(result.robust, best_margin(model, x, y, eps, norm) <= 0)
 
 

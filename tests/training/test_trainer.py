@@ -180,7 +180,7 @@ def test_sigkill_and_resume_equal_an_unbroken_run(command, one_thread):
     flags = "train --model networks:stateful --data digits --n 300 --eps 0.05 --epochs 4"
     flags += " --batch-size 32 --schedule cosine --augment crop --device cpu --out"
     assert command(*flags.split(), "whole")[0] == 0
-    killed = processes.run("-m", "fw_plugins", *flags.split(), "broken", KILL_AT="600")
+    killed = processes.run("-m", "fw_plugins", *flags.split(), "broken", KILL_AT="300")
     assert killed.returncode == -signal.SIGKILL
     assert 1 <= len(torch.load("broken/last.pt", weights_only=True)["history"]) < 4
     assert command(*flags.split(), "broken")[0] == 0

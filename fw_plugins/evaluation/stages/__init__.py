@@ -20,7 +20,7 @@ STAGES: tuple[Stage, ...] = (
     pairs,
     subsets,
     inspection,
-    confidence,
     escalation,
+    confidence,
     audit,
 )

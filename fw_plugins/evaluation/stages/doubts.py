@@ -5,13 +5,21 @@ from collections import Counter
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.known import Known
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.stages.methods import gains, gradient_methods, methods, pays
+from fw_plugins.evaluation.stages.methods import (
+    gains,
+    gradient_methods,
+    is_surprising,
+    methods,
+    pays,
+)
 
 
 def doubts(known: Known, plan: Plan) -> Counter[Doubt]:
     """Each with the number of samples that it concerns."""
     found: Counter[Doubt] = Counter()
     gradients = gradient_methods(known, plan)
+    # Balancing several classes is slow on a linear model too.
+    can_be_rough = known.needed == 1 or bool(is_surprising(known, plan).any())
     for method in {m.name: m for m in [*gradients, *methods(known, plan, gradients)]}.values():
         gain = gains(known, method.name, 0)
         if not pays(known, plan, method.name):
@@ -19,7 +27,7 @@ def doubts(known: Known, plan: Plan) -> Counter[Doubt]:
         if method.name not in ("kink", "restarts", "polish", "square"):
             count = int(((gain > 0) & ~known.blind).sum())
             found["misleading gradient"] = max(found["misleading gradient"], count)
-        elif known.draws == 1 and not known.suspect.all():
+        elif can_be_rough and known.draws == 1 and not known.suspect.all():
             found["rough"] = max(found["rough"], int((gain > 0).sum()))
         for kind in method.kinds - {"kink"}:
             found[kind] = int((gain > 0).sum())  # type: ignore[index]

@@ -66,6 +66,10 @@ def surprise(known: Known) -> Tensor:
     return (known.leads - known.lead - known.gap).nan_to_num(0, 0, 0).amax(1)
 
 
+def is_surprising(known: Known, plan: Plan) -> Tensor:
+    return surprise(known) > plan.telling_gain * known.gap.nan_to_num(0).amax(1)
+
+
 def pays(known: Known, plan: Plan, name: str) -> bool:
     """Whether a method finds much that the gradient did not promise."""
     first = gains(known, name, 0)
@@ -152,8 +156,7 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
 
     squares = [Square(steps=steps, width=width) for steps, width in plan.squares[: plan.rounds]]
     prior = plan.carried_roughness * roughness * ~known.suspect
-    is_rough = surprise(known) > plan.telling_gain * known.gap.nan_to_num(0).amax(1)
-    is_rough |= any(method.name in gauges for method in paying)
+    is_rough = is_surprising(known, plan) | any(method.name in gauges for method in paying)
     tried = [int((~gains(known, "square", n).isnan()).sum()) for n in range(len(squares))]
     queries = sum(count * one.steps * one.width for count, one in zip(tried, squares, strict=True))
     is_explained = any(method.name not in gauges for method in paying)

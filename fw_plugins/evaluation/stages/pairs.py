@@ -110,7 +110,8 @@ def linearisation(known: Known, plan: Plan) -> Round | None:
 def _is_misled(known: Known, plan: Plan, moved: Tensor, found: Found) -> Tensor:
     """A rough model misses only the long move, and one that rounds finely only the short one."""
     lead, forecast = found["lead"].float()[..., None], found["forecast"].float()
-    measured = (moved - lead).nan_to_num(0, 0, 0)
+    is_measured = (moved - lead).isfinite()  # not for a class that is masked out
+    measured, forecast = (moved - lead).where(is_measured, 0), forecast.where(is_measured, 0)
     error = (measured - forecast).square().sum(1)
     size = (measured.square() + forecast.square()).sum(1)
     scale = (lead[..., 0].abs() + found["gap"].float()).nan_to_num(0, 0, 0).amax(1, keepdim=True)
