@@ -47,9 +47,11 @@ class Group:
         self.model, self.plan, self.stages = model, plan, stages
         self.audits: tuple[Audit, ...] = ()
         self.costs: dict[str, Cost] = {}
-        self.doubts: Counter[Doubt] = Counter(
-            {"randomised": len(chunk.x)} if model.randomised else {}
-        )
+        self.doubts = Counter[Doubt]()
+        if model.randomised:
+            self.doubts["randomised"] = len(chunk.x)
+        if model.returns == "warped":  # the search follows the last layer instead
+            self.doubts["head"] = len(chunk.x)
         self.broken_by: list[str | None] = [None] * len(chunk.x)
         self.norms_done = self.rounds = self.stage = 0
         self.pending: list[Round] = []

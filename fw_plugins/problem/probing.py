@@ -1,6 +1,7 @@
 """A few calls that show how a model answers, and refuse one that cannot be judged."""
 
 import re
+import zlib
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import product
@@ -212,9 +213,9 @@ def _refuse_state(model: Model, sample: Tensor) -> None:
         raise StatefulModelError
 
 
-def _checksums(state: Sequence[Tensor]) -> list[bytes]:
-    floats = (part.detach() for part in state if not part.is_quantized and not part.is_meta)
-    return [part.float().sum().cpu().numpy().tobytes() for part in floats]
+def _checksums(state: Sequence[Tensor]) -> list[int]:
+    dense = (p for p in state if p.layout == torch.strided and not (p.is_quantized or p.is_meta))
+    return [zlib.crc32(part.detach().float().cpu().numpy().tobytes()) for part in dense]
 
 
 def obstacles(model: Model, inputs: Tensor) -> frozenset[Kind]:

@@ -97,4 +97,4 @@ def test_reports_say_what_differs(command, monkeypatch):
 
     Path("a/run.json").write_text('{"format_version": 1}')
     code, _, error = command("report", "a")
-    assert (code, "lacks an entry ('identity')" in error) == (2, True)
+    assert (code, "lacks 'identity'" in error) == (2, True)
