@@ -13,6 +13,7 @@ from filelock import FileLock
 from torch.utils.data import TensorDataset
 
 import fw_plugins
+import networks
 import processes
 from defences import DEFENCES, Defended
 from fw_plugins.runs import resume
@@ -135,6 +136,39 @@ def test_a_different_run_or_a_second_process_is_refused(tmp_path):
     with pytest.raises(ValueError, match="other files"):
         run(model, (x, y), tmp_path / "chunks")
     assert (tmp_path / "report.json").read_bytes() == before
+
+
+def test_a_chunk_from_elsewhere_is_refused(tmp_path):
+    model, x, y = digits_problem(40)
+    for name in ("own", "other"):
+        run(model, (x, y), tmp_path / name, effort="quick")
+    for source in ("other/chunks/000001", "own/chunks/000000"):
+        shutil.copy(tmp_path / f"{source}.safetensors", tmp_path / "own/chunks/000001.safetensors")
+        with pytest.raises(ValueError, match="belongs to another run, or to other samples"):
+            run(model, (x, y), tmp_path / "own", effort="quick")
+
+
+def test_a_change_that_shows_only_on_the_examples_is_another_run(tmp_path):
+    inner, x, y = digits_problem(20)
+    model = Then(inner, before=torch.clone)
+    run(model, (x, y), tmp_path, effort="quick")
+    model.before = lambda v: (v * 16).round() / 16  # the clean digits have these levels
+    with pytest.raises(ValueError, match="other answers"):
+        run(model, (x, y), tmp_path, effort="quick")
+
+
+def test_a_finding_about_nan_survives_a_stop(tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
+    data = torch.full((4, 1, 8, 8), 0.6), torch.zeros(4, dtype=torch.long)
+    whole, fragile = Fragile(networks.Cliff()), Fragile(networks.Cliff())
+    expected = run(whole, data, tmp_path / "whole", effort="quick").findings
+    fragile.stop_at = len(whole.forwards) - 1
+    with pytest.raises(KeyboardInterrupt):
+        run(fragile, data, tmp_path / "stopped", effort="quick")
+    assert list(tmp_path.glob("stopped/*/*.state"))
+    resumed = run(Fragile(networks.Cliff()), data, tmp_path / "stopped", effort="quick")
+    assert resumed.findings == expected
+    assert "NaN" in " ".join(expected)
 
 
 def test_a_late_mistake_is_found_before_any_attack(tmp_path):
