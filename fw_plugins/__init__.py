@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fw_plugins import budgets, optim, steps
+    from fw_plugins import budgets, callbacks, objectives, optim, steps
     from fw_plugins.attacks.asfw import ASFW
     from fw_plugins.attacks.result import AttackResult, GradientWarning
     from fw_plugins.attacks.sfw import SFW
@@ -45,6 +45,7 @@ __all__ = [
     "Normalize",
     "SmallestPerturbation",
     "budgets",
+    "callbacks",
     "compare_runs",
     "diagnose",
     "evaluate",
@@ -52,6 +53,7 @@ __all__ = [
     "load_data",
     "load_evaluation",
     "load_model",
+    "objectives",
     "optim",
     "paired_differences",
     "register",

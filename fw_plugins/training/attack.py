@@ -9,36 +9,57 @@ from fw_plugins.core.steps import Harmonic
 from fw_plugins.problem.best import Problem
 from fw_plugins.problem.checks import checked_inputs, checked_labels, leading_classes
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goal import Goal, LossName
 from fw_plugins.problem.isolation import borrowed
+from fw_plugins.problem.neighbourhood import Neighbourhood
 from fw_plugins.problem.probing import probed
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.wrapping import device_of
+from fw_plugins.problem.wrapping import all_modules, device_of
 from fw_plugins.search.base import Jobs, State, take_step
-from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.frank_wolfe import Iterate
+from fw_plugins.search.replay import Replay
+from fw_plugins.training.ascent import Ascent, TrainingGoal
+from fw_plugins.training.budgets import Budget
+from fw_plugins.training.objectives import Objective, Trades
 
 
-@dataclass(frozen=True, kw_only=True)
-class SoftGoal(Goal):
-    shares: Tensor
-
-    def loss(self, name: LossName, logits: Tensor) -> Tensor:
-        """Cross-entropy. For a hard label, in the form whose gradient cannot underflow."""
-        soft = -(self.shares * logits.log_softmax(-1).where(self.shares > 0, 0)).sum(-1)
-        return super().loss(name, logits).where(self.shares.amax(1) == 1, soft)
+@dataclass(frozen=True)
+class Attacked:
+    examples: Tensor
+    """The last iterate."""
+    distortion: Tensor
+    losses: Tensor | None
+    """``[steps + 1, B]``: the objective at the clean point and after each step, if asked for."""
 
 
 class TrainingAttack:
     """Learns the model's ways and the inputs' form from the batch ``x``."""
 
     def __init__(
-        self, module: nn.Module, threat: Threat, x: Tensor, precision: torch.dtype | None
+        self,
+        module: nn.Module,
+        threat: Threat,
+        x: Tensor,
+        precision: torch.dtype | None,
+        budget: Budget,
+        objective: Objective | None,
     ) -> None:
         self.threat, self.precision = threat, precision
         with borrowed(module):
             self.model = probed(module, checked_inputs(x), len(x), pads=False)
         self.domain = Domain(threat, x[:1], self.model.device)
         self.eps = self.domain.eps.to(self.domain.device, self.domain.dtype).flatten(1)
+        # A shorter attack is the beginning of the longest, so one search and its graph serve all.
+        self.search = Ascent(
+            steps=max(budget.steps, budget.check_steps),
+            rule=Harmonic(budget.c),
+            momentum=budget.attack_momentum,
+            objective=objective,
+            precision=precision,
+        )
+        self._modules = all_modules(module)
+        self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
+        self._addresses: list[int] = []
+        self._replay = Replay(self.model)
 
     def suits(self, x: Tensor) -> bool:
         same_form = (x.shape[1:], x.dtype) == (self.domain.x.shape[1:], self.domain.x.dtype)
@@ -53,29 +74,58 @@ class TrainingAttack:
         totals = class_shares(y, self.model.classes).sum(1)
         return ~(self.domain.within_bounds(x.flatten(1)).all() & ((totals - 1).abs() < 0.01).all())
 
-    def __call__(self, x: Tensor, y: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-        """The last iterate, and each sample's distortion."""
-        search = FrankWolfe(
-            steps=steps,
-            rule=Harmonic(),
-            loss="ce",
-            stops=False,
-            distortion=True,
-            precision=self.precision,
-        )
+    def __call__(
+        self, x: Tensor, y: Tensor, steps: int, *, scale: float = 1.0, measures: bool = False
+    ) -> Attacked:
+        """Within ``scale`` times eps. The losses of ``measures`` cost one more forward pass."""
+        search, losses = self.search, []
         with borrowed(self.model.module):
-            shares = class_shares(y, self.model.classes)
-            near = self.domain.space.around(x.flatten(1).to(self.eps), self.eps.expand(len(x), -1))
-            near = replace(near, region=replace(near.region, may_wait=False))
-            problem = Problem(near, SoftGoal(shares.argmax(1), shares=shares))
-            rows = torch.arange(len(x), device=x.device)
-            jobs = Jobs.of(search, "clean", rows, rows)
-            state = search.start(
-                State.at(torch.zeros_like(near.clean), problem, jobs, self.model.classes)
+            may_replay = self._is_ready_for_replay()
+            near = self.domain.space.around(
+                x.flatten(1).to(self.eps), scale * self.eps.expand(len(x), -1)
             )
+            near = replace(near, region=replace(near.region, may_wait=False))
+            state, goal = self._start(near, class_shares(y, self.model.classes))
             for _ in range(steps):
-                take_step(search, state, self.model)
-            return near.inputs(state.point), search.measures(state)["distortion"]
+                if not (may_replay and self._replay.replayed(search, state)):
+                    take_step(search, state, self.model)
+                losses.append(goal.value.clone())
+            examples = near.inputs(state.point)
+            if measures:
+                with self.model.lowered(self.precision), torch.no_grad():
+                    losses.append(search.values(state, self.model(examples).logits))
+            distortion = search.measures(state)["distortion"]
+            return Attacked(examples, distortion, torch.stack(losses) if measures else None)
+
+    def _start(self, near: Neighbourhood, shares: Tensor) -> tuple[Iterate, TrainingGoal]:
+        logits = torch.zeros_like(shares, dtype=near.clean.dtype)
+        goal = TrainingGoal(
+            shares.argmax(1), shares=shares, clean_logits=logits, value=logits[:, 0].clone()
+        )
+        rows = torch.arange(len(shares), device=shares.device)
+        jobs, origin = Jobs.of(self.search, "clean", rows, rows), torch.zeros_like(near.clean)
+        state = State.at(origin, Problem(near, goal), jobs, self.model.classes)
+        return self.search.start(state), goal
+
+    def _is_ready_for_replay(self) -> bool:
+        """A graph reads fixed addresses, but ``borrowed`` lends the model new buffers each time."""
+        objective = self.search.objective
+        # A graph would freeze whatever a user's function reads from Python, such as a schedule.
+        if not self._replay.is_possible or (objective and type(objective.function) is not Trades):
+            return False
+        addresses = []
+        for module in self._modules:
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                kept = self._buffers.setdefault((module, name), buffer)
+                if (kept.shape, kept.dtype) != (buffer.shape, buffer.dtype):
+                    kept = self._buffers[module, name] = buffer
+                setattr(module, name, kept.copy_(buffer))
+            addresses += [part.data_ptr() for part in module.buffers(recurse=False)]
+            addresses += [part.data_ptr() for part in module.parameters(recurse=False)]
+        if self._addresses and addresses != self._addresses:  # some optimizers rebind the weights
+            self._replay = Replay(self.model)
+        self._addresses = addresses
+        return True
 
 
 def class_shares(y: Tensor, classes: int) -> Tensor:

@@ -1,6 +1,7 @@
 """An epoch's batches, from any loader."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,23 @@ from torch import Tensor
 from fw_plugins.evaluation.data import unpack
 
 Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Batches of tensors, taken on the device that holds them."""
+
+    x: Tensor
+    y: Tensor
+    batch_sampler: Any
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for rows in map(torch.tensor, self.batch_sampler):
+            x, y = (part[rows.to(part.device, non_blocking=True)] for part in (self.x, self.y))
+            yield x, y
 
 
 def set_epoch(loader: object, epoch: int) -> None:

@@ -1,17 +1,19 @@
 """Step budgets: how many attack steps each training batch gets.
 
-High distortion means that the gradient's signs hardly change along the attack, so that further
-steps would find little. The adaptive budgets measure it now and then, and save steps while it is.
+``Auto`` measures what each step adds to the loss. The papers' budgets measure the distortion: while
+it is high, the gradient's signs hardly change along the attack, so further steps find little.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
 from typing import ClassVar
 
+from fw_plugins.core.steps import Harmonic
 from fw_plugins.errors import InputError
 from fw_plugins.problem.checks import require_choice, require_count, require_number
+from fw_plugins.runs.store import MANIFEST, read_manifest
 
-# Where the length of an epoch is unknown, this many batches count as one: about CIFAR-10's.
-NOMINAL_BATCHES = 400
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,15 @@ class Fixed:
     """FW-AT: ``steps`` for every batch."""
 
     steps: int = 10
+    c: float = field(default=2.0, kw_only=True)
+    """Step k mixes in ``c / (c + k)`` of its vertex."""
     name: ClassVar[str] = "fixed"
+    attack_momentum: ClassVar[float] = 0.0
 
     def __post_init__(self) -> None:
         require_count("steps", self.steps)
+        require_number("c", self.c)
+        Harmonic(self.c)
 
     @property
     def check_steps(self) -> int:
@@ -40,6 +47,30 @@ class Fixed:
     def resumed_at(self, steps: int) -> int:
         """The steps to go on with, from a state that another budget may have left."""
         return self.steps
+
+
+@dataclass(frozen=True)
+class Auto(Fixed):
+    """Once in ``every`` batches take all ``steps``. Between, the fewest that gain ``share`` of that.
+
+    Long steps towards the vertex of an averaged gradient gain in three what the papers' do in six.
+    """
+
+    share: float = 0.9
+    every: int = 20
+    c: float = field(default=10.0, kw_only=True)
+    name = "auto"
+    attack_momentum = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("every", self.every)
+        require_number("share", self.share)
+        if not 0 < self.share <= 1:
+            raise InputError(f"share must be above 0 and at most 1, but is {self.share}. Try 0.9.")
+
+    def resumed_at(self, steps: int) -> int:
+        return min(steps, self.steps)
 
 
 @dataclass(frozen=True)
@@ -125,7 +156,16 @@ class Halving(_Adaptive):
 
 
 Budget = Fixed
-BUDGETS: dict[str, type[Budget]] = {kind.name: kind for kind in (Fixed, AdaptE, AdaptP, Halving)}
+BUDGETS: dict[str, type[Budget]] = {
+    kind.name: kind for kind in (Auto, Fixed, AdaptE, AdaptP, Halving)
+}
+
+
+def default_budget(out: str | PathLike[str] | None) -> str:
+    """A folder that began under Adapt-E, which was once the default, goes on under it."""
+    is_begun = isinstance(out, str | PathLike) and Path(out, MANIFEST).is_file()
+    stored = read_manifest(Path(out or ""))["identity"].get("budget") if is_begun else None
+    return AdaptE.name if stored == AdaptE.name else Auto.name
 
 
 def checked_budget(budget: Budget | str, norm: str) -> Budget:
@@ -135,7 +175,7 @@ def checked_budget(budget: Budget | str, norm: str) -> Budget:
     if isinstance(budget, _Adaptive) and norm != "Linf":
         raise InputError(
             f'The budget "{budget.name}" reads the distortion, which needs the Linf norm. '
-            f'For {norm}, use the budget "fixed".'
+            f'For {norm}, use the budget "auto" or "fixed".'
         )
     return budget
 
@@ -144,44 +184,3 @@ def with_steps(budget: Budget, steps: int) -> Budget:
     if isinstance(budget, AdaptE):
         return replace(budget, steps=steps, low_steps=min(budget.low_steps, steps))
     return replace(budget, steps=steps)
-
-
-@dataclass
-class StepSchedule:
-    """A budget's state during a run. It holds plain numbers, so that a checkpoint can."""
-
-    steps: int
-    epoch: int = 0
-    batch: int = 0
-    batches: int = NOMINAL_BATCHES
-    checked_batches: int = 0
-    """How many the current check has read. Zero between checks."""
-    checked_samples: float = 0.0
-    checked_distortion: float = 0.0
-    just_checked: bool = False
-
-    def begin_epoch(self, batches: int | None) -> None:
-        if self.batch:
-            self.epoch, self.batch = self.epoch + 1, 0
-        self.batches = batches or NOMINAL_BATCHES
-
-    def is_check(self, budget: Budget) -> bool:
-        # No check follows another directly, or a short data set would be all checks.
-        begins = not self.just_checked and budget.check_begins(self.epoch, self.batch, self.batches)
-        return begins or self.checked_batches > 0
-
-    def read(self, budget: Budget, distortion_sum: float, samples: float) -> None:
-        self.checked_batches += 1
-        self.checked_samples += samples
-        self.checked_distortion += distortion_sum
-        if self.checked_batches >= self.batches // 2 or budget.check_is_complete(
-            self.checked_batches, self.checked_samples
-        ):
-            mean = self.checked_distortion / self.checked_samples
-            self.steps = budget.after_check(mean, self.steps)
-            self.checked_batches, self.checked_samples, self.checked_distortion = 0, 0.0, 0.0
-
-    def advance(self, *, checked: bool) -> None:
-        self.batch, self.just_checked = self.batch + 1, checked
-        if self.batch == self.batches:
-            self.begin_epoch(self.batches)

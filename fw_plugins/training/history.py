@@ -30,6 +30,8 @@ class Epoch:
     validation_passes: int = 0
     validation_seconds: float = 0.0
     findings: tuple[str, ...] = ()
+    events: tuple[str, ...] = ()
+    """Each catastrophic overfitting that was caught, and what was done about it."""
 
     def __str__(self) -> str:
         parts = [
@@ -42,7 +44,8 @@ class Epoch:
         ]
         shown = (form.format(value) for form, value in parts if value is not None)
         doubts = (f"\n  Finding: {finding.partition('. ')[0]}." for finding in self.findings)
-        return f"epoch {self.epoch}: {', '.join(shown)}{''.join(doubts)}"
+        events = (f"\n  {event}" for event in self.events)
+        return f"epoch {self.epoch}: {', '.join(shown)}{''.join(events)}{''.join(doubts)}"
 
 
 def best_of(epochs: Iterable[Epoch | None]) -> Epoch | None:
@@ -57,38 +60,41 @@ def best_of(epochs: Iterable[Epoch | None]) -> Epoch | None:
 
 
 class Tally:
-    """An epoch's running sums. The distortion stays on the device until the epoch ends."""
+    """An epoch's running sums. The loss and the distortion stay on the device."""
 
     def __init__(self) -> None:
         self.started = time.perf_counter()
-        self.samples = self.steps = self.trained = 0
-        self.loss = 0.0
+        self.samples = self.steps = self.trained = self.passes = 0
+        self.events: list[str] = []
+        self.loss: Tensor | float = 0.0
         self.distortion: Tensor | float = 0.0
 
     def add_attack(self, steps: int, distortion: Tensor) -> None:
         self.samples += len(distortion)
         self.steps += steps * len(distortion)
+        self.passes += 2 * steps * len(distortion)
         self.distortion = self.distortion + distortion.sum()
 
-    def add_update(self, loss: float, samples: int) -> None:
+    def add_update(self, loss: Tensor, samples: int) -> None:
         self.trained += samples
-        self.loss += loss * samples
+        self.loss = self.loss + loss * samples
 
     def record(self, epoch: int, norm: str, device: torch.device) -> Epoch:
-        counts = torch.tensor([self.samples, self.steps, self.trained], device=device)
-        samples, steps, trained = ranks.total(counts)
+        counts = torch.tensor([self.samples, self.steps, self.trained, self.passes], device=device)
+        samples, steps, trained, passes = ranks.total(counts)
         if samples == 0:
             raise InputError(
                 "The epoch held no samples. Check the data, and pass a DataLoader rather than an "
                 "iterator, which is empty after one epoch."
             )
-        sums = torch.tensor([self.loss, float(self.distortion)], device=device)
+        sums = torch.tensor([float(self.loss), float(self.distortion)], device=device)
         loss, distortion = ranks.total(sums)
         return Epoch(
             epoch=epoch,
             loss=loss / trained if trained else None,
             distortion=distortion / samples if norm == "Linf" and steps else None,
             attack_steps=steps / samples,
-            passes=int(2 * (steps + trained)),
+            passes=int(passes),
             seconds=time.perf_counter() - self.started,
+            events=tuple(self.events),
         )

@@ -8,10 +8,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import SequentialSampler
 
+from fw_plugins.core.steps import Harmonic
 from fw_plugins.problem.checks import as_tensor
 from fw_plugins.runs import ranks, states
 from fw_plugins.runs.fingerprints import Digest
+from fw_plugins.training.budgets import Auto
 from fw_plugins.training.contents import contents_of
+from fw_plugins.training.extra import ExtraData
+from fw_plugins.training.objectives import Trades
 from fw_plugins.training.stepping import BatchTrainer
 from fw_plugins.training.update import Update
 
@@ -20,17 +24,32 @@ OPTIMIZER_SETTINGS = ("lr", "momentum", "weight_decay", "radius")
 INCIDENTAL = {"last_epoch", "verbose", "foreach", "fused", "capturable", "differentiable"}
 
 
-def identity_of(trainer: BatchTrainer, loader: object, more: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that the folder's manifest and its report show."""
+def identity_of(
+    trainer: BatchTrainer, loader: object, extra: ExtraData | None, more: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The settings that the folder's manifest and its report show.
+
+    One that is not in use is None, which is also what a folder from before that setting says.
+    """
     assert trainer.update is not None
     threat, update = trainer.threat, trainer.update
     built, dataset = update.optimizer.defaults, getattr(loader, "dataset", None)
+    budget, objective = trainer.budget, trainer.objective
+    objective = Trades() if objective == "trades" else objective
     identity = {
         "kind": "training",
         "norm": threat.norm,
         "eps": as_tensor("eps", threat.eps).unique().tolist()[-1],
-        "budget": trainer.budget.name,
-        **asdict(trainer.budget),
+        "budget": budget.name,
+        **asdict(budget),
+        "c": budget.c if isinstance(budget, Auto) or budget.c != Harmonic.c else None,
+        "objective": None if objective == "ce" else _described("name", objective)["name"],
+        "beta": objective.beta if isinstance(objective, Trades) else None,
+        "average": trainer.average or None,
+        "weight_perturbation": trainer.weight_perturbation or None,
+        "eps_ramp": trainer.eps_ramp or None,
+        "augment": None if trainer.augment == "none" else trainer.augment,
+        "extra_share": extra and extra.share,
         "parameters": sum(weight.numel() for weight in trainer.network.parameters()),
         "optimizer": type(update.optimizer).__name__,
         "scheduler": update.scheduler and type(update.scheduler).__name__,
@@ -47,7 +66,7 @@ def identity_of(trainer: BatchTrainer, loader: object, more: Mapping[str, Any]) 
 
 
 def setup_of(
-    trainer: BatchTrainer, loader: Any, validation: Any, *, has_data: bool
+    trainer: BatchTrainer, loader: Any, validation: Any, extra: ExtraData | None, *, has_data: bool
 ) -> dict[str, Any]:
     """The rest, as far as it can be read. ``has_data`` says that the identity covers the data."""
     assert trainer.update is not None
@@ -55,6 +74,7 @@ def setup_of(
         "the model's layers": _layers(trainer.network),
         "eps": Digest.of([as_tensor("eps", trainer.threat.eps).float()]),
         **_described("the loss", trainer.loss),
+        **(_described("the objective", trainer.objective) if callable(trainer.objective) else {}),
         **_described("preprocess", trainer.preprocess),
         **_update(trainer.update),
     }
@@ -62,7 +82,8 @@ def setup_of(
         setup["the batch size"] = size * ranks.count()
         setup["drop_last"] = getattr(loader, "drop_last", False)
         setup["shuffle"] = not isinstance(getattr(loader, "sampler", None), SequentialSampler)
-    for name, data in [("training", None if has_data else loader), ("validation", validation)]:
+    sets = {"training": None if has_data else loader, "validation": validation}
+    for name, data in (sets | {"extra": extra and extra.data}).items():
         if data is not None:
             for part, digest in contents_of(data).items():
                 setup[f"the fingerprint of the {name} data's {part}"] = digest

@@ -1,6 +1,5 @@
 """From a loss to new weights: loss scaling, accumulation, clipping and the scheduler."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from inspect import signature
@@ -11,13 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
+from fw_plugins.optim.rates import PowerLR
 from fw_plugins.problem.checks import require_choice, require_count, require_number
 from fw_plugins.problem.isolation import modes_restored
 from fw_plugins.runs import ranks
+from fw_plugins.training import devices
 from fw_plugins.training.history import Epoch
+from fw_plugins.training.weights import Average
 
 Interval = Literal["epoch", "batch"]
-PER_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+PER_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, PowerLR)
 MISSING_CLOSURE = ("closure", "'nonetype' object is not callable")
 
 
@@ -61,6 +63,13 @@ def check_update(accumulate: int, max_grad_norm: float | None) -> None:
             raise InputError(f"max_grad_norm must be above 0, or None, but is {max_grad_norm}.")
 
 
+def require_share(name: str, value: Any, usual: float) -> None:
+    if value is not None:
+        require_number(name, value)
+        if not 0 <= value < 1:
+            raise InputError(f"{name} must be at least 0 and below 1, not {value}. Try {usual}.")
+
+
 class Update:
     def __init__(
         self,
@@ -89,36 +98,42 @@ class Update:
         self.optimizer, self.scheduler, self.interval = optimizer, scheduler, interval
         self.accumulate, self.max_grad_norm, self.scaler = accumulate, max_grad_norm, scaler
         self.updates = self._pending_batches = 0
-        self._pending_samples = self._full_samples = 0.0
+        self.average: Average | None = None
+        self._pending_samples = self._full_samples = torch.zeros(())
 
     @property
     def weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
-    def add(self, loss: Tensor, samples: int) -> float:
-        """Back-propagate one batch's mean loss, and update once enough batches are in."""
+    def scaled(self, loss: Tensor) -> Tensor:
+        return self.scaler.scale(loss)
+
+    def add(self, loss: Tensor, samples: int) -> Tensor:
+        """Back-propagate one batch's mean loss. Returns its mean over all the ranks."""
         if self._pending_batches == 0:
             self.optimizer.zero_grad()
-        self.scaler.scale(loss if self.accumulate == 1 else loss * samples).backward()
-        # The step's one wait for the device, placed where the backward pass is already queued.
+        self.scaled(loss if self.accumulate == 1 else loss * samples).backward()
         value = loss.detach().float()
-        value_sum, all_samples = ranks.total(torch.stack([value, torch.ones_like(value)]) * samples)
-        if not math.isfinite(value_sum):
-            self._pending_batches, self._pending_samples = 0, 0.0
+        total, count = devices.summed(torch.stack([value, torch.ones_like(value)]) * samples)
+        if devices.is_free_to_read(total) and not total.isfinite():
+            self._pending_batches = 0
             raise DivergedError
+        earlier = self._pending_samples if self._pending_batches else 0
+        self._pending_samples = earlier + count / ranks.count()
         self._pending_batches += 1
-        self._pending_samples += all_samples / ranks.count()
+        return total / count
+
+    def finish_if_due(self) -> None:
         if self._pending_batches == self.accumulate:
             self._full_samples = self._pending_samples
             self.flush()
-        return value_sum / all_samples
 
     def flush(self) -> None:
         if self._pending_batches == 0:
             return
         if self.accumulate > 1:
             # The few samples left at an epoch's end must not move the weights as far as many do.
-            samples = max(self._pending_samples, self._full_samples / 2)
+            samples = self._pending_samples.maximum(self._full_samples / 2)
             for weight in self.weights:
                 if weight.grad is not None:
                     weight.grad /= samples
@@ -132,14 +147,16 @@ class Update:
                 raise _closure_refusal(self.optimizer) from error
             raise
         self.scaler.update()
-        self.updates, self._pending_batches, self._pending_samples = self.updates + 1, 0, 0.0
+        self.updates, self._pending_batches = self.updates + 1, 0
+        if self.average is not None:
+            self.average.update()
         if hasattr(self.scheduler, "step_update"):  # timm's
             self.scheduler.step_update(self.updates)
         elif self.scheduler is not None and self.interval == "batch":
             self.scheduler.step()
 
     def end_epoch(self, record: Epoch) -> None:
-        self._full_samples, metric = 0.0, []
+        self._full_samples, metric = torch.zeros(()), []
         if self.plateau is not None:
             robust = record.robust_accuracy
             error = (record.loss or 0.0) if robust is None else 1 - robust

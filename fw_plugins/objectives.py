@@ -1,0 +1,5 @@
+"""The objectives that ``AdversarialTrainer(objective=...)`` takes, besides a function."""
+
+from fw_plugins.training.objectives import Trades
+
+__all__ = ["Trades"]
