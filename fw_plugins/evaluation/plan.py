@@ -18,6 +18,8 @@ class Plan:
     """For the opening and the pairs."""
     momentum: float = 0.25
     opening_steps: int = 3
+    opening_slack: float = 4.0
+    """A sample that lacks this many times its gap goes straight on to the next stage."""
     pair_steps: int = 10
     l1_steps: int = 3
     """L1 gets this many times the steps, since most are spent in wider balls."""

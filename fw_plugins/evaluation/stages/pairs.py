@@ -38,7 +38,8 @@ def opening(known: Known, plan: Plan) -> Round | None:
     search = FrankWolfe(
         steps=plan.opening_steps, loss="ce", momentum=plan.momentum, precision=plan.precision
     )
-    jobs = Jobs.of(search, "clean", samples, known.seeds[samples])
+    allowed = torch.full_like(known.margin[samples], plan.opening_slack)
+    jobs = Jobs.of(search, "clean", samples, known.seeds[samples], slack=allowed)
     return Round("opening", replace(jobs, claims_close_calls=known.needed > 1), learn)
 
 
