@@ -26,35 +26,16 @@ BATCH = 128
 
 
 @cache
-def cifar10_splits():
-    found = {"train": [], "test": []}
-    with tarfile.open(SHARED / "data" / "cifar10_jpeg.tar.xz") as archive:
-        for member in filter(tarfile.TarInfo.isfile, archive):
-            *_, split, name, _ = Path(member.name).parts
-            found[split].append((np.asarray(Image.open(archive.extractfile(member))), name))
-    splits = []
-    for images, names in (zip(*samples, strict=True) for samples in found.values()):
-        x = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous() / 255
-        splits.append((x, torch.from_numpy(np.unique(names, return_inverse=True)[1])))
-    return splits
-
-
 def cifar10():
-    return cifar10_splits()[0], zoo().load_data("cifar10")
-
-
-def small_cifar10():
-    """8,000 training and 3,000 test images, drawn once."""
-    parts = []
-    for (x, y), count in zip(cifar10_splits(), (8000, 3000), strict=True):
-        rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:count]
-        parts.append((x[rows], y[rows]))
-    return parts
-
-
-def small_mnist():
-    """The 10,000 test images, split."""
-    return zoo().load_data("mnist", 8000), zoo().load_data("mnist", 2000, start=8000)
+    images, names = [], []
+    with tarfile.open(SHARED / "data" / "cifar10_jpeg.tar.xz") as archive:
+        for member in archive:
+            if "/train/" in member.name and member.isfile():
+                images.append(np.asarray(Image.open(archive.extractfile(member))))
+                names.append(Path(member.name).parent.name)
+    x = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous() / 255
+    y = torch.from_numpy(np.unique(names, return_inverse=True)[1])
+    return (x, y), zoo().load_data("cifar10")
 
 
 def network(channels, side):
@@ -96,34 +77,54 @@ METHODS = {
     "ART-AWP": partial(art, recipe="awp"),
 }
 TASKS = {
-    "cifar-8": (small_cifar10, "Linf", 8 / 255),
-    "cifar-16": (small_cifar10, "Linf", 16 / 255),
-    "cifar-l2": (small_cifar10, "L2", 0.5),
-    "mnist": (small_mnist, "Linf", 0.3),
+    "cifar-8": ("Linf", 8 / 255),
+    "cifar-16": ("Linf", 16 / 255),
+    "cifar-l2": ("L2", 0.5),
+    "mnist": ("Linf", 0.3),
 }
-EPOCHS, SMALL_BATCH = 5, 64
+SMALL_BATCH = 64
 
 
-def run(method, train, test, norm, eps, seed):
+def train(method, model, loader, epochs, eps, norm):
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=5e-4)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    began = time.process_time()
+    cost = method(model, optimizer, scheduler, loader, eps, epochs, norm=norm)
+    return cost | {"seconds": time.process_time() - began}
+
+
+def start_on_mnist(seed, folder):
+    """From scratch. The 10,000 test images are split."""
+    data = zoo().load_data("mnist", 8000), zoo().load_data("mnist", 2000, start=8000)
+    return network(1, 28), *data, 5
+
+
+def start_on_cifar10(seed, folder):
+    """As in the training paper, a standard model is fine-tuned."""
+    ((x, y), test), model, path = cifar10(), network(3, 32), folder / f"standard {seed}.pt"
+    rows = torch.randperm(len(x))[:5120]
+    if not path.exists():
+        train(partial(plain_loop, steps=0), model, Shuffled(x, y), 2, 0, "Linf")
+        torch.save(model.state_dict(), path)
+    model.load_state_dict(torch.load(path))
+    return model, (x[rows], y[rows]), test, 4
+
+
+def run(task, method, seed, folder):
+    (norm, eps), start = TASKS[task], start_on_mnist if task == "mnist" else start_on_cifar10
+    torch.manual_seed(seed)
+    model, data, test, epochs = start(seed, folder)
     torch.manual_seed(seed)
     np.random.seed(seed)
-    model = network(*train[0].shape[1:3])
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=5e-4)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
-    loader, began = Shuffled(*train, SMALL_BATCH), time.process_time()
-    cost = method(model, optimizer, scheduler, loader, eps, EPOCHS, norm=norm)
-    seconds = time.process_time() - began
+    cost = train(METHODS[method], model, Shuffled(*data, SMALL_BATCH), epochs, eps, norm)
     result = fw_plugins.evaluate(model, test, eps, norm, progress=False)
-    cost["evaluation seconds"] = time.process_time() - began - seconds
-    accuracy = {"clean": result.clean_accuracy, "robust": result.robust_accuracy}
-    return {"seconds": seconds, **accuracy, **cost}
+    return {"clean": result.clean_accuracy, "robust": result.robust_accuracy, **cost}
 
 
 def measured(task, method, seed, folder):
     path = folder / f"{task} {method} {seed}.json"
     if not path.exists():
-        load, norm, eps = TASKS[task]
-        path.write_text(json.dumps(run(METHODS[method], *load(), norm, eps, seed)))
+        path.write_text(json.dumps(run(task, method, seed, folder)))
     return json.loads(path.read_bytes())
 
 
@@ -140,7 +141,7 @@ def main():
     args.results.mkdir(parents=True, exist_ok=True)
     header("Task", "Method", "Clean", "Robust", "By seed", "Million passes", "Seconds")
     for task, method in product(args.tasks, args.methods):
-        if TASKS[task][1] != "Linf" and method in ("Adapt-E", "Adapt-P", "halving"):
+        if TASKS[task][0] != "Linf" and method in ("Adapt-E", "Adapt-P", "halving"):
             continue  # they read the distortion
         runs = [measured(task, method, seed, args.results) for seed in args.seeds]
         clean, robust, passes, seconds = (

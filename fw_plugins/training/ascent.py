@@ -34,7 +34,6 @@ class Ascent(FrankWolfe):
     objective: Objective | None
     loss: LossName = "ce"
     stops: bool = False
-    distortion: bool = True
 
     def values(self, state: Iterate, logits: Tensor) -> Tensor:
         shares = cast(TrainingGoal, state.goal).shares

@@ -1,6 +1,6 @@
 """The training attack: exactly K gradients from the clean point, with no wait for the device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,7 @@ class TrainingAttack:
             rule=Harmonic(budget.c),
             momentum=budget.attack_momentum,
             objective=objective,
+            distortion=threat.norm == "Linf",
             precision=precision,
         )
         self._modules = all_modules(module)
@@ -84,7 +85,6 @@ class TrainingAttack:
             near = self.domain.space.around(
                 x.flatten(1).to(self.eps), scale * self.eps.expand(len(x), -1)
             )
-            near = replace(near, region=replace(near.region, may_wait=False))
             state, goal = self._start(near, class_shares(y, self.model.classes))
             for _ in range(steps):
                 if not (may_replay and self._replay.replayed(search, state)):
@@ -94,7 +94,7 @@ class TrainingAttack:
             if measures:
                 with self.model.lowered(self.precision), torch.no_grad():
                     losses.append(search.values(state, self.model(examples).logits))
-            distortion = search.measures(state)["distortion"]
+            distortion = search.measures(state).get("distortion", torch.zeros_like(goal.value))
             return Attacked(examples, distortion, torch.stack(losses) if measures else None)
 
     def _start(self, near: Neighbourhood, shares: Tensor) -> tuple[Iterate, TrainingGoal]:

@@ -15,7 +15,6 @@ from fw_plugins.problem.checks import require_choice, require_count, require_num
 from fw_plugins.runs.store import MANIFEST, read_manifest
 
 
-
 @dataclass(frozen=True)
 class Fixed:
     """FW-AT: ``steps`` for every batch."""
@@ -60,7 +59,7 @@ class Auto(Fixed):
     every: int = 20
     c: float = field(default=10.0, kw_only=True)
     name = "auto"
-    attack_momentum = 0.5
+    attack_momentum = 0.8
 
     def __post_init__(self) -> None:
         super().__post_init__()
