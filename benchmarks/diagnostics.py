@@ -25,7 +25,7 @@ def main():
         torch.manual_seed(0)
         model = network(3, 32)
         optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=5e-4)
-        trainer = fw_plugins.AdversarialTrainer(model, optimizer, eps=eps)
+        trainer = fw_plugins.AdversarialTrainer(model, optimizer, eps=eps, budget="adapt-e")
         trainer.fit(Shuffled(*train), EPOCHS, progress=False)
         show(name, model, test, EPS)
 

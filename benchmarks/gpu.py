@@ -20,7 +20,9 @@ from ensemble import autoattack, cell, measure, ours
 from fw_plugins.runs import states
 from fw_plugins.settings.commands import Train
 from fw_plugins.settings.reading import read_settings
+from fw_plugins.sources.models import imported
 from fw_plugins.training import recipes
+from fw_plugins.training.augmentation import augmented
 from reference import SHARED, Case, clock, header, row, timed
 from training import Shuffled, plain_loop
 
@@ -43,16 +45,12 @@ class Augmented(Shuffled):
     """Shifts and mirrors on the device, so that loading slows neither method."""
 
     def __iter__(self):
-        for x, y in super().__iter__():
-            side, pad = x.shape[-1], x.shape[-1] // 8
-            top, left = torch.randint(2 * pad + 1, (2,)).tolist()
-            x = torch.nn.functional.pad(x, [pad] * 4)[..., top : top + side, left : left + side]
-            yield x.where(torch.rand_like(x[:, :1, :1, :1]) < 0.5, x.flip(-1)), y
+        return ((augmented(x, "crop-flip"), y) for x, y in super().__iter__())
 
 
 def by_frank_wolfe(recipe, model, optimizer, scheduler, loader, done):
     """One epoch. Each begins with a check, so the budget needs only its number."""
-    settings = recipes.trainer_settings(recipe)
+    settings = recipes.trainer_settings(recipe, imported) | {"augment": "none"}  # the loader does
     trainer = fw_plugins.AdversarialTrainer(model, optimizer, scheduler=scheduler, **settings)
     trainer.step_schedule.epoch = done
     return trainer.fit(loader, 1, progress=False)[0].passes

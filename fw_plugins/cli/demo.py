@@ -34,6 +34,7 @@ def run(settings: Demo) -> None:
                 lr=0.005,
                 schedule="cosine",
                 workers=0,
+                test_samples=0,
                 out=str(trained),
             )
         )

@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
-from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 
-from fw_plugins.cli.loading import about, bounds_of, data_of, model_of, require, say, source_flags
-from fw_plugins.errors import InputError
+from fw_plugins.cli.loading import about, bounds_of, require, say, source_flags
+from fw_plugins.cli.training_data import model_and_data
+from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.problem.checks import require_count
 from fw_plugins.problem.devices import chosen_device, loading_options
 from fw_plugins.problem.isolation import seeded
@@ -18,24 +17,23 @@ from fw_plugins.runs import ranks
 from fw_plugins.runs.fingerprints import code_fingerprint, weights_fingerprint
 from fw_plugins.runs.inspection import inspect
 from fw_plugins.settings.commands import Train
-from fw_plugins.sources.loaded import LoadedModel
-from fw_plugins.sources.models import model_sources
+from fw_plugins.sources.models import imported
 from fw_plugins.sources.samples import Samples
 from fw_plugins.training import recipes
 from fw_plugins.training.fitting import BEST, LAST
 from fw_plugins.training.trainer import AdversarialTrainer
-
-MOST_HELD_OUT = 1000
+from fw_plugins.training.weights import Weights, copied
 
 
 def run(settings: Train) -> None:
     out = Path(require("out", settings.out, "runs/first"))
     require_count("seed", settings.seed, 0)
     require_count("epochs", settings.epochs)
-    method, device = recipes.trainer_settings(settings), chosen_device(settings.device)
+    require_count("test_samples", settings.test_samples, 0)
+    method, device = recipes.trainer_settings(settings, imported), chosen_device(settings.device)
     with ranks.joined(device), seeded(settings.seed + ranks.rank(), device):
         with seeded(settings.seed, device):  # every rank starts from the same weights
-            model, data = _model_and_data(settings)
+            model, data = model_and_data(settings)
         model.to(device)
         torch.backends.cudnn.benchmark = True
         optimizer = recipes.optimizer_of(settings, model.network)
@@ -47,64 +45,56 @@ def run(settings: Train) -> None:
             bounds=bounds_of(settings),
             **method,
         )
-        checked = inspect(
-            trainer.threat, model, data, seed=0, workers=settings.workers, progress=True
+        data = data.decoded(loading_options(device, settings.workers))
+        workers = 0 if data.fits_in_memory else settings.workers
+        checked, *_ = (
+            inspect(trainer.threat, model, part, seed=0, workers=workers, progress=True)
+            for part in (data.whole, data.extra, data.test)
+            if part is not None
         )
-        train, validation = _hold_out(data, settings.validation)
-        loader = DataLoader(
-            _augmented(train, settings.augment),
-            batch_sampler=recipes.sampler_of(settings, train, settings.seed),
-            **loading_options(device, settings.workers),
-        )
+        train, validation = data.split(settings.validation)
+        loader, extra = data.feeds(train, settings, device)
         identity = recipes.identity_of(settings) | {
             "model weights": weights_fingerprint(model),
             "model code": code_fingerprint(model),
             "data": checked.fingerprint,
+            "samples": len(train),
             "held out": len(validation),
             "seed": settings.seed,
             "augment": settings.augment,
         }
+        before = copied(trainer.network)
         trainer.fit(
             loader,
             settings.epochs,
             validation=validation or None,
+            extra_data=extra,
+            extra_share=settings.extra_share,
             out=out,
             identity=identity,
-            about=about(settings, model, data),
+            about=about(settings, model, data.whole),
         )
-        if ranks.rank() == 0:
-            write_report(out)
+        if ranks.rank() > 0:
+            return
+        write_report(out)
+        if data.test is not None:
+            _compare(trainer, before, data.test, "test samples")
+        elif settings.test_samples and validation:
+            words = "held-out samples, which chose the best epoch (for others, add --test-data)"
+            _compare(trainer, before, validation.part(slice(settings.test_samples)), words)
         weights = str(out / (BEST if trainer.best_epoch else LAST))
         source = source_flags(replace(settings, weights=weights, weights_key=None), model)
         flags = shlex.join(f"--{key}={value}" for key, value in source.items() if key != "data")
         say(f"Report: {out / HTML}\nNext, with --data and --eps: fw-plugins evaluate {flags}")
 
 
-def _model_and_data(settings: Train) -> tuple[LoadedModel, Samples]:
-    """A source such as timm sizes its head by the data, which is then read for that model."""
-    classes = None
-    if settings.data and str(settings.model).partition(":")[0] in model_sources():
-        classes = data_of(replace(settings, n=None), None, "train").class_count
-    model = model_of(settings, classes)
-    return model, data_of(settings, model, "train")
-
-
-def _hold_out(data: Samples, count: int | None) -> tuple[Samples, Samples]:
-    count = min(len(data) // 10, MOST_HELD_OUT) if count is None else count
-    if not 0 <= count < len(data):
-        raise InputError(f"validation must be from 0 to {len(data) - 1} samples, but is {count}.")
-    spread = data.spread()
-    return spread.part(slice(count, None)), spread.part(slice(count))
-
-
-def _augmented(data: Samples, augment: str) -> Samples:
-    if augment == "none":
-        return data
-    shape = data[0][0].shape
-    if len(shape) != 3:
-        raise InputError(
-            f"augment needs images, but the inputs have shape {tuple(shape)}. Omit it."
-        )
-    changes = [RandomCrop(shape[1:], padding=min(shape[1:]) // 8)]
-    changes += [RandomHorizontalFlip()] if augment == "crop-flip" else []
-    return data.mapped(Compose(changes))
+def _compare(trainer: AdversarialTrainer, before: Weights, data: Samples, words: str) -> None:
+    """The starting weights, and those of the checkpoint that the command recommends."""
+    after = trainer.best_weights or copied(trainer.network)
+    say(f"On {len(data):,} {words}, at {trainer.threat.norm} {trainer.threat.eps:.4g}:")
+    for name, weights in {"before": before, "after": after}.items():
+        trainer.network.load_state_dict(weights)
+        result = Ensemble(**vars(trainer.threat))(trainer.predictor(), data)
+        say(f"  {name:<6}  clean {result.clean_accuracy:.1%}, robust {result.robust_accuracy:.1%}")
+        for finding in result.findings:
+            say(f"    Finding: {finding}")

@@ -10,7 +10,7 @@ from fw_plugins.problem.checks import require_number
 class PowerLR(LambdaLR):
     """Update t, from 0, has the rate ``lr / (t + 1) ** exponent``. Step it after each update."""
 
-    def __init__(self, optimizer: Optimizer, exponent: float = 1.0) -> None:
+    def __init__(self, optimizer: Optimizer, exponent: float = 0.5) -> None:
         require_number("exponent", exponent)
         if not 0 < exponent <= 1:
             raise InputError(f"exponent must be above 0 and at most 1, not {exponent}. Try 0.5.")

@@ -76,7 +76,10 @@ class Train(Recipe, Sources):
     validation: int | None = setting(
         None, "training samples held out to choose the best epoch: a tenth, at most 1000"
     )
-    augment: Literal["none", "crop", "crop-flip"] = setting("none", "random shifts and mirroring")
+    test_data: str | None = setting(
+        None, "for the closing accuracies; by default the data's test split, if it has one"
+    )
+    test_samples: int = setting(1000, "the most samples that they are measured on; 0 skips them")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.problem.checks import as_tensor, checked_labels
+from fw_plugins.sources.caching import once
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.samples import Samples
 
@@ -98,7 +99,7 @@ def npz_file(path: Path, split: str, fit: Fit, n: int | None) -> Samples:
                 raise ValueError(f"it has no x and y, but {', '.join(file.files) or 'nothing'}")
             stored = _StoredRows(path, keys[0])
             streams = split == "test" and not stored.is_fortran and not stored.dtype.hasobject
-            x, y = stored if streams else file[keys[0]], file[keys[1]]
+            x, y = stored if streams else once((path, keys), lambda: file[keys[0]]), file[keys[1]]
             names = file["class_names"] if "class_names" in file.files else ()
     except DAMAGE as error:
         raise _damaged(path, error) from None

@@ -13,6 +13,7 @@ from fw_plugins.problem.checks import require_choice, require_count
 from fw_plugins.runs import ranks
 from fw_plugins.settings.reading import suggestion
 from fw_plugins.sources.arrays import from_arrays, npz_file
+from fw_plugins.sources.caching import once
 from fw_plugins.sources.classes import ClassOrder, require_own_head
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.folders import benchmark_imagenet, image_folder
@@ -73,7 +74,9 @@ def load_data(
 def _downloaded(name: str, folder: Path, split: Split, fit: Fit) -> Samples:
     try:
         with ranks.in_turn():
-            data = DOWNLOADS[name](folder, train=split == "train", download=True)
+            data = once(
+                (name, split), lambda: DOWNLOADS[name](folder, split == "train", download=True)
+            )
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"{name} is not in {folder}, and could not be downloaded ({str(error).strip()[:120]}). "

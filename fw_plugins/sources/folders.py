@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.runs.inspection import count_classes
+from fw_plugins.sources.caching import once
 from fw_plugins.sources.classes import ClassOrder, by_wordnet_id, imagenet_ids, order_of, orders
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.images import Images
@@ -50,9 +52,10 @@ def image_folder(
     white: float | None,
 ) -> Samples:
     """Given a model, the folders must be its classes."""
-    tree = _tree(root)
+    tree = once(root, partial(_tree, root))
     while inner := split_folder(root, tree, split):  # archives often unpack to train/train
-        root, tree = root / inner, _tree(root / inner)
+        root /= inner
+        tree = once(root, partial(_tree, root))
     tree = within_classes(root, tree, split)
     files = [f"{folder}/{file}" for folder in tree for file in tree[folder]]
     if not files:

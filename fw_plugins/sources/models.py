@@ -71,6 +71,17 @@ def load_model(
     return model.eval()
 
 
+def imported(spec: str, sources: Sequence[str] = ()) -> Any:
+    """What ``module:name`` or ``file.py:name`` stands for."""
+    place, _, name = spec.rpartition(":")
+    module = _import(place, sources)
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        public = (known for known in dir(module) if not known.startswith("_"))
+        raise InputError(f"{place} has no {name!r}.{suggestion(name, public)}") from None
+
+
 def _call(spec: str, sources: list[str]) -> LoadedModel:
     place, _, name = spec.rpartition(":")  # the last colon: a Windows path has its own
     if not place or not name:
@@ -79,12 +90,7 @@ def _call(spec: str, sources: list[str]) -> LoadedModel:
             f"{spec!r} names no model. Write {forms}, module:callable or file.py:callable, "
             "and pass any weights file as --weights."
         )
-    module = _import(place, sources)
-    try:
-        build: Any = reduce(getattr, name.split("."), module)
-    except AttributeError:
-        public = (known for known in dir(module) if not known.startswith("_"))
-        raise InputError(f"{place} has no {name!r}.{suggestion(name, public)}") from None
+    build = imported(spec, sources)
     if not isinstance(build, nn.Module):
         try:
             inspect.signature(build).bind()
@@ -99,7 +105,7 @@ def _call(spec: str, sources: list[str]) -> LoadedModel:
     return build if isinstance(build, LoadedModel) else LoadedModel(build)
 
 
-def _import(place: str, sources: list[str]) -> ModuleType:
+def _import(place: str, sources: Sequence[str]) -> ModuleType:
     """As a script would be run: it may import its neighbours."""
     path = Path(place)
     is_file = path.suffix == ".py"
@@ -121,7 +127,8 @@ def _import(place: str, sources: list[str]) -> ModuleType:
     try:
         return import_module(place)
     except (ModuleNotFoundError, TypeError) as error:
+        others = f", and the model sources are {', '.join(sources)}" if sources else ""
         raise InputError(
-            f"{place!r} cannot be imported ({error}), and the model sources are "
-            f"{', '.join(sources)}.{suggestion(place, sources) or ' A file must end in .py.'}"
+            f"{place!r} cannot be imported ({error}){others}."
+            f"{suggestion(place, sources) or ' A file must end in .py.'}"
         ) from None

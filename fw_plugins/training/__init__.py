@@ -1,1 +1,1 @@
-"""Adversarial training with Frank-Wolfe attacks whose length follows the distortion."""
+"""Adversarial training with Frank-Wolfe attacks whose length adapts to the model."""

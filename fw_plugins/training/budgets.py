@@ -50,23 +50,26 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Auto(Fixed):
-    """Once in ``every`` batches take all ``steps``. Between, the fewest that gain ``share`` of that.
+    """Once in ``check_every`` batches, take all ``steps`` and see how the loss grows.
 
-    Long steps towards the vertex of an averaged gradient gain in three what the papers' do in six.
+    The other batches take the fewest steps that reached ``gain_share`` of that growth. Long steps
+    towards the vertex of an averaged gradient get there sooner than the papers' steps.
     """
 
-    share: float = 0.9
-    every: int = 20
+    gain_share: float = 0.9
+    check_every: int = 20
     c: float = field(default=10.0, kw_only=True)
     name = "auto"
     attack_momentum = 0.8
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_count("every", self.every)
-        require_number("share", self.share)
-        if not 0 < self.share <= 1:
-            raise InputError(f"share must be above 0 and at most 1, but is {self.share}. Try 0.9.")
+        require_count("check_every", self.check_every)
+        require_number("gain_share", self.gain_share)
+        if not 0 < self.gain_share <= 1:
+            raise InputError(
+                f"gain_share must be above 0 and at most 1, but is {self.gain_share}. Try 0.9."
+            )
 
     def resumed_at(self, steps: int) -> int:
         return min(steps, self.steps)
@@ -161,10 +164,10 @@ BUDGETS: dict[str, type[Budget]] = {
 
 
 def default_budget(out: str | PathLike[str] | None) -> str:
-    """A folder that began under Adapt-E, which was once the default, goes on under it."""
-    is_begun = isinstance(out, str | PathLike) and Path(out, MANIFEST).is_file()
-    stored = read_manifest(Path(out or ""))["identity"].get("budget") if is_begun else None
-    return AdaptE.name if stored == AdaptE.name else Auto.name
+    """Where none is named, a run that has begun in ``out`` keeps its own."""
+    if not (isinstance(out, str | PathLike) and Path(out, MANIFEST).is_file()):
+        return Auto.name
+    return str(read_manifest(Path(out))["identity"].get("budget", Auto.name))
 
 
 def checked_budget(budget: Budget | str, norm: str) -> Budget:

@@ -55,7 +55,7 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
 
 
 class EarlyStopping(Callback):
-    """Stops once ``patience`` epochs have followed the best one. A resumed run remembers them."""
+    """Stops once ``patience`` epochs have followed the best one, and any ramp of eps."""
 
     def __init__(self, patience: int = 5) -> None:
         require_count("patience", patience)
@@ -71,7 +71,7 @@ class EarlyStopping(Callback):
         if best is None:
             return False
         first = next(epoch for epoch in history if epoch.robust_accuracy == best.robust_accuracy)
-        return len(history) - first.epoch >= self.patience
+        return len(history) - max(first.epoch, trainer.eps_ramp) >= self.patience
 
 
 class TensorBoard(Callback):

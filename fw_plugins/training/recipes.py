@@ -1,6 +1,6 @@
 """A recipe's words as the objects that they name."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any
 
@@ -9,13 +9,22 @@ from torch.optim import SGD, AdamW, Optimizer, lr_scheduler
 from torch.utils.data import DistributedSampler
 
 from fw_plugins.errors import InputError
-from fw_plugins.optim import SFW, GrowingBatchSampler
+from fw_plugins.optim import SFW, GrowingBatchSampler, PowerLR
 from fw_plugins.problem.checks import require_count
 from fw_plugins.runs import ranks
 from fw_plugins.settings.recipe import Recipe
-from fw_plugins.training.budgets import BUDGETS, Budget
+from fw_plugins.training.budgets import BUDGETS, AdaptE, Budget, default_budget
+from fw_plugins.training.callbacks import Callback, EarlyStopping, TensorBoard
+from fw_plugins.training.extra import checked_share
+from fw_plugins.training.objectives import NAMES, Trades, UserObjective
 
-BUDGET_KEYS = ("steps", "low_steps", "threshold", "window", "warmup_epochs")
+DISTORTION_KEYS = ("low_steps", "threshold", "window", "warmup_epochs")
+BUDGET_KEYS = ("steps", "c", "gain_share", "check_every", *DISTORTION_KEYS)
+# The trainer takes these as they are.
+TRAINER_KEYS = (
+    *("eps", "norm", "precision", "accumulate", "max_grad_norm"),
+    *("average", "weight_perturbation", "eps_ramp", "augment"),
+)
 OPTIMIZER_KEYS = ("lr", "momentum", "weight_decay", "radius", "weight_norm")
 OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "sgd": (SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}),
@@ -26,7 +35,7 @@ OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
 SETTINGS = {field.name for field in fields(Recipe)} | {
     *("model", "threat", "bounds", "normalization", "loss", "preprocess", "learning_rate"),
     *("scheduler", "scheduler_interval", "nb_epochs", "max_iter", "eps_step", "num_random_init"),
-    *("verbose", "progress"),
+    *("verbose", "progress", "callbacks"),
 }
 
 
@@ -50,9 +59,28 @@ def _require_known(owner: str, values: dict[str, Any], known: Any) -> None:
 
 
 def budget_of(recipe: Recipe) -> Budget:
-    kind, values = BUDGETS[recipe.budget], given(recipe, BUDGET_KEYS)
-    _require_known(f"the budget {recipe.budget}", values, [field.name for field in fields(kind)])
+    name = recipe.budget or default_budget(recipe.out)
+    if recipe.budget is None and given(recipe, DISTORTION_KEYS):
+        name = AdaptE.name
+    kind, values = BUDGETS[name], given(recipe, BUDGET_KEYS)
+    _require_known(f"the budget {name}", values, [field.name for field in fields(kind)])
     return kind(**values)
+
+
+def _objective_of(recipe: Recipe, imported: Callable[[str], Any]) -> UserObjective:
+    name = recipe.objective
+    if recipe.beta is not None:
+        if name != "trades":
+            raise InputError("beta belongs to the objective trades. Name that, or remove beta.")
+        return Trades(recipe.beta)
+    if name not in NAMES and not all(name.rpartition(":")):
+        raise InputError(f"{name!r} is no objective. Write ce, trades or file.py:function.")
+    return name if name in NAMES else imported(name)
+
+
+def _callbacks_of(recipe: Recipe) -> list[Callback]:
+    kinds = [(EarlyStopping, recipe.patience), (TensorBoard, recipe.tensorboard)]
+    return [kind(value) for kind, value in kinds if value is not None]
 
 
 def optimizer_of(recipe: Recipe, model: nn.Module) -> Optimizer:
@@ -73,6 +101,12 @@ def scheduler_of(recipe: Recipe, optimizer: Optimizer) -> lr_scheduler.LRSchedul
         raise InputError("milestones and the schedule steps need each other. Give both or neither.")
     if any(epoch != int(epoch) or epoch < 1 for epoch in milestones):
         raise InputError(f"milestones must be epochs, counted from 1, but are {milestones}.")
+    if recipe.exponent is not None and recipe.schedule != "power":
+        raise InputError("exponent belongs to the schedule power. Name that, or remove exponent.")
+    if recipe.schedule == "harmonic":
+        return PowerLR(optimizer, 1.0)
+    if recipe.schedule == "power":
+        return PowerLR(optimizer, **given(recipe, ("exponent",)))
     if milestones:
         return lr_scheduler.MultiStepLR(optimizer, [int(e) for e in milestones], recipe.decay)
     if recipe.schedule == "cosine":
@@ -92,15 +126,22 @@ def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
     )
 
 
-def trainer_settings(recipe: Recipe) -> dict[str, Any]:
-    names = ("eps", "norm", "precision", "accumulate", "max_grad_norm")
-    return {name: getattr(recipe, name) for name in names} | {"budget": budget_of(recipe)}
+def trainer_settings(recipe: Recipe, imported: Callable[[str], Any]) -> dict[str, Any]:
+    """``imported`` finds a user's function by its name."""
+    checked_share(recipe.extra_share)
+    return {name: getattr(recipe, name) for name in TRAINER_KEYS} | {
+        "budget": budget_of(recipe),
+        "objective": _objective_of(recipe, imported),
+        "callbacks": _callbacks_of(recipe),
+    }
 
 
 def identity_of(recipe: Recipe) -> dict[str, Any]:
     """What must not change on resuming. Epochs may be added, unless they shape the schedule."""
     cosine = {"the cosine schedule's length": recipe.epochs} if recipe.schedule == "cosine" else {}
-    left_out = {"out", "epochs", "eps", "norm", "budget", "optimizer", "precision", *BUDGET_KEYS}
-    left_out |= {"accumulate", "max_grad_norm", *OPTIMIZER_KEYS[:-1]}
+    left_out = {"out", "epochs", "patience", "tensorboard", "extra_data", "extra_share"}
+    # The trainer records these itself.
+    left_out |= {"budget", "objective", "beta", "optimizer"}
+    left_out |= {*TRAINER_KEYS, *BUDGET_KEYS, *OPTIMIZER_KEYS[:-1]}
     names = (field.name for field in fields(Recipe))
     return {name: getattr(recipe, name) for name in names if name not in left_out} | cosine

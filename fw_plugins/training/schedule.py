@@ -88,16 +88,16 @@ class StepSchedule:
         share = gains[used - 1] / gains[-1] if gains[-1] > 0 else 1.0
         spread = count * squares - total**2
         is_clear = total**2 * (count - 1) > STANDARD_ERRORS**2 * spread
-        has_collapsed = share < budget.share / 2 and is_clear
+        has_collapsed = share < budget.gain_share / 2 and is_clear
 
         earlier = self.gains if len(self.gains) == len(gains) else [0.0] * len(gains)
         self.gains = [MEMORY * old + new for old, new in zip(earlier, gains, strict=True)]
-        wanted = budget.share * max(self.gains)
+        wanted = budget.gain_share * max(self.gains)
         enough = (steps for steps, gain in enumerate(self.gains, 1) if gain >= wanted > 0)
         if has_collapsed:
             self.fewest = max(self.fewest, used + 1)
         self.steps = min(max(next(enough, budget.steps), self.fewest), budget.steps)
-        self.until_check = budget.every
+        self.until_check = budget.check_every
         return Tracking(used, share, self.steps <= used, has_collapsed)
 
     def advance(self, *, checked: bool) -> None:

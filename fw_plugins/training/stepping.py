@@ -29,7 +29,7 @@ from fw_plugins.training.history import Epoch, best_of
 from fw_plugins.training.objectives import UserObjective
 from fw_plugins.training.schedule import StepSchedule, Tracking
 from fw_plugins.training.update import Interval, Update, check_update, in_training, require_share
-from fw_plugins.training.weights import Average, perturbed, restored
+from fw_plugins.training.weights import Average, Weights, copied, perturbed, restored
 
 
 class BatchTrainer(BatchAttacker):
@@ -84,7 +84,7 @@ class BatchTrainer(BatchAttacker):
                 raise InputError("The optimizer holds none of the model's parameters. Rebuild it.")
         self.history: list[Epoch] = []
         self.best_epoch: Epoch | None = None
-        self.best_weights: dict[str, Tensor] | None = None
+        self.best_weights: Weights | None = None
         self.batches = 0
 
     def perturb(self, x: Any, y: Any) -> Tensor:
@@ -140,8 +140,7 @@ class BatchTrainer(BatchAttacker):
             self.history.append(record)
             self.best_epoch = best_of([self.best_epoch, record])
             if record is self.best_epoch:
-                weights = self.network.state_dict().items()
-                self.best_weights = {name: value.to("cpu", copy=True) for name, value in weights}
+                self.best_weights = copied(self.network)
         if self.update is not None:
             self.update.end_epoch(record)
         self.begin_epoch(self.step_schedule.batches)
@@ -222,7 +221,7 @@ class BatchTrainer(BatchAttacker):
         shares = class_shares(y, reader.classes).to(logits)
         if self._objective is None:
             return nn.functional.cross_entropy(logits, shares)
-        return self._objective(logits[: len(x)], logits[-len(x) :], shares)
+        return self._objective(logits[: len(y)], logits[-len(y) :], shares)
 
     def _synchronised(self) -> nn.Module:
         """The model whose backward pass averages over the ranks."""

@@ -19,7 +19,7 @@ from fw_plugins.runs import ranks
 from fw_plugins.runs.store import claimed
 from fw_plugins.training import devices
 from fw_plugins.training.batches import batch_count, evened, set_epoch
-from fw_plugins.training.budgets import default_budget
+from fw_plugins.training.budgets import BUDGETS, default_budget
 from fw_plugins.training.extra import ExtraData, checked_extra
 from fw_plugins.training.fitting import Checkpoints
 from fw_plugins.training.history import Epoch
@@ -63,9 +63,11 @@ class AdversarialTrainer(BatchTrainer):
         if not isinstance(out, str | PathLike | None):
             raise InputTypeError(f"out must be a folder's path or None, but is {out!r:.60}.")
         if self._is_budget_default and self.budget.name != (name := default_budget(out)):
-            self.budget = name  # type: ignore[assignment]
+            self.budget, self._is_budget_default = BUDGETS[name](), True
         self._check_data(loader, validation)
         extra = checked_extra(extra_data, extra_share, getattr(loader, "num_workers", 0))
+        if extra is not None and isinstance(extra.data, tuple):
+            self.attack_for(*(part[:2] for part in extra.data)).check(*extra.data)
         progress, checkpoints = progress and ranks.rank() == 0, None
         with ExitStack() as held:
             for callback in self.callbacks:

@@ -14,6 +14,12 @@ from fw_plugins.optim.balls import L2Ball
 # mostly be its starting weights.
 WARM_UP = 10
 
+Weights = dict[str, Tensor]
+
+
+def copied(model: nn.Module) -> Weights:
+    return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+
 
 @torch.no_grad()
 def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:

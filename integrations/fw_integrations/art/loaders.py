@@ -1,4 +1,4 @@
-"""ART's arrays and generators as loaders."""
+"""ART's generators as loaders."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,20 +6,6 @@ from itertools import islice
 from typing import Any
 
 from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
-from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Rows:
-    x: Tensor
-    y: Tensor
-    batch_sampler: Any
-
-    def __len__(self) -> int:
-        return len(self.batch_sampler)
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((self.x[rows], self.y[rows]) for rows in self.batch_sampler)
 
 
 @dataclass(frozen=True)

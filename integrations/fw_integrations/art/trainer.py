@@ -1,6 +1,6 @@
 """FW-AT-Adapt as an ART trainer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from art.defences.trainer.trainer import Trainer
 from art.estimators.classification import PyTorchClassifier
-from torch import Tensor, nn
+from torch import Tensor
 
 from fw_integrations.art.base import check_eps_step, threat_of
-from fw_integrations.art.estimators import as_module, preprocess_for_fit
-from fw_integrations.art.loaders import Generated, Rows
+from fw_integrations.art.estimators import as_module
+from fw_integrations.art.loaders import Generated
+from fw_integrations.art.updates import ClassifierTrainer
 from fw_integrations.signatures import arguments, mistakable
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.data import unpack
@@ -25,20 +26,39 @@ from fw_plugins.runs import ranks
 from fw_plugins.runs.fingerprints import Digest
 from fw_plugins.settings.reading import Config, read_settings
 from fw_plugins.settings.recipe import Recipe
+from fw_plugins.sources.datasets import load_data
+from fw_plugins.sources.models import imported
 from fw_plugins.training import recipes
-from fw_plugins.training.attack import TrainingAttack, class_shares
-from fw_plugins.training.budgets import Budget, checked_budget, with_steps
+from fw_plugins.training.augmentation import Augment
+from fw_plugins.training.batches import Rows
+from fw_plugins.training.budgets import Budget, checked_budget, default_budget, with_steps
+from fw_plugins.training.callbacks import Callback
 from fw_plugins.training.history import Epoch
-from fw_plugins.training.trainer import AdversarialTrainer
+from fw_plugins.training.objectives import UserObjective
 
+PASSED_ON = (
+    *("precision", "accumulate", "max_grad_norm", "objective", "average"),
+    *("weight_perturbation", "eps_ramp", "augment", "callbacks"),
+)
 SETTINGS = (
     *("nb_epochs", "batch_size", "eps", "eps_step", "max_iter", "num_random_init", "norm"),
-    *("budget", "precision", "accumulate", "max_grad_norm", "out", "verbose", "optimizer"),
+    *("budget", *PASSED_ON, "extra_data", "extra_share", "out", "verbose", "optimizer"),
 )
 
 
 def _could_be_eps_and_norm(given: Mapping[str, Any]) -> bool:
     return given.get("batch_size", 1) in (1, 2)
+
+
+def _extra_data(recipe: Recipe, classifier: PyTorchClassifier) -> Any:
+    if recipe.extra_data is None:
+        return None
+    if not np.array_equal(np.unique(classifier.clip_values), (0, 1)):
+        raise InputError(
+            "The config's extra_data is read into the range 0 to 1, but the classifier has other "
+            "clip_values. Remove the key, and set trainer.extra_data = (x, y)."
+        )
+    return load_data(recipe.extra_data, as_module(classifier), split="train")
 
 
 class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
@@ -60,7 +80,15 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         num_random_init: int = 0,
         *,
         norm: float | str = np.inf,
-        budget: Budget | str = "adapt-e",
+        budget: Budget | str | None = None,
+        objective: UserObjective = "ce",
+        average: float | None = None,
+        weight_perturbation: float | None = None,
+        eps_ramp: float = 0,
+        augment: Augment = "none",
+        extra_data: Any = None,
+        extra_share: float | None = None,
+        callbacks: Sequence[Callback] = (),
         precision: Precision = "model",
         accumulate: int = 1,
         max_grad_norm: float | None = None,
@@ -95,7 +123,11 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
     ) -> "AdversarialTrainerFWAdapt":
         """``config`` is a YAML file or a mapping, with the keys of ``Recipe``."""
         recipe = read_settings(Recipe, config)
-        settings = recipes.trainer_settings(recipe)
+        settings = recipes.trainer_settings(recipe, imported)
+        settings |= {
+            "extra_data": _extra_data(recipe, classifier),
+            "extra_share": recipe.extra_share,
+        }
         trainer = cls(classifier, recipe.epochs, recipe.batch_size, out=recipe.out, **settings)
         trainer._config = recipe
         options = recipes.given(recipe, recipes.OPTIMIZER_KEYS)
@@ -157,7 +189,9 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         return replace(self._config, epochs=epochs, batch_size=batch_size, out=self.out)
 
     def _budget(self, norm: str) -> Budget:
-        budget = checked_budget(self.budget, norm)
+        budget = checked_budget(
+            default_budget(self.out) if self.budget is None else self.budget, norm
+        )
         if self.max_iter is None:
             return budget
         require_count("max_iter", self.max_iter)
@@ -168,7 +202,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
             )
         return with_steps(budget, self.max_iter)
 
-    def _core(self, optimizer: Any, scheduler: Any) -> "_ClassifierTrainer":
+    def _core(self, optimizer: Any, scheduler: Any) -> ClassifierTrainer:
         check_eps_step(self.eps_step)
         require_flag("verbose", self.verbose)
         require_count("num_random_init", self.num_random_init, 0)
@@ -178,10 +212,9 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
                 "restarts, give StochasticFrankWolfe to ART's AdversarialTrainer."
             )
         threat = threat_of(self.classifier, self.norm, self.eps)
-        names = ("precision", "accumulate", "max_grad_norm")
-        settings = {name: getattr(self, name) for name in names}
+        settings = {name: getattr(self, name) for name in PASSED_ON}
         settings["budget"] = self._budget(threat["norm"])
-        return _ClassifierTrainer(
+        return ClassifierTrainer(
             self.classifier, optimizer, scheduler=scheduler, **threat, **settings
         )
 
@@ -213,6 +246,8 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
                 loader,
                 recipe.epochs,
                 validation=validation,
+                extra_data=self.extra_data,
+                extra_share=self.extra_share,
                 out=recipe.out,
                 progress=self.verbose,
                 identity=identity,
@@ -220,26 +255,3 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         finally:
             if core.history:
                 self.history, self.best_weights = core.history, core.best_weights
-
-
-class _ClassifierTrainer(AdversarialTrainer):
-    """The attack meets the preprocessing for ``predict``, and the update that for ``fit``."""
-
-    def __init__(self, classifier: PyTorchClassifier, optimizer: Any, **settings: Any) -> None:
-        super().__init__(classifier.model, optimizer, loss=classifier.loss, **settings)
-        self.classifier = classifier
-
-    def predictor(self) -> nn.Module:
-        return as_module(self.classifier)
-
-    def _loss(self, attack: TrainingAttack, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        x, shares = preprocess_for_fit(self.classifier, x, class_shares(y, attack.model.classes))
-        reader, loss = attack.model.in_any_mode(model), self.classifier.loss
-        with reader.lowered(attack.precision), reader.autocast():
-            output: Any = reader.output(x)
-        output = output[-1] if isinstance(output, list) else output
-        if isinstance(output, Tensor):
-            output = output.to(torch.promote_types(output.dtype, torch.float32))
-            if output.shape[1:] in ((), (1,)):  # one score: that of class 1
-                return torch.as_tensor(loss(output, shares[:, 1].view_as(output).to(output)))
-        return torch.as_tensor(loss(output, self.classifier.reduce_labels(shares)))
