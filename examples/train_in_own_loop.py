@@ -1,4 +1,4 @@
-"""FW-AT-Adapt inside a loop of your own."""
+"""Adversarial training inside a loop of your own."""
 
 import torch
 from digits import network, test_set, train_set

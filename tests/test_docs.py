@@ -18,6 +18,7 @@ import fw_plugins
 from entries import art_classifier
 from fw_plugins.settings.commands import Train
 from fw_plugins.settings.reading import read_settings
+from fw_plugins.sources.models import imported
 from fw_plugins.training import recipes
 from models import digits_problem
 
@@ -79,6 +80,9 @@ def test_samples_run_and_links_lead_somewhere(page, readers_own, command, monkey
         ("evaluate_and_diagnose.py", "The gradients are masked"),
         ("fine_tune_in_art.py", "Accuracy under attack"),
         ("train_in_own_loop.py", "robust at 0.1"),
+        ("train_in_lightning.py", "robust at 0.1"),
+        ("distortion.py --small", "FW(20) on the robust model"),
+        ("budget_sweep.py --small", "AdaptP(steps=4"),
         ("gap_convergence.py --epochs-per-stage 1", "momentum 0.9, both"),
     ],
 )
@@ -98,6 +102,7 @@ def test_the_papers_recipes_build(path, monkeypatch):
     model = fw_plugins.load_model(recipe.model)
     optimizer = recipes.optimizer_of(recipe, model)
     assert recipes.scheduler_of(recipe, optimizer).get_last_lr() == [0.1]
+    fw_plugins.AdversarialTrainer(model, optimizer, **recipes.trainer_settings(recipe, imported))
     assert model(torch.rand(1, 3, 32, 32)).shape[1] == int(recipe.data.removeprefix("cifar"))
     sampler = recipes.sampler_of(recipe, range(50_000), 0)
     sampler.set_epoch(recipe.epochs - 1)

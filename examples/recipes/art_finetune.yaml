@@ -1,6 +1,5 @@
 # For AdversarialTrainerFWAdapt.from_config. The classifier brings the model, and fit() the data.
 eps: 4/255
-budget: adapt-e
 nb_epochs: 2
 batch_size: 32
 optimizer: adamw

@@ -45,7 +45,7 @@ def run(settings: Train) -> None:
             bounds=bounds_of(settings),
             **method,
         )
-        data = data.decoded(loading_options(device, settings.workers))
+        data = data.decoded(loading_options(device, settings.workers)["num_workers"])
         workers = 0 if data.fits_in_memory else settings.workers
         checked, *_ = (
             inspect(trainer.threat, model, part, seed=0, workers=workers, progress=True)

@@ -40,11 +40,11 @@ class TrainingData:
         count = len(self.whole) + len(self.extra or ())
         return count * self.whole[0][0].nbytes <= MOST_HELD_BYTES
 
-    def decoded(self, loading: dict[str, Any]) -> "TrainingData":
+    def decoded(self, workers: int) -> "TrainingData":
         if not self.fits_in_memory:
             return self
-        extra = None if self.extra is None else _decoded(self.extra, loading)
-        return replace(self, whole=_decoded(self.whole, loading), extra=extra)
+        extra = None if self.extra is None else _decoded(self.extra, workers)
+        return replace(self, whole=_decoded(self.whole, workers), extra=extra)
 
     def split(self, held_out: int | None) -> tuple[Samples, Samples]:
         total = len(self.whole)
@@ -114,10 +114,11 @@ def _test_data(whole: Samples, settings: Train, model: LoadedModel) -> Samples |
     return replace(test, rows=sorted(test.spread().stratified(settings.test_samples).rows))
 
 
-def _decoded(data: Samples, loading: dict[str, Any]) -> Samples:
-    parts, is_hidden = [], ranks.rank() > 0 or None
+def _decoded(data: Samples, workers: int) -> Samples:
+    parts: list[Tensor] = []
+    is_hidden = ranks.rank() > 0 or None
     with tqdm(total=len(data), desc="load data", leave=False, disable=is_hidden) as bar:
-        for chunk in chunks(data, None, num_workers=loading["num_workers"]):
+        for chunk in chunks(data, None, num_workers=workers):
             parts += chunk.x.unbind()
             bar.update(len(chunk.x))
     return replace(data, read=dict(zip(data.rows, parts, strict=True)).__getitem__)

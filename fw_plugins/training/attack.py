@@ -26,8 +26,10 @@ from fw_plugins.training.objectives import Objective, Trades
 class Attacked:
     examples: Tensor
     """The last iterate."""
+    steps: int
     distortion: Tensor
-    losses: Tensor | None
+    """NaN where it means nothing: outside Linf, and without an attack."""
+    losses: Tensor | None = None
     """``[steps + 1, B]``: the objective at the clean point and after each step, if asked for."""
 
 
@@ -94,8 +96,8 @@ class TrainingAttack:
             if measures:
                 with self.model.lowered(self.precision), torch.no_grad():
                     losses.append(search.values(state, self.model(examples).logits))
-            distortion = search.measures(state).get("distortion", torch.zeros_like(goal.value))
-            return Attacked(examples, distortion, torch.stack(losses) if measures else None)
+            distortion = search.measures(state).get("distortion", goal.value * torch.nan)
+            return Attacked(examples, steps, distortion, torch.stack(losses) if measures else None)
 
     def _start(self, near: Neighbourhood, shares: Tensor) -> tuple[Iterate, TrainingGoal]:
         logits = torch.zeros_like(shares, dtype=near.clean.dtype)

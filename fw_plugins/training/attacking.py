@@ -95,7 +95,9 @@ class BatchAttacker:
         """The batch's adversarial examples, on the model's device. The model is left as it is."""
         x, y = as_tensor("x", x), as_tensor("y", y)
         attack = self.attack_for(x, y)
-        return self._perturb(attack, *self._prepared(attack, x, y, checked=False), trains=False)[0]
+        return self._perturb(
+            attack, *self._prepared(attack, x, y, checked=False), trains=False
+        ).examples
 
     def attack_for(self, x: Tensor, y: Tensor) -> TrainingAttack:
         """Built and checked anew on each epoch's first batch, and when the inputs' form changes."""
@@ -128,13 +130,11 @@ class BatchAttacker:
             x = flat.to(x.dtype).view(x.shape)
         return x, y
 
-    def _perturb(
-        self, attack: TrainingAttack, x: Tensor, y: Tensor, *, trains: bool
-    ) -> tuple[Tensor, int]:
-        """The examples, and the steps that they took."""
+    def _perturb(self, attack: TrainingAttack, x: Tensor, y: Tensor, *, trains: bool) -> Attacked:
         if self._is_plain:
-            self._tally.add_attack(0, x.new_full((len(x),), torch.nan))
-            return torch.clone(x), 0
+            found = Attacked(torch.clone(x), 0, x.new_full((len(x),), torch.nan))
+            self._tally.add_attack(0, found.distortion)
+            return found
         schedule, budget = self.step_schedule, self.budget
         is_check = schedule.is_check(budget)
         steps = budget.check_steps if is_check else schedule.steps
@@ -144,7 +144,7 @@ class BatchAttacker:
         if is_check:
             self._check(found, trains=trains)
         schedule.advance(checked=is_check)
-        return found.examples, steps
+        return found
 
     def _check(self, found: Attacked, *, trains: bool) -> None:
         self._require_sound_batches()

@@ -19,12 +19,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Batch:
+    """The tensors are on the model's device, so reading one makes the host wait."""
+
     number: int
     """From 1, over the whole run."""
     loss: Tensor
     attack_steps: int
     examples: Tensor
-    """They and the loss are on the model's device, so reading them makes it wait."""
+    distortion: Tensor
+    """Each sample's. NaN outside Linf."""
 
 
 class Callback:

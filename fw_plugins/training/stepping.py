@@ -104,11 +104,11 @@ class BatchTrainer(BatchAttacker):
             attack.check(x, y)
         model = self._synchronised()
         x, y = self._prepared(attack, x, y, checked=is_checked)
-        examples, steps = self._perturb(attack, x, y, trains=True)
+        found = self._perturb(attack, x, y, trains=True)
 
         def loss(model: nn.Module = self.model) -> Tensor:
             self._tally.passes += 2 * len(x) * (1 + self._reads_clean)
-            return self._loss(attack, model, examples, x, y).mean()
+            return self._loss(attack, model, found.examples, x, y).mean()
 
         with in_training(self.model), ExitStack() as shifted:
             if size := self.weight_perturbation:
@@ -117,8 +117,9 @@ class BatchTrainer(BatchAttacker):
         update.finish_if_due()
         self._tally.add_update(value, len(x))
         self.batches += 1
+        batch = Batch(self.batches, value, found.steps, found.examples, found.distortion)
         for callback in self.callbacks:
-            callback.on_batch_end(self, Batch(self.batches, value, steps, examples))
+            callback.on_batch_end(self, batch)
         return value
 
     def end_epoch(self, validation: Any = None) -> Epoch:

@@ -121,7 +121,7 @@ class Update:
         earlier = self._pending_samples if self._pending_batches else 0
         self._pending_samples = earlier + count / ranks.count()
         self._pending_batches += 1
-        return total / count
+        return torch.div(total, count)
 
     def finish_if_due(self) -> None:
         if self._pending_batches == self.accumulate:

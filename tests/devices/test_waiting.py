@@ -5,9 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fw_plugins
-from fw_plugins.budgets import Fixed
+from fw_plugins.budgets import Auto, Fixed
 from fw_plugins.problem.best import Best
 from fw_plugins.search.engine import Engine
+from fw_plugins.search.replay import Replay
+from fw_plugins.training import devices
 from models import Counter, Then, best_margin, linear_problem
 
 READS_BACK = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "is_nonzero")
@@ -48,11 +50,60 @@ def test_the_counter_sees_each_kind_of_wait():
 
 
 @THREATS
-def test_a_training_attack_never_waits(device, norm, eps):
+def test_a_training_attack_never_waits(device, never_waiting_oracles, norm, eps):
     model, x, y = (part.to(device) for part in linear_problem(10))
     trainer = fw_plugins.AdversarialTrainer(model, eps=eps, norm=norm, budget=Fixed(5))
     trainer.perturb(x, y)  # each epoch's first batch is checked
     assert waits(trainer.perturb, x, y) == 0
+
+
+def recipe_trainer(model, **threat):
+    recipe = {"objective": "trades", "average": 0.9, "weight_perturbation": 0.01, "eps_ramp": 1}
+    recipe |= {"augment": "crop-flip", "accumulate": 2, "max_grad_norm": 1.0}
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    return fw_plugins.AdversarialTrainer(model, optimizer, **threat, **recipe)
+
+
+@THREATS
+def test_only_a_check_waits_among_training_steps(
+    device, never_waiting_oracles, monkeypatch, norm, eps
+):
+    monkeypatch.setattr(devices, "is_free_to_read", lambda tensor: False)
+    model, x, y = (part.to(device) for part in linear_problem(10, (1, 8, 8)))
+    trainer = recipe_trainer(model, eps=eps, norm=norm, budget=Auto(3, check_every=4))
+    waited = [waits(trainer.step, x, y) > 0 for _ in range(6)]
+    assert waited == [True, False, False, False, True, False]
+
+
+@pytest.mark.cuda
+def test_replayed_training_equals_eager_training(monkeypatch):
+    def trained():
+        torch.manual_seed(0)
+        linear, x, y = (part.cuda() for part in linear_problem(10, (1, 8, 8)))
+        model = torch.nn.Sequential(torch.nn.BatchNorm2d(1), *linear).cuda()
+        trainer = recipe_trainer(model, eps=0.05, budget=Fixed(4))
+        for _ in range(6):
+            trainer.step(x, y)
+        return model.state_dict(), list(trainer.attack_for(x, y)._replay._graphs.values())
+
+    replayed, graphs = trained()
+    assert any(graphs)
+    monkeypatch.setattr(Replay, "replayed", lambda *arguments: False)
+    torch.testing.assert_close(replayed, trained()[0], rtol=1e-3, atol=1e-4)
+
+
+def test_a_replayed_step_would_find_the_current_buffers_at_one_address(monkeypatch):
+    linear, x, y = linear_problem(10, (1, 8, 8))
+    norm, seen = torch.nn.BatchNorm2d(1), []
+    trainer = recipe_trainer(torch.nn.Sequential(norm, *linear), eps=0.05, budget=Fixed(1))
+    replay = trainer.attack_for(x, y)._replay
+    replay.is_possible = True
+    monkeypatch.setattr(replay, "replayed", lambda *arguments: seen.append(norm.running_mean))
+    for _ in range(3):
+        before = norm.running_mean.clone()
+        trainer.step(x, y)
+        assert seen[-1] is seen[0]
+        assert seen[-1] == before != norm.running_mean
 
 
 @pytest.mark.cuda

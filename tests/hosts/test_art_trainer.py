@@ -109,7 +109,12 @@ def test_from_a_config_saved_anywhere(tmp_path, encoding):
         ({"epz": 0.1}, "unknown key 'epz'. Did you mean eps"),
         ({"eps": 8}, "8/255"),
         ({"eps": "8/0"}, "not a number"),
-        ({"norm": 2, "eps": 0.5}, "needs the Linf norm"),
+        ({"norm": 2, "eps": 0.5, "budget": "adapt-e"}, "needs the Linf norm"),
+        ({"beta": 2}, "belongs to the objective trades"),
+        ({"objective": "mart"}, "no objective"),
+        ({"average": 1}, "Try 0.999"),
+        ({"c": 0.5}, "at least 1"),
+        ({"extra_share": 1}, "between 0 and 1"),
         ({"budget": "fixed", "low_steps": 2}, "low_steps means nothing"),
         ({"steps": 2.5}, "steps"),
         ({"lr": 0.5}, "has its own optimizer"),
@@ -133,7 +138,7 @@ def test_the_sfw_optimizer_serves_an_art_classifier():
 def test_the_call_of_madrys_trainer_sets_epochs_batches_and_steps():
     counter, (x, y) = Counter(networks.digits()), arrays(32)
     classifier = classifier_of(counter, clip_values=(0, 255), preprocessing=(0, 255))
-    trainer = AdversarialTrainerFWAdapt(classifier, 2, 16, 8, 2, 2, 1)
+    trainer = AdversarialTrainerFWAdapt(classifier, 2, 16, 8, 2, 2, 1, budget="fixed")
     trainer.fit(x * 255, y)
     assert counter.backwards == [16] * (3 * 2 * 2)
     assert AdversarialTrainerFWAdapt(classifier, nb_epochs=None, batch_size=None).eps == 8

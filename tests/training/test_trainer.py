@@ -41,9 +41,9 @@ def test_a_batch_costs_exactly_k_gradients_and_solves_a_linear_model(norm, eps):
     )
 
 
-def test_adaptive_budgets_need_linf():
-    with pytest.raises(ValueError, match=r'needs the Linf norm\. For L2, use the budget "fixed"'):
-        AdversarialTrainer(networks.digits(), eps=0.5, norm="L2")
+def test_the_papers_adaptive_budgets_need_linf():
+    with pytest.raises(ValueError, match=r'needs the Linf norm\. For L2, use the budget "auto"'):
+        AdversarialTrainer(networks.digits(), eps=0.5, norm="L2", budget="adapt-e")
 
 
 def test_training_makes_a_model_robust_and_records_each_epoch(tmp_path):
@@ -52,7 +52,7 @@ def test_training_makes_a_model_robust_and_records_each_epoch(tmp_path):
     for eps in (0.0, 0.12):
         model, optimizer = fresh()
         counter = Counter(model)
-        trainer = AdversarialTrainer(counter, optimizer, eps=eps)
+        trainer = AdversarialTrainer(counter, optimizer, eps=eps, budget="adapt-e")
         history = trainer.fit(DataLoader(train, 64, shuffle=True), 8, progress=False)
         assert 2 * sum(counter.backwards) == sum(epoch.passes for epoch in history)
         accuracy[eps] = fw_plugins.evaluate(model, test, 0.12, effort="quick", progress=False)
@@ -105,9 +105,9 @@ def test_a_step_equals_the_users_own_update_with_their_loss_and_soft_labels():
 def test_accumulated_batches_equal_one_large_batch():
     _, x, y = digits_problem(30)
     large, optimizer = fresh()
-    AdversarialTrainer(large, optimizer, eps=0.1).step(x, y)
+    AdversarialTrainer(large, optimizer, eps=0.1, budget="fixed").step(x, y)
     small, optimizer = fresh()
-    trainer = AdversarialTrainer(small, optimizer, eps=0.1, accumulate=4)
+    trainer = AdversarialTrainer(small, optimizer, eps=0.1, budget="fixed", accumulate=4)
     trainer.fit(list(zip(x.split(12), y.split(12), strict=True)), 1, progress=False)
     assert_equal_weights(small.state_dict(), large.state_dict(), rtol=0, atol=1e-6)
 
@@ -121,7 +121,8 @@ def test_mixed_precision(precision, dtype):
     model[1].register_forward_hook(lambda layer, inputs, output: seen.append(output.dtype))
     trainer = AdversarialTrainer(model, optimizer, eps=0.05, precision=precision)
     history = trainer.fit(loader(), 5, progress=False)
-    assert seen[-11:] == [dtype] * 11
+    calls = 4 * (round(history[-1].attack_steps) + 1)
+    assert seen[-calls:] == [dtype] * calls
     assert history[-1].loss < history[0].loss - 0.1
     assert model[1].weight.dtype == torch.float32
 
