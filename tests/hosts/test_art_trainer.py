@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 import torch
 from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
-from art.defences.preprocessor import FeatureSqueezing, LabelSmoothing
+from art.defences.preprocessor import FeatureSqueezing, LabelSmoothing, Mixup
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
 import fw_plugins
 import networks
 from fw_integrations.art import AdversarialTrainerFWAdapt
-from fw_plugins.budgets import AdaptP, Fixed
+from fw_plugins.budgets import AdaptE, AdaptP, Fixed
+from fw_plugins.objectives import Trades
 from models import Counter, digits_problem
 
 
@@ -200,3 +201,35 @@ def test_a_generator_resumes_on_its_own_data_alone(kind, tmp_path):
     assert [fitted(x, y, 1), fitted(x, y, 2)] == [1, 2]
     with pytest.raises(ValueError, match="training data"):
         fitted(x / 2, y, 3)
+
+
+def test_a_config_with_todays_recipes_equals_the_plain_trainer(tmp_path):
+    x, y = arrays(16)
+    np.savez(tmp_path / "extra.npz", x=x[:1], y=[3])
+    keys = {"eps": 0.1, "average": 0.9, "weight_perturbation": 0.01, "eps_ramp": 2}
+    more = {"objective": "trades", "beta": 3, "extra_data": tmp_path / "extra.npz", "nb_epochs": 2}
+    classifier, model = classifier_of(), classifier_of().model
+    AdversarialTrainerFWAdapt.from_config(classifier, keys | more).fit(x, y)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    plain = fw_plugins.AdversarialTrainer(model, optimizer, objective=Trades(3), **keys)
+    plain.fit([(x, y)], 2, extra_data=(x[:1], [3]), progress=False)
+    torch.testing.assert_close(classifier.model.state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match="other clip_values"):
+        AdversarialTrainerFWAdapt.from_config(classifier_of(clip_values=(0, 255)), more)
+
+
+def test_a_random_defence_treats_an_example_and_its_clean_twin_alike():
+    differences = []
+
+    def objective(logits, clean_logits, y):
+        differences.append((logits - clean_logits).abs().max().item())
+        return logits[:, 0]
+
+    classifier = classifier_of(preprocessing_defences=[Mixup(10)])
+    AdversarialTrainerFWAdapt(classifier, eps=0, objective=objective).fit(*arrays(16), nb_epochs=1)
+    assert differences == [pytest.approx(0, abs=1e-6)]
+
+
+def test_a_key_of_adapt_e_chooses_that_budget():
+    trainer = AdversarialTrainerFWAdapt.from_config(classifier_of(), {"low_steps": 2})
+    assert trainer.budget == AdaptE(low_steps=2)

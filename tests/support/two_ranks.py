@@ -1,5 +1,6 @@
 """Trains under torchrun on data for which the two ranks, left alone, would choose other steps."""
 
+import copy
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fw_plugins
-from fw_plugins.budgets import AdaptE
+from fw_plugins.budgets import AdaptE, Auto
 
 out = Path(sys.argv[1])
 dist.init_process_group("gloo")
@@ -30,7 +31,21 @@ model.register_forward_hook(
     lambda *_: steps.append(trainer.step_schedule.steps) if model.training else None
 )
 trainer.fit(batches, 3, validation=batches[0], out=out / "run", progress=False)
-torch.save(
-    {"weights": model.state_dict(), "steps": steps, "alone": bool(alone)}, out / f"{rank}.pt"
-)
+found = {"weights": copy.deepcopy(model.state_dict()), "steps": steps[:], "alone": bool(alone)}
+
+
+def with_recipes(folder, epochs):
+    torch.manual_seed(rank)
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
+    recipe = {"objective": "trades", "average": 0.9, "weight_perturbation": 0.01, "eps_ramp": 1}
+    recipe["budget"] = Auto(4, check_every=2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    trainer = fw_plugins.AdversarialTrainer(model, optimizer, **threat, **recipe)
+    trainer.fit(batches[:3], epochs, extra_data=batches[-1], out=out / folder, progress=False)
+    return model.state_dict() | {"gains": torch.tensor(trainer.step_schedule.gains)}
+
+
+with_recipes("broken", 1)
+found |= {"resumed": with_recipes("broken", 2), "whole": with_recipes("whole", 2)}
+torch.save(found, out / f"{rank}.pt")
 dist.destroy_process_group()

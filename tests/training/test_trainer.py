@@ -203,6 +203,8 @@ def test_two_ranks_keep_equal_weights_and_equal_step_counts(tmp_path):
     assert first["steps"] == second["steps"]
     assert set(first["steps"]) == {10, 3}
     assert first["alone"] != second["alone"]
+    for other in (first["resumed"], second["resumed"], second["whole"]):
+        assert_equal_weights(first["whole"], other)
 
 
 @pytest.mark.parametrize("spoil", [lambda x, y: (x * 255, y), lambda x, y: (x, y + 5)])
