@@ -191,7 +191,7 @@ def test_mistakes_are_named(wrong, message):
         (lambda x, y: {"extra_share": 0.5}, "needs extra_data"),
         (lambda x, y: {"extra_data": [(x, y)]}, "labelled Dataset"),
         (lambda x, y: {"extra_data": (x, y + 2)}, "label"),
-        (lambda x, y: {"extra_data": (x[:, :1], y)}, "Make them alike"),
+        (lambda x, y: {"extra_data": TensorDataset(x[:, :1], y)}, "Make them alike"),
     ],
 )
 def test_mistakes_in_extra_data_change_no_weight(spoil, message):
