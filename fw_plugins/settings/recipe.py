@@ -14,11 +14,11 @@ class Recipe:
         None, "how each batch's attack steps are chosen: by default auto"
     )
     steps: int | None = setting(None, "the high step count: 10, or 15 for halving")
-    c: float | None = setting(None, "attack step k has size c / (c + k): 2, or 10 for auto", number)
+    c: float | None = setting(None, "attack step k has size c / (c + k): 2", number)
     gain_share: float | None = setting(
         None, "for auto, the share of the full attack's gain in loss to reach: 0.9", share
     )
-    check_every: int | None = setting(None, "for auto, one batch in so many takes all steps: 20")
+    check_every: int | None = setting(None, "for auto, one batch in so many takes all steps: 40")
     low_steps: int | None = setting(None, "the step count while distortion is high: 3")
     threshold: float | None = setting(
         None, "the distortion above which steps are saved: 0.92, or 0.9 for halving", number

@@ -1,4 +1,4 @@
-"""The training attack: exactly K gradients from the clean point, with no wait for the device."""
+"""The training attack: exactly K gradients, with no wait for the device."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Attacked:
     distortion: Tensor
     """NaN where it means nothing: outside Linf, and without an attack."""
     losses: Tensor | None = None
-    """``[steps + 1, B]``: the objective at the clean point and after each step, if asked for."""
+    """``[steps + 1, B]``: the objective at the start and after each step, if asked for."""
 
 
 class TrainingAttack:
@@ -58,6 +58,10 @@ class TrainingAttack:
             objective=objective,
             distortion=threat.norm == "Linf",
             precision=precision,
+        )
+        # Otherwise the first step also finds the clean logits.
+        self._starts_at_random = budget.starts_at_random and not (
+            objective and objective.reads_clean
         )
         self._modules = all_modules(module)
         self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
@@ -106,6 +110,8 @@ class TrainingAttack:
         )
         rows = torch.arange(len(shares), device=shares.device)
         jobs, origin = Jobs.of(self.search, "clean", rows, rows), torch.zeros_like(near.clean)
+        if self._starts_at_random:
+            origin = near.region.farthest(torch.rand_like(origin).sub_(0.5))
         state = State.at(origin, Problem(near, goal), jobs, self.model.classes)
         return self.search.start(state), goal
 

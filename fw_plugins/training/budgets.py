@@ -24,6 +24,7 @@ class Fixed:
     """Step k mixes in ``c / (c + k)`` of its vertex."""
     name: ClassVar[str] = "fixed"
     attack_momentum: ClassVar[float] = 0.0
+    starts_at_random: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_count("steps", self.steps)
@@ -52,15 +53,15 @@ class Fixed:
 class Auto(Fixed):
     """Once in ``check_every`` batches, take all ``steps`` and see how the loss grows.
 
-    The other batches take the fewest steps that reached ``gain_share`` of that growth. Long steps
-    towards the vertex of an averaged gradient get there sooner than the papers' steps.
+    The other batches take the fewest steps that reached ``gain_share`` of that growth. Momentum
+    gets there sooner, and a random start keeps the model from fitting so short an attack.
     """
 
     gain_share: float = 0.9
-    check_every: int = 20
-    c: float = field(default=10.0, kw_only=True)
+    check_every: int = 40
     name = "auto"
-    attack_momentum = 0.8
+    attack_momentum = 0.5
+    starts_at_random = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

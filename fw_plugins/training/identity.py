@@ -12,7 +12,6 @@ from fw_plugins.core.steps import Harmonic
 from fw_plugins.problem.checks import as_tensor
 from fw_plugins.runs import ranks, states
 from fw_plugins.runs.fingerprints import Digest
-from fw_plugins.training.budgets import Auto
 from fw_plugins.training.contents import contents_of
 from fw_plugins.training.extra import ExtraData
 from fw_plugins.training.objectives import Trades
@@ -42,7 +41,7 @@ def identity_of(
         "eps": as_tensor("eps", threat.eps).unique().tolist()[-1],
         "budget": budget.name,
         **asdict(budget),
-        "c": budget.c if isinstance(budget, Auto) or budget.c != Harmonic.c else None,
+        "c": None if budget.c == Harmonic.c else budget.c,
         "objective": None if objective == "ce" else _described("name", objective)["name"],
         "beta": objective.beta if isinstance(objective, Trades) else None,
         "average": trainer.average or None,

@@ -12,6 +12,9 @@ from fw_plugins.training.budgets import Auto, Budget
 NOMINAL_BATCHES = 400
 # One batch is a noisy reading, so a check's gains are added to this share of the earlier ones.
 MEMORY = 0.5
+# A model changes fastest at the start and after a collapse, so there checks begin this close
+# together. The interval then doubles, up to the budget's.
+FIRST_INTERVAL = 5
 # A collapse must stand out by this many standard errors, which a few odd samples cannot.
 STANDARD_ERRORS = 3
 
@@ -41,6 +44,7 @@ class StepSchedule:
     checked_distortion: float = 0.0
     just_checked: bool = False
     until_check: int = 0
+    interval: int = 0
     gains: list[float] = field(default_factory=list)
     """What the recent checks added to the loss in 1, 2, ... steps."""
     fewest: int = 1
@@ -57,7 +61,7 @@ class StepSchedule:
         self.batches = batches or NOMINAL_BATCHES
 
     def forget_gains(self) -> None:
-        self.until_check, self.gains = 0, []
+        self.until_check, self.interval, self.gains = 0, 0, []
 
     def is_check(self, budget: Budget) -> bool:
         if isinstance(budget, Auto):
@@ -78,7 +82,7 @@ class StepSchedule:
             self.checked_batches, self.checked_samples, self.checked_distortion = 0, 0.0, 0.0
 
     def read_losses(self, budget: Auto, losses: Tensor) -> Tracking:
-        """``losses`` is ``[steps + 1, B]``: at the clean point, and after each step."""
+        """``losses`` is ``[steps + 1, B]``: at the start, and after each step."""
         used = self.steps if self.gains else budget.steps
         missed = losses[-1] - losses[used]
         sums = [missed.sum(), missed.square().sum(), torch.ones_like(missed).sum()]
@@ -95,9 +99,10 @@ class StepSchedule:
         wanted = budget.gain_share * max(self.gains)
         enough = (steps for steps, gain in enumerate(self.gains, 1) if gain >= wanted > 0)
         if has_collapsed:
-            self.fewest = max(self.fewest, used + 1)
+            self.fewest, self.interval = max(self.fewest, used + 1), 0
         self.steps = min(max(next(enough, budget.steps), self.fewest), budget.steps)
-        self.until_check = budget.check_every
+        self.interval = min(2 * self.interval or FIRST_INTERVAL, budget.check_every)
+        self.until_check = self.interval
         return Tracking(used, share, self.steps <= used, has_collapsed)
 
     def advance(self, *, checked: bool) -> None:

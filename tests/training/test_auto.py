@@ -12,19 +12,20 @@ from fw_plugins.steps import Harmonic
 from fw_plugins.training.schedule import StepSchedule
 from models import Counter, best_margin, digits_problem, linear_problem
 
-X, Y = torch.full((16, 2), 0.5), torch.zeros(16, dtype=torch.long)
+X, Y = torch.full((16, 64), 0.5), torch.zeros(16, dtype=torch.long)
 
 
 class Coupled(nn.Module):
-    """The second feature has no gradient until the first has moved, so one step misses it."""
+    """Near the first step's vertex, and only there, turning the first feature back pays."""
 
     def __init__(self):
         super().__init__()
         self.coupling = nn.Parameter(torch.tensor(0.0))
 
     def forward(self, x):
-        first, second = (2 * x - 1).T
-        lead = first + self.coupling * first.relu() * second
+        moves = 2 * x - 1
+        lead = moves.mean(1)  # which one step raises to 1
+        lead = lead + self.coupling * (10 * moves[:, 1:].mean(1) - 9).relu() * (1 - moves[:, 0])
         return torch.stack([torch.zeros_like(lead), lead], 1)
 
 
@@ -69,8 +70,8 @@ def test_by_default_a_linear_model_gets_one_step_in_every_norm(norm, eps):
     trainer = AdversarialTrainer(counter, eps=eps, norm=norm)
     trainer.attack_for(x, y)
     probing = counter.passes
-    examples = [trainer.perturb(x, y) for _ in range(21)]
-    assert len(counter.backwards) == 10 + 19 + 10
+    examples = [trainer.perturb(x, y) for _ in range(16)]
+    assert len(counter.backwards) == 10 + 4 + 10 + 9 + 10
     assert trainer.end_epoch().passes == counter.passes - probing
     expected = best_margin(model, x, y, eps, norm)
     torch.testing.assert_close(best_margin(model, examples[1], y, 0), expected)
@@ -104,6 +105,26 @@ def test_perturb_raises_the_steps_but_leaves_the_weights_to_their_owner():
         trainer.perturb(X, Y)
     assert (trainer.model.coupling.item(), trainer.step_schedule.steps) == (10, 2)
     assert "Catastrophic overfitting" in str(trainer.end_epoch())
+
+
+def test_checks_begin_close_together():
+    schedule, checks = StepSchedule(4), []
+    for batch in range(120):
+        if schedule.is_check(Auto(4)):
+            read(schedule, *[[1.0] * 16] * 4)
+            checks.append(batch)
+        schedule.advance(checked=False)
+    assert checks == [0, 5, 15, 35, 75, 115]
+
+
+def test_auto_starts_at_a_random_vertex():
+    model, x, y = linear_problem()
+    trainer, seen = AdversarialTrainer(model, eps=0.1, budget=Auto(1)), []
+    trainer.attack_for(x, y)
+    model.register_forward_pre_hook(lambda model, inputs: seen.append(inputs[0].detach() - x))
+    trainer.perturb(x, y)
+    torch.testing.assert_close(seen[0].abs(), torch.full_like(x, 0.1))
+    assert 0.4 < (seen[0] > 0).float().mean() < 0.6
 
 
 def test_the_report_names_a_collapse(tmp_path):
