@@ -1,13 +1,16 @@
 """``fw-plugins train``."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from fw_plugins.cli.loading import about, bounds_of, require, say, source_flags
 from fw_plugins.cli.training_data import model_and_data
+from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.problem.checks import require_count
 from fw_plugins.problem.devices import chosen_device, loading_options
@@ -47,11 +50,11 @@ def run(settings: Train) -> None:
         )
         data = data.decoded(loading_options(device, settings.workers)["num_workers"])
         workers = 0 if data.fits_in_memory else settings.workers
-        checked, *_ = (
-            inspect(trainer.threat, model, part, seed=0, workers=workers, progress=True)
-            for part in (data.whole, data.extra, data.test)
-            if part is not None
-        )
+        check = partial(inspect, trainer.threat, model, seed=0, workers=workers, progress=True)
+        checked = check(data.whole)
+        if data.extra is not None:
+            check(data.extra)
+        test = _sound_test_data(data.test, check, is_named=settings.test_data is not None)
         train, validation = data.split(settings.validation)
         loader, extra = data.feeds(train, settings, device)
         identity = recipes.identity_of(settings) | {
@@ -77,8 +80,8 @@ def run(settings: Train) -> None:
         if ranks.rank() > 0:
             return
         write_report(out)
-        if data.test is not None:
-            _compare(trainer, before, data.test, "test samples")
+        if test is not None:
+            _compare(trainer, before, test, "test samples")
         elif settings.test_samples and validation:
             words = "held-out samples, which chose the best epoch (for others, add --test-data)"
             _compare(trainer, before, validation.part(slice(settings.test_samples)), words)
@@ -86,6 +89,21 @@ def run(settings: Train) -> None:
         source = source_flags(replace(settings, weights=weights, weights_key=None), model)
         flags = shlex.join(f"--{key}={value}" for key, value in source.items() if key != "data")
         say(f"Report: {out / HTML}\nNext, with --data and --eps: fw-plugins evaluate {flags}")
+
+
+def _sound_test_data(
+    test: Samples | None, check: Callable[[Samples], object], *, is_named: bool
+) -> Samples | None:
+    """A fault in a split that nobody asked for is no reason not to train."""
+    try:
+        if test is not None:
+            check(test)
+    except InputError as error:
+        if is_named:
+            raise
+        say(f"The test split is left out. {error}")
+        return None
+    return test
 
 
 def _compare(trainer: AdversarialTrainer, before: Weights, data: Samples, words: str) -> None:

@@ -47,6 +47,14 @@ def test_training_data_never_passes_for_test_data(command, files):
     assert "is the training data" in command(*FLAGS, "--data=plain.npz", "--test-data=plain.npz")[2]
 
 
+def test_a_faulty_test_split_is_named_and_left_out(command, files):
+    x, y = files
+    np.savez("faulty.npz", x_train=x, y_train=y, x_test=x, y_test=y + 10)
+    code, printed, _ = command(*FLAGS, "--data", "faulty.npz")
+    assert code == 0
+    assert re.search("The test split is left out.*held-out samples", printed, re.DOTALL)
+
+
 def test_each_sample_is_decoded_once_and_streaming_gives_the_same_weights(
     command, files, monkeypatch
 ):
