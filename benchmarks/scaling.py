@@ -1,4 +1,7 @@
-"""Peak memory and seconds of `fw-plugins evaluate` as the data grows. Linux only."""
+"""Peak memory and seconds of `fw-plugins evaluate` as the data grows. Linux only.
+
+The larger sets repeat the same 1,000 images, so they say nothing about accuracy.
+"""
 
 import json
 import re

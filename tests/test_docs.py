@@ -8,9 +8,12 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import art.attacks.evasion
+import art.defences.trainer
 import numpy as np
 import pytest
 import torch
+import torchattacks
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -53,6 +56,9 @@ def readers_own(command):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_samples_run_and_links_lead_somewhere(page, readers_own, command, monkeypatch):
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):  # a file for the reader to save
+            Path(named[1]).write_text(block)
     for line in "".join(blocks(page, "sh")).splitlines():
         name, *arguments = shlex.split(line, comments=True)
         if name == "fw-plugins":
@@ -70,6 +76,31 @@ def test_samples_run_and_links_lead_somewhere(page, readers_own, command, monkey
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    re.findall(r"^\| `(.*)` \| `(.*)` \|$", (ROOT / "docs/switching.md").read_text("utf-8"), re.M),
+)
+def test_each_replacement_for_a_hosts_call_works(theirs, ours, readers_own):
+    fw_plugins.register()
+    hosts = {"torchattacks": torchattacks, "np": np, "fw_plugins": fw_plugins}
+    names = vars(art.attacks.evasion) | vars(art.defences.trainer) | hosts | readers_own
+    model, images, labels = names["model"], names["images"][:2], names["labels"][:2]
+    made = eval(ours, names | {"images": images, "labels": labels})
+    if isinstance(made, art.defences.trainer.Trainer):
+        before = model(images)
+        made.fit(names["x"], names["y"])
+        assert not torch.equal(model(images), before)
+        return
+    if isinstance(made, torchattacks.attack.Attack):
+        made = made(images, labels)
+    elif isinstance(made, art.attacks.EvasionAttack):
+        made = torch.as_tensor(made.generate(images.numpy(), labels.numpy()))
+    assert made.shape == images.shape
+    assert not torch.equal(made, images)
+    if "run_standard_evaluation" not in theirs:
+        eval(theirs, names)
 
 
 @pytest.mark.parametrize(
