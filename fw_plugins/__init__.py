@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from fw_plugins.sources.models import load_model
     from fw_plugins.training.trainer import AdversarialTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ASFW",
     "SFW",
