@@ -13,6 +13,10 @@ class Defended(nn.Module):
         return self.defence(self.model, x)
 
 
+def rounded(model, x):
+    return model((x * 63).round() / 63)
+
+
 def detached(model, x):
     return model(x.detach())
 
