@@ -49,6 +49,20 @@ def nan_gradient(model, x):
     return model(x + (0 * x).sqrt())
 
 
+class _HandWrittenRounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x * 255).round() / 255
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 0 * gradient
+
+
+def hand_written(model, x):
+    return model(_HandWrittenRounding.apply(x))
+
+
 def input_noise(model, x):
     return model(x + 0.01 * torch.randn_like(x))
 
@@ -66,6 +80,20 @@ def bent_scores(model, x):
     return logits.scatter_add(1, top.indices[:, :1], bent - lead)
 
 
+def top_score_only(model, x):
+    shares = model(x).softmax(1)
+    return shares * (shares == shares.amax(1, keepdim=True))
+
+
+def anti_adversary(model, x):
+    """A step away from the boundary before the answer, after Alfarra et al. (2022)."""
+    with torch.enable_grad():
+        move = torch.zeros_like(x, requires_grad=True)
+        top = model(x.detach() + move).log_softmax(1).amax(1)
+        (slope,) = torch.autograd.grad(top.sum(), move)
+    return model(x + 0.03 * slope.sign())
+
+
 def labels_only(model, x):
     logits = model(x)
     return (logits == logits.amax(1, keepdim=True)).float()
@@ -81,9 +109,12 @@ DEFENCES = {
         shattered_gradient,
         vanishing_gradient,
         nan_gradient,
+        hand_written,
         input_noise,
         noisy_rounding,
         bent_scores,
+        top_score_only,
+        anti_adversary,
         labels_only,
     )
 }

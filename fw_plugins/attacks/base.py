@@ -138,7 +138,7 @@ class Attack(Threat, ABC):
             if failure is not None and not kinds & CUTS:
                 raise failure
             if kinds:
-                run.surrogates = kinds & CUTS or kinds
+                run.surrogates = kinds & CUTS or kinds - {"preprocessing"} or kinds
                 self._search(run, problem.samples if model.mixes_samples else blind)
         return run.result()
 

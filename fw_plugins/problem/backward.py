@@ -17,6 +17,7 @@ Kind = Literal[
     "detach",
     "int8",
     "singularity",
+    "preprocessing",
     "saturation",
     "softmax",
     "kink",

@@ -60,6 +60,7 @@ def _watched(kinds: frozenset[Kind]) -> set[str]:
         "threshold": ("topk", "scatter"),
         "detach": (*RETURNS, "numpy", "array"),
         "singularity": SINGULAR,
+        "preprocessing": RETURNS,
         "head": HEADS,
     }
     names = {name for name, (kind, _) in STAND_INS.items() if kind in kinds}
@@ -79,6 +80,9 @@ class Surrogate(TorchFunctionMode):
         """For a tensor that cannot carry a gradient, a float tensor that does."""
         self._selections: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self._heads: list[Tensor] = []
+        self._has_entered = False
+        self._has_adapted = False
+        """The model has taken a gradient of its first answer, which later ones only confirm."""
         self.head: Tensor | None = None
 
     @contextmanager
@@ -86,7 +90,7 @@ class Surrogate(TorchFunctionMode):
         self, inputs: Tensor, columns: int, *, is_compiled: bool, recomputes: bool
     ) -> Iterator[None]:
         self._inputs, self._scores = inputs, (len(inputs), columns)
-        self._keeps_all = recomputes
+        self._keeps_all, self._has_adapted, self._has_entered = recomputes, False, False
         self.strength, self._heads = pad(self.strength, len(inputs)), []
         with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(), self:
             yield
@@ -121,6 +125,10 @@ class Surrogate(TorchFunctionMode):
         if name == "_set_grad_enabled" and "detach" in self.kinds:
             self.met.add("detach")
             return None
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            self._has_adapted = bool(self._heads)
+            # The model's own backward pass would free a graph that ours also needs.
+            return func(*args, **kwargs | {"retain_graph": True})
         if not args or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         if not self._twins and name.removesuffix("_") not in self._watched:
@@ -159,14 +167,19 @@ class Surrogate(TorchFunctionMode):
         elif name in SINGULAR and first.requires_grad and self._uses("singularity"):
             first = first.clone()
             first.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
-        elif (
-            name in RETURNS
-            and not self._twin(first).requires_grad
-            and (len(first), first.numel()) == (len(self._inputs), self._inputs.numel())
-            and self._uses("detach")
-        ):  # the input has been outside torch, as for JPEG, and counts as unchanged
+        elif name in RETURNS and self._counts_as_input(first):
             first = with_gradient_of(self._inputs.reshape(first.shape), first)
         return first, *args[1:]
+
+    def _counts_as_input(self, tensor: Tensor) -> bool:
+        """Whether a layer is handed the input in some changed form, as after JPEG."""
+        inputs = self._inputs
+        if (tensor.shape[:1], tensor.numel()) != (inputs.shape[:1], inputs.numel()):
+            return False
+        # A filter or an autoencoder has layers too, and gives the input's shape back.
+        is_entry, self._has_entered = tensor.shape == inputs.shape or not self._has_entered, True
+        is_cut = not self._twin(tensor).requires_grad and self._uses("detach")
+        return (is_entry and self._uses("preprocessing")) or is_cut
 
     def _stand_in(
         self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], in_place: bool
@@ -217,7 +230,7 @@ class Surrogate(TorchFunctionMode):
             self._selections[id(result[1])] = result[1], values, mask
             self.met.add("threshold")
         is_layer = name in HEADS and "head" in self.kinds and result.requires_grad
-        if is_layer and (len(result), result[0].numel()) == self._scores:
+        if is_layer and (len(result), result[0].numel()) == self._scores and not self._has_adapted:
             self._heads.append(result.reshape(self._scores).clone())
 
     def _uses(self, kind: Kind) -> bool:

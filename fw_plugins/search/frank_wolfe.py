@@ -14,6 +14,8 @@ from fw_plugins.search.base import Answer, Search, State
 
 # On a round ball, a gap below this share of the loss puts the vertex at the point itself.
 RESTING_GAP = 1e-3
+# A smoothed gradient soon sees nothing left, while the true one may add this share of its gain.
+UNSEEN_SHARE = 0.1
 
 
 @dataclass
@@ -24,6 +26,9 @@ class Iterate(State):
     sign: Tensor
     direction: Tensor
     gap: Tensor
+    first_gain: Tensor
+    scale: Tensor
+    """For a damped gradient: what the first step gained, and how many gaps that was, at least 1."""
     balance: Balance | None
     has_gradient: Tensor
     not_finite: Tensor
@@ -57,6 +62,11 @@ class FrankWolfe(Search[Iterate]):
 
     has_gradient = True
 
+    @property
+    def _is_damped(self) -> bool:
+        """Each layer of smoothed kinks shortens the gradient, so its gap promises too little."""
+        return "kink" in self.surrogates
+
     def shared_part(self) -> "FrankWolfe":
         if type(self.rule) is not Linear:
             return self
@@ -74,6 +84,8 @@ class FrankWolfe(Search[Iterate]):
             sign=torch.full_like(value, -1 if self.backwards else 1),
             direction=torch.zeros_like(point),
             gap=torch.zeros_like(value),
+            first_gain=torch.zeros_like(value),
+            scale=torch.ones_like(value),
             balance=Balance.over(self._conditions(state, state.leads)) if is_joint else None,
             has_gradient=torch.zeros_like(state.done),
             not_finite=torch.zeros_like(state.done),
@@ -109,6 +121,8 @@ class FrankWolfe(Search[Iterate]):
         if self.stops:
             state.observe(points, answer, is_inside)
 
+        if self._is_damped:
+            self._calibrate(state, loss)
         is_top = loss > state.top_loss
         state.top_loss = loss.where(is_top, state.top_loss)
         size, stalled = state.stepper.advance(state.step, loss, state.top_loss)
@@ -126,6 +140,8 @@ class FrankWolfe(Search[Iterate]):
         size = (size * running)[:, None]
         state.point.addcmul_(move, size)  # x <- x + gamma (v - x)
 
+        if self._is_damped:
+            gap = (state.scale * gap).maximum(UNSEEN_SHARE * state.first_gain)
         state.gap = gap.where(running, state.gap)
         if state.balance is not None:
             state.balance.advance(self._conditions(state, answer.logits[0]), size[:, 0], gap)
@@ -138,6 +154,11 @@ class FrankWolfe(Search[Iterate]):
             wide = state.ball.widened(at_step(state.radii, state.step)[:, None])
             state.near = replace(wide, clean=state.near.clean, mask=state.near.mask)
             copy_where(running, wide.region.pull_inside(state.point), state.point)
+
+    def _calibrate(self, state: Iterate, loss: Tensor) -> None:
+        gain, is_due = (loss - state.top_loss).nan_to_num(0, 0, 0), (state.step == 1) & ~state.done
+        state.first_gain = gain.where(is_due, state.first_gain)
+        state.scale = (gain / state.gap).nan_to_num(1, 1, 1).clamp_min(1).where(is_due, state.scale)
 
     def _conditions(self, state: State, logits: Tensor) -> Tensor:
         return state.goal.conditions(logits, state.target.clamp_min(0))
@@ -155,6 +176,8 @@ class FrankWolfe(Search[Iterate]):
         if not self.stops:
             return state.done
         is_hopeless = (loss + state.slack * state.gap < 0) & state.slack.isfinite()
+        if self._is_damped:  # until the scale is known
+            is_hopeless &= state.step > 0
         is_stuck = ~state.has_gradient & (state.step > 0)  # a single mean of draws may cancel
         finished = state.fooled | is_stuck | is_hopeless
         if state.near.space.norm == "L2":

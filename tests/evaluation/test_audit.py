@@ -30,6 +30,8 @@ def problem():
         ("decoy_gradient", "misleading"),
         ("shattered_gradient", "misleading"),
         ("nan_gradient", "zero or not finite"),
+        ("hand_written", "before the first layer"),
+        ("top_score_only", "after the last layer"),
         ("input_noise", "randomised"),
         ("noisy_rounding", "randomised"),
         ("bent_scores", "gradient"),

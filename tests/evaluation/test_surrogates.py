@@ -8,8 +8,17 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fw_plugins
+from defences import DEFENCES, Defended
+from fw_plugins.problem.best import Best, Problem
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.goal import Goal
 from fw_plugins.problem.probing import obstacles, probed
 from fw_plugins.problem.surrogates import Surrogate
+from fw_plugins.problem.threat import Threat
+from fw_plugins.search.base import Jobs
+from fw_plugins.search.engine import Engine
+from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.task import Task
 from models import Then, best_margin, digits_problem, linear_problem
 
 EPS = 0.02
@@ -61,6 +70,36 @@ def test_the_obstacle_is_seen_through_cheaply_and_named(name):
     assert result.robust[optimum < -0.03].all()
     assert result.stages["surrogates"].broken >= 0.8 * (optimum > 0).sum() > 3
     assert words in result.findings[-1]
+
+
+@pytest.mark.parametrize("defence", ["anti_adversary", "top_score_only", "hand_written"])
+def test_skipping_both_ends_of_a_defence_gives_the_bare_models_gradient(defence):
+    model, x, _ = digits_problem(6)
+    x = (x * 255).round() / 255
+    kinds = {"preprocessing"} if defence == "hand_written" else {"head", "detach"}
+    defended = probed(Defended(model, DEFENCES[defence]), x, 6)
+    surrogate = Surrogate(frozenset(kinds), torch.zeros(6))
+    assert kinds <= obstacles(defended, x)
+    torch.testing.assert_close(
+        defended.gradients(x, lambda logits: logits[:, :1], surrogate)[1],
+        probed(model, x, 6).gradients(x, lambda logits: logits[:, :1])[1],
+    )
+
+
+def test_a_gradient_that_smoothing_has_damped_rules_out_no_class_in_reach():
+    def idle_rectifiers(v):
+        for _ in range(5):  # the large dead units widen the smoothing, which halves the slope
+            v = torch.cat([v, torch.full_like(v, -100)], 1).relu()[:, :3]
+        return v
+
+    model, x, y = linear_problem(2, count=30)
+    problem = Problem(Domain(Threat(eps=EPS), x, x.device).around(), Goal(y))
+    search, rows = FrankWolfe(steps=16, surrogates=frozenset({"kink"})), problem.samples
+    jobs = Jobs.of(search, "clean", rows, rows, 1 - y, torch.full((30,), 2.0))
+    engine = Engine(probed(Then(model, before=idle_rectifiers), x, 30))
+    found = engine.run(Task(jobs, problem, Best.empty(problem))).found
+    assert torch.equal(found["fooled"], best_margin(model, x, y, EPS) > 0)
+    assert found["step"][~found["fooled"]].median() == 2
 
 
 def winners(z):

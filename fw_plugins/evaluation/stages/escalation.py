@@ -30,7 +30,7 @@ from fw_plugins.search.base import Jobs, Start
 from fw_plugins.search.frank_wolfe import FrankWolfe
 
 # Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
-RESCALING = frozenset({"softmax", "head", "saturation"})
+RESCALING = frozenset({"preprocessing", "softmax", "head", "saturation"})
 # Stands for a margin of minus infinity, as the logarithm of a probability of 0 gives.
 FAR = 1e6
 
@@ -56,6 +56,8 @@ def escalation(known: Known, plan: Plan) -> list[Round]:
     for method in gradients:
         # One that pays spreads before the next is tried, which then shows only what it adds.
         wanted = _floor(known, plan, method)
+        if method.name == "head" and known.needed == 1:  # bent scores may hide the nearest class
+            wanted = wanted[:, None] & _flagged(known, _targets(known, plan))
         if not wanted.any() and pays(known, plan, method.name):
             wanted = _due(known, method, 0, _reach(known, plan, method)[0])
         if wanted.any():
@@ -133,15 +135,18 @@ def _other_targets(known: Known, plan: Plan, method: Method, reach: Tensor) -> T
         is_due |= (method.takes_all | is_full)[:, None]
     targets = _targets(known, plan)
     aimed = aimed.scatter(1, targets[:, :1], aimed.gather(1, targets[:, :1]) | ~aimed.any(1, True))
-    is_target = torch.zeros_like(aimed).scatter(1, targets, True)
-    return is_open[:, None] & is_target & is_due & ~aimed
+    return is_open[:, None] & _flagged(known, targets) & is_due & ~aimed
+
+
+def _flagged(known: Known, classes: Tensor) -> Tensor:
+    return torch.zeros_like(known.leads, dtype=torch.bool).scatter(1, classes, True)
 
 
 def _targets(known: Known, plan: Plan) -> Tensor:
     """Best first. Without sound gaps, the screening says which of many classes are worth it."""
     estimate = known.estimate
     close = closeness(known).scatter(1, known.ranked(estimate, plan.likeliest_targets), torch.inf)
-    is_worthy = torch.zeros_like(close).scatter(1, known.ranked(close, plan.targets), 1) > 0
+    is_worthy = _flagged(known, known.ranked(close, plan.targets))
     return known.ranked(
         estimate.where(is_worthy | ~known.suspect[:, None], torch.nan), plan.targets
     )

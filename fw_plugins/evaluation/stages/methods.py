@@ -19,7 +19,7 @@ from fw_plugins.search.rays import Rays
 from fw_plugins.search.square import Square
 
 # In the order in which they are tried.
-SMOOTHINGS: tuple[Kind, ...] = ("softmax", "head", "saturation", "kink")
+SMOOTHINGS: tuple[Kind, ...] = ("softmax", "head", "saturation", "preprocessing", "kink")
 FEWEST_TO_COMPARE = 10
 
 
@@ -90,6 +90,9 @@ def gradient_methods(known: Known, plan: Plan) -> list[Method]:
     """Restarts with each surrogate that applies. Each keeps the earlier ones that have paid."""
     obstacles = frozenset(known.obstacles or ())
     obstacles -= frozenset() if known.blind.any() else {"singularity"}
+    # Skipping the preprocessing is the cruder way to a gradient, for where the others fail.
+    if not known.suspect.any() or any(pays(known, plan, name) for name in ("cuts", "saturation")):
+        obstacles -= {"preprocessing"}
     additions = {"cuts": obstacles & CUTS} | {kind: obstacles & {kind} for kind in SMOOTHINGS}
     additions = {name: kinds for name, kinds in additions.items() if kinds}
     # The plain gradient sets the mark for the others. Smoothed kinks fade into it, and need none.
@@ -99,7 +102,9 @@ def gradient_methods(known: Known, plan: Plan) -> list[Method]:
     found: list[Method] = []
     kept: frozenset[Kind] = frozenset()
     for name, kinds in additions.items():
-        search = ascent(known, plan, plan.restart_steps, surrogates=kept | kinds)
+        # A defence that adapts to its input first looks at it outside autograd. That look counts.
+        lifted = obstacles & {"detach"} if name == "head" else frozenset()
+        search = ascent(known, plan, plan.restart_steps, surrogates=kept | kinds | lifted)
         found.append(
             Method(
                 name,
@@ -114,7 +119,7 @@ def gradient_methods(known: Known, plan: Plan) -> list[Method]:
         )
         # Two masks in a row hide the gradient until both are lifted.
         if pays(known, plan, name) or known.flags(f"{name} blind").any():
-            kept |= kinds
+            kept = search.surrogates
     return found
 
 
@@ -130,8 +135,9 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
     roughness = pooled(known, gains(known, gauges[0] if gauges else "", 0))
 
     # With no smoothing, kinks are plain again, and these jobs can share the restarts' calls.
-    kinds = found[0].searches[0].surrogates & (CUTS | {"kink"}) if found else frozenset()
-    if known.has_gradient or kinds & CUTS:
+    lifting = CUTS | {"preprocessing"}
+    kinds = found[0].searches[0].surrogates & (lifting | {"kink"}) if found else frozenset()
+    if known.has_gradient or kinds & lifting:
         longer = [
             FrankWolfe(steps=steps, rule=Linear(size), momentum=plan.momentum, surrogates=kinds)
             for steps, size in plan.polishes[: plan.rounds]
@@ -142,7 +148,7 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
         # Where going against the gradient pays, it becomes the way to go for every pair.
         is_way = pays(known, plan, "reversal")
         steps = plan.restart_steps if is_way else plan.reversal_steps
-        search = ascent(known, plan, steps, backwards=True, surrogates=kinds - CUTS)
+        search = ascent(known, plan, steps, backwards=True, surrogates=kinds - lifting)
         searches, takes_all = (
             [search] * len(plan.restarts[: plan.rounds]),
             every if is_way else None,
