@@ -27,7 +27,8 @@ from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.goal import LOSSES, LossName
 from fw_plugins.problem.isolation import borrowed, seeded
 from fw_plugins.problem.model import Model, NoGradientError
-from fw_plugins.problem.probing import obstacles, probed
+from fw_plugins.problem.obstacles import obstacles
+from fw_plugins.problem.probing import probed
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.wrapping import UserModel, as_module, device_of
 

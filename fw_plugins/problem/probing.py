@@ -5,16 +5,14 @@ import zlib
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import product
-from typing import get_args
 
 import torch
 from torch import Tensor, nn
 
 from fw_plugins.core.tensors import pad
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.problem.backward import Kind
 from fw_plugins.problem.isolation import full_precision, random_state, seeded
-from fw_plugins.problem.model import FLOAT_NOISE, TF32_NOISE, Model, NoGradientError
+from fw_plugins.problem.model import FLOAT_NOISE, TF32_NOISE, Model
 from fw_plugins.problem.outputs import (
     Reading,
     Tap,
@@ -25,7 +23,6 @@ from fw_plugins.problem.outputs import (
     parts_of,
     rises_with,
 )
-from fw_plugins.problem.surrogates import Surrogate
 from fw_plugins.problem.wrapping import all_modules, state_of
 
 SAMPLES = 4
@@ -216,26 +213,3 @@ def _refuse_state(model: Model, sample: Tensor) -> None:
 def _checksums(state: Sequence[Tensor]) -> list[int]:
     dense = (p for p in state if p.layout == torch.strided and not (p.is_quantized or p.is_meta))
     return [zlib.crc32(part.detach().float().cpu().numpy().tobytes()) for part in dense]
-
-
-def obstacles(model: Model, inputs: Tensor) -> frozenset[Kind]:
-    """The kinds of operation between these inputs and the scores whose surrogates work."""
-    inputs = pad(inputs[: model.batch_size], 2)[: model.batch_size]
-    every: frozenset[Kind] = frozenset(get_args(Kind))
-    for kinds in (every, *(every - {kind} for kind in sorted(every))):
-        for recomputes in dict.fromkeys((model.recomputes, True)):
-            surrogate = Surrogate(kinds, inputs.new_ones(len(inputs), dtype=torch.float32))
-            before, model.recomputes = model.recomputes, recomputes
-            try:
-                scores, _ = model.gradients(inputs, lambda logits: logits[:, -1:], surrogate)
-            except _MISFITS as error:
-                model.recomputes = before
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
-                if isinstance(error, NoGradientError) and error.__cause__ is None:
-                    return frozenset()  # nothing failed: there is just no way through
-                continue
-            head, logits = surrogate.head, scores.logits[:, -model.columns :]
-            is_bent = head is not None and not is_affine(head[: len(inputs)], logits)
-            return frozenset(surrogate.met | ({"head"} if is_bent else set()))
-    return frozenset()

@@ -122,11 +122,13 @@ class Surrogate(TorchFunctionMode):
         self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         name = operation_name(func)
-        if name == "_set_grad_enabled" and "detach" in self.kinds:
+        # A model that adapts needs no_grad for its optimizer.
+        if name == "_set_grad_enabled" and "detach" in self.kinds and not self._has_adapted:
             self.met.add("detach")
             return None
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            self._has_adapted = bool(self._heads)
+            self._has_adapted = bool(self._heads) and "detach" in self.kinds
+            self.met |= {"head"} if self._has_adapted else set()
             # The model's own backward pass would free a graph that ours also needs.
             return func(*args, **kwargs | {"retain_graph": True})
         if not args or not torch.is_grad_enabled():

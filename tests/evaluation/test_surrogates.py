@@ -12,7 +12,8 @@ from defences import DEFENCES, Defended
 from fw_plugins.problem.best import Best, Problem
 from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.goal import Goal
-from fw_plugins.problem.probing import obstacles, probed
+from fw_plugins.problem.obstacles import obstacles
+from fw_plugins.problem.probing import probed
 from fw_plugins.problem.surrogates import Surrogate
 from fw_plugins.problem.threat import Threat
 from fw_plugins.search.base import Jobs
@@ -72,11 +73,17 @@ def test_the_obstacle_is_seen_through_cheaply_and_named(name):
     assert words in result.findings[-1]
 
 
-@pytest.mark.parametrize("defence", ["anti_adversary", "top_score_only", "hand_written"])
-def test_skipping_both_ends_of_a_defence_gives_the_bare_models_gradient(defence):
+@pytest.mark.parametrize(
+    ("defence", "kinds"),
+    [
+        ("anti_adversary", {"head", "detach"}),
+        ("top_score_only", {"head"}),
+        ("hand_written", {"preprocessing"}),
+    ],
+)
+def test_skipping_both_ends_of_a_defence_gives_the_bare_models_gradient(defence, kinds):
     model, x, _ = digits_problem(6)
     x = (x * 255).round() / 255
-    kinds = {"preprocessing"} if defence == "hand_written" else {"head", "detach"}
     defended = probed(Defended(model, DEFENCES[defence]), x, 6)
     surrogate = Surrogate(frozenset(kinds), torch.zeros(6))
     assert kinds <= obstacles(defended, x)
@@ -84,6 +91,29 @@ def test_skipping_both_ends_of_a_defence_gives_the_bare_models_gradient(defence)
         defended.gradients(x, lambda logits: logits[:, :1], surrogate)[1],
         probed(model, x, 6).gradients(x, lambda logits: logits[:, :1])[1],
     )
+
+
+def test_a_model_that_adapts_with_an_optimizer_is_attacked_before_it_does():
+    def adapted(model, x):
+        move = torch.zeros_like(x, requires_grad=True)
+        optimizer = torch.optim.SGD([move], 0.01)
+        with torch.enable_grad():
+            (-model(x.detach() + move).log_softmax(1).amax(1).sum()).backward(inputs=[move])
+        optimizer.step()
+        return model(x + move.detach())
+
+    model, x, _ = digits_problem(6)
+    assert {"head", "detach"} <= obstacles(probed(Defended(model, adapted), x, 6), x)
+
+
+def test_preprocessing_is_an_obstacle_only_where_it_turns_the_gradient():
+    model, x, y = linear_problem(10, count=40)
+    scaled = Then(model, before=lambda v: (v - 0.5) / torch.tensor([1.0, 2, 3]).view(3, 1, 1))
+    assert not obstacles(probed(scaled, x, 40), x)
+    # Slow enough that a short move is forecast well, and so no gradient seems suspect.
+    result = evaluate(Then(model, before=lambda v: v + 0.002 * (2000 * v).sin()), x, y)
+    assert not result.robust[best_margin(model, x, y, EPS - 0.002) > 0].any()
+    assert "before the first layer" in result.findings[-1]
 
 
 def test_a_gradient_that_smoothing_has_damped_rules_out_no_class_in_reach():

@@ -25,7 +25,7 @@ from fw_plugins.evaluation.stages.methods import (
 from fw_plugins.evaluation.stages.pairs import closeness, slack, with_outcomes
 from fw_plugins.problem.best import Best, Problem
 from fw_plugins.problem.model import Model
-from fw_plugins.problem.probing import obstacles
+from fw_plugins.problem.obstacles import obstacles
 from fw_plugins.search.base import Jobs, Start
 from fw_plugins.search.frank_wolfe import FrankWolfe
 
@@ -133,9 +133,16 @@ def _other_targets(known: Known, plan: Plan, method: Method, reach: Tensor) -> T
     is_due = known.estimate.clamp_min(-FAR) > -reach[:, None]
     if method.takes_all is not None:
         is_due |= (method.takes_all | is_full)[:, None]
+    if method.searches[0].surrogates == {"kink"}:  # a sound gap tells sooner than a damped one
+        is_far = known.lead + _later_slack(known, plan)[:, None] * known.gap < 0
+        is_due &= ~is_far | known.suspect[:, None]
     targets = _targets(known, plan)
     aimed = aimed.scatter(1, targets[:, :1], aimed.gather(1, targets[:, :1]) | ~aimed.any(1, True))
     return is_open[:, None] & _flagged(known, targets) & is_due & ~aimed
+
+
+def _later_slack(known: Known, plan: Plan) -> Tensor:
+    return slack(known, plan).clamp_min(plan.later_slack)
 
 
 def _flagged(known: Known, classes: Tensor) -> Tensor:
@@ -161,7 +168,7 @@ def _jobs(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor)
         if isinstance(search, FrankWolfe) and not (
             search.surrogates & RESCALING or search.backwards
         ):
-            allowed = slack(known, plan).clamp_min(plan.later_slack)[samples]
+            allowed = _later_slack(known, plan)[samples]
     else:
         count = 1 if method.continues else plan.restarts[number]
         samples, ranked = indices(wanted).repeat_interleave(count), _targets(known, plan)

@@ -77,6 +77,9 @@ def pays(known: Known, plan: Plan, name: str) -> bool:
         return False
     gain, promised = root_mean_square(first), known.gap.where(known.gap > 0, torch.nan).nanmedian()
     deficits = -known.margin[known.standing]
+    # A shattered gradient promises far more than it delivers, and would dwarf any gain.
+    delivered = (known.margin - known.clean_margin)[known.standing].nanmedian()
+    promised = promised.minimum((plan.least_slack * delivered).nan_to_num(torch.inf))
     # Saturated scores make every gap huge. That is no concern of the kinks.
     can_compare = len(deficits) >= FEWEST_TO_COMPARE and name != "kink"
     return bool(
@@ -91,7 +94,7 @@ def gradient_methods(known: Known, plan: Plan) -> list[Method]:
     obstacles = frozenset(known.obstacles or ())
     obstacles -= frozenset() if known.blind.any() else {"singularity"}
     # Skipping the preprocessing is the cruder way to a gradient, for where the others fail.
-    if not known.suspect.any() or any(pays(known, plan, name) for name in ("cuts", "saturation")):
+    if any(pays(known, plan, name) for name in ("cuts", "saturation")):
         obstacles -= {"preprocessing"}
     additions = {"cuts": obstacles & CUTS} | {kind: obstacles & {kind} for kind in SMOOTHINGS}
     additions = {name: kinds for name, kinds in additions.items() if kinds}
