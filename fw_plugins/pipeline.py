@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fw_plugins.evaluation.evaluate import Eps, checked_ensemble
+from fw_plugins.evaluation.fitted import fitted
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import ClassNames, by_label
 from fw_plugins.problem.wrapping import UserModel, as_module
@@ -36,6 +37,7 @@ def run_evaluation(
     The examples stay on disk, for ``load_evaluation``. ``about`` may name the ``model`` and the
     ``data`` for the report.
     """
+    data = fitted(data, model, settings.get("normalization"))
     asked = checked_ensemble(model, data, eps, progress=progress, **settings)
     about = {**getattr(model, "about", {}), **getattr(data, "about", {}), **(about or {})}
     module, folder = as_module(model), Path(out)

@@ -13,7 +13,8 @@ def run(settings: Diagnose) -> None:
     page = Path(settings.out)
     page = page if page.suffix in (".html", ".htm") else page / Diagnose.out
     model = model_of(settings).to(chosen_device(settings.device))
-    data, threat = data_of(settings, model), threat_of(settings, model)
+    data = data_of(settings, model)
+    threat = threat_of(settings, model, data)
     page.parent.mkdir(parents=True, exist_ok=True)
     options = {name: getattr(settings, name) for name in ("queries", "seed", "batch_size")}
     found = diagnose(model, data, n=len(data), **threat, **options)

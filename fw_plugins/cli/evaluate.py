@@ -26,7 +26,9 @@ def run(settings: Evaluate) -> bool:
         return run_transfer(settings, settings.transfer)
     if settings.eps == "auto" and settings.fail_under is not None:
         raise InputError("--fail-under needs a fixed radius, not auto. Give one, such as 8/255.")
-    tables = {name: table_of(name, getattr(settings, name)) for name in ("targets", "scale")}
+    by_range = settings.scale == "range"
+    tables = {"targets": table_of("targets", settings.targets)}
+    tables["scale"] = None if by_range else table_of("scale", settings.scale)
     is_plain = (
         settings.top_k == 1 and settings.reject is None and not isinstance(settings.eps, dict)
     )
@@ -39,15 +41,19 @@ def run(settings: Evaluate) -> bool:
         with seeded(0, device):  # a model may set parts of itself at random
             model = model_of(settings).to(device)
         data = data_of(settings, model)
+        threat = threat_of(settings, model, data)
+        if by_range and not data.is_table:
+            raise InputError("--scale range needs a table of features. Give numbers instead.")
+        tables |= {"scale": data.ranges} if by_range else {}
         if settings.png:
-            require_images(data[0][0].shape, settings.bounds)
+            require_images(data[0][0].shape, threat["bounds"])
         result = run_evaluation(
             model,
             data,
             settings.out or cleanup.enter_context(TemporaryDirectory()),
             about=about(settings, model, data),
             baselines=settings.baselines,
-            **threat_of(settings, model),
+            **threat,
             **{name: getattr(settings, name) for name in (*PASSED_ON, *THREAT)},
             **tables,
         )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fw_plugins.errors import InputError
+from fw_plugins.evaluation.fitted import bounds_for
 from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Diagnose, Evaluate, Sources, Train
 from fw_plugins.settings.values import numbers
@@ -32,27 +33,30 @@ def model_of(settings: Evaluate | Train | Diagnose, classes: int | None = None) 
 
 def data_of(settings: Sources, model: LoadedModel | None, split: Split = "test") -> Samples:
     spec = require("data", settings.data or getattr(model, "data", None), "cifar10")
-    names = ("n", "size", "data_dir", "class_order", "white")
-    data = load_data(spec, model, split=split, **{name: getattr(settings, name) for name in names})
+    names = ("n", "size", "data_dir", "class_order", "white", "label", "images")
+    options = {name: getattr(settings, name) for name in names}
+    data = load_data(spec, model, split=split, ignore=settings.ignore or (), **options)
     if not settings.normalized or model is None:
         return data
-    if model.normalize is None or not Path(spec).is_file():
+    if model.normalize is None or not Path(spec).exists() or data.files:
         raise InputError("--normalized needs an .npz file, and the --mean and --std that it had.")
     return data.mapped(copy.deepcopy(model.normalize).cpu().undo)
 
 
-def bounds_of(settings: Sources) -> tuple[float, float]:
+def bounds_of(settings: Sources, data: Samples) -> Any:
+    if settings.bounds is None:
+        return bounds_for(data, "data")
     if len(settings.bounds) != 2:
         raise InputError("bounds needs two numbers, such as --bounds 0,255 or --bounds=-1,1.")
     return settings.bounds[0], settings.bounds[1]
 
 
-def threat_of(settings: Evaluate | Diagnose, model: LoadedModel) -> dict[str, Any]:
+def threat_of(settings: Evaluate | Diagnose, model: LoadedModel, data: Samples) -> dict[str, Any]:
     """A leaderboard's eps holds only in its own norm."""
     norm = settings.norm or model.norm
     own = model.eps if norm == model.norm else None
     eps = require("eps", own if settings.eps is None else settings.eps, "8/255")
-    return {"eps": eps, "norm": norm, "bounds": bounds_of(settings)}
+    return {"eps": eps, "norm": norm, "bounds": bounds_of(settings, data)}
 
 
 def table_of(name: str, written: str | None) -> Any:
@@ -81,7 +85,9 @@ def source_flags(settings: Sources, model: LoadedModel) -> dict[str, str]:
         "class-order": settings.class_order,
         "data": settings.data or model.data,
     }
-    names |= {key: getattr(settings, key) for key in ("size", "mean", "std", "white")}
+    names |= {
+        key: getattr(settings, key) for key in ("size", "mean", "std", "white", "label", "ignore")
+    }
     return {key: _as_flag(value) for key, value in names.items() if value is not None}
 
 

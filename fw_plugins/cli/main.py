@@ -11,7 +11,8 @@ from fw_plugins import __version__
 from fw_plugins.errors import DivergedError, InputError
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.settings.commands import Demo, Diagnose, Evaluate, Report, Train
-from fw_plugins.settings.reading import Parser, flags_of, read_settings, suggestion
+from fw_plugins.settings.reading import Parser, flags_of, read_settings
+from fw_plugins.settings.values import suggestion
 
 COMMANDS: dict[str, Any] = {
     "demo": Demo,

@@ -44,7 +44,7 @@ def run(settings: Train) -> None:
             optimizer,
             scheduler=recipes.scheduler_of(settings, optimizer),
             preprocess=model.normalize,
-            bounds=bounds_of(settings),
+            bounds=bounds_of(settings, data),
             **method,
         )
         checked = inspect(

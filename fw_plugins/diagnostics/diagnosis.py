@@ -14,6 +14,7 @@ from fw_plugins.diagnostics.measurements import black_box, judged, surface, whit
 from fw_plugins.diagnostics.result import Diagnosis
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.data import chunks
+from fw_plugins.evaluation.fitted import Bounds, bounds_for, fitted
 from fw_plugins.problem.best import Best, Problem, goal_of
 from fw_plugins.problem.checks import require_count
 from fw_plugins.problem.devices import default_batch_size
@@ -43,13 +44,16 @@ def diagnose(
     n: int = 200,
     queries: int = 1000,
     seed: int = 0,
-    bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
+    bounds: Bounds = "data",
     normalization: tuple[Numbers, Numbers] | None = None,
     batch_size: int | None = None,
     progress: bool = True,
 ) -> Diagnosis:
     """Look at the first ``n`` samples of ``data``, in any form that ``evaluate`` takes."""
-    threat = Threat(norm=norm, eps=eps, bounds=bounds, normalization=normalization)
+    data = fitted(data, model, normalization)
+    threat = Threat(
+        norm=norm, eps=eps, bounds=bounds_for(data, bounds), normalization=normalization
+    )
     if not (isinstance(eps, Real) and eps > 0):
         raise InputError("A diagnosis needs room to attack in. Give one eps above 0, like 8/255.")
     for name, count in {"n": n, "queries": queries, "batch_size": batch_size or 1}.items():

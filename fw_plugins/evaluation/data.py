@@ -1,6 +1,6 @@
 """Any source of labelled samples, as a stream of numbered chunks of equal size."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.evaluation.batches import Reader, collate, require_one_shape
+from fw_plugins.evaluation.names import is_hugging_face
 from fw_plugins.problem.checks import as_tensor, checked_inputs
 from fw_plugins.problem.isolation import new_seed, seeded
 
@@ -20,6 +21,7 @@ LOADER_BATCH = 64
 # Inputs up to this size, 3 x 64 x 64, are small: their chunks are larger.
 SMALL_INPUT = 12_288
 SMALL_CHUNK, LARGE_CHUNK = 512, 128
+PLAIN = Reader()
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,26 @@ class Chunk:
     """The position of its first sample in the data."""
     x: Tensor
     y: Tensor | None
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Data with the reader that brings it to a model's terms."""
+
+    source: Any
+    reader: Reader
+    class_names: dict[int, str]
+    about: dict[str, str]
+    name: Callable[[int], str] | None
+
+
+def _opened(data: Any) -> tuple[Any, Reader]:
+    return (data.source, data.reader) if isinstance(data, Fitted) else (data, PLAIN)
+
+
+def _is_indexed(data: Any) -> bool:
+    is_dataset = isinstance(data, Dataset) or (is_hugging_face(data) and hasattr(data, "features"))
+    return is_dataset and not isinstance(data, IterableDataset)
 
 
 def default_chunk_size(sample: Tensor) -> int:
@@ -73,14 +95,16 @@ def require_labelled(data: Any) -> None:
 def count_of(data: Any) -> int | None:
     if (pair := in_memory(data)) is not None:
         return len(pair[0])
+    data = _opened(data)[0]
     source = data.sampler if isinstance(data, DataLoader) else data
     return len(source) if isinstance(source, Sized) and not isinstance(data, list) else None
 
 
 def sample_shape(data: Any) -> torch.Size | None:
     """The number of samples and the shape of one, if the data can be read twice."""
-    source = data.dataset if isinstance(data, DataLoader) else data
-    if isinstance(source, IterableDataset) or not isinstance(source, Dataset | tuple | list):
+    source = _opened(data)[0]
+    source = source.dataset if isinstance(source, DataLoader) else source
+    if not (_is_indexed(source) or isinstance(source, tuple | list)):
         return None
     first = next(chunks(data, 1), None)
     return None if first is None else torch.Size([count_of(data) or 0, *first.x.shape[1:]])
@@ -116,89 +140,69 @@ def _chunks(
             if wanted(number):
                 rows = slice(first, first + size)
                 yield Chunk(number, first, x[rows], None if y is None else y[rows])
-    elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
-        yield from _indexed_chunks(data, size, wanted, loading)
+    elif _is_indexed(_opened(data)[0]):
+        yield from _indexed_chunks(_Samples(*_opened(data)), size, wanted, loading)
     else:
-        yield from (
-            chunk for chunk in _streamed_chunks(batches_of(data), size) if wanted(chunk.number)
-        )
+        batches = _batches(*_opened(data))
+        yield from (chunk for chunk in _streamed_chunks(batches, size) if wanted(chunk.number))
 
 
-def batches_of(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
+def _batches(data: Any, reader: Reader) -> Iterator[tuple[Tensor, Tensor]]:
     if isinstance(data, DataLoader) and data.drop_last:
         raise InputError("The DataLoader would drop its last samples. Set drop_last=False.")
     if isinstance(data, IterableDataset):
-        data = DataLoader(_CopiedStream(data), LOADER_BATCH, collate_fn=_collate)
-    if isinstance(data, Tensor | np.ndarray | str) or not isinstance(data, Iterable):
+        data = DataLoader(_Stream(data, reader), LOADER_BATCH, collate_fn=collate)
+    is_whole = isinstance(data, Tensor | np.ndarray | str | Mapping) or hasattr(data, "columns")
+    if is_whole or not isinstance(data, Iterable):
         raise InputTypeError(
             f"The data must be a pair (x, y), a Dataset or a DataLoader, but is a "
-            f"{type(data).__name__}."
+            f"{type(data).__name__}. For a path, a table or a set of splits, use load_data."
         )
-    return map(unpack, data)
+    return (unpack(batch, reader) for batch in data)
 
 
-def unpack(batch: Any) -> tuple[Tensor, Tensor]:
-    pair = in_memory(batch[:2]) if isinstance(batch, tuple | list) else None
-    if pair is None or pair[1] is None:
+def unpack(batch: Any, reader: Reader = PLAIN) -> tuple[Tensor, Tensor]:
+    x, y = reader.batch(batch)
+    if (pair := in_memory((x, y))) is None or pair[1] is None:
         raise InputTypeError(
             f"Each batch must begin with inputs and labels, but one is {batch!r:.60}. "
-            "Have the data set return (tensor, label), or give the loader such a collate_fn."
+            "Give the inputs as one tensor or array, or as a list of PIL images."
         )
     return pair[0], pair[1]
 
 
-def _copy(sample: Any) -> Any:
-    """A data set may return the same buffer for every sample."""
-    return tree_map_only(np.ndarray, np.copy, tree_map_only(Tensor, torch.clone, sample))
-
-
 @dataclass
-class _Copied(Dataset[Any]):
+class _Samples(Dataset[Any]):
     source: Any
+    reader: Reader
 
     def __getitem__(self, index: int) -> Any:
-        return _copy(self.source[index])
-
-    def __len__(self) -> int:
-        return len(self.source)
+        return self.reader.sample(self.source[index])
 
 
 @dataclass
-class _CopiedStream(IterableDataset[Any]):
+class _Stream(IterableDataset[Any]):
     source: Any
+    reader: Reader
 
     def __iter__(self) -> Iterator[Any]:
-        return map(_copy, self.source)
-
-
-def _collate(samples: list[Any]) -> Any:
-    pairs = [sample for sample in samples if isinstance(sample, tuple | list)]
-    require_one_shape(pair[0].shape for pair in pairs if hasattr(pair[0], "shape"))
-    return default_collate(samples)
-
-
-def require_one_shape(shapes: Iterable[Any]) -> None:
-    if len(found := list(dict.fromkeys(map(tuple, shapes)))) > 1:
-        raise InputError(
-            f"The inputs vary in size, from shape {found[0]} to {found[1]}, so they fit in no "
-            "batch. Resize or crop them to one size in the data set."
-        )
+        return map(self.reader.sample, self.source)
 
 
 def _indexed_chunks(
-    data: Any, size: int | None, wanted: Callable[[int], bool], loading: dict[str, Any]
+    data: _Samples, size: int | None, wanted: Callable[[int], bool], loading: dict[str, Any]
 ) -> Iterator[Chunk]:
-    if len(data) == 0:
+    if (count := len(data.source)) == 0:
         return
-    data = _Copied(data)
-    sample = unpack(next(iter(DataLoader(data))))[0]
+    [batch] = DataLoader(data, sampler=[0], collate_fn=collate)
+    sample = unpack(batch, data.reader)[0]
     size = size or default_chunk_size(sample)
     loading = loading if sample.is_cpu else {}  # a GPU's tensors can be neither pinned nor forked
-    firsts = [first for first in range(0, len(data), size) if wanted(first // size)]
-    rows = [range(first, min(first + size, len(data))) for first in firsts]
-    loader = DataLoader(data, batch_sampler=rows, collate_fn=_collate, **loading)  # type: ignore[arg-type]
+    firsts = [first for first in range(0, count, size) if wanted(first // size)]
+    rows = [range(first, min(first + size, count)) for first in firsts]
+    loader = DataLoader(data, batch_sampler=rows, collate_fn=collate, **loading)  # type: ignore[arg-type]
     for first, batch in zip(firsts, loader, strict=True):
-        yield Chunk(first // size, first, *unpack(batch))
+        yield Chunk(first // size, first, *unpack(batch, data.reader))
 
 
 def _streamed_chunks(batches: Iterator[tuple[Tensor, Tensor]], size: int | None) -> Iterator[Chunk]:

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from fw_plugins.core.regions import REGIONS, Norm
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.aim import Aim, mark
+from fw_plugins.evaluation.batches import require_one_shape
 from fw_plugins.evaluation.data import (
     Chunk,
     chunks,
     count_of,
     counting_from,
     in_memory,
-    require_one_shape,
 )
 from fw_plugins.evaluation.descent import Descent
 from fw_plugins.evaluation.driver import drive

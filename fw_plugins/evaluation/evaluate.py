@@ -11,6 +11,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.auto_radii import auto_radii
 from fw_plugins.evaluation.data import require_labelled, sample_shape
 from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.fitted import Bounds, bounds_for, fitted
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.reported import ReportedEnsemble
@@ -32,7 +33,7 @@ def evaluate(
     effort: Effort = "standard",
     seed: int = 0,
     *,
-    bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
+    bounds: Bounds = "data",
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
     scale: Numbers | None = None,
@@ -52,6 +53,7 @@ def evaluate(
     ``eps`` is a radius, a list of radii, a radius for each of several norms, or "auto". The other
     settings are described in ``Threat``, ``Aim``, ``Ensemble`` and ``ReportedEnsemble``.
     """
+    data = fitted(data, model, normalization)
     ensemble = checked_ensemble(
         model,
         data,
@@ -80,6 +82,7 @@ def evaluate(
 def checked_ensemble(model: UserModel, data: Any, eps: Eps, **settings: Any) -> ReportedEnsemble:
     """For a call that reports a figure, and so must know what was meant."""
     require_labelled(data)
+    settings["bounds"] = bounds_for(data, settings.get("bounds", "data"))
     if isinstance(eps, str) and eps == "auto":
         if ReportedEnsemble.over(0.0, **settings).variant:
             raise InputError('eps="auto" knows only a plain ball. List the radii for this threat.')

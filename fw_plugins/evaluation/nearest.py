@@ -12,6 +12,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.data import Chunk, require_labelled
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.fitted import Bounds, bounds_for, fitted
 from fw_plugins.evaluation.radii import Bisected, Radii
 from fw_plugins.evaluation.result import Cost, radius_text
 from fw_plugins.problem.checks import require_choice, require_number
@@ -117,7 +118,7 @@ def smallest_perturbation(
     seed: int = 0,
     *,
     max_eps: float | None = None,
-    bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
+    bounds: Bounds = "data",
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
     batch_size: int | None = None,
@@ -129,12 +130,13 @@ def smallest_perturbation(
     It goes as far as ``max_eps``, or else the bounds. The other settings are ``evaluate``'s.
     """
     require_labelled(data)
+    data = fitted(data, model, normalization)
     search = DistanceSearch(
         norm=norm,
         effort=effort,
         seed=seed,
         max_eps=max_eps,
-        bounds=bounds,
+        bounds=bounds_for(data, bounds),
         normalization=normalization,
         levels=levels,
         batch_size=batch_size,

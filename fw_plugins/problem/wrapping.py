@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.problem.arrays import ArrayFunction, Estimator, estimator_of
 
 UserModel = Callable[[Tensor], object]
 
@@ -35,12 +36,16 @@ class Wrapped(nn.Module):
 def as_module(model: UserModel) -> nn.Module:
     if isinstance(model, nn.Module):
         return unwrapped(model)
+    if (estimator := estimator_of(model)) is not None:
+        return Estimator(estimator)
     if not callable(model):
         raise InputTypeError(
-            f"The model must be a torch module or a function, but is a {type(model).__name__}. "
-            "If you have a state dict, load it into its architecture first."
+            "The model must be a torch module, a fitted scikit-learn classifier or a function, but "
+            f"is a {type(model).__name__}. If you have a state dict, load it into its architecture "
+            "first."
         )
     owners = list(dict.fromkeys(_modules_in(model, DEEPEST)))
+    model = ArrayFunction(model, uses_torch=bool(owners))
     return unwrapped(Wrapped(model, owners[0] if len(owners) == 1 else nn.ModuleList(owners)))
 
 
@@ -105,6 +110,13 @@ def device_of(model: nn.Module, default: torch.device) -> torch.device:
     for weight in chain(model.parameters(), model.buffers()):
         return weight.device
     return next((weight.device for weight in weights_of(model)), default)
+
+
+def input_channels(model: object) -> int | None:
+    """1 or 3, if the first convolution takes grey or colour images."""
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
+    return first.in_channels if first and first.in_channels in (1, 3) else None
 
 
 def state_of(model: nn.Module) -> list[Tensor]:

@@ -16,6 +16,7 @@ from fw_plugins.core.tensors import indices, select
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.baselines import problem_of
 from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.fitted import fitted
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import is_image
 from fw_plugins.problem.best import Best, Problem
@@ -80,7 +81,7 @@ def export_images(
         raise InputError("The model is not that of the run. To score it on them, use transfer.")
     folder = _folder(run, out)
     files, rows = {}, []
-    for part, chunk in beside(run, data):
+    for part, chunk in beside(run, fitted(data, model)):
         folder.mkdir(parents=True, exist_ok=True)
         with Ensemble(batch_size=batch_size).probing(module, chunk.x) as known:
             for row, levels, prediction, *figures in _rounded(known, part, chunk.x):

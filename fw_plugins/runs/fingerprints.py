@@ -52,6 +52,7 @@ def code_fingerprint(model: nn.Module) -> str:
     for module in all_modules(model):
         kind = type(module)
         if kind.__module__.startswith(("fw_plugins.", "torch._dynamo")):
+            digest.add_text(getattr(module, "file_digest", ""))
             continue
         if kind not in sources:
             sources[kind] = kind.__name__

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.fitted import fitted
 from fw_plugins.evaluation.result import wilson_interval
 from fw_plugins.problem.model import Model, majority
 from fw_plugins.problem.wrapping import UserModel, as_module
@@ -69,6 +70,7 @@ def transfer(
 ) -> Transfer:
     """Score the examples of a result or a run folder. The run's ``data`` adds clean accuracy."""
     result, module = opened(run), as_module(model)
+    data = None if data is None else fitted(data, model)
     pairs = ((part, None) for part in parts_of(run)) if data is None else beside(run, data)
     on_examples, on_clean = [], []
     for part, chunk in pairs:

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fw_plugins.settings.recipe import Recipe
-from fw_plugins.settings.values import any_eps, number, numbers, radii, setting, share
+from fw_plugins.settings.values import any_eps, names, number, numbers, radii, setting, share
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sources:
     model: str | None = setting(
-        None, "timm:NAME, robustbench:NAME, module:callable or file.py:callable"
+        None,
+        "timm:NAME, hf:NAME, robustbench:NAME, an .onnx file, program:FILE for torch.export and "
+        "TorchScript, module:callable or file.py:callable",
     )
     weights: str | None = setting(None, "a safetensors file or a state dict")
     weights_key: str | None = setting(None, "which of a checkpoint's sets of weights, such as ema")
@@ -21,15 +23,22 @@ class Sources:
     std: tuple[float, ...] | None = setting(None, "see mean", numbers)
     size: int | None = setting(None, "resize and crop images to this side; by default the model's")
     data: str | None = setting(
-        None, "cifar10, cifar100, mnist, imagenet, digits, an image folder or an .npz file"
+        None,
+        "cifar10, cifar100, mnist, imagenet, digits, an image folder, an .npz, CSV or Parquet "
+        "file, or a saved Hugging Face data set",
     )
+    label: str | None = setting(None, "a table's column of labels")
+    ignore: tuple[str, ...] | None = setting(None, "its columns that are no features", names)
+    images: str | None = setting(None, "the folder of the images that it names; by default its own")
     data_dir: str = setting("data", "where the named data sets lie, or are downloaded to")
     n: int | None = setting(None, "use only this many samples; under torchrun, write --samples")
     class_order: Literal["numeric", "alphabetical"] | None = setting(
         None, "whether folder 2 comes before folder 10; by default as the model answers"
     )
     white: float | None = setting(None, "white in images of more than 8 bits, such as 4095", number)
-    bounds: tuple[float, ...] = setting((0.0, 1.0), "the range of an .npz file's floats", numbers)
+    bounds: tuple[float, ...] | None = setting(
+        None, "the range of the inputs: by default 0,1, and none for a table's features", numbers
+    )
     normalized: bool = setting(False, "true if an .npz file has had mean and std applied already")
     device: str | None = setting(None, "by default a GPU, if there is one")
     workers: int | None = setting(None, "processes that load images; by default 4 for a GPU")
@@ -53,7 +62,9 @@ class Evaluate(Sources):
     top_k: int = setting(1, "a sample is right while its label is among so many top classes")
     reject: int | None = setting(None, "pushing a sample into this class is no success")
     scale: str | None = setting(
-        None, "an .npy file, or numbers with commas: a feature may move by eps times its scale"
+        None,
+        "a feature may move by eps times its scale: numbers with commas, an .npy file, or range "
+        "for the range of each column of a table",
     )
     batch_size: int | None = setting(None, "by default chosen by device and input size")
     chunk_size: int | None = setting(None, "samples per unit of work: 512, or 128 large images")

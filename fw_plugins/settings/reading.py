@@ -1,9 +1,8 @@
 """From a YAML file, a mapping and flags to one of the settings' dataclasses."""
 
 from argparse import Action, ArgumentTypeError
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
-from difflib import get_close_matches
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,7 +12,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
 
 from fw_plugins.errors import InputError
-from fw_plugins.settings.values import number, require_plausible, switch, text, whole
+from fw_plugins.settings.values import number, require_plausible, suggestion, switch, text, whole
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -24,12 +23,6 @@ Config = str | PathLike[str] | Mapping[str, Any]
 # ART's words for the same things, and one for --n that torchrun does not take for its own flags.
 SYNONYMS = {"nb_epochs": "epochs", "max_iter": "steps", "samples": "n"}
 READERS: dict[Any, Callable[[Any], Any]] = {int: whole, float: number, bool: switch, str: text}
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    by_lower_case = {other.lower(): other for other in known}
-    near = get_close_matches(name.lower(), by_lower_case, cutoff=0.6)
-    return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
 
 
 def _choices(field: Field[Any]) -> tuple[str, ...]:

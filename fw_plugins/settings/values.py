@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import field
+from difflib import get_close_matches
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -24,6 +25,12 @@ def setting(default: T, meaning: str, read: Callable[[Any], Any] | None = None) 
     return field(default=default, metadata={"help": meaning, "read": read})
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    by_lower_case = {other.lower(): other for other in known}
+    near = get_close_matches(name.lower(), by_lower_case, cutoff=0.6)
+    return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
+
+
 def number(value: object) -> float:
     written = str(value).strip()
     above, is_fraction, below = re.sub("%$", "/100", written).partition("/")
@@ -39,6 +46,11 @@ def number(value: object) -> float:
 def numbers(value: object, read: Callable[[object], float] = number) -> tuple[float, ...]:
     parts = value if isinstance(value, list | tuple) else str(value).strip("[]").split(",")
     return tuple(map(read, parts))
+
+
+def names(value: object) -> tuple[str, ...]:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    return tuple(text(part).strip() for part in parts)
 
 
 class Typed(float):

@@ -3,7 +3,7 @@
 import os
 import zipfile
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,10 +37,13 @@ def from_arrays(x: Any, y: Any, fit: Fit, class_names: Any = ()) -> Samples:
     """Bytes are 8-bit images, and are divided by 255."""
     if len(x) == 0:
         raise NoSamplesError
+    names = dict(enumerate(map(str, class_names)))
+    if fit.classes is not None:
+        y, names = fit.classes.of_labels(names, y), dict(enumerate(fit.classes.names))
     y = as_tensor("y", y)
     is_one_hot = y.ndim == 2 and y.shape[1] > 1
     labels = checked_labels(y, len(x), y.shape[1] if is_one_hot else 2**31).tolist()
-    read, names = _Inputs(x, fit), dict(enumerate(map(str, class_names)))
+    read = _Inputs(x, fit)
     about = {"preprocessing": fit.describe(read(0), is_image=False)}
     return Samples(read, labels, range(len(x)), names, about=about)
 
@@ -88,7 +91,7 @@ def _damaged(path: Path, error: Exception) -> InputError:
     )
 
 
-def npz_file(path: Path, split: str, fit: Fit, n: int | None) -> Samples:
+def npz_file(path: Path, split: str, fit: Fit) -> Samples:
     """Training reads rows in any order, and so holds them in memory."""
     try:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
@@ -102,8 +105,4 @@ def npz_file(path: Path, split: str, fit: Fit, n: int | None) -> Samples:
             names = file["class_names"] if "class_names" in file.files else ()
     except DAMAGE as error:
         raise _damaged(path, error) from None
-    data = from_arrays(x, y, fit, names)
-    if n is None or n >= len(data) or data.begins_fairly(n):
-        return data
-    rows = sorted(data.spread().stratified(n).rows)  # the archive is read forwards
-    return replace(data, rows=rows, about=data.about | {"rows": "drawn from each class"})
+    return from_arrays(x, y, fit, names)

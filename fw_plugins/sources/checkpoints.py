@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from fw_plugins.errors import InputError
+from fw_plugins.sources.programs import format_of
 
 # Plain values that training scripts leave beside the weights, by the names that files give them.
 PATHS = "Path PosixPath WindowsPath PurePath PurePosixPath PureWindowsPath"
@@ -70,7 +71,12 @@ def read_checkpoint(path: Path) -> Any:
         TypeError,
         ValueError,
     ) as error:
-        if "GLOBAL" in str(error) or "TorchScript" in str(error):
+        if kind := format_of(path):
+            raise InputError(
+                f"{path} is a whole {kind} model, and loading it could run any code. If you trust "
+                f"it, leave out --weights and give --model program:{path}"
+            ) from None
+        if "GLOBAL" in str(error):
             raise InputError(
                 f"{path} holds Python objects, and loading those could run any code. "
                 "Save only the weights: torch.save(model.state_dict(), path)."

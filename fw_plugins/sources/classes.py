@@ -4,11 +4,13 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from scipy.stats import binom
 from torch import nn
@@ -16,6 +18,7 @@ from torchvision.models import ResNet18_Weights
 
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.evaluate import evaluate
+from fw_plugins.evaluation.names import Classes, model_names
 from fw_plugins.runs.inspection import count_classes
 from fw_plugins.sources.samples import Samples
 
@@ -44,6 +47,90 @@ def by_wordnet_id(
             raise InputError(f"{root / folder} is none of the model's classes. Move it away.")
     names = own or ResNet18_Weights.DEFAULT.meta["categories"]
     return [ids[folder] for folder in folders], dict(enumerate(names))
+
+
+def in_classes_of(
+    model: nn.Module | None,
+    classes: int | None,
+    data: Samples,
+    root: Path,
+    names: list[str],
+    order: ClassOrder | None,
+    *,
+    is_trained: bool,
+) -> Samples:
+    """``data``, whose labels count ``names``, with the model's ``classes`` as its labels."""
+    own, about = None if order else model_names(model), data.about
+    by_id = None if own and names[0] in own else by_wordnet_id(root, names, model, classes)
+    if by_id:
+        indices, shown = by_id[0], dict(enumerate(own)) if own else by_id[1]
+    elif own:
+        places = np.arange(len(names))
+        indices = Classes(own).of_labels(dict(enumerate(names)), places).tolist()
+        shown, about = dict(enumerate(map(str, own))), about | {"class order": "by name"}
+    else:
+        known = orders(root, names, classes)
+        if order is None and model is not None:
+            order = order_of(model, data, known, is_trained=is_trained)
+        order = order or next(iter(known))
+        indices, shown = known[order], dict(zip(known[order], names, strict=True))
+        about = about | {"class order": order}
+    labels = [indices[place] for place in data.labels]
+    return replace(data, labels=labels, class_names=shown, about=about)
+
+
+def with_labels(
+    data: Samples,
+    labels: list[str],
+    where: str,
+    model: nn.Module | None,
+    order: ClassOrder | None,
+    *,
+    is_trained: bool,
+) -> Samples:
+    """For a column of labels: class indices, other whole numbers in their order, or names."""
+    classes = None if model is None else count_classes(model, data.read(0)[None])
+    names, is_named = sorted(set(labels)), order is None and model_names(model) is not None
+    are_numbers = all(re.fullmatch(r"-?\d+", name) for name in names)
+    if are_numbers and not is_named and order is None:
+        names.sort(key=int)
+        if int(names[0]) >= 0 and int(names[-1]) < (classes or 2**31):
+            return replace(data, labels=list(map(int, labels)))
+    places = {name: place for place, name in enumerate(names)}
+    data = replace(data, labels=[places[label] for label in labels])
+    is_by_id = classes is not None and by_wordnet_id(Path(where), names, model, classes)
+    if not (is_named or is_by_id) and classes not in (None, len(names)):
+        raise InputError(
+            f"{where} has {len(names)} different labels, {', '.join(map(repr, names[:6]))}, but "
+            f"the model has {classes} classes. Check --label, or write the labels as its class "
+            f"indices, from 0 to {(classes or 1) - 1}."
+        )
+    if are_numbers and not is_named and order is None:
+        return replace(data, class_names=dict(enumerate(names)))
+    spread = in_classes_of(
+        model, classes, data.spread(), Path(where), names, order, is_trained=is_trained
+    )
+    return replace(spread, rows=data.rows)
+
+
+def with_named_labels(
+    data: Samples,
+    labels: list[int],
+    names: list[str],
+    where: str,
+    model: nn.Module | None,
+    order: ClassOrder | None,
+) -> Samples:
+    """For labels that come with an order of their own, which holds unless the names say more."""
+    classes = None if model is None else count_classes(model, data.read(0)[None])
+    own = None if order else model_names(model)
+    data = replace(data, labels=labels, class_names=dict(enumerate(names)))
+    if own and Classes(own).are(names):
+        return replace(data, class_names=dict(enumerate(own)))
+    if own or by_wordnet_id(Path(where), names, model, classes):
+        found = [names[label] for label in labels]
+        return with_labels(data, found, where, model, None, is_trained=False)
+    return data
 
 
 def orders(root: Path, folders: list[str], classes: int | None) -> dict[ClassOrder, list[int]]:

@@ -1,22 +1,29 @@
 """From a name or a path to labelled samples."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from torch import nn
 from torchvision.datasets import CIFAR10, CIFAR100, MNIST
 
 from fw_plugins.errors import InputError
+from fw_plugins.evaluation.names import Classes, model_names
 from fw_plugins.hosts import require_host
 from fw_plugins.problem.checks import require_choice, require_count
+from fw_plugins.problem.wrapping import UserModel, as_module
 from fw_plugins.runs import ranks
-from fw_plugins.settings.reading import suggestion
+from fw_plugins.settings.values import suggestion
 from fw_plugins.sources.arrays import from_arrays, npz_file
 from fw_plugins.sources.classes import ClassOrder, require_own_head
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.folders import benchmark_imagenet, image_folder
+from fw_plugins.sources.hugging_face import stored_dataset
+from fw_plugins.sources.rows import Rows
 from fw_plugins.sources.samples import Samples
+from fw_plugins.sources.tables import PARQUET, SPREADSHEETS, TEXT, read_table
 
 Split = Literal["train", "test"]
 
@@ -26,8 +33,8 @@ TEST_DIGITS = 400
 
 
 def load_data(
-    spec: str | Path,
-    model: nn.Module | None = None,
+    spec: Any,
+    model: UserModel | None = None,
     *,
     split: Split = "test",
     n: int | None = None,
@@ -35,11 +42,17 @@ def load_data(
     data_dir: str | Path = "data",
     class_order: ClassOrder | None = None,
     white: float | None = None,
+    label: str | None = None,
+    ignore: Sequence[str] = (),
+    images: str | Path | None = None,
 ) -> Samples:
     """A Dataset of inputs that are not normalised, in the form and classes that ``model`` takes.
 
-    ``n`` keeps the first samples of a named set or a shuffled file, and otherwise draws from each
-    class. ``class_order`` and ``white`` say what an image folder may leave open.
+    ``spec`` is a name, a path, a Hugging Face data set or a pandas table. ``n`` keeps the first
+    samples of a named set or a shuffled file, and otherwise draws from each class.
+    ``class_order`` and ``white`` say what an image folder may leave open. In a table, ``label`` is
+    the column of labels, ``ignore`` lists columns that are no features, and ``images`` is the
+    folder of the files that it names.
     """
     require_choice("split", split, ("train", "test"))
     if n is not None:
@@ -48,26 +61,47 @@ def load_data(
         require_choice("class_order", class_order, get_args(ClassOrder))
     if white is not None and not white > 0:
         raise InputError(f"white must be above 0, such as 4095 for 12 bits, but is {white}.")
-    fit, path = Fit.to(model, size), Path(spec)
-    if spec in DOWNLOADS or spec == "digits":
-        name, folder = str(spec), Path(data_dir)
-        samples = _digits(split, fit) if name == "digits" else _downloaded(name, folder, split, fit)
-        if model is not None and split == "test":
-            require_own_head(model, samples, name)
-    elif spec == "imagenet" and split == "test":
-        samples = benchmark_imagenet(Path(data_dir), fit, model)
-    elif path.is_dir():
-        samples = image_folder(path, split, fit, model, class_order, white)
-        samples = samples if n is None or n >= len(samples) else samples.stratified(n)
-    elif path.is_file():
-        samples = npz_file(path, split, fit, n)
+    model = None if model is None else as_module(model)
+    own = None if class_order else model_names(model)
+    fit = replace(Fit.to(model, size), classes=Classes(own) if own else None)
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
+    rows = Rows(model, fit, split, class_order, white, label, ignored, images)
+    if not isinstance(spec, str | Path):
+        samples = rows.of_object(spec).drawn(n)
+    elif spec in NAMES and (spec != "imagenet" or split == "test"):
+        rows.require_unused(spec)
+        samples = _named(str(spec), Path(data_dir), split, fit, model)
     else:
+        samples = _stored(Path(spec), rows, n)
+    return replace(samples.part(slice(n)), is_fitted=model is not None)
+
+
+def _named(name: str, folder: Path, split: Split, fit: Fit, model: nn.Module | None) -> Samples:
+    if name == "imagenet":
+        return benchmark_imagenet(folder, fit, model)
+    samples = _digits(split, fit) if name == "digits" else _downloaded(name, folder, split, fit)
+    if model is not None and split == "test":
+        require_own_head(model, samples, name)
+    return samples
+
+
+def _stored(path: Path, rows: Rows, n: int | None) -> Samples:
+    if not path.exists():
         neighbours = map(str, path.parent.glob("*"))
         raise InputError(
-            f"There is no data {str(spec)!r} to {split} on. Give an image folder, an .npz file, or "
-            f"one of {', '.join(NAMES)}.{suggestion(str(spec), [*NAMES, *neighbours])}"
+            f"There is no data {str(path)!r} to {rows.split} on. Give an image folder, an .npz "
+            f"file, a table, or one of {', '.join(NAMES)}."
+            f"{suggestion(str(path), [*NAMES, *neighbours])}"
         )
-    return samples.part(slice(n))
+    if (dataset := stored_dataset(path, rows.split)) is not None:
+        return rows.of_dataset(dataset, str(path)).drawn(n)
+    if path.suffix.lower() in (*TEXT, *PARQUET, *SPREADSHEETS) and path.is_file():
+        return rows.of_table(read_table(path, rows.label), str(path), path.parent).drawn(n)
+    rows.require_unused(path)
+    if path.is_file():
+        return npz_file(path, rows.split, rows.fit).drawn(n)
+    samples = image_folder(path, rows.split, rows.fit, rows.model, rows.order, rows.white)
+    return samples if n is None or n >= len(samples) else samples.stratified(n)
 
 
 def _downloaded(name: str, folder: Path, split: Split, fit: Fit) -> Samples:

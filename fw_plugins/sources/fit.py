@@ -1,4 +1,4 @@
-"""Bringing images to the channels and the size that a model takes, once."""
+"""Bringing samples to the channels, the size and the classes that a model takes, once."""
 
 import pickle
 from collections.abc import Callable
@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torchvision.transforms import functional
 
 from fw_plugins.errors import InputError
+from fw_plugins.evaluation.batches import in_8_bits
+from fw_plugins.evaluation.names import Classes
 from fw_plugins.problem.checks import require_count
+from fw_plugins.problem.wrapping import input_channels
 from fw_plugins.settings.values import require_plausible
 from fw_plugins.sources.loaded import LoadedModel
 
@@ -24,6 +27,8 @@ class Fit:
     size: tuple[int, int] | None = None
     array_sizes: tuple[tuple[int, int], ...] = ()
     """If the user named no size: those at which the model takes an array as it is."""
+    classes: Classes | None = None
+    """The model's, if they have names."""
 
     @classmethod
     def to(cls, model: nn.Module | None, side: int | None) -> "Fit":
@@ -37,10 +42,8 @@ class Fit:
                 return cls(model.transform, channels, own, (own, *model.other_sizes))
             transform = model.transform_at(side) if model.transform_at else model.transform
             return cls(transform, channels, size)
-        layers = () if model is None else model.modules()
-        first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
-        channels_seen = first.in_channels if first and first.in_channels in (1, 3) else None
-        return cls(model.transform if isinstance(model, LoadedModel) else None, channels_seen, size)
+        transform = model.transform if isinstance(model, LoadedModel) else None
+        return cls(transform, input_channels(model), size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker can import neither a lambda nor a model file that was named by path."""
@@ -54,7 +57,7 @@ class Fit:
                 x = functional.rgb_to_grayscale(image) if is_grey else image.expand(3, -1, -1)
                 return self._resized(x)
             return self.image(functional.to_pil_image((image * 255).round().byte()))
-        image = image.convert("L" if self.channels == 1 else "RGB")
+        image = in_8_bits(image).convert("L" if self.channels == 1 else "RGB")
         return self._resized((self.transform or functional.to_tensor)(image))
 
     def array(self, x: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Image folders, with one subfolder per class."""
 
 import os
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.runs.inspection import count_classes
-from fw_plugins.sources.classes import ClassOrder, by_wordnet_id, imagenet_ids, order_of, orders
+from fw_plugins.sources.classes import ClassOrder, by_wordnet_id, imagenet_ids, in_classes_of
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.images import Images
 from fw_plugins.sources.samples import Samples
@@ -26,7 +25,7 @@ def _is_stray(name: str) -> bool:
     return name.startswith((".", "__"))
 
 
-def _images_in(folder: Path) -> list[str]:
+def images_in(folder: Path) -> list[str]:
     found = []
     for place, inner, names in os.walk(folder, followlinks=True):
         inner[:] = [name for name in inner if not _is_stray(name)]
@@ -38,7 +37,7 @@ def _images_in(folder: Path) -> list[str]:
 
 def _tree(root: Path) -> Tree:
     folders = sorted(p.name for p in root.iterdir() if p.is_dir() and not _is_stray(p.name))
-    return {folder: _images_in(root / folder) for folder in folders}
+    return {folder: images_in(root / folder) for folder in folders}
 
 
 def image_folder(
@@ -56,7 +55,10 @@ def image_folder(
     tree = within_classes(root, tree, split)
     files = [f"{folder}/{file}" for folder in tree for file in tree[folder]]
     if not files:
-        raise InputError(f"{root} holds no images in subfolders. Put each class in its own one.")
+        raise InputError(
+            f"{root} holds no images in subfolders. Put each class in its own one, or point --data "
+            "at a CSV file that lists the images and their labels."
+        )
     read = Images(root, files, fit, white)
     first = read(0)
     classes = None if model is None else count_classes(model, first[None])
@@ -66,18 +68,8 @@ def image_folder(
         _require_classes(root, tree, classes)
     folders, about = list(tree), {"preprocessing": fit.describe(first, is_image=True)}
     places = [place for place, folder in enumerate(folders) for _ in tree[folder]]
-    data = Samples(read, places, range(len(files)), {}, files).spread()
-    if found := by_wordnet_id(root, folders, model, classes):
-        indices, names = found
-    else:
-        known = orders(root, folders, classes)
-        if order is None and model is not None:
-            order = order_of(model, data, known, is_trained=split == "test")
-        order = order or next(iter(known))
-        indices, names = known[order], dict(zip(known[order], folders, strict=True))
-        about["class order"] = order
-    labels = [indices[place] for place in places]
-    return replace(data, labels=labels, class_names=names, about=about)
+    data = Samples(read, places, range(len(files)), {}, files, about).spread()
+    return in_classes_of(model, classes, data, root, folders, order, is_trained=split == "test")
 
 
 def _require_classes(root: Path, tree: Tree, classes: int | None) -> None:

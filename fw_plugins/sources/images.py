@@ -1,10 +1,10 @@
 """Image files as a viewer shows them: upright, and from black to white whatever their depth."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -30,11 +30,13 @@ class Images:
     white: float | None = None
     """The stored value of white, in files of more than 8 bits."""
     upright: bool = True
+    content: Callable[[int], IO[bytes] | Path] | None = None
+    """For images that are no files under ``root``."""
     shape: torch.Size | None = field(default=None, init=False)
 
     def __call__(self, row: int) -> Tensor:
         path = self.root / self.files[row]
-        stored = self._open(path)
+        stored = self._open(row)
         x = self.fit.image(stored if isinstance(stored, Image.Image) else self._unit(stored, path))
         self.shape = self.shape or x.shape
         if x.shape != self.shape:
@@ -44,10 +46,11 @@ class Images:
             )
         return x
 
-    def _open(self, path: Path) -> Image.Image | NDArray[Any]:
+    def _open(self, row: int) -> Image.Image | NDArray[Any]:
         """An 8-bit image, or the values of a deeper one, which Pillow would clip."""
+        path = self.root / self.files[row]
         try:
-            with Image.open(path) as image:
+            with Image.open(self.content(row) if self.content else path) as image:
                 is_deep_colour = any(";16" in str(tile[3]) for tile in image.tile)
                 is_deep_colour &= image.format in ("PNG", "TIFF")
                 if self.fit.size and max(image.size) > LONGEST_STRIP * min(image.size):
@@ -68,7 +71,7 @@ class Images:
     @cached_property
     def _fills_16_bits(self) -> bool:
         """One bright image shows that the dark ones are dark."""
-        stored = (self._open(self.root / file) for file in self.files)
+        stored = map(self._open, range(len(self.files)))
         return any(isinstance(x, np.ndarray) and x.max() > WHITE_OF_14_BITS for x in stored)
 
     def _unit(self, values: NDArray[Any], path: Path) -> Tensor:

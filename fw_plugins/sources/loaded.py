@@ -72,19 +72,35 @@ class LoadedModel(nn.Module):
         published_eps: float | None = None,
         transform_at: Callable[[int], Callable[[Image], Tensor]] | None = None,
         other_sizes: Sequence[tuple[int, int]] = (),
+        class_names: Sequence[str] | Sequence[int] | None = None,
+        file_digest: str = "",
     ) -> None:
         """``transform`` makes an image into a [0, 1] tensor of ``shape``.
 
         ``wordnet_ids`` are the classes, where they are not ImageNet's usual 1,000. ``data``,
         ``norm`` and ``eps`` are the benchmark that the model was made for, and ``published_eps`` is
         the radius of its published figure, where that differs. ``transform_at`` gives the transform
-        for another side, and ``other_sizes`` are those that the model was also made for.
+        for another side, and ``other_sizes`` are those that the model was also made for. The data's
+        labels are matched to ``class_names``. ``file_digest`` tells apart the files of models whose
+        weights torch cannot see.
         """
         super().__init__()
         self.network, self.normalize = network, normalize
         self.transform, self.shape, self.wordnet_ids = transform, shape, wordnet_ids
         self.data, self.norm, self.eps, self.published_eps = data, norm, eps, published_eps
         self.transform_at, self.other_sizes = transform_at, other_sizes
+        self.class_names, self.file_digest = class_names, file_digest
+
+    def input_of(self) -> Callable[[Image], Tensor]:
+        """What makes an image into an input. ``evaluate`` asks for it, and for ``samples_of``."""
+        from fw_plugins.sources.fit import Fit  # which imports this module
+
+        return Fit.to(self, None).image
+
+    def samples_of(self, data: object) -> object:
+        from fw_plugins.sources.datasets import load_data
+
+        return load_data(data, self)
 
     @property
     def about(self) -> dict[str, str]:

@@ -16,13 +16,16 @@ from torch import nn
 
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
+from fw_plugins.problem.arrays import estimator_of
 from fw_plugins.problem.checks import require_count
-from fw_plugins.settings.reading import suggestion
-from fw_plugins.settings.values import require_plausible
+from fw_plugins.problem.wrapping import as_module
+from fw_plugins.settings.values import require_plausible, suggestion
 from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
+from fw_plugins.sources.programs import format_of
 from fw_plugins.sources.weights import Checkpoint
 
 ENTRY_POINT_GROUP = "fw_plugins.models"
+PICKLES = (".pkl", ".pickle", ".joblib", ".sav")
 
 
 def model_sources() -> dict[str, EntryPoint]:
@@ -30,7 +33,7 @@ def model_sources() -> dict[str, EntryPoint]:
 
 
 def load_model(
-    spec: str,
+    spec: str | Path,
     weights: str | Path | None = None,
     *,
     weights_key: str | None = None,
@@ -44,7 +47,7 @@ def load_model(
 ) -> LoadedModel:
     """The model in eval mode, on the CPU, with any normalisation inside it.
 
-    ``weights_key`` chooses among a checkpoint's sets of weights. ``classes`` gives a timm model a
+    ``weights_key`` chooses among a checkpoint's sets of weights. ``classes`` gives a hub's model a
     new head. ``data`` and ``norm`` choose among RobustBench's models of one name.
     """
     if (mean is None) != (std is None):
@@ -57,18 +60,40 @@ def load_model(
             require_plausible(setting, count)
     stored = None if weights is None else Checkpoint.read(Path(weights), weights_key)
     sources = model_sources()
-    source, _, name = spec.partition(":")
+    source, _, name = _with_source(str(spec)).partition(":")
     if source in sources and name:
         own = None if stored is None else stored.largest
         request = ModelRequest(name, own, Path(model_dir), classes, size, data, norm)
         model: LoadedModel = sources[source].load()(request)
     else:
-        model = _call(spec, list(sources))
+        model = _call(str(spec), list(sources))
     if stored is not None:
         stored.load_into(model.network)
     if mean is not None and std is not None:
         model.normalize = Normalize(mean, std)
     return model.eval()
+
+
+def _with_source(spec: str) -> str:
+    """A path alone is enough for the formats that hold no code."""
+    path = Path(spec)
+    if (path / "config.json").is_file():
+        return f"hf:{spec}"
+    if not path.is_file():
+        return spec
+    if path.suffix.lower() == ".onnx":
+        return f"onnx:{spec}"
+    if kind := format_of(path):
+        raise InputError(
+            f"{spec} is a {kind} file, and loading one can run any code. If you trust it, name it "
+            f"as a program: program:{spec}"
+        )
+    if path.suffix.lower() in PICKLES:
+        raise InputError(
+            f"{spec} is a pickle, and loading one can run any code. If you trust it, load it in a "
+            "function of yours that returns the classifier, and name that as model.py:build."
+        )
+    return spec
 
 
 def _call(spec: str, sources: list[str]) -> LoadedModel:
@@ -85,7 +110,7 @@ def _call(spec: str, sources: list[str]) -> LoadedModel:
     except AttributeError:
         public = (known for known in dir(module) if not known.startswith("_"))
         raise InputError(f"{place} has no {name!r}.{suggestion(name, public)}") from None
-    if not isinstance(build, nn.Module):
+    if callable(build) and not isinstance(build, nn.Module):
         try:
             inspect.signature(build).bind()
         except TypeError as error:
@@ -94,9 +119,16 @@ def _call(spec: str, sources: list[str]) -> LoadedModel:
                 "Name a function that builds the model."
             ) from None
         build = build()
-    if not isinstance(build, nn.Module):
-        raise InputError(f"{spec} returned a {type(build).__name__}. Return a torch.nn.Module.")
-    return build if isinstance(build, LoadedModel) else LoadedModel(build)
+    if not callable(build) and estimator_of(build) is None:
+        raise InputError(
+            f"{spec} gave a {type(build).__name__}. Return a torch.nn.Module, a fitted "
+            "scikit-learn classifier, or a function from inputs to scores."
+        )
+    if isinstance(build, LoadedModel):
+        return build
+    if isinstance(build, nn.Module):
+        return LoadedModel(build)
+    return LoadedModel(as_module(build))
 
 
 def _import(place: str, sources: list[str]) -> ModuleType:

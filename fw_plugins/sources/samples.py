@@ -26,6 +26,14 @@ class Samples(Dataset[tuple[Tensor, int]]):
     files: Sequence[str] = field(default=(), repr=False)
     about: dict[str, str] = field(default_factory=dict, repr=False)
     """What a report should say of how they were read."""
+    ranges: Tensor | None = field(default=None, repr=False)
+    """For a table: each feature's largest value less its smallest, over all rows."""
+    is_fitted: bool = False
+    """The labels are already the classes of the model that they were loaded for."""
+
+    @property
+    def is_table(self) -> bool:
+        return self.ranges is not None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -70,6 +78,13 @@ class Samples(Dataset[tuple[Tensor, int]]):
             return False
         draw = hypergeom(total, sizes, min(n, total))
         return bool(np.minimum(draw.cdf(drawn), draw.sf(drawn - 1)).min() * len(sizes) > LUCK)
+
+    def drawn(self, n: int | None) -> "Samples":
+        """They begin with ``n`` that stand for all: the first, unless the rows are sorted."""
+        if n is None or n >= len(self) or self.begins_fairly(n):
+            return self
+        rows = sorted(self.spread().stratified(n).rows)  # an archive is read forwards
+        return replace(self, rows=rows, about=self.about | {"rows": "drawn from each class"})
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Samples":
         return replace(self, read=Compose([self.read, change]))

@@ -31,18 +31,35 @@ def subfolders(files: list[str]) -> set[str]:
     return set(inner) if 2 * len(inner) > len(files) else set()
 
 
+def is_split(name: str) -> bool:
+    return _word(name) is not None
+
+
+def _likeliest(names: list[str], split: str) -> str | None:
+    for word in WORDS[split]:
+        if found := [name for name in names if _word(name) == word]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def chosen_split(where: object, names: Iterable[str], split: str) -> str:
+    names = sorted(names)
+    if (found := _likeliest(names, split)) is None:
+        raise InputError(
+            f"{where} holds {', '.join(names)}, of which not exactly one is a {split} set. "
+            "Pass the split that you mean on its own, or --ignore a column that names splits."
+        )
+    return found
+
+
 def _chosen(root: Path, folders: Iterable[str], split: str) -> str:
     folders = sorted(folders)
-    for word in WORDS[split]:
-        found = [folder for folder in folders if _word(folder) == word]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            break
-    raise InputError(
-        f"{root} holds {', '.join(folders)}, of which not exactly one is a {split} set with a "
-        "subfolder for each class. Point --data at the folder that holds the class folders."
-    )
+    if (found := _likeliest(folders, split)) is None:
+        raise InputError(
+            f"{root} holds {', '.join(folders)}, of which not exactly one is a {split} set with a "
+            "subfolder for each class. Point --data at the folder that holds the class folders."
+        )
+    return found
 
 
 def split_folder(root: Path, tree: Tree, split: str) -> str | None:

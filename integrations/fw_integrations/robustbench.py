@@ -15,7 +15,7 @@ from PIL import Image
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import MissingHostError
-from fw_plugins.settings.reading import suggestion
+from fw_plugins.settings.values import suggestion
 from fw_plugins.sources.checkpoints import read_checkpoint
 from fw_plugins.sources.loaded import LoadedModel, ModelRequest
 

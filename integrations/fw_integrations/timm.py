@@ -7,7 +7,7 @@ from torchvision.transforms import Compose
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
-from fw_plugins.settings.reading import suggestion
+from fw_plugins.settings.values import suggestion
 from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
 
 require_host("timm", "timm")

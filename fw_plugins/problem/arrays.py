@@ -1,0 +1,159 @@
+"""Models that compute in NumPy: scikit-learn's classifiers, and plain functions."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fw_plugins.errors import InputError, InputTypeError
+
+# The least by which the predicted class leads, where the scores tie.
+LEAD = 1e-6
+_MISFITS = (TypeError, AttributeError, ValueError, RuntimeError, AssertionError)
+
+
+def estimator_of(model: object) -> Any:
+    """The scikit-learn classifier that ``model`` is, holds, or is a method of. Or else None."""
+    model = getattr(model, "network", model) if isinstance(model, nn.Module) else model
+    if isinstance(model, Estimator):
+        return model.estimator
+    model = getattr(model, "__self__", model)
+    return model if hasattr(model, "get_params") and hasattr(model, "classes_") else None
+
+
+class Estimator(nn.Module):
+    """Its scores guide the search, and its ``predict`` decides."""
+
+    def __init__(self, estimator: Any) -> None:
+        super().__init__()
+        if np.ndim(estimator.classes_[0]) or len(estimator.classes_) < 2:
+            raise InputError(
+                "The classifier has several outputs, or only one class. Fit it on one column of "
+                "labels with at least two classes."
+            )
+        self.estimator, self.training = estimator, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, classes = self._rows(as_array(x)), np.asarray(self.estimator.classes_)
+        answers = np.asarray(self.estimator.predict(rows)).reshape(len(x), -1)
+        if answers.shape[1] != 1:
+            raise InputError("The classifier gives several labels for a sample. Fit it on one.")
+        predicted = answers == classes
+        return led_by(predicted, self._scores(rows, predicted)).to(x.device)
+
+    def _rows(self, x: NDArray[Any]) -> Any:
+        count = getattr(self.estimator, "n_features_in_", None)
+        if count == x[0].size:
+            x = x.reshape(len(x), -1)
+        elif count not in (None, x.shape[1]):
+            raise InputError(
+                f"The classifier takes {count} features, but a sample has {x[0].size}. "
+                "Give it the columns that it was fitted on."
+            )
+        if not hasattr(self.estimator, "feature_names_in_"):
+            return x
+        import pandas as pd  # the classifier was fitted on one of its tables
+
+        return pd.DataFrame(x, columns=self.estimator.feature_names_in_)
+
+    def _scores(self, rows: Any, predicted: NDArray[Any]) -> NDArray[Any]:
+        """The decision function comes first, because it does not saturate."""
+        last = self.estimator.steps[-1][1] if hasattr(self.estimator, "steps") else self.estimator
+        is_by_pairs = getattr(last, "decision_function_shape", None) == "ovo"
+        if hasattr(self.estimator, "decision_function"):
+            scores = np.asarray(self.estimator.decision_function(rows))
+            if scores.ndim == 1:
+                return np.stack([np.zeros_like(scores), scores], 1)
+            if scores.shape == predicted.shape and not is_by_pairs:
+                return scores
+        if hasattr(self.estimator, "predict_proba"):
+            return logs_of(self.estimator.predict_proba(rows))
+        return predicted * 2.0 - 1
+
+
+def logs_of(probabilities: Any) -> NDArray[Any]:
+    return np.log(np.maximum(np.asarray(probabilities, np.float64), np.finfo(np.float64).tiny))
+
+
+def led_by(predicted: NDArray[Any], scores: NDArray[Any]) -> Tensor:
+    """Scores whose top class is the one that ``predicted`` marks.
+
+    A tuned threshold or a vote can overrule the scores. The lead then still shrinks as they turn.
+    """
+    scores = np.asarray(scores, np.float64)
+    other = np.where(predicted, -np.inf, scores).max(1, keepdims=True)
+    lead = scores - other
+    lead = np.maximum(lead, 0) + LEAD / (1 - np.minimum(lead, 0))
+    return torch.from_numpy(np.where(predicted, other + lead, scores))
+
+
+def as_array(x: Tensor) -> NDArray[Any]:
+    return x.detach().cpu().contiguous().numpy()
+
+
+class ArrayFunction:
+    """A function of tensors or of arrays. Its first call shows which."""
+
+    def __init__(self, function: Callable[[Any], object], *, uses_torch: bool) -> None:
+        self.function = function
+        self._prepare: Callable[[Tensor], Any] | None = _unchanged if uses_torch else None
+
+    def __call__(self, x: Tensor) -> object:
+        output = self.function(self._prepare(x)) if self._prepare else self._first_call(x)
+        if not _has_arrays(output):
+            return output
+        return tree_map_only(np.ndarray, lambda part: _as_scores(part, x.device), output)
+
+    def _first_call(self, x: Tensor) -> object:
+        """NumPy takes tensors too, but methods such as ``std`` then mean something else."""
+        with _Conversions() as seen, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "__array_", DeprecationWarning)
+            try:
+                output = self.function(x.clone())
+            except _MISFITS:
+                if self._takes_arrays(x):
+                    return self(x)
+                raise
+        if (seen.any or _has_arrays(output)) and self._takes_arrays(x):
+            return self(x)
+        self._prepare = Tensor.detach if _has_arrays(output) else _unchanged
+        return output
+
+    def _takes_arrays(self, x: Tensor) -> bool:
+        with suppress(*_MISFITS):
+            if _has_arrays(self.function(as_array(x).copy())):
+                self._prepare = as_array
+        return self._prepare is as_array
+
+
+class _Conversions(TorchFunctionMode):
+    any = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        self.any |= getattr(func, "__name__", "") == "__array__"
+        return func(*args, **(kwargs or {}))
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def _has_arrays(output: object) -> bool:
+    return any(isinstance(part, np.ndarray) for part in tree_leaves(output))
+
+
+def _as_scores(part: NDArray[Any], device: torch.device) -> Tensor:
+    if part.dtype.kind not in "biuf":
+        raise InputTypeError(
+            f"The function returns an array of {part.dtype}. Return a score for each class."
+        )
+    return torch.tensor(np.ascontiguousarray(part), device=device)
