@@ -26,9 +26,7 @@ def run(settings: Evaluate) -> bool:
         return run_transfer(settings, settings.transfer)
     if settings.eps == "auto" and settings.fail_under is not None:
         raise InputError("--fail-under needs a fixed radius, not auto. Give one, such as 8/255.")
-    by_range = settings.scale == "range"
-    tables = {"targets": table_of("targets", settings.targets)}
-    tables["scale"] = None if by_range else table_of("scale", settings.scale)
+    tables = {name: table_of(name, getattr(settings, name)) for name in ("targets", "scale")}
     is_plain = (
         settings.top_k == 1 and settings.reject is None and not isinstance(settings.eps, dict)
     )
@@ -42,9 +40,6 @@ def run(settings: Evaluate) -> bool:
             model = model_of(settings).to(device)
         data = data_of(settings, model)
         threat = threat_of(settings, model, data)
-        if by_range and not data.is_table:
-            raise InputError("--scale range needs a table of features. Give numbers instead.")
-        tables |= {"scale": data.ranges} if by_range else {}
         if settings.png:
             require_images(data[0][0].shape, threat["bounds"])
         result = run_evaluation(

@@ -1,7 +1,6 @@
 """The model, the data and the threat that a command's settings name."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from fw_plugins.evaluation.fitted import bounds_for
 from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Diagnose, Evaluate, Sources, Train
 from fw_plugins.settings.values import numbers
-from fw_plugins.sources.datasets import Split, load_data
+from fw_plugins.sources.datasets import NAMES, Split, load_data
 from fw_plugins.sources.loaded import LoadedModel
 from fw_plugins.sources.models import load_model
 from fw_plugins.sources.samples import Samples
@@ -38,7 +37,7 @@ def data_of(settings: Sources, model: LoadedModel | None, split: Split = "test")
     data = load_data(spec, model, split=split, ignore=settings.ignore or (), **options)
     if not settings.normalized or model is None:
         return data
-    if model.normalize is None or not Path(spec).exists() or data.files:
+    if model.normalize is None or spec in NAMES or data.files:
         raise InputError("--normalized needs an .npz file, and the --mean and --std that it had.")
     return data.mapped(copy.deepcopy(model.normalize).cpu().undo)
 
@@ -61,8 +60,8 @@ def threat_of(settings: Evaluate | Diagnose, model: LoadedModel, data: Samples) 
 
 def table_of(name: str, written: str | None) -> Any:
     """Numbers with commas, or those of an .npy file."""
-    if written is None:
-        return None
+    if written is None or (name, written) == ("scale", "range"):
+        return written
     if not written.lower().endswith(".npy"):
         return np.array(numbers(written)).squeeze()
     try:

@@ -31,6 +31,7 @@ from fw_plugins.evaluation.radii import Listed, Radii
 from fw_plugins.evaluation.reference import reference_stages, unit_radius
 from fw_plugins.evaluation.result import Cost, Evaluation, radius_text
 from fw_plugins.evaluation.stages import STAGES
+from fw_plugins.evaluation.trees import tree_stages
 from fw_plugins.problem.checks import (
     as_tensor,
     checked_labels,
@@ -44,7 +45,7 @@ from fw_plugins.problem.isolation import borrowed, seeded
 from fw_plugins.problem.model import Model
 from fw_plugins.problem.probing import probed
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.wrapping import UserModel, as_module, device_of
+from fw_plugins.problem.wrapping import UserModel, as_module, device_of, weights_of
 
 # The chunks in flight hold about this many batches of samples, but are never more than the second.
 BATCHES_IN_FLIGHT, MOST_IN_FLIGHT = 4, 8
@@ -175,7 +176,8 @@ class Ensemble(Threat):
         """``x`` is the first inputs of the data."""
         device = device_of(module, x.device)
         with borrowed(module, keep_modes=self.keep_modes), seeded(self.seed, device):
-            model = probed(module, x, self.batch_size or default_batch_size(x[0], device))
+            default = default_batch_size(x[0], device, in_torch=bool(weights_of(module)))
+            model = probed(module, x, self.batch_size or default)
             if model.mixes_samples and model.batch_size > 1:
                 raise InputError(
                     "The model's answer for a sample depends on the rest of its batch, so no "
@@ -196,6 +198,7 @@ class Ensemble(Threat):
         goal = self.aim.goal(torch.zeros(0, dtype=torch.long, device="cpu"), 0)
         plan = plan_for(self.effort, PRECISIONS[self.precision], goal, randomised=model.randomised)
         stages = [*STAGES, *(member_stage(m, n) for n, m in enumerate(self.members))]
+        stages += tree_stages(model)
         stages += reference_stages(model) if self.effort == "reference" else []
         probing = Cost(model.probing_passes)
         if (first := next(stream, None)) is None:

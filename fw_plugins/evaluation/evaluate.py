@@ -11,7 +11,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.auto_radii import auto_radii
 from fw_plugins.evaluation.data import require_labelled, sample_shape
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.fitted import Bounds, bounds_for, fitted
+from fw_plugins.evaluation.fitted import Bounds, Scale, bounds_for, fitted, scale_for
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.reported import ReportedEnsemble
@@ -36,7 +36,7 @@ def evaluate(
     bounds: Bounds = "data",
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
-    scale: Numbers | None = None,
+    scale: Scale = None,
     targets: Any = None,
     top_k: int = 1,
     reject: int | None = None,
@@ -83,6 +83,7 @@ def checked_ensemble(model: UserModel, data: Any, eps: Eps, **settings: Any) -> 
     """For a call that reports a figure, and so must know what was meant."""
     require_labelled(data)
     settings["bounds"] = bounds_for(data, settings.get("bounds", "data"))
+    settings["scale"] = scale_for(data, settings.get("scale"))
     if isinstance(eps, str) and eps == "auto":
         if ReportedEnsemble.over(0.0, **settings).variant:
             raise InputError('eps="auto" knows only a plain ball. List the radii for this threat.')

@@ -23,21 +23,38 @@ from fw_plugins.problem.threat import Numbers
 from fw_plugins.problem.wrapping import input_channels
 
 Bounds = tuple[Numbers, Numbers] | Literal["data"] | None
+Scale = Numbers | Literal["range"] | None
 
 
 class _Pair(tuple[Any, Any]):
     class_names: dict[int, str]
+    ranges: Any = None
 
 
 def bounds_for(data: Any, bounds: Bounds) -> tuple[Numbers, Numbers] | None:
     """The data's own are [0, 1], except that a table's features have none."""
     if isinstance(bounds, str) and bounds == "data":
-        dataset = dataset_of(data.source if isinstance(data, Fitted) else data)
-        return None if getattr(dataset, "is_table", False) else (0.0, 1.0)
+        return (0.0, 1.0) if _ranges(data) is None else None
     return bounds
 
 
+def scale_for(data: Any, scale: Scale) -> Numbers | None:
+    if not isinstance(scale, str):
+        return scale
+    if scale != "range" or (ranges := _ranges(data)) is None:
+        raise InputError(
+            f'The scale is {scale!r}. Give numbers, or for a table of features "range".'
+        )
+    return ranges
+
+
+def _ranges(data: Any) -> Numbers | None:
+    """None unless the data is a table of features."""
+    return getattr(dataset_of(data.source if isinstance(data, Fitted) else data), "ranges", None)
+
+
 def fitted(data: Any, model: Any, normalization: object = None) -> Any:
+    """A pair stays a pair, and an iterator an iterator. Other data is read as it is needed."""
     if is_loaded(model) and normalization is not None and model.normalize is not None:
         raise InputError(
             "The model normalises its inputs itself, so these would be normalised twice. Pass the "
@@ -56,6 +73,7 @@ def fitted(data: Any, model: Any, normalization: object = None) -> Any:
         x = _features(data[0], model) if hasattr(data[0], "columns") else data[0]
         pair = _Pair((x, None) if data[1] is None else reader.batch((x, data[1])))
         pair.class_names = names
+        pair.ranges = np.ptp(x, axis=0) if hasattr(data[0], "columns") and len(x) else None
         return pair
     if isinstance(data, Iterator):
         return map(reader.batch, data)

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,12 @@ from fw_plugins.settings.values import suggestion
 
 # Two lists of one length are the same classes if this share of the names agrees in place.
 AGREEMENT = 0.9
+
+
+@cache
+def imagenet_ids() -> list[str]:
+    """The WordNet ids of ILSVRC 2012, in the order of every ImageNet model's classes."""
+    return (resources.files(__package__) / "imagenet_wordnet_ids.txt").read_text().split()
 
 
 def as_name(label: Any) -> str:
@@ -60,7 +68,10 @@ def data_names(data: Any) -> dict[int, str]:
         return {}
     if isinstance(names, dict):
         return names
-    return dict(enumerate(map(str, names))) if isinstance(names, list | tuple) else {}
+    if not isinstance(names, list | tuple):
+        return {}
+    # torchvision's ImageNet has a tuple of synonyms for each class.
+    return dict(enumerate(", ".join(n) if isinstance(n, tuple) else str(n) for n in names))
 
 
 def _plain(name: str) -> str:
@@ -80,6 +91,8 @@ class Classes:
             for table, words in zip(self._tables, forms, strict=True):
                 for word in set(words):
                     table.setdefault(word, []).append(index)
+        if len(names) == len(imagenet_ids()) and self.candidates("tench") == [0]:
+            self._tables[0] |= {name: [index] for index, name in enumerate(imagenet_ids())}
 
     def candidates(self, name: str) -> list[int]:
         forms = name, _plain(name), _plain(name)

@@ -75,6 +75,7 @@ class Plan:
     reversal_steps: int = 5
     squares: tuple[tuple[int, int], ...] = ((3, 16), (8, 16), (8, 32), (16, 32), (32, 32), (64, 32))
     """Each round's steps and width."""
+    coordinates: tuple[tuple[int, int], ...] = ((64, 64), (64, 128))
     difference_blocks: tuple[int, ...] = (192, 3072, 3072, 3072)
     ray_steps: int = 4000
 

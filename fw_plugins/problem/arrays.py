@@ -75,7 +75,7 @@ class Estimator(nn.Module):
                 return scores
         if hasattr(self.estimator, "predict_proba"):
             return logs_of(self.estimator.predict_proba(rows))
-        return predicted * 2.0 - 1
+        return np.where(predicted, 1.0, -1.0)
 
 
 def logs_of(probabilities: Any) -> NDArray[Any]:

@@ -18,6 +18,8 @@ PRECISIONS: dict[str, torch.dtype | None] = {
 
 # (input values per batch, most samples per batch). A CPU gains nothing beyond its caches.
 CPU_BATCH, ACCELERATOR_BATCH = (2**21, 128), (2**24, 512)
+# For a model outside torch, a call on a few rows of a table costs about as much as one on many.
+TABLE_ROWS = 4096
 LOADING_WORKERS = 4
 
 
@@ -42,8 +44,9 @@ def loading_options(device: torch.device, workers: int | None = None) -> dict[st
     return {"num_workers": workers, "pin_memory": device.type == "cuda"}
 
 
-def default_batch_size(sample: Tensor, device: torch.device) -> int:
+def default_batch_size(sample: Tensor, device: torch.device, *, in_torch: bool = True) -> int:
     """A power of two: 128 CIFAR or 8 ImageNet images on a CPU, 512 or 64 on a GPU."""
     values, most = CPU_BATCH if device.type == "cpu" else ACCELERATOR_BATCH
+    most = most if in_torch or sample.ndim > 1 else TABLE_ROWS
     fitting = max(values // max(sample.numel(), 1), 1)
     return min(1 << (fitting.bit_length() - 1), most)

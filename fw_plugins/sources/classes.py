@@ -5,8 +5,6 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +16,7 @@ from torchvision.models import ResNet18_Weights
 
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.evaluate import evaluate
-from fw_plugins.evaluation.names import Classes, model_names
+from fw_plugins.evaluation.names import Classes, imagenet_ids, model_names
 from fw_plugins.runs.inspection import count_classes
 from fw_plugins.sources.samples import Samples
 
@@ -26,12 +24,6 @@ ClassOrder = Literal["numeric", "alphabetical"]
 
 PROBED_SAMPLES = 128
 LUCK = 0.01
-
-
-@cache
-def imagenet_ids() -> list[str]:
-    """The WordNet ids of ILSVRC 2012, in the order of every ImageNet model's classes."""
-    return (resources.files(__package__) / "imagenet_wordnet_ids.txt").read_text().split()
 
 
 def by_wordnet_id(
@@ -120,6 +112,8 @@ def with_named_labels(
     where: str,
     model: nn.Module | None,
     order: ClassOrder | None,
+    *,
+    is_trained: bool,
 ) -> Samples:
     """For labels that come with an order of their own, which holds unless the names say more."""
     classes = None if model is None else count_classes(model, data.read(0)[None])
@@ -130,6 +124,8 @@ def with_named_labels(
     if own or by_wordnet_id(Path(where), names, model, classes):
         found = [names[label] for label in labels]
         return with_labels(data, found, where, model, None, is_trained=False)
+    if model is not None and is_trained:
+        require_own_head(model, data, where)
     return data
 
 

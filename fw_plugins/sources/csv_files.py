@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from fw_plugins.errors import InputError
 from fw_plugins.settings.values import suggestion
@@ -74,12 +74,12 @@ def _header(path: Path, lines: list[str], labels: Collection[str]) -> tuple[int,
                 if len(cells) > 1 and wanted & {cell.casefold() for cell in cells}:
                     return number, delimiter
                 widest = max(widest, cells, key=len)
-    no_label_column(path, labels, widest)
+    raise no_label_column(path, labels, widest)
 
 
-def no_label_column(where: object, labels: Collection[str], columns: list[str]) -> NoReturn:
+def no_label_column(where: object, labels: Collection[str], columns: list[str]) -> InputError:
     first = next(iter(labels))
-    raise InputError(
+    return InputError(
         f"{where} has no column {first!r}, but {', '.join(columns):.200}."
         f"{suggestion(first, columns)} Give the name that the header has for the labels as --label."
     )
@@ -97,7 +97,7 @@ def with_decimal_points(table: "DataFrame", where: object) -> "DataFrame":
         is_known = table.attrs["delimiter"] != ";" or (has_point & ~is_open).any()
         is_doubtful = has_point & (not is_known)
     if is_doubtful.any():
-        (line, column), value = next(iter(cells[is_doubtful].items()))  # type: ignore[misc]
+        (line, column), value = next(iter(cells[is_doubtful].items()))
         raise InputError(
             f"{value!r}, in line {line} and column {column!r} of {where}, may have a decimal mark "
             "or a thousands separator. Save the table with commas between the cells, and with "

@@ -8,9 +8,10 @@ from torch import nn
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from fw_plugins.errors import InputError
+from fw_plugins.evaluation.names import imagenet_ids
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.runs.inspection import count_classes
-from fw_plugins.sources.classes import ClassOrder, by_wordnet_id, imagenet_ids, in_classes_of
+from fw_plugins.sources.classes import ClassOrder, by_wordnet_id, in_classes_of
 from fw_plugins.sources.fit import Fit
 from fw_plugins.sources.images import Images
 from fw_plugins.sources.samples import Samples

@@ -78,7 +78,7 @@ def labels_of(data: Any, where: str, label: str | None) -> tuple[str, list[Any],
     named = [name for name, kind in data.features.items() if hasattr(kind, "names")]
     column = label or key_among(data.features, LABEL_KEYS) or (named[0] if len(named) == 1 else "")
     if column not in data.features:
-        no_label_column(where, [label] if label else LABELS, list(data.features))
+        raise no_label_column(where, [label] if label else LABELS, list(data.features))
     values, names = list(data.with_format(None)[column]), None
     if column in named:
         names = list(map(as_name, data.features[column].names))

@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,11 @@ def model_file(request: ModelRequest) -> Path:
     return path
 
 
-def digest_of(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def digest_of(path: Path, more: Iterable[bytes] = ()) -> str:
+    digest = hashlib.sha256(path.read_bytes())
+    for part in more:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def image_shape(sizes: Sequence[object]) -> tuple[int, int, int] | None:
@@ -66,6 +69,7 @@ class Exported(nn.Module):
             )
         [node] = (node for node in program.graph.nodes if node.name == names[0])
         rows, *self.sizes = node.meta["val"].shape
+        self.most: int | None
         self.least, self.most = (rows, rows) if isinstance(rows, int) else (1, None)
         if not isinstance(rows, int):
             limits = program.range_constraints[rows.node.expr]

@@ -58,7 +58,15 @@ class Rows:
             inputs = self._inputs(table, Path())
             labels = [labels[row] for row in table.cells.index]
         if names is not None:
-            return with_named_labels(inputs, labels, names, where, self.model, self.order)
+            return with_named_labels(
+                inputs,
+                labels,
+                names,
+                where,
+                self.model,
+                self.order,
+                is_trained=self.split == "test",
+            )
         return self._with_labels(inputs, list(map(as_name, labels)), where)
 
     def _inputs(self, table: Table, folder: Path) -> Samples:

@@ -31,10 +31,6 @@ class Samples(Dataset[tuple[Tensor, int]]):
     is_fitted: bool = False
     """The labels are already the classes of the model that they were loaded for."""
 
-    @property
-    def is_table(self) -> bool:
-        return self.ranges is not None
-
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -76,7 +76,7 @@ def labelled(
     groups = LABEL_KEYS if label is None else [(label.lower(),)]
     column = label if label in frame else key_among(frame.columns, groups)
     if column is None:
-        no_label_column(where, LABELS if label is None else [label], columns)
+        raise no_label_column(where, LABELS if label is None else [label], columns)
     if frame.empty:
         raise NoSamplesError
     for name in (n for n in frame if n != column and str(n).lower() in SPLIT_COLUMNS):

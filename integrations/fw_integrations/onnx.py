@@ -51,7 +51,8 @@ def load(request: ModelRequest) -> LoadedModel:
         network,
         shape=image_shape(network.sizes),
         class_names=network.classes,
-        file_digest=digest_of(path),
+        # The weights may lie in a file of their own.
+        file_digest=digest_of(path, (weight.raw_data for weight in stored.graph.initializer)),
     )
 
 
@@ -119,8 +120,8 @@ class _Conversion:
     def __init__(self, stored: Any) -> None:
         self._model: Callable[[Tensor], Any] | None = None
         kinds = [node.op_type for node in stored.graph.node if node.op_type != "Identity"]
+        # The logits under a head are read from the conversion, which must then always run.
         self._has_head = bool(kinds) and kinds[-1] in HEADS
-        """The logits under it are read from the conversion, so that always runs."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:

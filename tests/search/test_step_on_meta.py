@@ -15,6 +15,7 @@ from fw_plugins.problem.grids import FloatGrid, LevelGrid
 from fw_plugins.problem.neighbourhood import Space
 from fw_plugins.problem.probing import probed
 from fw_plugins.search.base import Jobs, State, take_step
+from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.linear import Linearisation, Probes
@@ -34,6 +35,7 @@ SEARCHES = {
     "probes": Probes(width=3),
     "square": Square(steps=4, width=4),
     "rays": Rays(steps=4),
+    "coordinates": Coordinates(steps=4, width=4),
     "differences": FiniteDifferences.over(SHAPE, 16),
 }
 

@@ -13,6 +13,7 @@ from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stages.pairs import ascent
 from fw_plugins.problem.backward import CUTS, Kind
 from fw_plugins.search.base import Search
+from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.rays import Rays
@@ -167,6 +168,10 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
     found.append(
         Method("square", "square", squares, every, True, prior=prior, lasting_prior=lasting)
     )
+
+    if not known.has_gradient and len(shape) == 1:
+        searches = [Coordinates(steps=n, width=w) for n, w in plan.coordinates[: plan.rounds]]
+        found.append(Method("coordinates", "coordinates", searches, every, True, every))
 
     rays, unmoved = Rays(steps=plan.ray_steps // known.draws), known.unmoved
     misleading = unmoved | pays(known, plan, "reversal")
