@@ -1,9 +1,12 @@
 """Putting our classes into the namespaces of host libraries."""
 
+import re
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import distributions, entry_points
+from importlib.util import find_spec
 
 from fw_plugins.errors import InputError
 
@@ -13,11 +16,26 @@ Exports = Mapping[str, Sequence[type]]
 """What a host's entry point holds: for each of the host's modules, the classes to put there."""
 
 
+def install_command(*arguments: str) -> str:
+    """For the very environment that is running. One that uv made has no pip."""
+    python = sys.executable
+    tool = (
+        [python, "-m", "pip", "install"]
+        if find_spec("pip")
+        else ["uv", "pip", "install", "--python", python]
+    )
+    # Double quotes, because those are the only ones that every shell knows.
+    return " ".join(f'"{w}"' if re.search(r"[ <>\[]", w) else w for w in (*tool, *arguments))
+
+
 class MissingHostError(ImportError):
     def __init__(self, host: str) -> None:
+        """It lists the extra's libraries, since the user may have a wheel of ours and no clone."""
+        own = (line for found in distributions(name="fw-plugins") for line in found.requires or ())
+        wanted = [line.partition(";")[0] for line in own if re.search(f"extra == .{host}.$", line)]
         super().__init__(
-            f"The libraries for {host!r} are not installed. Install the extra fw-plugins[{host}]: "
-            f"in a clone, pip install '.[{host}]'",
+            f"The libraries of the extra fw-plugins[{host}] are not installed. Install them: "
+            f"{install_command(*dict.fromkeys(wanted or [f'.[{host}]']))}",
             name=host,
         )
 

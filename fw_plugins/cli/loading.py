@@ -8,7 +8,7 @@ import numpy as np
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.fitted import bounds_for
 from fw_plugins.runs import ranks
-from fw_plugins.settings.commands import Diagnose, Evaluate, Sources, Train
+from fw_plugins.settings.commands import Diagnose, Evaluate, Leaderboard, Sources, Train
 from fw_plugins.settings.values import numbers
 from fw_plugins.sources.datasets import NAMES, Split, load_data
 from fw_plugins.sources.loaded import LoadedModel
@@ -22,7 +22,9 @@ def require(name: str, value: Any, example: str) -> Any:
     return value
 
 
-def model_of(settings: Evaluate | Train | Diagnose, classes: int | None = None) -> LoadedModel:
+def model_of(
+    settings: Evaluate | Train | Diagnose | Leaderboard, classes: int | None = None
+) -> LoadedModel:
     names = ("weights_key", "model_dir", "mean", "std", "size", "data", "norm")
     spec = require("model", settings.model, "timm:resnet18.a1_in1k")
     with ranks.in_turn():

@@ -10,7 +10,7 @@ from typing import Any
 from fw_plugins import __version__
 from fw_plugins.errors import DivergedError, InputError
 from fw_plugins.hosts import MissingHostError
-from fw_plugins.settings.commands import Demo, Diagnose, Evaluate, Report, Train
+from fw_plugins.settings.commands import Demo, Diagnose, Evaluate, Leaderboard, Report, Train
 from fw_plugins.settings.reading import Parser, flags_of, read_settings
 from fw_plugins.settings.values import suggestion
 
@@ -19,6 +19,7 @@ COMMANDS: dict[str, Any] = {
     "evaluate": Evaluate,
     "train": Train,
     "diagnose": Diagnose,
+    "leaderboard": Leaderboard,
     "report": Report,
 }
 FAILED, BAD_INPUT, BELOW_THRESHOLD, INTERRUPTED = 1, 2, 3, 130
@@ -84,7 +85,7 @@ def _run(arguments: list[str]) -> int:
 def _overview(arguments: list[str]) -> int:
     parser = ArgumentParser(
         prog="fw-plugins",
-        description="\n".join(f"{name:<10}{kind.__doc__}" for name, kind in COMMANDS.items()),
+        description="\n".join(f"{name:<13}{kind.__doc__}" for name, kind in COMMANDS.items()),
         epilog="Exit codes: 0 done, 1 failed, 2 bad input, 3 below --fail-under.",
         formatter_class=RawDescriptionHelpFormatter,
     )

@@ -103,6 +103,16 @@ class Diagnose(Sources):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Leaderboard(Sources):
+    """Write a RobustBench entry: the reference AutoAttack's figure on the standard images."""
+
+    data: str | None = setting(None, "cifar10, cifar100 or imagenet; by default the model's")
+    norm: Literal["Linf", "L2"] | None = setting(None, "by default Linf, or the model's")
+    batch_size: int | None = setting(None, "by default chosen by device and input size")
+    out: str | None = setting(None, "the run folder, whose name the entry takes; it resumes")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """Rebuild the reports of runs, and compare the runs in a table and on a page."""
 

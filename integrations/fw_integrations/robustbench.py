@@ -1,30 +1,22 @@
 """``robustbench:NAME``, with the data set, norm, eps and preprocessing of its leaderboard."""
 
-import base64
-import hashlib
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import cache
-from importlib import import_module, metadata
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from PIL import Image
 
+from fw_integrations.robustbench_import import import_robustbench
 from fw_plugins.errors import InputError
-from fw_plugins.hosts import MissingHostError
 from fw_plugins.settings.values import suggestion
 from fw_plugins.sources.checkpoints import read_checkpoint
+from fw_plugins.sources.leaderboard import RADII
 from fw_plugins.sources.loaded import LoadedModel, ModelRequest
 
-RADII = {
-    ("cifar10", "Linf"): 8 / 255,
-    ("cifar10", "L2"): 0.5,
-    ("cifar100", "Linf"): 8 / 255,
-    ("imagenet", "Linf"): 4 / 255,
-}
+__all__ = ["import_robustbench", "load"]
+
 # The leaderboard's figures for these are at a slightly smaller radius than its own.
 PUBLISHED_RADII = {
     ("cifar10", "Linf", "Zhang2019Theoretically"): 0.031,
@@ -33,50 +25,10 @@ PUBLISHED_RADII = {
     ("cifar10", "Linf", "Cui2020Learnable_34_20"): 0.031,
 }
 
+DRIVE = "https://drive.google.com/uc?id="
+
 Entry = tuple[str, str, str]
 """A data set, a threat model and a name."""
-
-
-@cache
-def import_robustbench() -> Any:
-    """RobustBench, which does not import as it is installed."""
-    _require_own_files()
-    stand_ins = {
-        name: ModuleType(name) for name in ("autoattack", "autoattack.state", "pkg_resources")
-    }
-    vars(stand_ins["autoattack"]).update(AutoAttack=import_module("pyautoattack").AutoAttack)
-    vars(stand_ins["autoattack.state"]).update(EvaluationState=None)
-    vars(stand_ins["pkg_resources"]).update(resource_filename=_beside_module)
-    added = {name: module for name, module in stand_ins.items() if name not in sys.modules}
-    sys.modules.update(added)
-    try:
-        return import_module("robustbench")
-    finally:
-        for name in added:
-            del sys.modules[name]
-
-
-def _beside_module(module: str, file: str) -> str:
-    return str(Path(str(sys.modules[module].__file__)).parent / file)
-
-
-def _require_own_files() -> None:
-    """torchattacks installs an old copy of RobustBench under the same name."""
-    try:
-        installed = metadata.distribution("robustbench")
-    except metadata.PackageNotFoundError:
-        raise MissingHostError("robustbench") from None
-    for file in installed.files or ():
-        if file.parts[0] != "robustbench" or file.suffix != ".py" or file.hash is None:
-            continue
-        path = Path(file.locate())
-        digest = hashlib.new(file.hash.mode, path.read_bytes() if path.exists() else b"").digest()
-        if base64.urlsafe_b64encode(digest).decode().rstrip("=") != file.hash.value:
-            raise InputError(
-                "RobustBench's files were overwritten, as installing torchattacks does. Repair it: "
-                f"{sys.executable} -m pip install --force-reinstall --no-deps "
-                f"robustbench=={installed.version}"
-            )
 
 
 def load(request: ModelRequest) -> LoadedModel:
@@ -90,7 +42,7 @@ def load(request: ModelRequest) -> LoadedModel:
     }
     dataset, threat, name = chosen = _choose(request, list(entries))
     if request.weights is None:
-        network = _pretrained(robustbench, chosen, request.folder)
+        network = _pretrained(robustbench, chosen, entries[chosen]["gdrive_id"], request.folder)
     else:
         network = entries[chosen]["model"]()
     enums = robustbench.model_zoo.enums
@@ -139,7 +91,7 @@ def _files(entry: Entry, folder: Path) -> list[Path]:
     return [*place.glob(f"{entry[2]}.pt"), *place.glob(f"{entry[2]}.pt_m*.pt")]
 
 
-def _pretrained(robustbench: Any, entry: Entry, folder: Path) -> Any:
+def _pretrained(robustbench: Any, entry: Entry, drive_ids: Any, folder: Path) -> Any:
     dataset, threat, name = entry
     try:
         with redirect_stdout(sys.stderr):
@@ -148,6 +100,20 @@ def _pretrained(robustbench: Any, entry: Entry, folder: Path) -> Any:
         for path in _files(entry, folder):
             read_checkpoint(path)
         raise InputError(
-            f"RobustBench cannot load {name} ({' '.join(str(error).split())[:160]}). Download its "
-            f"weights in a browser, to {folder / dataset / threat / name}.pt, or set --model-dir."
+            f"RobustBench cannot load {name} ({' '.join(str(error).split())[:160]}). "
+            f"{_remedy(folder / dataset / threat / f'{name}.pt', drive_ids)}"
         ) from None
+
+
+def _remedy(path: Path, drive_ids: str | list[str] | None) -> str:
+    if not drive_ids:
+        return "Its weights are not on Google Drive: check the network, or give them as --weights."
+    files = (
+        {path: drive_ids}
+        if isinstance(drive_ids, str)
+        else {Path(f"{path}_m{number}.pt"): one for number, one in enumerate(drive_ids)}
+    )
+    missing = {file: one for file, one in files.items() if not file.exists()}
+    steps = (f"{DRIVE}{one} to {file}" for file, one in (missing or files).items())
+    start = "Set --model-dir, or download" if missing else "If the files are not its own, download"
+    return f"{start} in a browser: {' and '.join(steps)}"

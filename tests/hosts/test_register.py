@@ -41,4 +41,5 @@ def test_importing_touches_no_host_and_a_missing_one_names_its_extra():
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True
     )
-    assert done.stderr.strip().endswith("pip install '.[art]'")
+    assert "fw-plugins[art]" in done.stderr
+    assert f'{sys.executable} -m pip install "adversarial-robustness-toolbox>=' in done.stderr

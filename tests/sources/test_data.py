@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import networks
 from fw_plugins import load_data
-from fw_plugins.sources.classes import imagenet_ids
+from fw_plugins.evaluation.names import imagenet_ids
 from fw_plugins.sources.folders import BENCHMARK_IDS
 
 
