@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.metadata import distributions, entry_points
@@ -28,14 +29,27 @@ def install_command(*arguments: str) -> str:
     return " ".join(f'"{w}"' if re.search(r"[ <>\[]", w) else w for w in (*tool, *arguments))
 
 
+def extra_command(extra: str, *more: str) -> str:
+    """It lists the libraries, since the user may have a wheel of ours and no clone.
+
+    The extras that are installed come along, or pip would break one's pins for another's.
+    """
+    extras: dict[str, dict[str, str]] = defaultdict(dict)
+    for line in (line for own in distributions(name="fw-plugins") for line in own.requires or ()):
+        if found := re.fullmatch(r"(([\w.-]+)[^;]*); extra == .(\w+).", line):
+            extras[found[3]][found[1]] = found[2]
+    wanted = list(extras[extra]) or [f".[{extra}]"]
+    for name, libraries in extras.items():
+        is_installed = all(list(distributions(name=library)) for library in libraries.values())
+        wanted += libraries if is_installed and name not in ("all", "dev") else ()
+    return install_command(*dict.fromkeys((*wanted, *more)))
+
+
 class MissingHostError(ImportError):
     def __init__(self, host: str) -> None:
-        """It lists the extra's libraries, since the user may have a wheel of ours and no clone."""
-        own = (line for found in distributions(name="fw-plugins") for line in found.requires or ())
-        wanted = [line.partition(";")[0] for line in own if re.search(f"extra == .{host}.$", line)]
         super().__init__(
             f"The libraries of the extra fw-plugins[{host}] are not installed. Install them: "
-            f"{install_command(*dict.fromkeys(wanted or [f'.[{host}]']))}",
+            f"{extra_command(host)}",
             name=host,
         )
 
@@ -49,6 +63,12 @@ def require_host(host: str, module: str) -> None:
         import_module(module)
     except ModuleNotFoundError as error:
         raise MissingHostError(host) from error
+    except ImportError as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"{module} cannot be imported ({reason:.160}). Install releases that fit together: "
+            f"{extra_command(host)}"
+        ) from error
 
 
 def register(*hosts: str) -> list[str]:

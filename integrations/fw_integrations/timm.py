@@ -6,7 +6,7 @@ from typing import Any
 from torchvision.transforms import Compose
 
 from fw_plugins.errors import InputError
-from fw_plugins.hosts import require_host
+from fw_plugins.hosts import extra_command, require_host
 from fw_plugins.settings.values import suggestion
 from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
 
@@ -21,6 +21,7 @@ from timm.data import (
 )
 
 Config = dict[str, Any]
+OLDER_HUB = "huggingface-hub<2"
 
 
 def load(request: ModelRequest) -> LoadedModel:
@@ -73,6 +74,11 @@ def _create(request: ModelRequest) -> Any:
     try:
         return timm.create_model(name, pretrained=request.weights is None, **options)
     except (OSError, RuntimeError, ValueError, KeyError, AssertionError) as error:
+        if "pip install huggingface_hub" in str(error):  # which is installed, but too new
+            raise InputError(
+                f"timm {timm.__version__} cannot fetch weights with this release of "
+                f"huggingface_hub. Install an older one: {extra_command('timm', OLDER_HUB)}"
+            ) from None
         raise InputError(
             f"timm cannot fetch the weights of {name} ({' '.join(str(error).split())[:160]}). "
             "Check the name and the network, or pass a local file as --weights."
