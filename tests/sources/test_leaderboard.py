@@ -1,0 +1,99 @@
+import json
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from fw_integrations import robustbench
+from fw_plugins.evaluation.names import imagenet_ids
+from fw_plugins.runs import autoattack
+from fw_plugins.sources.folders import BENCHMARK_IDS
+from fw_plugins.sources.leaderboard import entry_of
+
+# Class 0 wins while the mean is above a half, and class 1 otherwise.
+MODEL = """
+import fw_plugins, torch, torchvision
+class Mean(torch.nn.Module):
+    def forward(self, x):
+        lead = x.flatten(1).mean(1, keepdim=True) - 0.5
+        scores = torch.cat([lead, -lead, lead * 0 - torch.arange(1, 999)], 1)
+        return scores.roll({label}, 1)
+def build():
+    return fw_plugins.LoadedModel(Mean(), transform=torchvision.transforms.ToTensor())
+def random():
+    return fw_plugins.LoadedModel(torch.nn.Sequential(Noise(), Mean()))
+class Noise(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+"""
+FLAGS = ["leaderboard", "--data", "imagenet", "--data-dir", ".", "--n", 3, "--out", "Doe2026"]
+
+
+@pytest.fixture
+def imagenet(command):
+    """The first three standard images. Only the first can be right."""
+    files = metadata.distribution("robustbench").locate_file(BENCHMARK_IDS).read_text().split()
+    for name in imagenet_ids():
+        Path("val", name).mkdir(parents=True)
+    Path("net.py").write_text(MODEL.format(label=imagenet_ids().index(files[0][:9])))
+
+    def paint(level):
+        for file in files[:3]:
+            Image.new("RGB", (4, 4), (level,) * 3).save(Path("val", file), "PNG")
+
+    return paint
+
+
+def test_an_entry_has_autoattacks_figure_and_is_resumed(imagenet, command, monkeypatch):
+    imagenet(133)  # 5.5 levels above a half, and eps is 4
+    code, _, error = command(*FLAGS, "--model", "net.py:build")
+    assert code == 0, error
+    path = Path("Doe2026/model_info/imagenet/Linf/Doe2026.json")
+    entry = json.loads(path.read_text())
+    assert [entry[key] for key in ("clean_acc", "autoattack_acc", "external")] == ["33.33"] * 3
+    assert "first 3 of the 5,000" in entry["footnote"]
+
+    path.write_text(json.dumps(entry | {"authors": "Doe", "clean_acc": "99"}))
+    monkeypatch.delattr(autoattack, "_attack")
+    assert command(*FLAGS, "--model", "net.py:build")[0] == 0
+    assert json.loads(path.read_text()) == entry | {"authors": "Doe"}
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_the_entry_is_that_of_robustbenchs_own_benchmark(imagenet, command):
+    from fw_plugins import load_model
+
+    imagenet(130)
+    model, host = load_model("net.py:build"), robustbench.import_robustbench()
+    options = {"data_dir": ".", "eps": 4 / 255, "preprocessing": model.transform, "log_path": "log"}
+    found = host.benchmark(model, 3, "imagenet", to_disk=True, model_name="Doe", **options)
+    assert found == (pytest.approx(1 / 3), 0)
+    assert "robust accuracy after APGD-CE" in Path("log").read_text()
+    assert command(*FLAGS, "--model", "net.py:build")[0] == 0
+    ours = json.loads(Path("Doe2026/model_info/imagenet/Linf/Doe2026.json").read_text())
+    theirs = json.loads(Path("model_info/imagenet/Linf/Doe.json").read_text())
+    assert {key: value for key, value in theirs.items() if value}.items() <= ours.items()
+    assert set(ours) - set(theirs) == {"external"}
+
+
+def test_what_our_attacks_add_lowers_the_best_known_figure():
+    entry = entry_of("cifar10", "L2", 10_000, clean=9000, autoattack=6001, all_attacks=5990)
+    assert (entry["autoattack_acc"], entry["external"], entry["eps"]) == ("60.01", "59.9", 0.5)
+    assert entry["footnote"] == "With the attacks of fw-plugins added, 59.9% are robust."
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["net.py:random"], "is randomised"), (["net.py:build", "--norm", "L2"], "no leaderboard")],
+)
+def test_what_no_leaderboard_takes_is_refused_at_once(imagenet, command, flags, message):
+    imagenet(133)
+    code, _, error = command(*FLAGS, "--model", *flags)
+    assert (code, message in error, Path("Doe2026").exists()) == (2, True, False)
+
+
+def test_the_remedy_names_each_missing_file_of_an_ensemble(tmp_path):
+    (tmp_path / "Chen.pt_m0.pt").touch()
+    remedy = robustbench._remedy(tmp_path / "Chen.pt", ["first", "second"])
+    assert remedy.endswith(f"browser: {robustbench.DRIVE}second to {tmp_path / 'Chen.pt_m1.pt'}")
