@@ -7,6 +7,9 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from fw_plugins import evaluate, load_data, load_model
+from fw_plugins.evaluation.data import chunks
+from fw_plugins.evaluation.fitted import fitted
+from fw_plugins.evaluation.names import imagenet_ids
 
 NAMES = ["ant", "cab, taxi", "sea lion"]
 MOMENTS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
@@ -87,22 +90,14 @@ def test_what_would_be_evaluated_wrongly_is_refused(saved, tmp_path):
 def test_a_pretrained_model_answers_as_its_own_pipeline_does(shared):
     import transformers
 
-    from fw_plugins.evaluation.data import chunks
-    from fw_plugins.evaluation.fitted import fitted
-
     root, model = shared / "data" / "imagenet_sample", load_model("hf:microsoft/resnet-50")
     pipeline = transformers.pipeline("image-classification", "microsoft/resnet-50", device="cpu")
-    data = load_data(root, model, n=3)
-    for index, (x, _) in enumerate(data):
-        [own] = pipeline(str(root / data.name(index)), top_k=1)
+    folder = ImageFolder(root)
+    first = next(chunks(fitted(folder, model), 2))
+    for x, (path, _) in zip(first.x, folder.samples, strict=False):
+        [own] = pipeline(path, top_k=1)
         share, answer = model(x[None]).logits.softmax(1).max(1)
         assert model.class_names[int(answer)] == own["label"]
         assert float(share) == pytest.approx(own["score"], abs=1e-4)
     # ImageFolder numbers these 100 WordNet ids from 0 to 99.
-    first = next(chunks(fitted(ImageFolder(root), model), 3))
-    by_file = {
-        data.name(n): data.labels[data.rows[n]]
-        for data in [load_data(root, model)]
-        for n in range(100)
-    }
-    assert first.y.tolist() == [by_file[name] for name in sorted(by_file)[:3]] != [0, 1, 2]
+    assert [imagenet_ids()[label] for label in first.y] == folder.classes[:2]

@@ -2,10 +2,12 @@ import json
 from importlib import metadata
 from pathlib import Path
 
+import pyautoattack
 import pytest
 from PIL import Image
 
 from fw_integrations import robustbench
+from fw_plugins import load_model
 from fw_plugins.evaluation.names import imagenet_ids
 from fw_plugins.runs import autoattack
 from fw_plugins.sources.folders import BENCHMARK_IDS
@@ -46,6 +48,13 @@ def imagenet(command):
 
 
 def test_an_entry_has_autoattacks_figure_and_is_resumed(imagenet, command, monkeypatch):
+    standard = pyautoattack.AutoAttack._set_version
+
+    def shortened(attack, version):  # a robust sample would take 7,000 steps
+        standard(attack, version)
+        attack.square.n_queries = attack.fab.n_iter = attack.apgd_targeted.n_iter = 10
+
+    monkeypatch.setattr(pyautoattack.AutoAttack, "_set_version", shortened)
     imagenet(133)  # 5.5 levels above a half, and eps is 4
     code, _, error = command(*FLAGS, "--model", "net.py:build")
     assert code == 0, error
@@ -62,8 +71,6 @@ def test_an_entry_has_autoattacks_figure_and_is_resumed(imagenet, command, monke
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_the_entry_is_that_of_robustbenchs_own_benchmark(imagenet, command):
-    from fw_plugins import load_model
-
     imagenet(130)
     model, host = load_model("net.py:build"), robustbench.import_robustbench()
     options = {"data_dir": ".", "eps": 4 / 255, "preprocessing": model.transform, "log_path": "log"}
