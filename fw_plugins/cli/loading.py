@@ -29,7 +29,10 @@ def model_of(
     spec = require("model", settings.model, "timm:resnet18.a1_in1k")
     with ranks.in_turn():
         options = {name: getattr(settings, name) for name in names}
-        return load_model(spec, settings.weights, classes=classes, **options)
+        model = load_model(spec, settings.weights, classes=classes, **options)
+    if isinstance(settings, Train) and next(model.parameters(), None) is None:
+        raise InputError(f"{spec} has no weights that torch can train. Name a torch module.")
+    return model
 
 
 def data_of(settings: Sources, model: LoadedModel | None, split: Split = "test") -> Samples:
