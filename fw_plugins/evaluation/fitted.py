@@ -66,7 +66,7 @@ def fitted(data: Any, model: Any, normalization: object = None) -> Any:
     # The user of a bare transformers model has prepared the labels along with the pixels.
     is_bare = hasattr(model, "config") and not is_hugging_face(dataset)
     labels = None
-    if own is not None and not is_bare and not getattr(dataset, "is_fitted", False):
+    if own is not None and not is_bare and not getattr(dataset, "has_own_order", False):
         labels, names = partial(Classes(own).of_labels, names), dict(enumerate(map(str, own)))
     reader = Reader(_image_reader(model, normalization), labels)
     if isinstance(data, tuple | list) and len(data) == 2 and _are_inputs(data[0]):

@@ -73,7 +73,7 @@ def load_data(
         samples = _named(str(spec), Path(data_dir), split, fit, model)
     else:
         samples = _stored(Path(spec), rows, n)
-    return replace(samples.part(slice(n)), is_fitted=model is not None)
+    return replace(samples.part(slice(n)), has_own_order=class_order is not None)
 
 
 def _named(name: str, folder: Path, split: Split, fit: Fit, model: nn.Module | None) -> Samples:

@@ -28,8 +28,8 @@ class Samples(Dataset[tuple[Tensor, int]]):
     """What a report should say of how they were read."""
     ranges: Tensor | None = field(default=None, repr=False)
     """For a table: each feature's largest value less its smallest, over all rows."""
-    is_fitted: bool = False
-    """The labels are already the classes of the model that they were loaded for."""
+    has_own_order: bool = False
+    """The user chose the order of the classes, so their names do not count."""
 
     def __len__(self) -> int:
         return len(self.rows)

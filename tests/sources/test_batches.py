@@ -1,5 +1,6 @@
 """Whatever holds the samples, the result is that of the same tensors."""
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -69,6 +70,14 @@ def test_labels_follow_the_models_names(problem):
     data.classes[2] = "aunt"
     with pytest.raises(ValueError, match=r"'aunt'.*Did you mean ant"):
         fw_plugins.evaluate(model, data, EPS, progress=False)
+
+
+def test_data_that_was_loaded_for_one_model_follows_anothers_names(problem, tmp_path):
+    network, x, y, _ = problem
+    np.savez(tmp_path / "data.npz", x=x, y=y, class_names=[*"abc"])
+    one, other = (fw_plugins.LoadedModel(network, class_names=[*n]) for n in ("bac", "cba"))
+    data = fw_plugins.load_data(tmp_path / "data.npz", one)
+    assert torch.equal(fw_plugins.evaluate(other, data, 0, progress=False).labels, 2 - y)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ import pytest
 import torch
 from PIL import Image
 from torchvision.datasets import ImageFolder
+from torchvision.models import ResNet18_Weights
 
 from fw_plugins import evaluate, load_data, load_model
 from fw_plugins.evaluation.data import chunks
 from fw_plugins.evaluation.fitted import fitted
-from fw_plugins.evaluation.names import imagenet_ids
+from fw_plugins.evaluation.names import Classes, imagenet_ids
 
 NAMES = ["ant", "cab, taxi", "sea lion"]
 MOMENTS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
@@ -99,5 +100,6 @@ def test_a_pretrained_model_answers_as_its_own_pipeline_does(shared):
         share, answer = model(x[None]).logits.softmax(1).max(1)
         assert model.class_names[int(answer)] == own["label"]
         assert float(share) == pytest.approx(own["score"], abs=1e-4)
+    assert Classes(model.class_names).are(ResNet18_Weights.DEFAULT.meta["categories"])
     # ImageFolder numbers these 100 WordNet ids from 0 to 99.
     assert [imagenet_ids()[label] for label in first.y] == folder.classes[:2]
