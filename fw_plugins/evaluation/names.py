@@ -79,15 +79,16 @@ def _plain(name: str) -> str:
 
 
 class Classes:
-    """Finds a name as it is, then whatever its case, then among synonyms such as "cab, taxi"."""
+    """Finds a name whole or among synonyms such as "cab, taxi", and then whatever its case."""
 
     def __init__(self, names: Sequence[Any]) -> None:
         self.names = list(map(as_name, names))
         self.are_numbers = not isinstance(names[0], str)
         """A label that is a number is then a name too, and no index."""
-        self._tables: list[dict[str, list[int]]] = [{}, {}, {}]
+        self._tables: list[dict[str, list[int]]] = [{}, {}, {}, {}]
         for index, name in enumerate(self.names):
-            forms = [name], [_plain(name)], map(_plain, re.split(r",\s*", name))
+            synonyms = re.split(r",\s*", name)
+            forms = [name], synonyms, [_plain(name)], map(_plain, synonyms)
             for table, words in zip(self._tables, forms, strict=True):
                 for word in set(words):
                     table.setdefault(word, []).append(index)
@@ -95,7 +96,7 @@ class Classes:
             self._tables[0] |= {name: [index] for index, name in enumerate(imagenet_ids())}
 
     def candidates(self, name: str) -> list[int]:
-        forms = name, _plain(name), _plain(name)
+        forms = name, name, _plain(name), _plain(name)
         found = (table.get(form) for table, form in zip(self._tables, forms, strict=True))
         return next(filter(None, found), [])
 

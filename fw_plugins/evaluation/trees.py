@@ -5,7 +5,6 @@ A search that only queries a forest misses examples that must pass several thres
 
 from collections import defaultdict
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -57,8 +56,8 @@ def _attack(forest: Forest, model: Model, problem: Problem) -> Tensor:
         ranked = leads.argsort(descending=True)[: int((leads > -torch.inf).sum())]
         for targets in ranked.unfold(0, goal.needed, 1) if len(ranked) >= goal.needed else ():
             # The conditions are linear in the scores, so unit vectors give their coefficients.
-            weights = own.conditions(unit, targets.expand(model.classes, -1)).T
-            weights = as_array(weights[weights.isfinite().all(1)])
+            rows = own.conditions(unit, targets.expand(model.classes, -1)).T
+            weights = as_array(rows[rows.isfinite().all(1)])
             if (example := program.solve(weights, start)) is not None:
                 found[row] = torch.from_numpy(example)
                 break
@@ -150,8 +149,7 @@ class _Program:
             rules.append((dict.fromkeys(forbidding, 1) | {column[crossing]: 1}, -np.inf, 1))
         budget: dict[int, float] = {}
         directions: dict[int, dict[int, float]] = defaultdict(dict)
-        for before, crossing in pairwise([None, *column]):
-            assert crossing is not None
+        for before, crossing in zip([None, *column], column, strict=False):
             budget[column[crossing]] = self._cost(crossing)
             if before is not None and before[:2] == crossing[:2]:  # it lies behind that one
                 rules.append(({column[crossing]: 1, column[before]: -1}, -np.inf, 0))

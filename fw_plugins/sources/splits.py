@@ -15,6 +15,11 @@ WORDS = {
 SPLIT_NAME = re.compile(
     r"(?:seg|img|images?|data)?[\W_]*([a-z]+?)[\W_]*(?:set|data|dataset|split|images?|imgs)?[\W\d_]*"
 )
+# How the error ends where the split is in doubt.
+BY_NAME = ". Pass the split that you mean on its own, or --ignore a column that names splits."
+BY_FOLDER = (
+    " with a subfolder for each class. Point --data at the folder that holds the class folders."
+)
 
 Tree = dict[str, list[str]]
 """The images below each of a folder's subfolders, as paths from that subfolder."""
@@ -35,31 +40,15 @@ def is_split(name: str) -> bool:
     return _word(name) is not None
 
 
-def _likeliest(names: list[str], split: str) -> str | None:
-    for word in WORDS[split]:
-        if found := [name for name in names if _word(name) == word]:
-            return found[0] if len(found) == 1 else None
-    return None
-
-
-def chosen_split(where: object, names: Iterable[str], split: str) -> str:
+def chosen_split(where: object, names: Iterable[str], split: str, remedy: str = BY_NAME) -> str:
     names = sorted(names)
-    if (found := _likeliest(names, split)) is None:
+    matches = ([name for name in names if _word(name) == word] for word in WORDS[split])
+    found: list[str] = next(filter(None, matches), [])
+    if len(found) != 1:
         raise InputError(
-            f"{where} holds {', '.join(names)}, of which not exactly one is a {split} set. "
-            "Pass the split that you mean on its own, or --ignore a column that names splits."
+            f"{where} holds {', '.join(names)}, of which not exactly one is a {split} set{remedy}"
         )
-    return found
-
-
-def _chosen(root: Path, folders: Iterable[str], split: str) -> str:
-    folders = sorted(folders)
-    if (found := _likeliest(folders, split)) is None:
-        raise InputError(
-            f"{root} holds {', '.join(folders)}, of which not exactly one is a {split} set with a "
-            "subfolder for each class. Point --data at the folder that holds the class folders."
-        )
-    return found
+    return found[0]
 
 
 def split_folder(root: Path, tree: Tree, split: str) -> str | None:
@@ -82,7 +71,7 @@ def split_folder(root: Path, tree: Tree, split: str) -> str | None:
         raise InputError(
             f"Images in {root / named[0]} have no class. Put each class in its own subfolder."
         )
-    return _chosen(root, nested, split)
+    return chosen_split(root, nested, split, BY_FOLDER)
 
 
 def within_classes(root: Path, tree: Tree, split: str) -> Tree:
@@ -91,5 +80,5 @@ def within_classes(root: Path, tree: Tree, split: str) -> Tree:
     names = set().union(*inner)
     if not all(inner) or len(names) < 2 or not all(map(_word, names)):
         return tree
-    start = f"{_chosen(root / next(iter(tree)), names, split)}/"
+    start = f"{chosen_split(root / next(iter(tree)), names, split, BY_FOLDER)}/"
     return {folder: [f for f in files if f.startswith(start)] for folder, files in tree.items()}

@@ -170,8 +170,8 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
     )
 
     if not known.has_gradient and len(shape) == 1:
-        searches = [Coordinates(steps=n, width=w) for n, w in plan.coordinates[: plan.rounds]]
-        found.append(Method("coordinates", "coordinates", searches, every, True, every))
+        moves = [Coordinates(steps=n, width=w) for n, w in plan.coordinates[: plan.rounds]]
+        found.append(Method("coordinates", "coordinates", moves, every, True, every))
 
     rays, unmoved = Rays(steps=plan.ray_steps // known.draws), known.unmoved
     misleading = unmoved | pays(known, plan, "reversal")
