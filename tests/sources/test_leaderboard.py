@@ -9,6 +9,7 @@ from PIL import Image
 from fw_integrations import robustbench
 from fw_plugins import load_model
 from fw_plugins.evaluation.names import imagenet_ids
+from fw_plugins.hosts import MissingHostError
 from fw_plugins.runs import autoattack
 from fw_plugins.sources.folders import BENCHMARK_IDS
 from fw_plugins.sources.leaderboard import entry_of
@@ -104,3 +105,10 @@ def test_the_remedy_names_each_missing_file_of_an_ensemble(tmp_path):
     (tmp_path / "Chen.pt_m0.pt").touch()
     remedy = robustbench._remedy(tmp_path / "Chen.pt", ["first", "second"])
     assert remedy.endswith(f"browser: {robustbench.DRIVE}second to {tmp_path / 'Chen.pt_m1.pt'}")
+
+
+def test_the_remedy_for_one_extra_keeps_the_pins_of_the_others():
+    """Alone, the newest transformers brings a hub client that RobustBench's timm cannot use."""
+    remedy = str(MissingHostError("hf"))
+    assert all(f'"{pin}"' in remedy for pin in ("transformers>=5", "huggingface-hub<2"))
+    assert "pytest" not in remedy
