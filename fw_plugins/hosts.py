@@ -1,9 +1,13 @@
 """Putting our classes into the namespaces of host libraries."""
 
+import re
+import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import distributions, entry_points
+from importlib.util import find_spec
 
 from fw_plugins.errors import InputError
 
@@ -13,11 +17,39 @@ Exports = Mapping[str, Sequence[type]]
 """What a host's entry point holds: for each of the host's modules, the classes to put there."""
 
 
+def install_command(*arguments: str) -> str:
+    """For the very environment that is running. One that uv made has no pip."""
+    python = sys.executable
+    tool = (
+        [python, "-m", "pip", "install"]
+        if find_spec("pip")
+        else ["uv", "pip", "install", "--python", python]
+    )
+    # Double quotes, because those are the only ones that every shell knows.
+    return " ".join(f'"{w}"' if re.search(r"[ <>\[]", w) else w for w in (*tool, *arguments))
+
+
+def extra_command(extra: str, *more: str) -> str:
+    """It lists the libraries, since the user may have a wheel of ours and no clone.
+
+    The extras that are installed come along, or pip would break one's pins for another's.
+    """
+    extras: dict[str, dict[str, str]] = defaultdict(dict)
+    for line in (line for own in distributions(name="fw-plugins") for line in own.requires or ()):
+        if found := re.fullmatch(r"(([\w.-]+)[^;]*); extra == .(\w+).", line):
+            extras[found[3]][found[1]] = found[2]
+    wanted = list(extras[extra]) or [f".[{extra}]"]
+    for name, libraries in extras.items():
+        is_installed = all(list(distributions(name=library)) for library in libraries.values())
+        wanted += libraries if is_installed and name not in ("all", "dev") else ()
+    return install_command(*dict.fromkeys((*wanted, *more)))
+
+
 class MissingHostError(ImportError):
     def __init__(self, host: str) -> None:
         super().__init__(
-            f"The libraries for {host!r} are not installed. Install the extra fw-plugins[{host}]: "
-            f"in a clone, pip install '.[{host}]'",
+            f"The libraries of the extra fw-plugins[{host}] are not installed. Install them: "
+            f"{extra_command(host)}",
             name=host,
         )
 
@@ -31,6 +63,12 @@ def require_host(host: str, module: str) -> None:
         import_module(module)
     except ModuleNotFoundError as error:
         raise MissingHostError(host) from error
+    except ImportError as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"{module} cannot be imported ({reason:.160}). Install releases that fit together: "
+            f"{extra_command(host)}"
+        ) from error
 
 
 def register(*hosts: str) -> list[str]:

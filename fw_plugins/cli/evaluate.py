@@ -39,15 +39,16 @@ def run(settings: Evaluate) -> bool:
         with seeded(0, device):  # a model may set parts of itself at random
             model = model_of(settings).to(device)
         data = data_of(settings, model)
+        threat = threat_of(settings, model, data)
         if settings.png:
-            require_images(data[0][0].shape, settings.bounds)
+            require_images(data[0][0].shape, threat["bounds"])
         result = run_evaluation(
             model,
             data,
             settings.out or cleanup.enter_context(TemporaryDirectory()),
             about=about(settings, model, data),
             baselines=settings.baselines,
-            **threat_of(settings, model),
+            **threat,
             **{name: getattr(settings, name) for name in (*PASSED_ON, *THREAT)},
             **tables,
         )
