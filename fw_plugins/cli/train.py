@@ -45,7 +45,7 @@ def run(settings: Train) -> None:
             optimizer,
             scheduler=recipes.scheduler_of(settings, optimizer),
             preprocess=model.normalize,
-            bounds=bounds_of(settings),
+            bounds=bounds_of(settings, data.whole),
             **method,
         )
         data = data.decoded(loading_options(device, settings.workers)["num_workers"])

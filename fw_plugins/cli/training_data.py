@@ -1,7 +1,7 @@
 """The data of ``fw-plugins train``: to train on, to hold out, to mix in and to test on."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -10,11 +10,13 @@ from tqdm.auto import tqdm
 
 from fw_plugins.cli.loading import data_of, model_of
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.data import chunks, require_one_shape
+from fw_plugins.evaluation.batches import require_one_shape
+from fw_plugins.evaluation.data import chunks
 from fw_plugins.problem.devices import loading_options
 from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Train
 from fw_plugins.sources.caching import reading_once
+from fw_plugins.sources.classes import ClassOrder
 from fw_plugins.sources.datasets import Split
 from fw_plugins.sources.loaded import LoadedModel
 from fw_plugins.sources.models import model_sources
@@ -73,7 +75,7 @@ def model_and_data(settings: Train) -> tuple[LoadedModel, TrainingData]:
         model = model_of(settings, classes)
         whole = data_of(settings, model, "train")
         alike = replace(settings, n=None)
-        if order := whole.about.get("class order"):
+        if (order := whole.about.get("class order")) in get_args(ClassOrder):
             alike = replace(alike, class_order=order)  # type: ignore[arg-type]
         extra = None
         if settings.extra_data is not None:

@@ -25,12 +25,12 @@ from fw_plugins.evaluation.stages.methods import (
 from fw_plugins.evaluation.stages.pairs import closeness, slack, with_outcomes
 from fw_plugins.problem.best import Best, Problem
 from fw_plugins.problem.model import Model
-from fw_plugins.problem.probing import obstacles
+from fw_plugins.problem.obstacles import obstacles
 from fw_plugins.search.base import Jobs, Start
 from fw_plugins.search.frank_wolfe import FrankWolfe
 
 # Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
-RESCALING = frozenset({"softmax", "head", "saturation"})
+RESCALING = frozenset({"preprocessing", "softmax", "head", "saturation"})
 # Stands for a margin of minus infinity, as the logarithm of a probability of 0 gives.
 FAR = 1e6
 
@@ -56,6 +56,8 @@ def escalation(known: Known, plan: Plan) -> list[Round]:
     for method in gradients:
         # One that pays spreads before the next is tried, which then shows only what it adds.
         wanted = _floor(known, plan, method)
+        if method.name == "head" and known.needed == 1:  # bent scores may hide the nearest class
+            wanted = wanted[:, None] & _flagged(known, _targets(known, plan))
         if not wanted.any() and pays(known, plan, method.name):
             wanted = _due(known, method, 0, _reach(known, plan, method)[0])
         if wanted.any():
@@ -131,17 +133,27 @@ def _other_targets(known: Known, plan: Plan, method: Method, reach: Tensor) -> T
     is_due = known.estimate.clamp_min(-FAR) > -reach[:, None]
     if method.takes_all is not None:
         is_due |= (method.takes_all | is_full)[:, None]
+    if method.searches[0].surrogates == {"kink"}:  # a sound gap tells sooner than a damped one
+        is_far = known.lead + _later_slack(known, plan)[:, None] * known.gap < 0
+        is_due &= ~is_far | known.suspect[:, None]
     targets = _targets(known, plan)
     aimed = aimed.scatter(1, targets[:, :1], aimed.gather(1, targets[:, :1]) | ~aimed.any(1, True))
-    is_target = torch.zeros_like(aimed).scatter(1, targets, True)
-    return is_open[:, None] & is_target & is_due & ~aimed
+    return is_open[:, None] & _flagged(known, targets) & is_due & ~aimed
+
+
+def _later_slack(known: Known, plan: Plan) -> Tensor:
+    return slack(known, plan).clamp_min(plan.later_slack)
+
+
+def _flagged(known: Known, classes: Tensor) -> Tensor:
+    return torch.zeros_like(known.leads, dtype=torch.bool).scatter(1, classes, True)
 
 
 def _targets(known: Known, plan: Plan) -> Tensor:
     """Best first. Without sound gaps, the screening says which of many classes are worth it."""
     estimate = known.estimate
     close = closeness(known).scatter(1, known.ranked(estimate, plan.likeliest_targets), torch.inf)
-    is_worthy = torch.zeros_like(close).scatter(1, known.ranked(close, plan.targets), 1) > 0
+    is_worthy = _flagged(known, known.ranked(close, plan.targets))
     return known.ranked(
         estimate.where(is_worthy | ~known.suspect[:, None], torch.nan), plan.targets
     )
@@ -156,7 +168,7 @@ def _jobs(known: Known, plan: Plan, method: Method, number: int, wanted: Tensor)
         if isinstance(search, FrankWolfe) and not (
             search.surrogates & RESCALING or search.backwards
         ):
-            allowed = slack(known, plan).clamp_min(plan.later_slack)[samples]
+            allowed = _later_slack(known, plan)[samples]
     else:
         count = 1 if method.continues else plan.restarts[number]
         samples, ranked = indices(wanted).repeat_interleave(count), _targets(known, plan)
