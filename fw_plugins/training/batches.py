@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.evaluation.data import unpack
+from fw_plugins.training import devices
 
 Batch = tuple[Tensor, Tensor]
 
@@ -49,7 +50,7 @@ def evened(loader: Iterable[Any], count: int | None) -> Iterator[Batch]:
     A step on a few samples, and BatchNorm's statistics of them, can undo the epoch.
     """
     held: list[Batch] = []
-    for number, (x, y) in enumerate(map(unpack, loader)):
+    for number, (x, y) in enumerate(map(_unpacked, loader)):
         if count is not None and number < count - 2:
             yield x, y
             continue
@@ -61,6 +62,15 @@ def evened(loader: Iterable[Any], count: int | None) -> Iterator[Batch]:
         pieces = min(2, len(x) // 2)  # BatchNorm cannot train on one sample
         held = list(zip(x.tensor_split(pieces), y.tensor_split(pieces), strict=True))
     yield from held
+
+
+def _unpacked(batch: Any) -> Batch:
+    """Checking the values would wait for a device. There, the trainer checks them without."""
+    match batch:
+        case [Tensor() as x, Tensor() as y, *_] if not devices.is_free_to_read(x):
+            if x.is_floating_point() and x.ndim > 1 and y.shape[:1] == x.shape[:1]:
+                return x, y
+    return unpack(batch)
 
 
 def _is_remnant(before: Batch, last: Batch) -> bool:

@@ -62,7 +62,7 @@ def test_each_sample_is_decoded_once_and_streaming_gives_the_same_weights(
     monkeypatch.setattr(
         arrays._Inputs, "__call__", lambda self, row: rows.append(row) or read(self, row)
     )
-    flags = [*FLAGS, "--data=plain.npz", "--epochs=2", "--test-samples=0"]
+    flags = [*FLAGS, "--data=plain.npz", "--epochs=2", "--test-samples=0", "--budget=fixed"]
     command(*flags)
     assert [rows.count(row) for row in range(1, 80)] == [1] * 79
     monkeypatch.setattr(training_data, "MOST_HELD_BYTES", 0)

@@ -74,9 +74,9 @@ def test_only_a_check_waits_among_training_steps(
     waited = [waits(trainer.step, x, y) > 0 for _ in range(6)]
     assert waited == [True, False, False, False, True, False]
     trainer.budget = Fixed(1)
-    short, long = (
+    _, short, long = (
         waits(trainer.fit, [(x, y)] * count, 1, extra_data=(x, y), progress=False)
-        for count in (2, 6)
+        for count in (1, 2, 6)
     )
     assert short == long
 
