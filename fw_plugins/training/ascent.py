@@ -10,8 +10,9 @@ from fw_plugins.search.base import Answer
 from fw_plugins.search.frank_wolfe import FrankWolfe, Iterate
 from fw_plugins.training.objectives import Objective, cross_entropy
 
-# A divergence from the clean logits is flat at the clean point. This much cross-entropy chooses
-# the first vertex there, since the oracle ignores scale, and is too little to weigh on the second.
+# A divergence from the clean logits is flat at the clean point. This much cross-entropy with the
+# predicted class chooses the first vertex there, since the oracle ignores scale. It is too little
+# to weigh on the second.
 TIE_BREAK = 1e-3
 
 
@@ -46,7 +47,8 @@ class Ascent(FrankWolfe):
             return state.goal.loss("ce", logits)[:, None]
         values = self.values(state, logits)
         if self.objective.reads_clean:
-            values = values + TIE_BREAK * (state.step == 0) * state.goal.loss("ce", logits)
+            doubt = Goal(logits.argmax(1)).loss("ce", logits)
+            values = values + TIE_BREAK * (state.step == 0) * doubt
         return values[:, None]
 
     def update(self, state: Iterate, points: Tensor, answer: Answer) -> None:
