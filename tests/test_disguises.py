@@ -153,6 +153,7 @@ def test_a_cache_of_eval_mode_is_dropped_when_training_goes_on():
     from timm.models.levit import Attention
 
     attention = Attention(8, 4, 2, 1, resolution=2)
+    nn.init.ones_(attention.proj.ln.bn.weight)  # it starts at zero, which leaves no gradient
     model = Then(attention, lambda tokens: tokens.mean(1))
     fw_plugins.SFW(steps=1)(model, torch.rand(3, 4, 8))
     assert attention.training

@@ -79,7 +79,7 @@ def pays(known: Known, plan: Plan, name: str) -> bool:
     gain, promised = root_mean_square(first), known.gap.where(known.gap > 0, torch.nan).nanmedian()
     deficits = -known.margin[known.standing]
     # A shattered gradient promises far more than it delivers, and would dwarf any gain.
-    delivered = (known.margin - known.clean_margin)[known.standing].nanmedian()
+    delivered = (known.best_estimate - known.clean_margin)[known.standing].nanmedian()
     promised = promised.minimum((plan.least_slack * delivered).nan_to_num(torch.inf))
     # Saturated scores make every gap huge. That is no concern of the kinks.
     can_compare = len(deficits) >= FEWEST_TO_COMPARE and name != "kink"
