@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.tensors import pad
-from fw_plugins.problem.backward import Kind
+from fw_plugins.problem.backward import CUTS, Kind
 from fw_plugins.problem.isolation import seeded
 from fw_plugins.problem.model import Model, NoGradientError, Scores
 from fw_plugins.problem.outputs import is_affine
@@ -38,7 +38,9 @@ def _operations(model: Model, inputs: Tensor) -> frozenset[Kind]:
                 continue
             head, logits = surrogate.head, outcome[0].logits[:, -model.columns :]
             is_bent = head is not None and not is_affine(head[: len(inputs)], logits)
-            return frozenset(surrogate.met | ({"head"} if is_bent else set()))
+            met = frozenset(surrogate.met | ({"head"} if is_bent else set()))
+            # Smoothing the model's own gradients would make it another model.
+            return met & (CUTS | {"head"}) if surrogate.saw_gradients else met
     return frozenset()
 
 

@@ -80,6 +80,8 @@ class Surrogate(TorchFunctionMode):
         """For a tensor that cannot carry a gradient, a float tensor that does."""
         self._selections: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self._heads: list[Tensor] = []
+        self.saw_gradients = False
+        """The model takes gradients of its own, which the stand-ins change too."""
         self._has_entered = False
         self._has_adapted = False
         """The model has taken a gradient of its first answer, which later ones only confirm."""
@@ -129,6 +131,7 @@ class Surrogate(TorchFunctionMode):
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             self._has_adapted = bool(self._heads) and "detach" in self.kinds
             self.met |= {"head"} if self._has_adapted else set()
+            self.saw_gradients = True
             # The model's own backward pass would free a graph that ours also needs.
             return func(*args, **kwargs | {"retain_graph": True})
         if not args or not torch.is_grad_enabled():

@@ -103,7 +103,7 @@ def test_a_model_that_adapts_with_an_optimizer_is_attacked_before_it_does():
         return model(x + move.detach())
 
     model, x, _ = digits_problem(6)
-    assert {"head", "detach"} <= obstacles(probed(Defended(model, adapted), x, 6), x)
+    assert obstacles(probed(Defended(model, adapted), x, 6), x) == {"head", "detach"}
 
 
 def test_preprocessing_is_an_obstacle_only_where_it_turns_the_gradient():
