@@ -103,10 +103,10 @@ class Stopwatch(torch.nn.Module):
         return logits
 
     def _start(self, *_):
-        self.seconds -= clock()
+        self._began = clock()
 
     def _stop(self, *_):
-        self.seconds += clock()
+        self.seconds += clock() - self._began
 
 
 def clock():
