@@ -27,7 +27,8 @@ def trained(data, eps, epochs, device):
     model = nn.Sequential(*layers, nn.Flatten(), *head, nn.Linear(100, data.class_count))
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 3e-3)
     loader = DataLoader(list(data), 64, shuffle=True)
-    fw_plugins.AdversarialTrainer(model, optimizer, eps=eps).fit(loader, epochs, progress=False)
+    trainer = fw_plugins.AdversarialTrainer(model, optimizer, eps=eps, budget="adapt-e")
+    trainer.fit(loader, epochs, progress=False)
     return model.eval()
 
 
