@@ -38,9 +38,10 @@ def _operations(model: Model, inputs: Tensor) -> frozenset[Kind]:
                 continue
             head, logits = surrogate.head, outcome[0].logits[:, -model.columns :]
             is_bent = head is not None and not is_affine(head[: len(inputs)], logits)
-            met = frozenset(surrogate.met | ({"head"} if is_bent else set()))
+            met: frozenset[Kind] = frozenset(surrogate.met | ({"head"} if is_bent else set()))
             # Smoothing the model's own gradients would make it another model.
-            return met & (CUTS | {"head"}) if surrogate.saw_gradients else met
+            allowed: frozenset[Kind] = CUTS | {"head"}
+            return met & allowed if surrogate.saw_gradients else met
     return frozenset()
 
 
