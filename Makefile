@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/fw-plugins demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 benchmark: install
 	$(BIN)/python benchmarks/headline.py $(ARGS)

@@ -95,8 +95,12 @@ class BatchTrainer(BatchAttacker):
             )
         return super().perturb(x, y)
 
-    def step(self, x: Any, y: Any) -> Tensor:
-        """Attack one batch and train on the examples. Returns the loss, on the model's device."""
+    def step(self, x: Any, y: Any) -> float:
+        """Attack one batch and train on the examples. Returns the loss."""
+        return float(self._step(x, y))
+
+    def _step(self, x: Any, y: Any) -> Tensor:
+        """The loss stays on the device, so that the host need not wait for it."""
         update = self._require_update()
         x, y = as_tensor("x", x), as_tensor("y", y)
         attack = self.attack_for(x, y)

@@ -108,7 +108,7 @@ class AdversarialTrainer(BatchTrainer):
         batches = batches if extra is None else extra.mixed_into(batches)
         with tqdm(batches, title, count, leave=False, disable=not progress) as bar:
             for x, y in bar:
-                loss = self.step(x, y)
+                loss = self._step(x, y)
                 if devices.is_free_to_read(loss) or self.batches % BATCHES_BETWEEN_LOOKS == 0:
                     self._require_sound_batches()
                     bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)

@@ -1,5 +1,7 @@
 """Every way into an attack, behind one signature: (model, x, y, eps, ...) -> examples."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from art.estimators.classification import PyTorchClassifier
@@ -54,4 +56,5 @@ ENSEMBLES = {
     "torchattacks.FWAutoAttack": _torchattacks(torchattacks.FWAutoAttack),
     "art.FrankWolfeAutoAttack": _art(art.FrankWolfeAutoAttack),
 }
-ENTRIES = {**GRADIENT_ATTACKS, **ENSEMBLES}
+# Every effort reads its input in the same way.
+ENTRIES = GRADIENT_ATTACKS | {name: partial(run, effort="quick") for name, run in ENSEMBLES.items()}

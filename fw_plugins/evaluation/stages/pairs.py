@@ -25,6 +25,14 @@ def ascent(known: Known, plan: Plan, steps: int, **options: Any) -> FrankWolfe:
     return FrankWolfe(steps=steps, rule=Linear(), momentum=plan.momentum, **options)
 
 
+def _verified(known: Known, plan: Plan) -> Known:
+    """A win at low precision that the verifier refused would put every search within reach."""
+    if plan.precision is None or known.needed > 1:
+        return known
+    is_refused = (known.leads > 0) & known.standing[:, None]
+    return replace(known, leads=known.margin[:, None].where(is_refused, known.leads))
+
+
 def opening(known: Known, plan: Plan) -> Round | None:
     """A few steps on cross-entropy, which fell the easy samples."""
     samples = indices(known.standing & ~known.flags("opening"))
@@ -33,7 +41,8 @@ def opening(known: Known, plan: Plan) -> Round | None:
 
     def learn(known: Known, found: Found) -> Known:
         blind = put(known.blind, samples, found.get("blind", True))
-        return replace(known, blind=blind, has_gradient=bool(found)).with_flags("opening", samples)
+        known = replace(_verified(known, plan), blind=blind, has_gradient=bool(found))
+        return known.with_flags("opening", samples)
 
     search = FrankWolfe(
         steps=plan.opening_steps, loss="ce", momentum=plan.momentum, precision=plan.precision
@@ -143,7 +152,7 @@ def pairs(known: Known, plan: Plan) -> Round | None:
     search = ascent(known, plan, plan.pair_steps, precision=plan.precision)
 
     def learn(known: Known, found: Found) -> Known:
-        known = known.with_table("pairs", tried | wanted)
+        known = _verified(known, plan).with_table("pairs", tried | wanted)
         return with_outcomes(known, jobs, found) if found else known
 
     jobs = Jobs.of(search, "clean", samples, known.seeds[samples], targets, allowed[samples])
