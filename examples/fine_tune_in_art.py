@@ -23,7 +23,7 @@ classifier = PyTorchClassifier(
     preprocessing=(mean, std),
 )
 
-digits = fw_plugins.load_data("digits", model, size=32, n=160)
+digits = fw_plugins.load_data("digits", model, size=32, n=84)
 x, y = (part.numpy() for part in default_collate(list(digits)))
 
 trainer = AdversarialTrainerFWAdapt.from_config(

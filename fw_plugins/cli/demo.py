@@ -28,7 +28,7 @@ def run(settings: Demo) -> None:
                 model=MODEL,
                 data="digits",
                 eps=eps,
-                epochs=15,
+                epochs=8,
                 batch_size=32,
                 optimizer="adamw",
                 lr=0.005,

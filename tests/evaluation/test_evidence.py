@@ -5,6 +5,7 @@ import torch
 from scipy.stats import hypergeom
 
 import fw_plugins
+from fw_plugins.evaluation.plan import PLANS, Plan
 from fw_plugins.evaluation.result import Audit, could_fall
 from models import Then, best_margin, linear_problem
 from reference import Case
@@ -90,8 +91,9 @@ def test_the_full_effort_leaves_no_doubt_and_the_quick_one_claims_nothing():
     assert "thorough" in str(standard)
 
 
-def test_one_audited_break_gives_every_survivor_the_full_effort():
+def test_one_audited_break_gives_every_survivor_the_full_effort(monkeypatch):
     """Every sample has a trap that no gradient shows, and that the closest calls lack."""
+    monkeypatch.setitem(PLANS, "standard", Plan(ray_steps=100))
     model, x, y = linear_problem(2, count=60)
     is_far = best_margin(model, x, y, 0.002) < best_margin(model, x, y, 0.002).quantile(0.7)
 

@@ -136,7 +136,8 @@ def test_timms_transform_and_normalisation_are_applied_exactly_once(tmp_path, na
 def test_a_pretrained_timm_model_gets_timms_own_accuracy(shared):
     model = load_model("timm:resnet18.a1_in1k")
     data = torch.utils.data.DataLoader(load_data(shared / "data" / "imagenet_sample", model), 10)
-    assert sum(int((model(x).argmax(1) == y).sum()) for x, y in data) == 84
+    with torch.no_grad():
+        assert sum(int((model(x).argmax(1) == y).sum()) for x, y in data) == 84
 
 
 def test_a_robustbench_model_from_a_local_folder(command):
