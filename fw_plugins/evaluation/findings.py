@@ -7,24 +7,13 @@ from typing import Literal
 
 from torch import Tensor
 
-Doubt = Literal[
-    "no gradient",
-    "zero gradient",
-    "misleading gradient",
-    "flat scores",
-    "undefined",
-    "rough",
-    "randomised",
-    "rounding",
-    "threshold",
-    "detach",
-    "int8",
-    "singularity",
-    "preprocessing",
-    "saturation",
-    "softmax",
-    "head",
-]
+from fw_plugins.problem.backward import Kind
+
+Doubt = (
+    Literal["no gradient", "zero gradient", "misleading gradient", "flat scores", "undefined"]
+    | Literal["rough", "randomised"]
+    | Kind
+)
 
 WORDING: dict[Doubt, str] = {
     "no gradient": (

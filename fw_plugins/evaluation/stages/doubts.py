@@ -30,7 +30,7 @@ def doubts(known: Known, plan: Plan) -> Counter[Doubt]:
         elif can_be_rough and known.draws == 1 and not known.suspect.all():
             found["rough"] = max(found["rough"], int((gain > 0).sum()))
         for kind in method.kinds - {"kink"}:
-            found[kind] = int((gain > 0).sum())  # type: ignore[index]
+            found[kind] = int((gain > 0).sum())
     if known.suspect.all():
         found["misleading gradient"] = max(found["misleading gradient"], int(known.misled.sum()))
     found["zero gradient" if known.has_gradient else "no gradient"] = int(known.blind.sum())
