@@ -253,11 +253,11 @@ def test_the_callers_random_state_is_kept_and_a_seed_repeats(attack):
         return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
 
     before = states()
-    first = attack(model, x, y, 0.05, seed=1)
+    first = attack(model, x, y, 0.3, seed=1)
     assert states() == before
     torch.rand(3)
-    assert torch.equal(attack(model, x, y, 0.05, seed=1), first)
-    assert not torch.equal(attack(model, x, y, 0.05, seed=2), first)
+    assert torch.equal(attack(model, x, y, 0.3, seed=1), first)
+    assert not torch.equal(attack(model, x, y, 0.3, seed=2), first)
 
 
 @gradient_attacks

@@ -71,7 +71,7 @@ def test_only_a_check_waits_among_training_steps(
     monkeypatch.setattr(devices, "is_free_to_read", lambda tensor: False)
     model, x, y = (part.to(device) for part in linear_problem(10, (1, 8, 8)))
     trainer = recipe_trainer(model, eps=eps, norm=norm, budget=Auto(3, check_every=4))
-    waited = [waits(trainer.step, x, y) > 0 for _ in range(6)]
+    waited = [waits(trainer._step, x, y) > 0 for _ in range(6)]
     assert waited == [True, False, False, False, True, False]
     trainer.budget = Fixed(1)
     _, short, long = (

@@ -42,7 +42,7 @@ def divergence(model, examples, x):
 def test_a_trades_step_equals_the_papers_update():
     model, x, y = digits_problem(16)
     own, trainer = copy.deepcopy(model), trainer_of(model, objective=Trades(3))
-    value = trainer.step(x, y)
+    value = torch.tensor(trainer.step(x, y))
     expected = cross_entropy(own(x), y) + 3 * divergence(own, trainer.callbacks[0].examples[0], x)
     expected.backward()
     SGD(own.parameters(), 0.1).step()
