@@ -12,6 +12,7 @@ from fw_plugins.cli.loading import about, bounds_of, require, say, source_flags
 from fw_plugins.cli.training_data import model_and_data
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.findings import describe
 from fw_plugins.problem.checks import require_count
 from fw_plugins.problem.devices import chosen_device, loading_options
 from fw_plugins.problem.isolation import seeded
@@ -114,5 +115,6 @@ def _compare(trainer: AdversarialTrainer, before: Weights, data: Samples, words:
         trainer.network.load_state_dict(weights)
         result = Ensemble(**vars(trainer.threat))(trainer.predictor(), data)
         say(f"  {name:<6}  clean {result.clean_accuracy:.1%}, robust {result.robust_accuracy:.1%}")
-        for finding in result.findings:
+        # To start near chance is normal.
+        for finding in result.findings if name == "after" else describe(result.doubts):
             say(f"    Finding: {finding}")

@@ -107,7 +107,8 @@ def _test_data(whole: Samples, settings: Train, model: LoadedModel) -> Samples |
         return None
     # A source without splits gives the same rows whichever is asked for.
     rows = whole.rows[:COMPARED_SAMPLES]
-    if test.labels == whole.labels and all(test.read(row).equal(whole.read(row)) for row in rows):
+    overlaps = test.labels == whole.labels and not set(test.rows).isdisjoint(whole.rows)
+    if overlaps and all(test.read(row).equal(whole.read(row)) for row in rows):
         if settings.test_data is not None:
             raise InputError(f"{settings.test_data} is the training data. Give other test data.")
         return None

@@ -42,6 +42,12 @@ def test_it_ends_with_the_test_accuracies_before_and_after(data, command, files)
         assert re.search(expected, printed)
 
 
+def test_splits_that_are_rows_of_one_source_count_as_test_data(command, files):
+    flags = "--model=networks:digits", "--data=digits", "--n=40", "--test-samples=10", "--eps=0"
+    printed = command("train", *flags, "--epochs=1", "--out=run")[1]
+    assert "On 10 test samples" in printed
+
+
 def test_training_data_never_passes_for_test_data(command, files):
     assert "On 8 held-out samples" in command(*FLAGS, "--data", "plain.npz")[1]
     assert "is the training data" in command(*FLAGS, "--data=plain.npz", "--test-data=plain.npz")[2]
