@@ -24,10 +24,11 @@ def trained(data, eps, epochs, device):
     channels, height, width = data[0][0].shape
     layers = nn.Conv2d(channels, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()
     head = nn.Linear(32 * (height // 4) * (width // 4), 100), nn.ReLU()
-    model = nn.Sequential(*layers, nn.Flatten(), *head, nn.Linear(100, data.class_count))
-    optimizer = torch.optim.AdamW(model.to(device).parameters(), 3e-3)
+    centred = fw_plugins.Normalize([0.5], [0.25])
+    model = nn.Sequential(centred, *layers, nn.Flatten(), *head, nn.Linear(100, data.class_count))
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-3)
     loader = DataLoader(list(data), 64, shuffle=True)
-    trainer = fw_plugins.AdversarialTrainer(model, optimizer, eps=eps, budget="adapt-e")
+    trainer = fw_plugins.AdversarialTrainer(model, optimizer, eps=eps, eps_ramp=1)
     trainer.fit(loader, epochs, progress=False)
     return model.eval()
 
