@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 import fw_plugins
 from defences import Defended, rounded
 from ensemble import autoattack, measure, ours, top_three
-from fw_plugins.problem.devices import chosen_device
+from fw_plugins.core.devices import chosen_device
 from reference import Case, header, row
 
 ATTACKS = {"AutoAttack": autoattack, "fw-plugins": ours, "Top 3, 20 steps": top_three}

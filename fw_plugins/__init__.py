@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fw_plugins.attacks.asfw import ASFW
     from fw_plugins.attacks.result import AttackResult, GradientWarning
     from fw_plugins.attacks.sfw import SFW
+    from fw_plugins.data.named import load_data
     from fw_plugins.diagnostics.diagnosis import diagnose
     from fw_plugins.diagnostics.result import Diagnosis
     from fw_plugins.errors import DivergedError, InputError
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from fw_plugins.evaluation.nearest import SmallestPerturbation, smallest_perturbation
     from fw_plugins.evaluation.result import Evaluation
     from fw_plugins.hosts import register
+    from fw_plugins.loading.loaded import LoadedModel, ModelRequest, Normalize
+    from fw_plugins.loading.models import load_model
     from fw_plugins.pipeline import run_evaluation, save_evaluation
     from fw_plugins.reports.building import compare_runs, write_report
     from fw_plugins.reports.differences import paired_differences
@@ -23,9 +26,6 @@ if TYPE_CHECKING:
     from fw_plugins.reports.pages import write_diagnosis
     from fw_plugins.runs.chunks import load_evaluation
     from fw_plugins.runs.transfer import transfer
-    from fw_plugins.sources.datasets import load_data
-    from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
-    from fw_plugins.sources.models import load_model
     from fw_plugins.training.trainer import AdversarialTrainer
 
 __version__ = "0.2.0"
@@ -86,9 +86,9 @@ _HOMES = {
     "runs.transfer": ["transfer"],
     "pipeline": ["run_evaluation", "save_evaluation"],
     "reports.pages": ["write_diagnosis"],
-    "sources.datasets": ["load_data"],
-    "sources.loaded": ["LoadedModel", "ModelRequest", "Normalize"],
-    "sources.models": ["load_model"],
+    "data.named": ["load_data"],
+    "loading.loaded": ["LoadedModel", "ModelRequest", "Normalize"],
+    "loading.models": ["load_model"],
     "training.trainer": ["AdversarialTrainer"],
 }
 

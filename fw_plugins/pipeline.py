@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fw_plugins.core import distributed
+from fw_plugins.data.dataset import fitted
 from fw_plugins.evaluation.evaluate import Eps, checked_ensemble
-from fw_plugins.evaluation.fitted import fitted
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import ClassNames, by_label
-from fw_plugins.problem.wrapping import UserModel, as_module
+from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.reports.building import write_report
-from fw_plugins.runs import ranks
 from fw_plugins.runs.chunks import load_evaluation
 from fw_plugins.runs.growth import at_radii, with_stored_work
 from fw_plugins.runs.resume import completed
@@ -45,10 +45,10 @@ def run_evaluation(
     with completed(ensemble, module, data, folder, about, workers):
         if ensemble.baselines:
             add_baselines(ensemble, module, data, folder)
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             _record_words(folder, eps, settings.get("class_names"))
             write_report(out)
-        ranks.gather(None)
+        distributed.gather(None)
     return at_radii(load_evaluation(out, examples=False), asked.radii)
 
 

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.run import Run
-from fw_plugins.core.steps import Halving, Linear, Shrinking
+from fw_plugins.core.checks import require_number
+from fw_plugins.core.step_rules import Halving, Linear, Shrinking
 from fw_plugins.errors import InputError
-from fw_plugins.problem.checks import require_number
-from fw_plugins.search.base import Start
 from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.search import Start
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,7 +63,7 @@ class ASFW(Attack):
         return [phase for phase in phases if phase.steps]
 
     def _search(self, run: Run, samples: Tensor) -> None:
-        run.best.offer_clean(run.model, run.problem)
+        run.best.verify_clean(run.model, run.problem)
         for restart in range(self.n_restarts):
             done = 0
             start: Start = "uniform" if restart else "clean"

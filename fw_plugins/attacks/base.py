@@ -11,11 +11,7 @@ from tqdm.auto import tqdm
 
 from fw_plugins.attacks.result import AttackResult, GradientWarning
 from fw_plugins.attacks.run import Run
-from fw_plugins.core.tensors import concatenate, indices, mapped, select
-from fw_plugins.errors import InputError
-from fw_plugins.problem.backward import CUTS
-from fw_plugins.problem.best import Problem, goal_of
-from fw_plugins.problem.checks import (
+from fw_plugins.core.checks import (
     as_tensor,
     checked_inputs,
     require_choice,
@@ -23,14 +19,18 @@ from fw_plugins.problem.checks import (
     require_flag,
     require_number,
 )
+from fw_plugins.core.rows import concatenate, indices, mapped, select
+from fw_plugins.errors import InputError
+from fw_plugins.models.bpda.detect import obstacles
+from fw_plugins.models.bpda.rules import CUTS
+from fw_plugins.models.isolation import eval_mode, seeded
+from fw_plugins.models.model import Model, NoGradientError
+from fw_plugins.models.probe import probe
+from fw_plugins.models.wrapping import UserModel, as_module, device_of
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goal import LOSSES, LossName
-from fw_plugins.problem.isolation import borrowed, seeded
-from fw_plugins.problem.model import Model, NoGradientError
-from fw_plugins.problem.obstacles import obstacles
-from fw_plugins.problem.probing import probed
+from fw_plugins.problem.goals import LOSSES, LossName
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.wrapping import UserModel, as_module, device_of
+from fw_plugins.problem.verifier import Problem, goal_of
 
 # So many batches of samples are on the device at once. The slots stay full as they retire.
 BATCHES_AT_ONCE = 8
@@ -85,7 +85,7 @@ class Attack(Threat, ABC):
         ``mask`` broadcasts to ``x``, and is 0 where a value must not change.
         """
         module, parts = as_module(model), []
-        with borrowed(module, keep_modes=self.keep_modes):
+        with eval_mode(module, keep_modes=self.keep_modes):
             inputs = checked_inputs(x)
             device = device_of(module, inputs.device)
             domain = Domain(self, inputs, device, mask)
@@ -98,7 +98,7 @@ class Attack(Threat, ABC):
                 unit_scale=True,
             )
             with seeded(self.seed, device), bar:
-                known = probed(module, inputs, self.batch_size)
+                known = probe(module, inputs, self.batch_size)
                 if known.mixes_samples:  # evenly, so that no batch has the statistics of a few
                     known.batch_size = -(-len(inputs) // -(-len(inputs) // self.batch_size))
                 known.randomised |= self.eot_iter > 1

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from fw_plugins.attacks.result import AttackResult
-from fw_plugins.core.noise import derive
-from fw_plugins.core.tensors import indices, select
-from fw_plugins.problem.backward import Kind
-from fw_plugins.problem.best import Best, Problem
-from fw_plugins.problem.isolation import new_seed
-from fw_plugins.problem.model import Model
-from fw_plugins.search.base import Jobs, Start
-from fw_plugins.search.engine import Engine
+from fw_plugins.core.random import derive
+from fw_plugins.core.rows import indices, select
+from fw_plugins.engine.engine import Engine
+from fw_plugins.engine.jobs import Task
+from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.models.isolation import new_seed
+from fw_plugins.models.model import Model
+from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.frank_wolfe import FrankWolfe
-from fw_plugins.search.task import Task
+from fw_plugins.search.search import Jobs, Start
 
 
 class Run:
     def __init__(self, model: Model, problem: Problem, draws: Callable[[int], int]) -> None:
         self.model, self.problem, self.draws = model, problem, draws
-        self.engine, self.best = Engine(model), Best.empty(problem)
+        self.engine, self.best = Engine(model), Verifier.empty(problem)
         self.latest = replace(self.best, examples=self.best.examples.clone())
         """Each sample's latest search. A restart goes on from its own best, not from another's."""
         self.gap = torch.full_like(self.best.margin, torch.nan)
@@ -55,11 +55,11 @@ class Run:
         before = best.margin[samples]
         points = task.points if search.stops else found["last"].to(self.model.device)
         self.latest.examples[samples] = select(self.problem.near, samples).inputs(points)
-        best.offer(self.model, self.problem, samples, points)
+        best.verify(self.model, self.problem, samples, points)
         if search.stops:
             rows = indices(~best.success[samples] & (found["step"] == search.steps))
             last = select(found["last"], rows).to(self.model.device)
-            is_kept = best.offer(self.model, self.problem, samples[rows], last)
+            is_kept = best.verify(self.model, self.problem, samples[rows], last)
             self.latest.examples[samples[rows][is_kept]] = best.examples[samples[rows][is_kept]]
         kept = (best.margin[samples] > before) | self.gap[samples].isnan() | (start == "best")
         self.gap[samples[kept]] = found["gap"][kept].float()

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.run import Run
-from fw_plugins.core.steps import Harmonic, StepRule
+from fw_plugins.core.checks import leading_classes, require_flag
+from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputTypeError
-from fw_plugins.problem.checks import leading_classes, require_flag
 from fw_plugins.search.frank_wolfe import FrankWolfe
 
 

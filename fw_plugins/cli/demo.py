@@ -7,7 +7,7 @@ from torch import nn
 from fw_plugins.cli import evaluate, train
 from fw_plugins.reports.building import HTML, compare_runs
 from fw_plugins.settings.commands import Demo, Evaluate, Train
-from fw_plugins.training.fitting import BEST
+from fw_plugins.training.checkpoints import BEST
 
 EPS = 0.15
 MODEL = f"{__name__}:digits_network"

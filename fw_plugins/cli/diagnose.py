@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fw_plugins.cli.loading import data_of, model_of, threat_of
+from fw_plugins.core.devices import chosen_device
 from fw_plugins.diagnostics.diagnosis import diagnose
-from fw_plugins.problem.devices import chosen_device
 from fw_plugins.reports.pages import write_diagnosis
 from fw_plugins.settings.commands import Diagnose
 

@@ -6,14 +6,14 @@ from tempfile import TemporaryDirectory
 
 from fw_plugins.cli.loading import about, data_of, model_of, require, say, table_of, threat_of
 from fw_plugins.cli.transfer import run_transfer
+from fw_plugins.core import distributed
+from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.findings import VOIDING
+from fw_plugins.models.isolation import seeded
 from fw_plugins.pipeline import run_evaluation
-from fw_plugins.problem.devices import chosen_device
-from fw_plugins.problem.isolation import seeded
 from fw_plugins.reports.building import HTML
 from fw_plugins.reports.export import PLAIN_ONLY, export_images, require_images
-from fw_plugins.runs import ranks
 from fw_plugins.settings.commands import Evaluate
 
 PASSED_ON = ("effort", "seed", "levels", "batch_size", "chunk_size", "precision", "workers")
@@ -33,8 +33,8 @@ def run(settings: Evaluate) -> bool:
     if settings.png and not (is_plain and settings.targets is settings.scale is None):
         raise InputError(PLAIN_ONLY)
     device = chosen_device(settings.device)
-    with ranks.joined(device), ExitStack() as cleanup:
-        if ranks.count() > 1 or settings.png:
+    with distributed.joined(device), ExitStack() as cleanup:
+        if distributed.count() > 1 or settings.png:
             require("out", settings.out, "runs/first")
         with seeded(0, device):  # a model may set parts of itself at random
             model = model_of(settings).to(device)
@@ -53,7 +53,7 @@ def run(settings: Evaluate) -> bool:
             **tables,
         )
         say(result)
-        if settings.png and settings.out and ranks.rank() == 0:
+        if settings.png and settings.out and distributed.rank() == 0:
             say(export_images(settings.out, model, data, batch_size=settings.batch_size))
         if "published" in model.about:
             say(model.about["published"])

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from fw_plugins.cli.loading import about, data_of, model_of, require, say
+from fw_plugins.core import distributed
+from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.loading.leaderboard import OPEN_FIELDS, RADII, entry_of
+from fw_plugins.models.isolation import seeded
 from fw_plugins.pipeline import run_evaluation
-from fw_plugins.problem.devices import chosen_device
-from fw_plugins.problem.isolation import seeded
 from fw_plugins.reports.building import HTML
-from fw_plugins.runs import ranks
 from fw_plugins.runs.autoattack import require_attackable, withstood
 from fw_plugins.runs.store import write_text
 from fw_plugins.settings.commands import Leaderboard
-from fw_plugins.sources.leaderboard import OPEN_FIELDS, RADII, entry_of
 
 CIFAR_SHAPE = (3, 32, 32)
 
@@ -27,7 +27,7 @@ def run(settings: Leaderboard) -> None:
     if settings.bounds is not None:
         raise InputError("A leaderboard's images lie between 0 and 1. Leave out --bounds.")
     device = chosen_device(settings.device)
-    with ranks.joined(device):
+    with distributed.joined(device):
         with seeded(0, device):
             model = model_of(settings).to(device)
         name, norm = require("data", settings.data or model.data, "cifar10"), settings.norm
@@ -60,7 +60,7 @@ def run(settings: Leaderboard) -> None:
             autoattack=int(alone.sum()),
             all_attacks=int((alone & result.robust.cpu()).sum()),
         )
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_text(path, json.dumps(_stored(path) | entry, indent=2) + "\n")
         say(f"\nClean {entry['clean_acc']}%, AutoAttack {entry['autoattack_acc']}%.")

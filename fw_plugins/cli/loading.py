@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from fw_plugins.core import distributed
+from fw_plugins.data.dataset import bounds_for
+from fw_plugins.data.named import NAMES, Split, load_data
+from fw_plugins.data.samples import Samples
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.fitted import bounds_for
-from fw_plugins.runs import ranks
+from fw_plugins.loading.loaded import LoadedModel
+from fw_plugins.loading.models import load_model
 from fw_plugins.settings.commands import Diagnose, Evaluate, Leaderboard, Sources, Train
 from fw_plugins.settings.values import numbers
-from fw_plugins.sources.datasets import NAMES, Split, load_data
-from fw_plugins.sources.loaded import LoadedModel
-from fw_plugins.sources.models import load_model
-from fw_plugins.sources.samples import Samples
 
 
 def require(name: str, value: Any, example: str) -> Any:
@@ -27,7 +27,7 @@ def model_of(
 ) -> LoadedModel:
     names = ("weights_key", "model_dir", "mean", "std", "size", "data", "norm")
     spec = require("model", settings.model, "timm:resnet18.a1_in1k")
-    with ranks.in_turn():
+    with distributed.in_turn():
         options = {name: getattr(settings, name) for name in names}
         model = load_model(spec, settings.weights, classes=classes, **options)
     if isinstance(settings, Train) and next(model.parameters(), None) is None:
@@ -100,5 +100,5 @@ def _as_flag(value: object) -> str:
 
 
 def say(*words: object) -> None:
-    if ranks.rank() == 0:
+    if distributed.rank() == 0:
         print(*words, flush=True)

@@ -10,21 +10,21 @@ import torch
 
 from fw_plugins.cli.loading import about, bounds_of, require, say, source_flags
 from fw_plugins.cli.training_data import model_and_data
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import require_count
+from fw_plugins.core.devices import chosen_device, loading_options
+from fw_plugins.data.samples import Samples
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import describe
-from fw_plugins.problem.checks import require_count
-from fw_plugins.problem.devices import chosen_device, loading_options
-from fw_plugins.problem.isolation import seeded
+from fw_plugins.loading.models import imported
+from fw_plugins.models.isolation import seeded
 from fw_plugins.reports.building import HTML, write_report
-from fw_plugins.runs import ranks
 from fw_plugins.runs.fingerprints import code_fingerprint, weights_fingerprint
 from fw_plugins.runs.inspection import inspect
 from fw_plugins.settings.commands import Train
-from fw_plugins.sources.models import imported
-from fw_plugins.sources.samples import Samples
 from fw_plugins.training import recipes
-from fw_plugins.training.fitting import BEST, LAST
+from fw_plugins.training.checkpoints import BEST, LAST
 from fw_plugins.training.trainer import AdversarialTrainer
 from fw_plugins.training.weights import Weights, copied
 
@@ -35,7 +35,7 @@ def run(settings: Train) -> None:
     require_count("epochs", settings.epochs)
     require_count("test_samples", settings.test_samples, 0)
     method, device = recipes.trainer_settings(settings, imported), chosen_device(settings.device)
-    with ranks.joined(device), seeded(settings.seed + ranks.rank(), device):
+    with distributed.joined(device), seeded(settings.seed + distributed.rank(), device):
         with seeded(settings.seed, device):  # every rank starts from the same weights
             model, data = model_and_data(settings)
         model.to(device)
@@ -78,7 +78,7 @@ def run(settings: Train) -> None:
             identity=identity,
             about=about(settings, model, data.whole),
         )
-        if ranks.rank() > 0:
+        if distributed.rank() > 0:
             return
         write_report(out)
         if test is not None:

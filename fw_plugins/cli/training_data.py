@@ -9,18 +9,18 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from fw_plugins.cli.loading import data_of, model_of
+from fw_plugins.core import distributed
+from fw_plugins.core.devices import loading_options
+from fw_plugins.data.batches import require_one_shape
+from fw_plugins.data.caching import reading_once
+from fw_plugins.data.chunks import chunks
+from fw_plugins.data.classes import ClassOrder
+from fw_plugins.data.named import Split
+from fw_plugins.data.samples import Samples
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.batches import require_one_shape
-from fw_plugins.evaluation.data import chunks
-from fw_plugins.problem.devices import loading_options
-from fw_plugins.runs import ranks
+from fw_plugins.loading.loaded import LoadedModel
+from fw_plugins.loading.models import model_sources
 from fw_plugins.settings.commands import Train
-from fw_plugins.sources.caching import reading_once
-from fw_plugins.sources.classes import ClassOrder
-from fw_plugins.sources.datasets import Split
-from fw_plugins.sources.loaded import LoadedModel
-from fw_plugins.sources.models import model_sources
-from fw_plugins.sources.samples import Samples
 from fw_plugins.training.batches import Rows
 from fw_plugins.training.recipes import sampler_of
 
@@ -119,7 +119,7 @@ def _test_data(whole: Samples, settings: Train, model: LoadedModel) -> Samples |
 
 def _decoded(data: Samples, workers: int) -> Samples:
     parts: list[Tensor] = []
-    is_hidden = ranks.rank() > 0 or None
+    is_hidden = distributed.rank() > 0 or None
     with tqdm(total=len(data), desc="load data", leave=False, disable=is_hidden) as bar:
         for chunk in chunks(data, None, num_workers=workers):
             parts += chunk.x.unbind()

@@ -1,9 +1,9 @@
 """``fw-plugins evaluate --transfer``."""
 
 from fw_plugins.cli.loading import data_of, model_of, say
+from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
-from fw_plugins.problem.devices import chosen_device
-from fw_plugins.problem.isolation import seeded
+from fw_plugins.models.isolation import seeded
 from fw_plugins.runs.revisit import opened
 from fw_plugins.runs.transfer import transfer
 from fw_plugins.settings.commands import Evaluate

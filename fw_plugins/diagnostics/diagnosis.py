@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from fw_plugins.core.checks import require_count
+from fw_plugins.core.devices import default_batch_size
 from fw_plugins.core.regions import Norm
-from fw_plugins.core.tensors import indices
+from fw_plugins.core.rows import indices
+from fw_plugins.data.chunks import chunks
+from fw_plugins.data.dataset import Bounds, bounds_for, fitted
 from fw_plugins.diagnostics.measurements import black_box, judged, surface, white_box
 from fw_plugins.diagnostics.result import Diagnosis
 from fw_plugins.errors import InputError, NoSamplesError
-from fw_plugins.evaluation.data import chunks
-from fw_plugins.evaluation.fitted import Bounds, bounds_for, fitted
-from fw_plugins.problem.best import Best, Problem, goal_of
-from fw_plugins.problem.checks import require_count
-from fw_plugins.problem.devices import default_batch_size
+from fw_plugins.models.isolation import eval_mode, seeded
+from fw_plugins.models.model import Model
+from fw_plugins.models.probe import probe
+from fw_plugins.models.wrapping import UserModel, as_module, device_of
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goal import LossName
-from fw_plugins.problem.isolation import borrowed, seeded
-from fw_plugins.problem.model import Model
-from fw_plugins.problem.probing import probed
+from fw_plugins.problem.goals import LossName
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.wrapping import UserModel, as_module, device_of
+from fw_plugins.problem.verifier import Problem, Verifier, goal_of
 
 WHITE_BOX: dict[str, tuple[LossName, bool]] = {
     "untargeted, cross-entropy": ("ce", False),
@@ -63,18 +63,18 @@ def diagnose(
     if not first:
         raise NoSamplesError
     device = device_of(module, first[0].x.device)
-    with borrowed(module), seeded(seed, device):
+    with eval_mode(module), seeded(seed, device):
         x = first[0].x.to(device)
         size = batch_size or default_batch_size(x[0], device)
-        near, known = Domain(threat, x, device).around(), probed(module, x, size)
+        near, known = Domain(threat, x, device).around(), probe(module, x, size)
         problem = Problem(near, goal_of(known, x, first[0].y, targeted=False))
         with tqdm(total=len(WHITE_BOX) + 2, desc="diagnose", disable=not progress) as bar:
             return _measure(known, problem, eps, queries, bar)
 
 
 def _measure(model: Model, problem: Problem, eps: float, queries: int, bar: Any) -> Diagnosis:
-    clean = Best.empty(problem)
-    clean.offer_clean(model, problem)
+    clean = Verifier.empty(problem)
+    clean.verify_clean(model, problem)
     samples, classes, labels = indices(~clean.success), model.classes, problem.goal.labels
     if len(samples) == 0:
         raise InputError(

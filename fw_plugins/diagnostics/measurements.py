@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from fw_plugins.attacks.run import Run
-from fw_plugins.core.noise import derive, symmetric
-from fw_plugins.core.steps import Harmonic
-from fw_plugins.core.tensors import select
+from fw_plugins.core.random import derive, symmetric
+from fw_plugins.core.rows import select
+from fw_plugins.core.step_rules import Harmonic
 from fw_plugins.diagnostics.result import Surface
-from fw_plugins.problem.best import Best, Problem
-from fw_plugins.problem.goal import Goal, LossName
-from fw_plugins.problem.isolation import new_seed
-from fw_plugins.problem.model import Model, NoGradientError
-from fw_plugins.search.base import Jobs
-from fw_plugins.search.engine import Engine
+from fw_plugins.engine.engine import Engine
+from fw_plugins.engine.jobs import Task
+from fw_plugins.models.isolation import new_seed
+from fw_plugins.models.model import Model, NoGradientError
+from fw_plugins.problem.goals import Goal, LossName
+from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.search import Jobs
 from fw_plugins.search.square import Square
-from fw_plugins.search.task import Task
 
 STEPS, SQUARE_WIDTH = 20, 5
 SURFACE_POINTS, SURFACE_REACH = 21, 1.5
@@ -40,25 +40,25 @@ def white_box(
     return run
 
 
-def judged(model: Model, problem: Problem, samples: Tensor, found: Best) -> Best:
+def judged(model: Model, problem: Problem, samples: Tensor, found: Verifier) -> Verifier:
     """Any attack's examples, scored against the true labels."""
-    best = Best.empty(problem)
-    best.offer(model, problem, samples, found.points(select(problem, samples), samples))
+    best = Verifier.empty(problem)
+    best.verify(model, problem, samples, found.points(select(problem, samples), samples))
     return best
 
 
-def black_box(model: Model, problem: Problem, samples: Tensor, queries: int) -> Best:
+def black_box(model: Model, problem: Problem, samples: Tensor, queries: int) -> Verifier:
     """Square from a random vertex, knowing nothing of what the gradient found."""
     search = Square(steps=max(queries // (model.draws * SQUARE_WIDTH), 1), width=SQUARE_WIDTH)
     best, jobs = (
-        Best.empty(problem),
+        Verifier.empty(problem),
         Jobs.of(search, "vertex", samples, derive(samples, new_seed())),
     )
-    best.offer(model, problem, *Engine(model).run(Task(jobs, problem, best)).claims())
+    best.verify(model, problem, *Engine(model).run(Task(jobs, problem, best)).claims())
     return best
 
 
-def surface(model: Model, problem: Problem, sample: Tensor, found: Best) -> Surface:
+def surface(model: Model, problem: Problem, sample: Tensor, found: Verifier) -> Surface:
     """``sample`` holds one index. The grid may leave the ball, but not the bounds."""
     problem = select(problem, sample)
     near, along = problem.near, found.points(problem, sample)

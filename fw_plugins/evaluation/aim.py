@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fw_plugins.core.checks import as_tensor, checked_labels, require_count
 from fw_plugins.errors import InputError
-from fw_plugins.problem.checks import as_tensor, checked_labels, require_count
-from fw_plugins.problem.goal import AvoidRejection, Goal, LeaveTop, ReachClass
+from fw_plugins.problem.goals import AvoidRejection, Goal, LeaveTop, ReachClass
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

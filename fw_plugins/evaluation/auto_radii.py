@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
+from fw_plugins.data.chunks import chunks
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
-from fw_plugins.evaluation.data import chunks
 from fw_plugins.evaluation.nearest import DistanceSearch
-from fw_plugins.problem.wrapping import UserModel
+from fw_plugins.models.wrapping import UserModel
 
 # At most so many radii reach to where this share of the first samples has fallen.
 SAMPLES, FALLEN_SHARE, MOST_RADII = 32, 0.9, 12

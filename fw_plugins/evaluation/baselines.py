@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fw_plugins.core.noise import derive, symmetric, uniform
+from fw_plugins.core.random import derive, symmetric, uniform
 from fw_plugins.core.regions import Region
-from fw_plugins.core.tensors import indices, select
-from fw_plugins.evaluation.data import Chunk
+from fw_plugins.core.rows import indices, select
+from fw_plugins.data.chunks import Chunk
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.result import BASELINES, Cost, Evaluation, add_costs
-from fw_plugins.problem.best import Best, Problem, goal_of
+from fw_plugins.models.isolation import seeded
+from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.isolation import seeded
-from fw_plugins.problem.model import Model, NoGradientError
 from fw_plugins.problem.threat import Threat
+from fw_plugins.problem.verifier import Problem, Verifier, goal_of
 
 PGD_STEPS, PGD_STEP_SIZE = 20, 1 / 4  # of eps: 2/255 at 8/255
 
@@ -78,11 +78,11 @@ def with_baselines(
         for name, attack in zip(BASELINES, (fgsm, pgd), strict=True):
             if (name, eps) in result.held_against:
                 continue
-            best, passes, began = Best.empty(problem), model.passes, time.perf_counter()
+            best, passes, began = Verifier.empty(problem), model.passes, time.perf_counter()
             with seeded(int(seeds[0]), model.device), model.lowered(None):
                 for batch in correct.split(model.batch_size) if len(correct) and eps else ():
                     points = attack(model, select(problem, batch), seeds[batch].to(model.device))
-                    best.offer(model, problem, batch, points)
+                    best.verify(model, problem, batch, points)
             cost = Cost(model.passes - passes, time.perf_counter() - began)
             held = len(correct) - int(best.success.sum())
             result = replace(
@@ -92,7 +92,7 @@ def with_baselines(
     return result
 
 
-def _lowered(result: Evaluation, name: str, index: int, best: Best, cost: Cost) -> Evaluation:
+def _lowered(result: Evaluation, name: str, index: int, best: Verifier, cost: Cost) -> Evaluation:
     """With the examples of samples that were thought to withstand radius ``index``."""
     rows = indices(best.success & (result.withstood.cpu() > index))
     broken_by, costs = list(result.broken_by), [result.stages, {name: cost + Cost(0, 0, len(rows))}]

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from fw_plugins.core.noise import derive
+from fw_plugins.core.random import derive
 from fw_plugins.core.regions import NORM_TOLERANCE
-from fw_plugins.core.tensors import indices, mapped, select
+from fw_plugins.core.rows import indices, mapped, select
 from fw_plugins.evaluation.group import Group
 from fw_plugins.evaluation.known import Known, Round, highest
 from fw_plugins.evaluation.radii import TOLERANCE, Radii
 from fw_plugins.evaluation.result import Cost, Evaluation, add_costs
 from fw_plugins.evaluation.shortening import SEARCHES, STAGE, smoothing_pays
 from fw_plugins.evaluation.stages.doubts import doubts
-from fw_plugins.problem.best import Best
+from fw_plugins.problem.verifier import Verifier
 
 LARGEST, BELOW, DONE = "largest", "below", "done"
 # Before its polish, a distance may be too large by this share.
@@ -67,7 +67,7 @@ class Descent(Group):
             return
         rows, fooled = self.problem.samples[: len(old)], (~old.robust).float()
         columns = old.margin, old.distance, old.adversarial_prediction, self.best.undefined[rows]
-        _take(self.best, rows, Best(old.adversarial.to(self.best.examples), fooled, *columns))
+        _take(self.best, rows, Verifier(old.adversarial.to(self.best.examples), fooled, *columns))
         self.prediction[rows], self.withstood[rows] = old.prediction, -(~old.correct).long()
         self.broken_by[: len(old)] = old.broken_by
         self.costs = add_costs([old.stages, self.costs])
@@ -107,8 +107,8 @@ class Descent(Group):
     def _offer(self, samples: Tensor, points: Tensor) -> None:
         if self.sweep not in SEARCHES:
             return super()._offer(samples, points)
-        found = Best.empty(self.problem)
-        found.offer(self.model, self.problem, samples, points)
+        found = Verifier.empty(self.problem)
+        found.verify(self.model, self.problem, samples, points)
         for sample in self._keep_nearer(found).tolist():
             self.broken_by[sample] = STAGE
             self.reach[sample] = self.nearest.distance[sample]
@@ -118,7 +118,7 @@ class Descent(Group):
         known = known.after(self.best)
         return replace(known, standing=self.active & (known.standing | (self.sweep in SEARCHES)))
 
-    def _keep_nearer(self, found: Best) -> Tensor:
+    def _keep_nearer(self, found: Verifier) -> Tensor:
         kept = self.nearest
         rows = indices(found.success & (~kept.success | (found.distance < kept.distance)))
         _take(kept, rows, select(found, rows))
@@ -205,9 +205,9 @@ class Descent(Group):
         self.active &= (region.lower < region.upper).any(1).cpu()  # not with less than one level
         margin, samples = self.known.clean_margin.clone(), indices(self.active)
         points = self.nearest.points(select(self.problem, samples), samples)
-        self.best = replace(Best.empty(self.problem), margin=margin)
+        self.best = replace(Verifier.empty(self.problem), margin=margin)
         with self._booked(STAGE):
-            self.best.offer(self.model, self.problem, samples, points)
+            self.best.verify(self.model, self.problem, samples, points)
 
     def _enter(self) -> None:
         """Set up what follows from ``sweep`` and ``reach``."""
@@ -235,7 +235,7 @@ class Descent(Group):
         self.nearest = self.best
         if self.sweep == BELOW:
             examples = state["nearest"]["examples"].to(self.model.device)
-            self.nearest = Best(**state["nearest"] | {"examples": examples})
+            self.nearest = Verifier(**state["nearest"] | {"examples": examples})
         if self.sweep != LARGEST:
             self._enter()
 
@@ -259,6 +259,6 @@ class Descent(Group):
         )
 
 
-def _take(best: Best, rows: Tensor, source: Best) -> None:
+def _take(best: Verifier, rows: Tensor, source: Verifier) -> None:
     """``source`` has been verified."""
     mapped(lambda kept, new: kept.index_copy_(0, rows.to(kept.device), new), best, source)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from fw_plugins.engine.engine import Engine
+from fw_plugins.engine.jobs import Task
 from fw_plugins.evaluation.group import Group
-from fw_plugins.problem.model import Model
-from fw_plugins.search.engine import Engine
-from fw_plugins.search.task import Task
+from fw_plugins.models.model import Model
 
 
 def drive(

@@ -10,17 +10,25 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.core.checks import (
+    as_tensor,
+    checked_labels,
+    require_choice,
+    require_count,
+    require_flag,
+)
+from fw_plugins.core.devices import PRECISIONS, Precision, default_batch_size, loading_options
 from fw_plugins.core.regions import REGIONS, Norm
-from fw_plugins.errors import InputError, NoSamplesError
-from fw_plugins.evaluation.aim import Aim, mark
-from fw_plugins.evaluation.batches import require_one_shape
-from fw_plugins.evaluation.data import (
+from fw_plugins.data.batches import require_one_shape
+from fw_plugins.data.chunks import (
     Chunk,
     chunks,
     count_of,
     counting_from,
     in_memory,
 )
+from fw_plugins.errors import InputError, NoSamplesError
+from fw_plugins.evaluation.aim import Aim, mark
 from fw_plugins.evaluation.descent import Descent
 from fw_plugins.evaluation.driver import drive
 from fw_plugins.evaluation.group import Group
@@ -32,20 +40,12 @@ from fw_plugins.evaluation.reference import reference_stages, unit_radius
 from fw_plugins.evaluation.result import Cost, Evaluation, radius_text
 from fw_plugins.evaluation.stages import STAGES
 from fw_plugins.evaluation.trees import tree_stages
-from fw_plugins.problem.checks import (
-    as_tensor,
-    checked_labels,
-    require_choice,
-    require_count,
-    require_flag,
-)
-from fw_plugins.problem.devices import PRECISIONS, Precision, default_batch_size, loading_options
+from fw_plugins.models.isolation import eval_mode, seeded
+from fw_plugins.models.model import Model
+from fw_plugins.models.probe import probe
+from fw_plugins.models.wrapping import UserModel, as_module, device_of, weights_of
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.isolation import borrowed, seeded
-from fw_plugins.problem.model import Model
-from fw_plugins.problem.probing import probed
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.wrapping import UserModel, as_module, device_of, weights_of
 
 # The chunks in flight hold about this many batches of samples, but are never more than the second.
 BATCHES_IN_FLIGHT, MOST_IN_FLIGHT = 4, 8
@@ -175,9 +175,9 @@ class Ensemble(Threat):
     def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
         """``x`` is the first inputs of the data."""
         device = device_of(module, x.device)
-        with borrowed(module, keep_modes=self.keep_modes), seeded(self.seed, device):
+        with eval_mode(module, keep_modes=self.keep_modes), seeded(self.seed, device):
             default = default_batch_size(x[0], device, in_torch=bool(weights_of(module)))
-            model = probed(module, x, self.batch_size or default)
+            model = probe(module, x, self.batch_size or default)
             if model.mixes_samples and model.batch_size > 1:
                 raise InputError(
                     "The model's answer for a sample depends on the rest of its batch, so no "

@@ -6,21 +6,21 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
+from fw_plugins.core.checks import as_tensor
+from fw_plugins.core.devices import Precision
 from fw_plugins.core.regions import Norm
+from fw_plugins.data.chunks import require_labelled, sample_shape
+from fw_plugins.data.dataset import Bounds, Scale, bounds_for, fitted, scale_for
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.auto_radii import auto_radii
-from fw_plugins.evaluation.data import require_labelled, sample_shape
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.fitted import Bounds, Scale, bounds_for, fitted, scale_for
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.reported import ReportedEnsemble
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import ClassNames
-from fw_plugins.problem.checks import as_tensor
-from fw_plugins.problem.devices import Precision
+from fw_plugins.models.wrapping import UserModel
 from fw_plugins.problem.threat import Numbers
-from fw_plugins.problem.wrapping import UserModel
 
 Eps = Numbers | Mapping[Norm, float] | Literal["auto"]
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from fw_plugins.problem.backward import Kind
+from fw_plugins.models.bpda.rules import Kind
 
 Doubt = (
     Literal["no gradient", "zero gradient", "misleading gradient", "flat scores", "undefined"]

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive
-from fw_plugins.core.tensors import indices
+from fw_plugins.core.random import derive
+from fw_plugins.core.rows import indices
+from fw_plugins.data.chunks import Chunk, counting_from
+from fw_plugins.engine.jobs import Task, best_claims
 from fw_plugins.evaluation.aim import Aim
-from fw_plugins.evaluation.data import Chunk, counting_from
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.known import Found, Known, Round
 from fw_plugins.evaluation.plan import Plan
@@ -21,12 +22,11 @@ from fw_plugins.evaluation.result import Audit, Cost, Evaluation
 from fw_plugins.evaluation.stages import Stage
 from fw_plugins.evaluation.stages.audit import outcome
 from fw_plugins.evaluation.stages.doubts import doubts
-from fw_plugins.problem.best import Best, Problem, goal_of
+from fw_plugins.models.isolation import reseed
+from fw_plugins.models.model import Model
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.isolation import reseed
-from fw_plugins.problem.model import Model
-from fw_plugins.search.base import Jobs
-from fw_plugins.search.task import Task, best_claims
+from fw_plugins.problem.verifier import Problem, Verifier, goal_of
+from fw_plugins.search.search import Jobs
 
 
 class Group:
@@ -63,12 +63,12 @@ class Group:
         passes = self.model.passes
         plain = goal_of(self.model, self.chunk.x, self.chunk.y, targeted=False)
         self.problem = Problem(self.domain.around(), self.aim.goal(plain.labels, self.chunk.first))
-        self.best = Best.empty(self.problem)
+        self.best = Verifier.empty(self.problem)
         self._charge("clean", Cost(self.model.passes - passes))
         with self._booked("clean"):
             # A clean sample that is rejected, or wrong in any other way, is not right.
             is_stricter = self.problem.goal.is_joint and self.aim.top_k == 1
-            self.best.offer_clean(
+            self.best.verify_clean(
                 self.model, replace(self.problem, goal=plain) if is_stricter else self.problem
             )
             if is_stricter:
@@ -149,7 +149,7 @@ class Group:
         self.known, self.pending = known, []
 
     def _offer(self, samples: Tensor, points: Tensor) -> None:
-        self.best.offer(self.model, self.problem, samples, points)
+        self.best.verify(self.model, self.problem, samples, points)
 
     def _updated(self, known: Known) -> Known:
         return known.after(self.best)
@@ -202,7 +202,7 @@ class Group:
         goal = self.aim.goal(self.known.labels.to(self.model.device), self.chunk.first)
         self.problem = Problem(self.domain.around(), goal)
         examples = state["best"]["examples"].to(self.model.device)
-        self.best = Best(**state["best"] | {"examples": examples})
+        self.best = Verifier(**state["best"] | {"examples": examples})
 
     def result(self, radii: tuple[float, ...]) -> Evaluation:
         best, device = self.best, self.chunk.x.device

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive
+from fw_plugins.core.random import derive
 from fw_plugins.core.regions import Norm
-from fw_plugins.problem.backward import Kind
-from fw_plugins.problem.best import Best, Problem
-from fw_plugins.problem.model import Model
-from fw_plugins.search.base import Jobs
+from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.models.model import Model
+from fw_plugins.problem.verifier import Problem, Verifier
+from fw_plugins.search.search import Jobs
 
 Found = Mapping[str, Any]
 
@@ -61,7 +61,7 @@ class Known:
     """The stages' own records: who has met which search, and with what gain."""
 
     @classmethod
-    def at_first(cls, model: Model, problem: Problem, best: Best, seeds: Tensor) -> "Known":
+    def at_first(cls, model: Model, problem: Problem, best: Verifier, seeds: Tensor) -> "Known":
         space, no = problem.near.space, torch.zeros_like(best.undefined)
         unknown = best.margin.new_full((len(no), model.classes), torch.nan)
         return cls(
@@ -140,7 +140,7 @@ class Known:
     def with_flags(self, name: str, samples: Tensor) -> "Known":
         return self.with_table(name, self.flags(name).index_fill(0, samples, True))
 
-    def after(self, best: Best) -> "Known":
+    def after(self, best: Verifier) -> "Known":
         undefined = self.undefined | best.undefined
         return replace(
             self,
@@ -174,7 +174,7 @@ class Round:
     """One thing that a stage asks for next, and how it reads the outcome."""
 
     stage: str
-    work: Jobs | Callable[[Model, Problem, Best], Found] | None
+    work: Jobs | Callable[[Model, Problem, Verifier], Found] | None
     """Jobs for the engine, or a call that is no search, or nothing for a mere decision."""
     learn: Callable[[Known, Found], Known]
     """``Found`` is empty if the jobs needed a gradient that the model does not have."""

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.attacks.base import Attack
-from fw_plugins.core.tensors import indices, select
+from fw_plugins.core.checks import as_tensor
+from fw_plugins.core.rows import indices, select
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.known import Found, Known, Round
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stages import Stage
-from fw_plugins.problem.best import Best, Problem
-from fw_plugins.problem.checks import as_tensor
-from fw_plugins.problem.model import Model
+from fw_plugins.models.model import Model
+from fw_plugins.models.wrapping import Wrapped
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.wrapping import Wrapped
+from fw_plugins.problem.verifier import Problem, Verifier
 
 Member = Attack | Callable[[Tensor, Tensor], Any]
 """One of our attacks, or ``(x, y) -> examples``, as every torchattacks attack is."""
@@ -80,12 +80,12 @@ def outside_stage(name: str, key: str, attack: Callable[[Model, Problem], Tensor
         if len(samples) == 0:
             return None
 
-        def work(model: Model, problem: Problem, best: Best) -> Found:
+        def work(model: Model, problem: Problem, best: Verifier) -> Found:
             batch = samples[: model.batch_size]
             near = (part := select(problem, batch)).near
             # An example beyond the threat is pulled inside, and counts only if it still works.
             points = near.region.pull_inside(near.point(attack(model, part)).nan_to_num(0, 0, 0))
-            best.offer(model, problem, batch, points)
+            best.verify(model, problem, batch, points)
             return {"samples": batch}
 
         return Round(name, work, lambda known, found: known.with_flags(key, found["samples"]))

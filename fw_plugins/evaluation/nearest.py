@@ -7,19 +7,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fw_plugins.core.checks import require_choice, require_number
 from fw_plugins.core.regions import NORM_TOLERANCE, Norm
+from fw_plugins.data.chunks import Chunk, require_labelled
+from fw_plugins.data.dataset import Bounds, bounds_for, fitted
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.data import Chunk, require_labelled
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import Doubt
-from fw_plugins.evaluation.fitted import Bounds, bounds_for, fitted
 from fw_plugins.evaluation.radii import Bisected, Radii
 from fw_plugins.evaluation.result import Cost, radius_text
-from fw_plugins.problem.checks import require_choice, require_number
+from fw_plugins.models.model import Model
+from fw_plugins.models.wrapping import UserModel
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.model import Model
 from fw_plugins.problem.threat import Numbers
-from fw_plugins.problem.wrapping import UserModel
 
 POWERS = {"Linf": 0.0, "L2": 0.5, "L1": 1.0}
 # Without bounds, a value may move this many times the largest in its chunk.

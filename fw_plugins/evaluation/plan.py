@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from fw_plugins.problem.goal import Goal, ReachClass
+from fw_plugins.problem.goals import Goal, ReachClass
 
 Effort = Literal["quick", "standard", "thorough", "reference"]
 

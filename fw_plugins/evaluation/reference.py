@@ -9,17 +9,17 @@ from torch import Tensor
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.members import outside_stage
 from fw_plugins.evaluation.stages import Stage
-from fw_plugins.problem.best import Problem
-from fw_plugins.problem.isolation import new_seed
-from fw_plugins.problem.model import Model, NoGradientError
-from fw_plugins.problem.neighbourhood import Neighbourhood
-from fw_plugins.problem.wrapping import Wrapped
+from fw_plugins.models.isolation import new_seed
+from fw_plugins.models.model import Model, NoGradientError
+from fw_plugins.models.wrapping import Wrapped
+from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.verifier import Problem
 
 # The DLR losses compare the top four classes.
 FEWEST_DLR_CLASSES = 4
 
 
-def unit_radius(near: Neighbourhood) -> float:
+def unit_radius(near: FeasibleSet) -> float:
     """eps for inputs rescaled to [0, 1], which is all that AutoAttack knows."""
     space, eps = near.space, near.region.eps
     width = (space.high - space.low) * (1 if space.std is None else space.std)

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins import __version__
+from fw_plugins.core.checks import require_flag
+from fw_plugins.data.chunks import Chunk
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.baselines import with_baselines
-from fw_plugins.evaluation.data import Chunk
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.members import name_of
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import ClassNames, by_label, require_names_for
-from fw_plugins.problem.checks import require_flag
-from fw_plugins.problem.model import Model
-from fw_plugins.problem.wrapping import UserModel
+from fw_plugins.models.model import Model
+from fw_plugins.models.wrapping import UserModel
 
 RECORDED = ("norm", "effort", "seed", "levels", "precision")
 

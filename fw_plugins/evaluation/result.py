@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import fw_plugins
-from fw_plugins.core.tensors import concatenate, indices
+from fw_plugins.core.rows import concatenate, indices
 from fw_plugins.evaluation.findings import Doubt, describe, near_chance
 from fw_plugins.evaluation.source import SHOWN, Source, digests_of
 from fw_plugins.evaluation.wording import notebook_html

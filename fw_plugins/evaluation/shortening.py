@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive
-from fw_plugins.core.tensors import indices
+from fw_plugins.core.random import derive
+from fw_plugins.core.rows import indices
 from fw_plugins.evaluation.known import Found, Known, Round, highest, put
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stages import Stage
 from fw_plugins.evaluation.stages.escalation import inspection
 from fw_plugins.evaluation.stages.pairs import linearisation, screening, slack
-from fw_plugins.problem.backward import CUTS, Kind
-from fw_plugins.problem.model import FLOAT_NOISE
-from fw_plugins.search.base import Jobs, Start
+from fw_plugins.models.bpda.rules import CUTS, Kind
+from fw_plugins.models.model import FLOAT_NOISE
 from fw_plugins.search.minimum_norm import MinimumNorm
+from fw_plugins.search.search import Jobs, Start
 
 STAGE = "smallest perturbation"
 # The steps of each search, and the size of its first.

@@ -14,13 +14,13 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_matrix
 from torch import Tensor
 
-from fw_plugins.core.tensors import select
+from fw_plugins.core.rows import select
 from fw_plugins.evaluation.members import outside_stage
 from fw_plugins.evaluation.stages import Stage
-from fw_plugins.problem.arrays import as_array, estimator_of
-from fw_plugins.problem.best import Problem
-from fw_plugins.problem.model import Model
-from fw_plugins.problem.trees import Forest, Tree, forest_of
+from fw_plugins.models.model import Model
+from fw_plugins.models.numpy_models import as_array, estimator_of
+from fw_plugins.models.trees import Forest, Tree, forest_of
+from fw_plugins.problem.verifier import Problem
 
 # A sample with more leaves within reach is left to the other searches, as is one that takes the
 # solver more branches. Neither limit is a time, so that a run repeats.

@@ -3,8 +3,8 @@
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from fw_plugins.core.checks import require_number
 from fw_plugins.errors import InputError
-from fw_plugins.problem.checks import require_number
 
 
 class PowerLR(LambdaLR):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch.utils.data import BatchSampler, Sampler
 
-from fw_plugins.problem.checks import require_count, require_flag, require_number
+from fw_plugins.core.checks import require_count, require_flag, require_number
 
 
 class GrowingBatchSampler(BatchSampler):

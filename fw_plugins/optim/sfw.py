@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from fw_plugins.core.checks import require_choice, require_flag, require_number
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
 from fw_plugins.optim.balls import BALLS, length
-from fw_plugins.problem.checks import require_choice, require_flag, require_number
 
 # Room for the rounding that a long run leaves in weights on the ball's surface.
 TOLERANCE = 1e-4

@@ -1,1 +1,1 @@
-"""What is attacked: the threat, the goal, the model, and the best points found."""
+"""What is attacked: the threat, the goal, and the verifier of examples."""

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fw_plugins.core.checks import as_tensor, broadcast
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.problem.checks import as_tensor, broadcast
+from fw_plugins.problem.feasible_set import FeasibleSet, Space
 from fw_plugins.problem.grids import FloatGrid, LevelGrid
-from fw_plugins.problem.neighbourhood import Neighbourhood, Space
 from fw_plugins.problem.threat import Threat, pair
 
 CHECK_BATCH = 256
@@ -41,7 +41,7 @@ class Domain:
         self._check_bounds()
         self._check_levels()
 
-    def around(self, rows: slice = slice(None)) -> Neighbourhood:
+    def around(self, rows: slice = slice(None)) -> FeasibleSet:
         """The neighbourhood of the given samples, on the model's device."""
         mask = None if self.mask is None else self._batch(self.mask, rows)
         return self.space.around(self._batch(self.x, rows), self._batch(self.eps, rows), mask)

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fw_plugins.core.checks import as_tensor, require_choice, require_count
 from fw_plugins.core.regions import REGIONS, Norm
 from fw_plugins.errors import InputError
-from fw_plugins.problem.checks import as_tensor, require_choice, require_count
 
 Numbers = float | Sequence[float] | Tensor | NDArray[Any]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from jinja2 import UndefinedError
 
+from fw_plugins.core.checks import as_tensor, require_choice
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.problem.checks import as_tensor, require_choice
 from fw_plugins.reports import tables
 from fw_plugins.reports.formats import FORMATS, Table, as_csv
 from fw_plugins.reports.pages import gallery, write_comparison, write_page

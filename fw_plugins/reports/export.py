@@ -12,18 +12,18 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from fw_plugins.attacks.asfw import ASFW
-from fw_plugins.core.tensors import indices, select
+from fw_plugins.core.rows import indices, select
+from fw_plugins.data.dataset import fitted
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.baselines import problem_of
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.fitted import fitted
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import is_image
-from fw_plugins.problem.best import Best, Problem
+from fw_plugins.models.model import Model, NoGradientError
+from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.problem.grids import LevelGrid
-from fw_plugins.problem.model import Model, NoGradientError
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.wrapping import UserModel, as_module
+from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.reports.formats import Table, as_csv
 from fw_plugins.runs.fingerprints import weights_fingerprint
 from fw_plugins.runs.revisit import Run, beside, opened
@@ -141,13 +141,13 @@ def _in_8_bits(problem: Problem) -> Problem:
     return replace(problem, near=space.around(near.clean, near.region.eps, near.mask))
 
 
-def _verified(model: Model, problem: Problem, examples: Tensor) -> Best:
+def _verified(model: Model, problem: Problem, examples: Tensor) -> Verifier:
     """Where rounding undoes an example, a search among the 8-bit images looks for another."""
-    best, near = Best.empty(problem), problem.near
-    best.offer(model, problem, problem.samples, near.region.pull_inside(near.point(examples)))
+    best, near = Verifier.empty(problem), problem.near
+    best.verify(model, problem, problem.samples, near.region.pull_inside(near.point(examples)))
     if len(rows := indices(~best.success)):
         with suppress(NoGradientError):
             part = select(problem, rows)
             found = ASFW().solve(model, part).adversarial
-            best.offer(model, problem, rows, part.near.point(found))
+            best.verify(model, problem, rows, part.near.point(found))
     return best

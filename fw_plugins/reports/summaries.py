@@ -10,7 +10,7 @@ from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.wording import certainty, headline
 from fw_plugins.runs.fingerprints import Digest
 from fw_plugins.runs.store import read_json
-from fw_plugins.training.fitting import HISTORY
+from fw_plugins.training.checkpoints import HISTORY
 
 Summary = dict[str, Any]
 

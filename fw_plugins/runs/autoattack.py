@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from fw_plugins.core import distributed
+from fw_plugins.data.chunks import chunks, default_chunk_size
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.data import chunks, default_chunk_size
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.problem.isolation import seeded
-from fw_plugins.problem.model import Model, NoGradientError
-from fw_plugins.problem.outputs import parts_of
-from fw_plugins.problem.wrapping import Wrapped
-from fw_plugins.runs import ranks
+from fw_plugins.models.isolation import seeded
+from fw_plugins.models.model import Model, NoGradientError
+from fw_plugins.models.outputs import parts_of
+from fw_plugins.models.wrapping import Wrapped
 from fw_plugins.runs.fingerprints import Digest
 from fw_plugins.runs.store import read_json, write_json
 
@@ -41,10 +41,10 @@ def withstood(ensemble: Ensemble, module: nn.Module, data: Any, folder: Path) ->
     """Which samples stay right. ``folder`` must hold a finished run of this model and data."""
     size = default_chunk_size(data[0][0])
     numbers = range(-(-len(data) // size))
-    own = numbers[ranks.rank() :: ranks.count()]
+    own = numbers[distributed.rank() :: distributed.count()]
     (folder / FOLDER).mkdir(exist_ok=True)
     stream, flags = chunks(data, size, own.__contains__), {}
-    is_hidden = ranks.rank() > 0 or not ensemble.progress
+    is_hidden = distributed.rank() > 0 or not ensemble.progress
     for chunk in tqdm(stream, "AutoAttack", len(own), False, disable=is_hidden or None):
         assert chunk.y is not None
         path, stored = folder / FOLDER / f"{chunk.number}.json", {}
@@ -57,7 +57,7 @@ def withstood(ensemble: Ensemble, module: nn.Module, data: Any, folder: Path) ->
                 stored = {"owner": owner, "robust": _attack(ensemble, model, chunk.x, chunk.y)}
             write_json(path, stored)
         flags[chunk.number] = stored["robust"]
-    flags = {number: part for found in ranks.gather(flags) for number, part in found.items()}
+    flags = {number: part for found in distributed.gather(flags) for number, part in found.items()}
     return torch.tensor([flag for number in numbers for flag in flags[number]], device="cpu")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.evaluation.members import Member, name_of
-from fw_plugins.problem.wrapping import all_modules, weights_of
+from fw_plugins.models.wrapping import all_modules, weights_of
 
 
 class Digest:

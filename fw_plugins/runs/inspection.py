@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import checked_labels
+from fw_plugins.core.devices import loading_options
+from fw_plugins.data.chunks import chunks, count_of, counting_from
 from fw_plugins.errors import InputTypeError, NoSamplesError
-from fw_plugins.evaluation.data import chunks, count_of, counting_from
-from fw_plugins.problem.checks import checked_labels
-from fw_plugins.problem.devices import loading_options
+from fw_plugins.models.isolation import eval_mode, seeded
+from fw_plugins.models.probe import probe
+from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.isolation import borrowed, seeded
-from fw_plugins.problem.probing import probed
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.wrapping import device_of
-from fw_plugins.runs import ranks
 from fw_plugins.runs.fingerprints import Digest
 
 KEPT_SAMPLES = 4
@@ -49,7 +49,7 @@ def inspect(
     digest, samples, first, classes = Digest(), 0, None, 0
     beginning = None
     loading = loading_options(device_of(model, torch.device("cpu")), workers)
-    is_shown = progress and ranks.rank() == 0
+    is_shown = progress and distributed.rank() == 0
     bar = tqdm(total=count_of(data), desc="check data", leave=False, disable=not is_shown or None)
     with bar:
         for chunk in chunks(data, None, seed=seed, **loading):
@@ -76,5 +76,5 @@ def inspect(
 
 
 def count_classes(model: nn.Module, x: Tensor, batch_size: int | None = None) -> int:
-    with borrowed(model), seeded(0, device_of(model, x.device)):
-        return probed(model, x, batch_size or KEPT_SAMPLES, pads=False).classes
+    with eval_mode(model), seeded(0, device_of(model, x.device)):
+        return probe(model, x, batch_size or KEPT_SAMPLES, pads=False).classes

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fw_plugins.data.chunks import Chunk
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.aim import Aim
-from fw_plugins.evaluation.data import Chunk
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.problem.goal import Goal
-from fw_plugins.problem.isolation import seeded
-from fw_plugins.problem.model import Model, majority
+from fw_plugins.models.isolation import seeded
+from fw_plugins.models.model import Model, majority
+from fw_plugins.problem.goals import Goal
 
 # The shares by which the logits may shift on the same kind of device, and on another.
 SAME_DEVICE_TOLERANCE, OTHER_DEVICE_TOLERANCE = 0.002, 0.02

@@ -11,23 +11,24 @@ from typing import Any
 from torch import nn
 
 from fw_plugins import __version__
+from fw_plugins.core import distributed
+from fw_plugins.core.devices import loading_options
+from fw_plugins.data.chunks import Chunk, chunks, default_chunk_size
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.data import Chunk, chunks, default_chunk_size
 from fw_plugins.evaluation.descent import Descent
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.group import Group
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.reference import unit_radius
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.problem.devices import loading_options
 from fw_plugins.problem.domain import Domain
-from fw_plugins.runs import ranks, states
+from fw_plugins.runs import states
 from fw_plugins.runs.chunks import CHUNKS, chunk_path, is_finished, read_chunk, write_chunk
 from fw_plugins.runs.fingerprints import code_fingerprint, member_fingerprint, weights_fingerprint
 from fw_plugins.runs.growth import before_growth, stored_identity
 from fw_plugins.runs.inspection import Inspection, inspect
 from fw_plugins.runs.recheck import OtherAnswersError, Recheck, first_answers
-from fw_plugins.runs.store import MANIFEST, claimed, write_json
+from fw_plugins.runs.store import MANIFEST, lock, write_json
 
 SECONDS_BETWEEN_SAVES = 60.0
 
@@ -100,15 +101,15 @@ def _grown(
     folder: Path, manifest: dict[str, Any], identity: dict[str, Any], details: dict[str, Any]
 ) -> dict[str, Any]:
     """From here on the folder asks for more, and each chunk stays until its successor is whole."""
-    ranks.require_equal(identity)
+    distributed.require_equal(identity)
     old, new = manifest["identity"], json.loads(json.dumps(identity))
     if any(old.get(key) != value for key, value in new.items()):
         # Chunks of release 0.1 do not name their effort.
         manifest = {"first_effort": old["effort"], **manifest, "identity": new}
         manifest |= {"probe": details["probe"], "about": {**manifest["about"], **details["about"]}}
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             write_json(folder / MANIFEST, manifest)
-    ranks.gather(None)
+    distributed.gather(None)
     return manifest
 
 
@@ -142,14 +143,14 @@ def completed(
         }
 
         def own_share(numbers: list[int]) -> Iterator[Chunk]:
-            wanted = set(numbers[ranks.rank() :: ranks.count()]).__contains__
+            wanted = set(numbers[distributed.rank() :: distributed.count()]).__contains__
             return chunks(data, size, wanted, ensemble.seed, **loading)
 
         before = before_growth(identity, stored, seen.beginning)
-        with claimed(folder, before, model.device, **details) as manifest:
+        with lock(folder, before, model.device, **details) as manifest:
             (folder / CHUNKS).mkdir(exist_ok=True)
             numbers = range(-(-seen.samples // size))
-            kept = ranks.gather([n for n in numbers if chunk_path(folder, n).exists()])[0]
+            kept = distributed.gather([n for n in numbers if chunk_path(folder, n).exists()])[0]
             recheck = Recheck(
                 model,
                 ensemble.aim,
@@ -161,18 +162,18 @@ def completed(
                 for chunk in own_share(kept)
                 for result in [read_chunk(chunk_path(folder, chunk.number), examples=True).result]
             )
-            if not all(ranks.gather(is_same)):
+            if not all(distributed.gather(is_same)):
                 raise OtherAnswersError(folder)
             manifest = _grown(folder, manifest, identity, details)
-            done = ranks.gather([n for n in kept if is_finished(chunk_path(folder, n))])[0]
+            done = distributed.gather([n for n in kept if is_finished(chunk_path(folder, n))])[0]
             progress = Progress(
                 seen.samples,
-                shown=ensemble.progress and ranks.rank() == 0,
+                shown=ensemble.progress and distributed.rank() == 0,
                 done=sum(min(size, seen.samples - n * size) for n in done),
-                weight=ranks.count(),
+                weight=distributed.count(),
             )
             with progress.bar:
                 missing = own_share(sorted(set(numbers) - set(done)))
                 ensemble.run(model, missing, _Folder(folder, manifest, recheck, data), progress)
-            ranks.gather(None)
+            distributed.gather(None)
             yield

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import checked_labels
+from fw_plugins.data.chunks import Chunk, chunks, count_of
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.baselines import with_baselines
-from fw_plugins.evaluation.data import Chunk, chunks, count_of
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.result import BASELINES, Evaluation
 from fw_plugins.evaluation.source import digests_of
-from fw_plugins.problem.checks import checked_labels
-from fw_plugins.runs import ranks
 from fw_plugins.runs.chunks import finished_chunks, load_evaluation, read_chunk, write_chunk
 from fw_plugins.runs.store import read_manifest
 
@@ -73,7 +73,7 @@ def add_baselines(ensemble: Ensemble, module: nn.Module, data: Any, folder: Path
     paths, manifest = finished_chunks(folder), read_manifest(folder)
     lacking = {
         number
-        for number in range(ranks.rank(), len(paths), ranks.count())
+        for number in range(distributed.rank(), len(paths), distributed.count())
         if len(read_chunk(paths[number], examples=False).result.baselines) < len(BASELINES)
     }
     size = manifest["identity"]["chunk_size"]
@@ -82,4 +82,4 @@ def add_baselines(ensemble: Ensemble, module: nn.Module, data: Any, folder: Path
         with ensemble.probing(module, chunk.x) as model:
             result = with_baselines(stored.result, ensemble, model, chunk)
         write_chunk(paths[chunk.number], manifest.get("id"), result, chunk.x, stored.names)
-    ranks.gather(None)
+    distributed.gather(None)

@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from fw_plugins import __version__
+from fw_plugins.core import distributed
 from fw_plugins.errors import InputError
-from fw_plugins.runs import ranks
 
 FORMAT_VERSION = 1
 MANIFEST, LOCK, PARTIAL = "run.json", ".lock", ".partial"
@@ -78,7 +78,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def claimed(
+def lock(
     folder: Path, identity: Mapping[str, Any], device: torch.device, **details: Any
 ) -> Iterator[dict[str, Any]]:
     """Own ``folder`` for a run, new or resumed. Yields the manifest of the run's first start.
@@ -90,17 +90,17 @@ def claimed(
     details["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     with ExitStack() as held:
         outcome: dict[str, Any] | Exception = {}
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             try:
                 outcome = _claim(folder, identity, details, held)
             except (OSError, ValueError) as error:  # the other ranks must stop too
                 outcome = error
-        outcome = ranks.gather(outcome)[0]
+        outcome = distributed.gather(outcome)[0]
         if isinstance(outcome, Exception):
             raise outcome
-        if not all(ranks.gather((folder / MANIFEST).exists())):
+        if not all(distributed.gather((folder / MANIFEST).exists())):
             raise InputError(f"Some ranks cannot see {folder}. Put it on a disk that all share.")
-        ranks.require_equal(identity)
+        distributed.require_equal(identity)
         yield outcome
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fw_plugins.data.dataset import fitted
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.fitted import fitted
 from fw_plugins.evaluation.result import wilson_interval
-from fw_plugins.problem.model import Model, majority
-from fw_plugins.problem.wrapping import UserModel, as_module
+from fw_plugins.models.model import Model, majority
+from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.runs.revisit import Run, beside, opened, parts_of
 
 

@@ -1,1 +1,1 @@
-"""The engine, and the searches that it runs."""
+"""The search algorithms. Each is one step on a batch of jobs."""

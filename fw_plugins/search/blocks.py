@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive, symmetric, uniform
+from fw_plugins.core.random import derive, symmetric, uniform
 
 # An axis this short holds channels, which are not each other's neighbours.
 MOST_CHANNELS = 4

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive, symmetric, uniform
+from fw_plugins.core.random import derive, symmetric, uniform
 from fw_plugins.core.regions import Region
-from fw_plugins.search.base import Answer, Search, State
+from fw_plugins.search.search import Response, Search, State
 
 # The shares of the trials that only shorten moves, and that forget the point at hand.
 SHORTENING, FORGETTING = 0.25, 0.15
@@ -43,7 +43,7 @@ class Coordinates(Search[State]):
         moved = _moved(region, kept, sizes * chosen, share)
         return torch.cat([region.pull_inside(shorter.where(is_shortening, moved)), point[None]])
 
-    def update(self, state: State, points: Tensor, answer: Answer) -> None:
+    def update(self, state: State, points: Tensor, answer: Response) -> None:
         margins = state.observe(points, answer)
         lengths = state.near.region.norm(points)[..., 0]
         if state.near.region.name == "Linf":  # no feature spends another's budget

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.regions import Region
-from fw_plugins.search.base import Answer, Search, State
 from fw_plugins.search.blocks import cuts, partition
+from fw_plugins.search.search import Response, Search, State
 
 STEP_SIZES = (1.0, 0.7, 0.4, 0.2)
 WIDTH = 64
@@ -63,7 +63,7 @@ class FiniteDifferences(Search[Differences]):
         tried = tried.repeat(-(-self.width // len(tried)), 1, 1)[: self.width]
         return tried.where(is_last[:, None], ends)
 
-    def update(self, state: Differences, points: Tensor, answer: Answer) -> None:
+    def update(self, state: Differences, points: Tensor, answer: Response) -> None:
         is_last = state.step >= self.steps - 1
         state.observe(points, answer, is_last)
         leads = state.goal.leads(answer.logits).gather(2, state.target.expand(self.width, -1, -1))

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from fw_plugins.core.steps import Linear, Shrinking, Stepper, StepRule, at_step, per_step
-from fw_plugins.core.tensors import copy_where, mapped
-from fw_plugins.problem.goal import LossName, pick
-from fw_plugins.problem.neighbourhood import Neighbourhood
+from fw_plugins.core.rows import copy_where, mapped
+from fw_plugins.core.step_rules import Linear, Shrinking, Stepper, StepRule, at_step, per_step
+from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.goals import LossName, pick
 from fw_plugins.search.balance import Balance
-from fw_plugins.search.base import Answer, Search, State
+from fw_plugins.search.search import Response, Search, State
 
 # On a round ball, a gap below this share of the loss puts the vertex at the point itself.
 RESTING_GAP = 1e-3
@@ -19,7 +19,7 @@ UNSEEN_SHARE = 0.1
 
 
 @dataclass
-class Iterate(State):
+class FrankWolfeState(State):
     """A pass over ``[B, D]`` costs about 1% of a small gradient, so unused parts are None."""
 
     stepper: Stepper
@@ -36,7 +36,7 @@ class Iterate(State):
     top_point: Tensor | None
     top_direction: Tensor | None
     """Where the loss was highest, for a rule that rewinds."""
-    ball: Neighbourhood | None
+    ball: FeasibleSet | None
     radii: Tensor | None
     """For a rule that shrinks ``near`` down to ``ball``."""
     signs: Tensor | None
@@ -44,7 +44,7 @@ class Iterate(State):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FrankWolfe(Search[Iterate]):
+class FrankWolfe(Search[FrankWolfeState]):
     """Ascends the lead of each job's target class, or without one, ``loss``."""
 
     rule: StepRule = field(default_factory=Linear)
@@ -72,13 +72,13 @@ class FrankWolfe(Search[Iterate]):
             return self
         return replace(self, steps=0, rule=Linear(), backwards=False)
 
-    def start(self, state: State) -> Iterate:
+    def start(self, state: State) -> FrankWolfeState:
         point, value, ball, radii = state.point, state.margin, None, None
         if isinstance(self.rule, Shrinking):
             ball, radii = state.near, per_step(self.rule.radii(self.steps), value)
             state.near = mapped(torch.clone, ball).widened(radii[:, :1])
         is_joint = state.goal.is_joint
-        return Iterate(
+        return FrankWolfeState(
             **state.shared(),
             stepper=self.rule.start(self.steps, value),
             sign=torch.full_like(value, -1 if self.backwards else 1),
@@ -97,10 +97,10 @@ class FrankWolfe(Search[Iterate]):
             signs=point.new_zeros(len(point), 2, point.shape[1]) if self.distortion else None,
         )
 
-    def propose(self, state: Iterate) -> Tensor:
+    def propose(self, state: FrankWolfeState) -> Tensor:
         return state.point[None]
 
-    def losses(self, state: Iterate, logits: Tensor) -> Tensor:
+    def losses(self, state: FrankWolfeState, logits: Tensor) -> Tensor:
         target = state.target[:, 0]
         if self.absolute:
             lowered = -pick(logits, state.goal.labels)
@@ -113,7 +113,7 @@ class FrankWolfe(Search[Iterate]):
         loss = loss.where(target < 0, aimed)
         return (state.sign * loss)[:, None]
 
-    def update(self, state: Iterate, points: Tensor, answer: Answer) -> None:
+    def update(self, state: FrankWolfeState, points: Tensor, answer: Response) -> None:
         running = ~state.done
         is_inside = running if state.radii is None else at_step(state.radii, state.step) == 1
         loss = self.losses(state, answer.logits[0])[:, 0].to(state.gap.dtype)
@@ -155,7 +155,7 @@ class FrankWolfe(Search[Iterate]):
             state.near = replace(wide, clean=state.near.clean, mask=state.near.mask)
             copy_where(running, wide.region.pull_inside(state.point), state.point)
 
-    def _calibrate(self, state: Iterate, loss: Tensor) -> None:
+    def _calibrate(self, state: FrankWolfeState, loss: Tensor) -> None:
         gain, is_due = (loss - state.top_loss).nan_to_num(0, 0, 0), (state.step == 1) & ~state.done
         state.first_gain = gain.where(is_due, state.first_gain)
         state.scale = (gain / state.gap).nan_to_num(1, 1, 1).clamp_min(1).where(is_due, state.scale)
@@ -163,7 +163,7 @@ class FrankWolfe(Search[Iterate]):
     def _conditions(self, state: State, logits: Tensor) -> Tensor:
         return state.goal.conditions(logits, state.target.clamp_min(0))
 
-    def _average(self, state: Iterate, gradient: Tensor) -> None:
+    def _average(self, state: FrankWolfeState, gradient: Tensor) -> None:
         """``m <- beta m + (1 - beta) g``, rescaled to a mean so that the gap keeps its units."""
         weight = (1 - self.momentum) / (1 - self.momentum ** (state.step + 1).to(gradient.dtype))
         state.direction.lerp_(gradient, weight[:, None])
@@ -172,7 +172,7 @@ class FrankWolfe(Search[Iterate]):
         state.not_finite = state.not_finite | ~(length.isfinite() | state.done)
         state.direction.nan_to_num_(0.0, 1.0, -1.0)
 
-    def _is_finished(self, state: Iterate, loss: Tensor) -> Tensor:
+    def _is_finished(self, state: FrankWolfeState, loss: Tensor) -> Tensor:
         if not self.stops:
             return state.done
         is_hopeless = (loss + state.slack * state.gap < 0) & state.slack.isfinite()
@@ -185,7 +185,7 @@ class FrankWolfe(Search[Iterate]):
             finished |= (state.gap < RESTING_GAP * loss.abs()) & is_final
         return finished
 
-    def measures(self, state: Iterate) -> dict[str, Tensor]:
+    def measures(self, state: FrankWolfeState) -> dict[str, Tensor]:
         """``blind``: the gradient was not finite at some step, or zero at every step."""
         found = {"gap": state.gap, "blind": state.not_finite | ~state.has_gradient}
         if state.signs is not None:

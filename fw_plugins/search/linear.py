@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive, symmetric
-from fw_plugins.search.base import Answer, Search, State
+from fw_plugins.core.random import derive, symmetric
+from fw_plugins.search.search import Response, Search, State
 
 # The short move, as a share of the long one. Hardly a ReLU switches along it.
 SHORT = 1 / 128
@@ -43,7 +43,7 @@ class Linearisation(Search[Measured]):
     def losses(self, state: Measured, logits: Tensor) -> Tensor:
         return state.goal.leads(logits).gather(1, state.target)
 
-    def update(self, state: Measured, points: Tensor, answer: Answer) -> None:
+    def update(self, state: Measured, points: Tensor, answer: Response) -> None:
         moves = [state.near.point(state.near.inputs(move)) for move in _moves(state, 2)]
         columns = []
         for gradient in answer.gradients:
@@ -73,7 +73,7 @@ class Probes(Search[Measured]):
     def propose(self, state: Measured) -> Tensor:
         return _moves(state, self.width)
 
-    def update(self, state: Measured, points: Tensor, answer: Answer) -> None:
+    def update(self, state: Measured, points: Tensor, answer: Response) -> None:
         state.observe(points, answer)
         found = state.goal.leads(answer.logits).permute(1, 2, 0).to(points.dtype)
         state.values = state.values.where(state.done[:, None, None], found)

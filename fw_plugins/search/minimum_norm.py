@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
 from fw_plugins.core.regions import Region
-from fw_plugins.core.tensors import copy_where
-from fw_plugins.problem.goal import pick
-from fw_plugins.search.base import Answer, Search, State
+from fw_plugins.core.rows import copy_where
+from fw_plugins.problem.goals import pick
+from fw_plugins.search.search import Response, Search, State
 
 DUAL = {"Linf": 1, "L2": 2, "L1": torch.inf}
 # A step aims this share of the radius beyond the boundary, and a job ends with less to gain.
@@ -62,7 +62,7 @@ class MinimumNorm(Search[Radial]):
         lead = pick(state.goal.leads(logits), target.clamp_min(0))
         return state.goal.margin(logits).where(target < 0, lead)[:, None]
 
-    def update(self, state: Radial, points: Tensor, answer: Answer) -> None:
+    def update(self, state: Radial, points: Tensor, answer: Response) -> None:
         running, widest = ~state.done, state.near.region
         radius = widest.norm(state.point)[:, 0]
         loss = self.losses(state, answer.logits[0])[:, 0].to(radius.dtype)
@@ -102,7 +102,7 @@ class MinimumNorm(Search[Radial]):
         is_stuck = (rate == 0) & (radius == 0)
         state.count_step(is_hopeless | is_settled | is_stuck)
 
-    def _keep_nearest(self, state: Radial, answer: Answer, noise: Tensor) -> Tensor:
+    def _keep_nearest(self, state: Radial, answer: Response, noise: Tensor) -> Tensor:
         near, running = state.near, ~state.done
         margin = answer.margin[0].to(noise.dtype)
         fooled = answer.fooled[0] | ((margin > noise) & self.accepts_thin)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive
-from fw_plugins.search.base import Answer, Search, State
+from fw_plugins.core.random import derive
 from fw_plugins.search.blocks import patchwork, random_blocks
+from fw_plugins.search.search import Response, Search, State
 
 # In multiples of eps.
 LONGEST_RAY = 128.0
@@ -42,7 +42,7 @@ class Rays(Search[Ray]):
         region, (signs, length) = state.near.region, self._trial(state)
         return (signs * state.unit * length).clamp(region.lower, region.upper)[None]
 
-    def update(self, state: Ray, points: Tensor, answer: Answer) -> None:
+    def update(self, state: Ray, points: Tensor, answer: Response) -> None:
         (signs, length), hit = self._trial(state), answer.fooled[0, :, None]
         state.observe(points, answer, length[:, 0] <= 1)
         state.point = signs.where(hit | (state.length == LONGEST_RAY), state.point)

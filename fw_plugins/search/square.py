@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import derive, uniform
+from fw_plugins.core.random import derive, uniform
 from fw_plugins.core.regions import Region
-from fw_plugins.core.tensors import copy_where
-from fw_plugins.search.base import Answer, Search, State
+from fw_plugins.core.rows import copy_where
 from fw_plugins.search.blocks import random_blocks
+from fw_plugins.search.search import Response, Search, State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Square(Search[State]):
         changed = _changed(state.near.region, state.point.expand_as(blocks), blocks, seed)
         return torch.cat([state.point[None], changed])
 
-    def update(self, state: State, points: Tensor, answer: Answer) -> None:
+    def update(self, state: State, points: Tensor, answer: Response) -> None:
         before = state.margin
         margins = state.observe(points, answer)
         # A change that makes no difference is kept too, which crosses a plateau.

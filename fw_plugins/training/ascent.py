@@ -5,9 +5,9 @@ from typing import cast
 
 from torch import Tensor
 
-from fw_plugins.problem.goal import Goal, LossName
-from fw_plugins.search.base import Answer
-from fw_plugins.search.frank_wolfe import FrankWolfe, Iterate
+from fw_plugins.problem.goals import Goal, LossName
+from fw_plugins.search.frank_wolfe import FrankWolfe, FrankWolfeState
+from fw_plugins.search.search import Response
 from fw_plugins.training.objectives import Objective, cross_entropy
 
 # A divergence from the clean logits is flat at the clean point. This much cross-entropy with the
@@ -36,13 +36,13 @@ class Ascent(FrankWolfe):
     loss: LossName = "ce"
     stops: bool = False
 
-    def values(self, state: Iterate, logits: Tensor) -> Tensor:
+    def values(self, state: FrankWolfeState, logits: Tensor) -> Tensor:
         shares = cast(TrainingGoal, state.goal).shares
         if self.objective is None:
             return cross_entropy(logits, shares)
         return self.objective(logits, _clean_logits(state, logits), shares)
 
-    def losses(self, state: Iterate, logits: Tensor) -> Tensor:
+    def losses(self, state: FrankWolfeState, logits: Tensor) -> Tensor:
         if self.objective is None:
             return state.goal.loss("ce", logits)[:, None]
         values = self.values(state, logits)
@@ -51,13 +51,13 @@ class Ascent(FrankWolfe):
             values = values + TIE_BREAK * (state.step == 0) * doubt
         return values[:, None]
 
-    def update(self, state: Iterate, points: Tensor, answer: Answer) -> None:
+    def update(self, state: FrankWolfeState, points: Tensor, answer: Response) -> None:
         goal, logits = cast(TrainingGoal, state.goal), answer.logits[0]
         goal.clean_logits.copy_(_clean_logits(state, logits))
         goal.value.copy_(self.values(state, logits).detach())
         super().update(state, points, answer)
 
 
-def _clean_logits(state: Iterate, logits: Tensor) -> Tensor:
+def _clean_logits(state: FrankWolfeState, logits: Tensor) -> Tensor:
     known = cast(TrainingGoal, state.goal).clean_logits.to(logits.dtype)
     return logits.detach().where((state.step == 0)[:, None], known)

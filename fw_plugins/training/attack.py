@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.core.steps import Harmonic
-from fw_plugins.problem.best import Problem
-from fw_plugins.problem.checks import checked_inputs, checked_labels, leading_classes
+from fw_plugins.core.checks import checked_inputs, checked_labels, leading_classes
+from fw_plugins.core.step_rules import Harmonic
+from fw_plugins.engine.executors import Replay
+from fw_plugins.models.isolation import eval_mode
+from fw_plugins.models.probe import probe
+from fw_plugins.models.wrapping import all_modules, device_of
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.isolation import borrowed
-from fw_plugins.problem.neighbourhood import Neighbourhood
-from fw_plugins.problem.probing import probed
+from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.wrapping import all_modules, device_of
-from fw_plugins.search.base import Jobs, State, take_step
-from fw_plugins.search.frank_wolfe import Iterate
-from fw_plugins.search.replay import Replay
+from fw_plugins.problem.verifier import Problem
+from fw_plugins.search.frank_wolfe import FrankWolfeState
+from fw_plugins.search.search import Jobs, State, take_step
 from fw_plugins.training.ascent import Ascent, TrainingGoal
 from fw_plugins.training.budgets import Budget
 from fw_plugins.training.objectives import Objective, Trades
@@ -46,8 +46,8 @@ class TrainingAttack:
         objective: Objective | None,
     ) -> None:
         self.threat, self.precision = threat, precision
-        with borrowed(module):
-            self.model = probed(module, checked_inputs(x), len(x), pads=False)
+        with eval_mode(module):
+            self.model = probe(module, checked_inputs(x), len(x), pads=False)
         self.domain = Domain(threat, x[:1], self.model.device)
         self.eps = self.domain.eps.to(self.domain.device, self.domain.dtype).flatten(1)
         # A shorter attack is the beginning of the longest, so one search and its graph serve all.
@@ -86,7 +86,7 @@ class TrainingAttack:
     ) -> Attacked:
         """Within ``scale`` times eps. The losses of ``measures`` cost one more forward pass."""
         search, losses = self.search, []
-        with borrowed(self.model.module):
+        with eval_mode(self.model.module):
             may_replay = self._is_ready_for_replay()
             near = self.domain.space.around(
                 x.flatten(1).to(self.eps), scale * self.eps.expand(len(x), -1)
@@ -103,7 +103,7 @@ class TrainingAttack:
             distortion = search.measures(state).get("distortion", goal.value * torch.nan)
             return Attacked(examples, steps, distortion, torch.stack(losses) if measures else None)
 
-    def _start(self, near: Neighbourhood, shares: Tensor) -> tuple[Iterate, TrainingGoal]:
+    def _start(self, near: FeasibleSet, shares: Tensor) -> tuple[FrankWolfeState, TrainingGoal]:
         logits = torch.zeros_like(shares, dtype=near.clean.dtype)
         goal = TrainingGoal(
             shares.argmax(1), shares=shares, clean_logits=logits, value=logits[:, 0].clone()
@@ -116,7 +116,7 @@ class TrainingAttack:
         return self.search.start(state), goal
 
     def _is_ready_for_replay(self) -> bool:
-        """A graph reads fixed addresses, but ``borrowed`` lends the model new buffers each time."""
+        """A graph reads fixed addresses, but ``eval_mode`` gives the model new buffers."""
         objective = self.search.objective
         # A graph would freeze whatever a user's function reads from Python, such as a schedule.
         if not self._replay.is_possible or (objective and type(objective.function) is not Trades):

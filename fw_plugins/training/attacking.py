@@ -6,12 +6,12 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import as_tensor, require_choice, require_number
+from fw_plugins.core.devices import PRECISIONS, Precision
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
-from fw_plugins.problem.checks import as_tensor, require_choice, require_number
-from fw_plugins.problem.devices import PRECISIONS, Precision
+from fw_plugins.models.wrapping import Wrapped, device_of, unwrapped
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.wrapping import Wrapped, device_of, unwrapped
-from fw_plugins.runs import ranks
 from fw_plugins.training.attack import Attacked, TrainingAttack
 from fw_plugins.training.augmentation import Augment, augmented
 from fw_plugins.training.budgets import Auto, Budget, checked_budget
@@ -151,7 +151,7 @@ class BatchAttacker:
         schedule, budget, distortion = self.step_schedule, self.budget, found.distortion
         if found.losses is None or not isinstance(budget, Auto):
             reading = torch.stack([distortion.sum(), torch.ones_like(distortion).sum()])
-            schedule.read(budget, *ranks.total(reading))
+            schedule.read(budget, *distributed.total(reading))
             return
         self._tally.passes += len(distortion)
         tracking = schedule.read_losses(budget, found.losses)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.evaluation.data import unpack
+from fw_plugins.data.chunks import unpack
 from fw_plugins.training import devices
 
 Batch = tuple[Tensor, Tensor]
@@ -44,7 +44,7 @@ def batch_count(loader: Any) -> int | None:
         return None
 
 
-def evened(loader: Iterable[Any], count: int | None) -> Iterator[Batch]:
+def merge_last_batch(loader: Iterable[Any], count: int | None) -> Iterator[Batch]:
     """The loader's batches, but a short last one is evened out with the one before it.
 
     A step on a few samples, and BatchNorm's statistics of them, can undo the epoch.

@@ -9,9 +9,9 @@ from os import PathLike
 from pathlib import Path
 from typing import ClassVar
 
-from fw_plugins.core.steps import Harmonic
+from fw_plugins.core.checks import require_choice, require_count, require_number
+from fw_plugins.core.step_rules import Harmonic
 from fw_plugins.errors import InputError
-from fw_plugins.problem.checks import require_choice, require_count, require_number
 from fw_plugins.runs.store import MANIFEST, read_manifest
 
 

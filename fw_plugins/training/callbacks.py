@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.hosts import require_host
-from fw_plugins.problem.checks import require_count
-from fw_plugins.runs import ranks
 from fw_plugins.training.history import Epoch, best_of
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class TensorBoard(Callback):
         self._writer: Any = None
 
     def on_batch_end(self, trainer: "BatchTrainer", batch: Batch) -> None:
-        if ranks.rank() > 0:
+        if distributed.rank() > 0:
             return
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter

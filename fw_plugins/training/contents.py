@@ -16,8 +16,8 @@ from torch.utils.data import (
     TensorDataset,
 )
 
-from fw_plugins.evaluation.data import in_memory, unpack
-from fw_plugins.problem.isolation import seeded
+from fw_plugins.data.chunks import in_memory, unpack
+from fw_plugins.models.isolation import seeded
 from fw_plugins.runs.fingerprints import Digest
 from fw_plugins.training.batches import set_epoch
 from fw_plugins.training.randomness import random_state, set_random_state

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fw_plugins.runs import ranks
+from fw_plugins.core import distributed
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
@@ -12,6 +12,6 @@ def is_free_to_read(tensor: Tensor) -> bool:
 
 
 def summed(values: Tensor) -> Tensor:
-    if ranks.is_joined():
+    if distributed.is_joined():
         torch.distributed.all_reduce(values)
     return values

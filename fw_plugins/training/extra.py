@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import require_number
+from fw_plugins.data.chunks import in_memory, unpack
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.data import in_memory, unpack
-from fw_plugins.problem.checks import require_number
-from fw_plugins.problem.isolation import new_seed
-from fw_plugins.runs import ranks
+from fw_plugins.models.isolation import new_seed
 from fw_plugins.training.attack import class_shares
 from fw_plugins.training.batches import Batch, Rows
 
@@ -45,7 +45,7 @@ class ExtraData:
 
     def _draws(self, size: int) -> Iterator[Batch]:
         """With replacement. The seed is drawn, so a checkpoint's random state covers it."""
-        generator = torch.Generator().manual_seed(new_seed() + ranks.rank())
+        generator = torch.Generator().manual_seed(new_seed() + distributed.rank())
         is_pair = isinstance(self.data, tuple)
         rows = range(len(self.data[0] if is_pair else self.data))
         sampler = BatchSampler(RandomSampler(rows, True, ENDLESS, generator), size, False)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fw_plugins.core import distributed
 from fw_plugins.errors import InputError
-from fw_plugins.runs import ranks
 
 
 @dataclass(frozen=True)
@@ -81,14 +81,14 @@ class Tally:
 
     def record(self, epoch: int, norm: str, device: torch.device) -> Epoch:
         counts = torch.tensor([self.samples, self.steps, self.trained, self.passes], device=device)
-        samples, steps, trained, passes = ranks.total(counts)
+        samples, steps, trained, passes = distributed.total(counts)
         if samples == 0:
             raise InputError(
                 "The epoch held no samples. Check the data, and pass a DataLoader rather than an "
                 "iterator, which is empty after one epoch."
             )
         sums = torch.tensor([float(self.loss), float(self.distortion)], device=device)
-        loss, distortion = ranks.total(sums)
+        loss, distortion = distributed.total(sums)
         return Epoch(
             epoch=epoch,
             loss=loss / trained if trained else None,

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import SequentialSampler
 
-from fw_plugins.core.steps import Harmonic
-from fw_plugins.problem.checks import as_tensor
-from fw_plugins.runs import ranks, states
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import as_tensor
+from fw_plugins.core.step_rules import Harmonic
+from fw_plugins.runs import states
 from fw_plugins.runs.fingerprints import Digest
 from fw_plugins.training.contents import contents_of
 from fw_plugins.training.extra import ExtraData
@@ -58,7 +59,7 @@ def identity_of(
         "accumulate": update.accumulate,
         "max_grad_norm": update.max_grad_norm,
         "precision": trainer.precision,
-        "samples": ranks.gather(len(dataset) if isinstance(dataset, Sized) else None)[0],
+        "samples": distributed.gather(len(dataset) if isinstance(dataset, Sized) else None)[0],
         **threat.scales(),
     }
     return dict(states.plain(identity | dict(more)))
@@ -78,7 +79,7 @@ def setup_of(
         **_update(trainer.update),
     }
     if size := getattr(loader, "batch_size", None):
-        setup["the batch size"] = size * ranks.count()
+        setup["the batch size"] = size * distributed.count()
         setup["drop_last"] = getattr(loader, "drop_last", False)
         setup["shuffle"] = not isinstance(getattr(loader, "sampler", None), SequentialSampler)
     sets = {"training": None if has_data else loader, "validation": validation}
@@ -86,7 +87,7 @@ def setup_of(
         if data is not None:
             for part, digest in contents_of(data).items():
                 setup[f"the fingerprint of the {name} data's {part}"] = digest
-    return dict(ranks.gather(states.plain(setup))[0])
+    return dict(distributed.gather(states.plain(setup))[0])
 
 
 def _layers(model: nn.Module) -> str:

@@ -7,8 +7,8 @@ from inspect import Parameter, signature
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.core.checks import require_choice, require_number
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.problem.checks import require_choice, require_number
 
 NAMES = ("ce", "trades")
 FORMS = "objective(logits, y) or objective(logits, clean_logits, y)"

@@ -8,10 +8,10 @@ from torch import nn
 from torch.optim import SGD, AdamW, Optimizer, lr_scheduler
 from torch.utils.data import DistributedSampler
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError
 from fw_plugins.optim import SFW, GrowingBatchSampler, PowerLR
-from fw_plugins.problem.checks import require_count
-from fw_plugins.runs import ranks
 from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training.budgets import BUDGETS, AdaptE, Budget, default_budget
 from fw_plugins.training.callbacks import Callback, EarlyStopping, TensorBoard
@@ -116,11 +116,11 @@ def scheduler_of(recipe: Recipe, optimizer: Optimizer) -> lr_scheduler.LRSchedul
 
 def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
     """This rank's share of each batch, in an order that depends on the seed and epoch alone."""
-    require_count("batch_size", recipe.batch_size, ranks.count())
+    require_count("batch_size", recipe.batch_size, distributed.count())
     order: DistributedSampler[Any] = DistributedSampler(
-        samples, ranks.count(), ranks.rank(), seed=seed
+        samples, distributed.count(), distributed.rank(), seed=seed
     )
-    size = recipe.batch_size // ranks.count()
+    size = recipe.batch_size // distributed.count()
     return GrowingBatchSampler(
         order, size, recipe.batch_growth, recipe.growth_every, max_batch_size=max(len(order), size)
     )

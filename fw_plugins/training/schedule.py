@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fw_plugins.runs import ranks
+from fw_plugins.core import distributed
 from fw_plugins.training.budgets import Auto, Budget
 
 # Where the length of an epoch is unknown, this many batches count as one: about CIFAR-10's.
@@ -86,7 +86,7 @@ class StepSchedule:
         used = self.steps if self.gains else budget.steps
         missed = losses[-1] - losses[used]
         sums = [missed.sum(), missed.square().sum(), torch.ones_like(missed).sum()]
-        *gains, total, squares, count = ranks.total(
+        *gains, total, squares, count = distributed.total(
             torch.cat([(losses[1:] - losses[0]).sum(1), torch.stack(sums)]).float()
         )
         share = gains[used - 1] / gains[-1] if gains[-1] > 0 else 1.0

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import as_tensor
+from fw_plugins.core.devices import Precision
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import DivergedError, InputError
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.problem.best import UndefinedOutputError
-from fw_plugins.problem.checks import as_tensor
-from fw_plugins.problem.devices import Precision
 from fw_plugins.problem.threat import Numbers
-from fw_plugins.runs import ranks
+from fw_plugins.problem.verifier import UndefinedOutputError
 from fw_plugins.training import devices
 from fw_plugins.training.attack import TrainingAttack, class_shares
 from fw_plugins.training.attacking import CHANGEABLE, BatchAttacker
@@ -136,12 +136,12 @@ class BatchTrainer(BatchAttacker):
             record = replace(record, learning_rate=rate)
         if not torch.stack([weight.isfinite().all() for weight in self.model.parameters()]).all():
             raise DivergedError
-        if ranks.is_joined():  # each rank has BatchNorm statistics of its own
+        if distributed.is_joined():  # each rank has BatchNorm statistics of its own
             for buffer in (*self.model.buffers(), *getattr(self._average, "values", ())):
                 torch.distributed.broadcast(buffer, 0)
         with self.averaged():
             if validation is not None:
-                record = ranks.gather(self._validated(record, validation))[0]
+                record = distributed.gather(self._validated(record, validation))[0]
             self.history.append(record)
             self.best_epoch = best_of([self.best_epoch, record])
             if record is self.best_epoch:
@@ -230,12 +230,12 @@ class BatchTrainer(BatchAttacker):
 
     def _synchronised(self) -> nn.Module:
         """The model whose backward pass averages over the ranks."""
-        if self._parallel is None and ranks.count() > 1:
+        if self._parallel is None and distributed.count() > 1:
             self._parallel = DistributedDataParallel(self.model)
         return self.model if self._parallel is None else self._parallel
 
     def _validated(self, record: Epoch, validation: Any) -> Epoch:
-        if ranks.rank() > 0:
+        if distributed.rank() > 0:
             return record
         try:
             result = Ensemble(**vars(self.threat), effort="quick")(self.predictor(), validation)

@@ -11,17 +11,17 @@ import torch
 from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import require_count, require_flag
+from fw_plugins.data.chunks import chunks, in_memory
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.data import chunks, in_memory
-from fw_plugins.problem.checks import require_count, require_flag
-from fw_plugins.problem.isolation import seeded
-from fw_plugins.runs import ranks
-from fw_plugins.runs.store import claimed
+from fw_plugins.models.isolation import seeded
+from fw_plugins.runs.store import lock
 from fw_plugins.training import devices
-from fw_plugins.training.batches import batch_count, evened, set_epoch
+from fw_plugins.training.batches import batch_count, merge_last_batch, set_epoch
 from fw_plugins.training.budgets import BUDGETS, default_budget
+from fw_plugins.training.checkpoints import Checkpoints
 from fw_plugins.training.extra import ExtraData, checked_extra
-from fw_plugins.training.fitting import Checkpoints
 from fw_plugins.training.history import Epoch
 from fw_plugins.training.identity import identity_of, setup_of
 from fw_plugins.training.stepping import BatchTrainer
@@ -68,7 +68,7 @@ class AdversarialTrainer(BatchTrainer):
         extra = checked_extra(extra_data, extra_share, getattr(loader, "num_workers", 0))
         if extra is not None and isinstance(extra.data, tuple):
             self.attack_for(*(part[:2] for part in extra.data)).check(*extra.data)
-        progress, checkpoints = progress and ranks.rank() == 0, None
+        progress, checkpoints = progress and distributed.rank() == 0, None
         with ExitStack() as held:
             for callback in self.callbacks:
                 callback.on_fit_start(self, validation)
@@ -77,14 +77,14 @@ class AdversarialTrainer(BatchTrainer):
                 self.forget_epochs()
             else:
                 identity = identity_of(self, loader, extra, identity or {})
-                held.enter_context(claimed(Path(out), identity, self.device, about=about or {}))
+                held.enter_context(lock(Path(out), identity, self.device, about=about or {}))
                 setup = setup_of(self, loader, validation, extra, has_data="data" in identity)
                 checkpoints = Checkpoints(Path(out), self, loader, setup)
                 checkpoints.open()
                 if progress and self.history:
                     tqdm.write(f"Loaded {out}, with {len(self.history)} of {epochs} epochs done.")
             for epoch in range(len(self.history), epochs):
-                if any(ranks.gather(any(c.should_stop(self) for c in self.callbacks))):
+                if any(distributed.gather(any(c.should_stop(self) for c in self.callbacks))):
                     if progress:
                         tqdm.write(f"Stopped early, after epoch {epoch}.")
                     break
@@ -104,7 +104,7 @@ class AdversarialTrainer(BatchTrainer):
         set_epoch(loader, epoch)
         count = batch_count(loader)
         self.begin_epoch(count)
-        batches = evened(loader, count)
+        batches = merge_last_batch(loader, count)
         batches = batches if extra is None else extra.mixed_into(batches)
         with tqdm(batches, title, count, leave=False, disable=not progress) as bar:
             for x, y in bar:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import require_choice, require_count, require_number
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
+from fw_plugins.models.isolation import modes_restored
 from fw_plugins.optim.rates import PowerLR
-from fw_plugins.problem.checks import require_choice, require_count, require_number
-from fw_plugins.problem.isolation import modes_restored
-from fw_plugins.runs import ranks
 from fw_plugins.training import devices
 from fw_plugins.training.history import Epoch
 from fw_plugins.training.weights import Average
@@ -119,7 +119,7 @@ class Update:
             self._pending_batches = 0
             raise DivergedError
         earlier = self._pending_samples if self._pending_batches else 0
-        self._pending_samples = earlier + count / ranks.count()
+        self._pending_samples = earlier + count / distributed.count()
         self._pending_batches += 1
         return torch.div(total, count)
 

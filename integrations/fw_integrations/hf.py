@@ -12,7 +12,7 @@ from torchvision.transforms import CenterCrop, Compose, Resize
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
-from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
+from fw_plugins.loading.loaded import LoadedModel, ModelRequest, Normalize
 
 require_host("hf", "transformers")
 

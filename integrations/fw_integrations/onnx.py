@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
-from fw_plugins.problem.arrays import as_array, led_by, logs_of
-from fw_plugins.problem.outputs import are_probabilities
-from fw_plugins.problem.surrogates import with_gradient_of
-from fw_plugins.sources.loaded import LoadedModel, ModelRequest
-from fw_plugins.sources.programs import digest_of, image_shape, in_batches, model_file
+from fw_plugins.loading.loaded import LoadedModel, ModelRequest
+from fw_plugins.loading.programs import digest_of, image_shape, in_batches, model_file
+from fw_plugins.models.bpda.intercept import with_gradient_of
+from fw_plugins.models.numpy_models import as_array, led_by, logs_of
+from fw_plugins.models.outputs import are_probabilities
 
 require_host("onnx", "onnxruntime")
 require_host("onnx", "onnx2pytorch")

@@ -10,10 +10,10 @@ from PIL import Image
 
 from fw_integrations.robustbench_import import import_robustbench
 from fw_plugins.errors import InputError
+from fw_plugins.loading.checkpoints import read_checkpoint
+from fw_plugins.loading.leaderboard import RADII
+from fw_plugins.loading.loaded import LoadedModel, ModelRequest
 from fw_plugins.settings.values import suggestion
-from fw_plugins.sources.checkpoints import read_checkpoint
-from fw_plugins.sources.leaderboard import RADII
-from fw_plugins.sources.loaded import LoadedModel, ModelRequest
 
 __all__ = ["import_robustbench", "load"]
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import MissingHostError, install_command, require_host
-from fw_plugins.problem.isolation import new_seed, seeded
+from fw_plugins.models.isolation import new_seed, seeded
 
 
 class AutoAttack:

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, ParamSpec
 
 from fw_plugins.errors import InputTypeError
-from fw_plugins.problem.isolation import new_seed
+from fw_plugins.models.isolation import new_seed
 
 P = ParamSpec("P")
 

@@ -7,8 +7,8 @@ from torchvision.transforms import Compose
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import extra_command, require_host
+from fw_plugins.loading.loaded import LoadedModel, ModelRequest, Normalize
 from fw_plugins.settings.values import suggestion
-from fw_plugins.sources.loaded import LoadedModel, ModelRequest, Normalize
 
 require_host("timm", "timm")
 

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from fw_plugins import ASFW, SFW
-from fw_plugins.problem.best import Best, Problem
+from fw_plugins.models.probe import probe
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goal import Goal
-from fw_plugins.problem.neighbourhood import Neighbourhood
-from fw_plugins.problem.probing import probed
+from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.goals import Goal
 from fw_plugins.problem.threat import Threat
+from fw_plugins.problem.verifier import Problem, Verifier
 from models import Counter, Then, best_margin, digits_problem, distance, linear_problem
 
 
@@ -113,9 +113,9 @@ def test_the_verifier_refuses_examples_that_break_a_rule(monkeypatch):
             [0.95, 0.50, 0.5],  # allowed
         ]
     )
-    monkeypatch.setattr(Neighbourhood, "inputs", lambda *_, **__: examples)
-    best = Best.empty(problem)
-    best.offer(probed(always_wrong, x, 8), problem, problem.samples, examples - x)
+    monkeypatch.setattr(FeasibleSet, "inputs", lambda *_, **__: examples)
+    best = Verifier.empty(problem)
+    best.verify(probe(always_wrong, x, 8), problem, problem.samples, examples - x)
     assert best.success.tolist() == [True, False, False, False, False, False, True]
 
 

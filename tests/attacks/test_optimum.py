@@ -5,7 +5,7 @@ import torch
 from pyautoattack.autopgd_base import APGDAttack
 
 from fw_plugins import ASFW, SFW, steps
-from fw_plugins.problem.goal import Goal
+from fw_plugins.problem.goals import Goal
 from models import DUAL, best_margin, digits_problem, distance, linear_problem, standing
 
 RADII = {"Linf": 0.02, "L2": 0.1, "L1": 0.25}

@@ -10,8 +10,8 @@ from PIL import Image
 
 import fw_plugins
 from fw_plugins.cli import train, training_data
+from fw_plugins.data import arrays, folders
 from fw_plugins.settings.commands import Train
-from fw_plugins.sources import arrays, folders
 from models import digits_problem
 
 FLAGS = ["train", "--model", "networks:linear", "--eps", "0.02", "--epochs", "1", "--out", "run"]

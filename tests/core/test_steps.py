@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fw_plugins import steps
-from fw_plugins.core.steps import checkpoints
+from fw_plugins.core.step_rules import checkpoints
 
 
 @pytest.mark.parametrize(

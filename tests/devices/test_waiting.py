@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fw_plugins
 from fw_plugins.budgets import Auto, Fixed
-from fw_plugins.problem.best import Best
-from fw_plugins.search.engine import Engine
-from fw_plugins.search.replay import Replay
+from fw_plugins.engine.engine import Engine
+from fw_plugins.engine.executors import Replay
+from fw_plugins.problem.verifier import Verifier
 from fw_plugins.training import devices
 from models import Counter, Then, best_margin, linear_problem
 
@@ -152,7 +152,7 @@ def test_the_ensemble_waits_a_bounded_number_of_times_per_batch(
 
     # The stages read only tables on the host, which a CPU cannot tell from the device's.
     monkeypatch.setattr(Engine, "advance", watched(Engine.advance))
-    monkeypatch.setattr(Best, "offer", watched(Best.offer))
+    monkeypatch.setattr(Verifier, "offer", watched(Verifier.offer))
     result = fw_plugins.evaluate(counter, (x, y), eps, norm, progress=False)
     assert 0 < seen.count <= 6 * len(counter.forwards)
     assert torch.equal(result.robust, best_margin(model, x, y, eps, norm) <= 0)

@@ -9,17 +9,17 @@ from torch.utils.checkpoint import checkpoint
 
 import fw_plugins
 from defences import DEFENCES, Defended
-from fw_plugins.problem.best import Best, Problem
+from fw_plugins.engine.engine import Engine
+from fw_plugins.engine.jobs import Task
+from fw_plugins.models.bpda.detect import obstacles
+from fw_plugins.models.bpda.intercept import Surrogate
+from fw_plugins.models.probe import probe
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goal import Goal
-from fw_plugins.problem.obstacles import obstacles
-from fw_plugins.problem.probing import probed
-from fw_plugins.problem.surrogates import Surrogate
+from fw_plugins.problem.goals import Goal
 from fw_plugins.problem.threat import Threat
-from fw_plugins.search.base import Jobs
-from fw_plugins.search.engine import Engine
+from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.frank_wolfe import FrankWolfe
-from fw_plugins.search.task import Task
+from fw_plugins.search.search import Jobs
 from models import Then, best_margin, digits_problem, linear_problem
 
 EPS = 0.02
@@ -84,12 +84,12 @@ def test_the_obstacle_is_seen_through_cheaply_and_named(name):
 def test_skipping_both_ends_of_a_defence_gives_the_bare_models_gradient(defence, kinds):
     model, x, _ = digits_problem(6)
     x = (x * 255).round() / 255
-    defended = probed(Defended(model, DEFENCES[defence]), x, 6)
+    defended = probe(Defended(model, DEFENCES[defence]), x, 6)
     surrogate = Surrogate(frozenset(kinds), torch.zeros(6))
     assert kinds <= obstacles(defended, x)
     torch.testing.assert_close(
         defended.gradients(x, lambda logits: logits[:, :1], surrogate)[1],
-        probed(model, x, 6).gradients(x, lambda logits: logits[:, :1])[1],
+        probe(model, x, 6).gradients(x, lambda logits: logits[:, :1])[1],
     )
 
 
@@ -103,13 +103,13 @@ def test_a_model_that_adapts_with_an_optimizer_is_attacked_before_it_does():
         return model(x + move.detach())
 
     model, x, _ = digits_problem(6)
-    assert obstacles(probed(Defended(model, adapted), x, 6), x) == {"head", "detach"}
+    assert obstacles(probe(Defended(model, adapted), x, 6), x) == {"head", "detach"}
 
 
 def test_preprocessing_is_an_obstacle_only_where_it_turns_the_gradient():
     model, x, y = linear_problem(10, count=40)
     scaled = Then(model, before=lambda v: (v - 0.5) / torch.tensor([1.0, 2, 3]).view(3, 1, 1))
-    assert not obstacles(probed(scaled, x, 40), x)
+    assert not obstacles(probe(scaled, x, 40), x)
     # Slow enough that a short move is forecast well, and so no gradient seems suspect.
     result = evaluate(Then(model, before=lambda v: v + 0.002 * (2000 * v).sin()), x, y)
     assert not result.robust[best_margin(model, x, y, EPS - 0.002) > 0].any()
@@ -126,8 +126,8 @@ def test_a_gradient_that_smoothing_has_damped_rules_out_no_class_in_reach():
     problem = Problem(Domain(Threat(eps=EPS), x, x.device).around(), Goal(y))
     search, rows = FrankWolfe(steps=16, surrogates=frozenset({"kink"})), problem.samples
     jobs = Jobs.of(search, "clean", rows, rows, 1 - y, torch.full((30,), 2.0))
-    engine = Engine(probed(Then(model, before=idle_rectifiers), x, 30))
-    found = engine.run(Task(jobs, problem, Best.empty(problem))).found
+    engine = Engine(probe(Then(model, before=idle_rectifiers), x, 30))
+    found = engine.run(Task(jobs, problem, Verifier.empty(problem))).found
     assert torch.equal(found["fooled"], best_margin(model, x, y, EPS) > 0)
     assert found["step"][~found["fooled"]].median() == 2
 
@@ -152,7 +152,7 @@ def winners(z):
 def test_a_surrogate_changes_the_gradient_and_never_the_scores(layer):
     model, x, _ = digits_problem(6)
     module = nn.Sequential(*model[:2], Then(nn.Identity(), layer), model[3])
-    known = probed(module, x, 6)
+    known = probe(module, x, 6)
     surrogate = Surrogate(obstacles(known, x), torch.full((6,), 0.2))
     (plain, [gradient]), (smooth, [other]) = (
         known.gradients(x, lambda logits: logits[:, :1], way) for way in (None, surrogate)

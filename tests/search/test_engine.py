@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import fw_plugins
-from fw_plugins.core.noise import derive, uniform
+from fw_plugins.core.random import derive, uniform
+from fw_plugins.engine.engine import Engine
+from fw_plugins.engine.executors import Replay
 from fw_plugins.evaluation import progress
-from fw_plugins.problem.model import Model
-from fw_plugins.search.engine import Engine
-from fw_plugins.search.replay import Replay
+from fw_plugins.models.model import Model
 from models import Counter, Then, best_margin, digits_problem, linear_problem
 from reference import Case
 

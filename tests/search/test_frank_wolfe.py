@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from fw_plugins import steps
 from fw_plugins.core.regions import REGIONS
-from fw_plugins.problem.best import Problem
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goal import Goal
+from fw_plugins.problem.goals import Goal
 from fw_plugins.problem.threat import Threat
-from fw_plugins.search.base import Answer, Jobs, State
+from fw_plugins.problem.verifier import Problem
 from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.search import Jobs, Response, State
 
 ROWS, WIDTH, EPS = 5, 30, 0.3
 
@@ -46,7 +46,7 @@ class Recorded:
         self.values.append(value := value.detach())
         self.gradients.append(gradient)
         logits, fooled = torch.stack([0 * value, value], 1)[None], (value > self.goal)[None]
-        return Answer(logits, value[None], fooled, torch.zeros_like(fooled), [gradient])
+        return Response(logits, value[None], fooled, torch.zeros_like(fooled), [gradient])
 
 
 def wavy(seed, **options):

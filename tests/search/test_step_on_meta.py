@@ -7,20 +7,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fw_plugins import steps
-from fw_plugins.core.steps import Shrinking
-from fw_plugins.core.tensors import mapped, tensors
-from fw_plugins.problem.best import Problem
-from fw_plugins.problem.goal import AvoidRejection, Goal, LeaveTop, ReachClass
+from fw_plugins.core.rows import mapped, tensors
+from fw_plugins.core.step_rules import Shrinking
+from fw_plugins.models.probe import probe
+from fw_plugins.problem.feasible_set import Space
+from fw_plugins.problem.goals import AvoidRejection, Goal, LeaveTop, ReachClass
 from fw_plugins.problem.grids import FloatGrid, LevelGrid
-from fw_plugins.problem.neighbourhood import Space
-from fw_plugins.problem.probing import probed
-from fw_plugins.search.base import Jobs, State, take_step
+from fw_plugins.problem.verifier import Problem
 from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.linear import Linearisation, Probes
 from fw_plugins.search.minimum_norm import MinimumNorm
 from fw_plugins.search.rays import Rays
+from fw_plugins.search.search import Jobs, State, take_step
 from fw_plugins.search.square import Square
 
 ROWS, SHAPE, CLASSES = 3, torch.Size((1, 6, 6)), 4
@@ -52,7 +52,7 @@ class RunsOnApple(TorchDispatchMode):
 
 def step_on_meta(search, norm="Linf", goal=Goal, levels=False):
     layers = nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, CLASSES)
-    model = probed(nn.Sequential(*layers, nn.Softmax(1)), torch.rand(ROWS, *SHAPE), 256)
+    model = probe(nn.Sequential(*layers, nn.Softmax(1)), torch.rand(ROWS, *SHAPE), 256)
     model.module.to("meta")
     model.device = torch.device("meta")
     with model.device:

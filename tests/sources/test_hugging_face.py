@@ -8,9 +8,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet18_Weights
 
 from fw_plugins import evaluate, load_data, load_model
-from fw_plugins.evaluation.data import chunks
-from fw_plugins.evaluation.fitted import fitted
-from fw_plugins.evaluation.names import Classes, imagenet_ids
+from fw_plugins.data.chunks import chunks
+from fw_plugins.data.dataset import fitted
+from fw_plugins.data.labels import Classes, imagenet_ids
 
 NAMES = ["ant", "cab, taxi", "sea lion"]
 MOMENTS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from fw_plugins.core.noise import derive
+from fw_plugins.core.random import derive
 from fw_plugins.evaluation.known import Known, Round, highest
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.result import Audit

@@ -2,12 +2,12 @@
 
 import torch
 
-from fw_plugins.core.tensors import indices
+from fw_plugins.core.rows import indices
 from fw_plugins.evaluation.known import Known, Round
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.problem.backward import CUTS
-from fw_plugins.search.base import Jobs
+from fw_plugins.models.bpda.rules import CUTS
 from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.search import Jobs
 
 
 def confidence(known: Known, plan: Plan) -> Round | None:

@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fw_plugins.core.noise import uniform
-from fw_plugins.core.tensors import indices, select
+from fw_plugins.core.random import uniform
+from fw_plugins.core.rows import indices, select
 from fw_plugins.evaluation.known import Found, Known, Round, put
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stages.methods import (
@@ -23,11 +23,11 @@ from fw_plugins.evaluation.stages.methods import (
     pooled,
 )
 from fw_plugins.evaluation.stages.pairs import closeness, slack, with_outcomes
-from fw_plugins.problem.best import Best, Problem
-from fw_plugins.problem.model import Model
-from fw_plugins.problem.obstacles import obstacles
-from fw_plugins.search.base import Jobs, Start
+from fw_plugins.models.bpda.detect import obstacles
+from fw_plugins.models.model import Model
+from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.search import Jobs, Start
 
 # Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
 RESCALING = frozenset({"preprocessing", "softmax", "head", "saturation"})
@@ -41,7 +41,7 @@ def inspection(known: Known, plan: Plan) -> Round | None:
         return None
     chosen = known.closest(known.suspect, 2) | known.closest(~known.suspect, 2)
 
-    def look(model: Model, problem: Problem, best: Best) -> Found:
+    def look(model: Model, problem: Problem, best: Verifier) -> Found:
         examples = select(best.examples, indices(chosen))
         return {"kinds": sorted(obstacles(model, torch.cat([examples, examples[:1] / 2])))}
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.steps import Linear
+from fw_plugins.core.step_rules import Linear
 from fw_plugins.evaluation.known import Known
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stages.pairs import ascent
-from fw_plugins.problem.backward import CUTS, Kind
-from fw_plugins.search.base import Search
+from fw_plugins.models.bpda.rules import CUTS, Kind
 from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.rays import Rays
+from fw_plugins.search.search import Search
 from fw_plugins.search.square import Square
 
 # In the order in which they are tried.

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.steps import Linear, Shrinking
-from fw_plugins.core.tensors import indices
+from fw_plugins.core.rows import indices
+from fw_plugins.core.step_rules import Linear, Shrinking
 from fw_plugins.evaluation.known import Found, Known, Round, put
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.search.base import Jobs
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.linear import Linearisation, Probes
+from fw_plugins.search.search import Jobs
 
 
 def ascent(known: Known, plan: Plan, steps: int, **options: Any) -> FrankWolfe:

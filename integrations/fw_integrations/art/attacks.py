@@ -14,15 +14,15 @@ import fw_plugins
 from fw_integrations.art.base import HostAttack
 from fw_integrations.signatures import arguments, mistakable
 from fw_plugins.attacks.base import Attack
-from fw_plugins.core.steps import Harmonic, StepRule
-from fw_plugins.errors import InputError
-from fw_plugins.problem.checks import (
+from fw_plugins.core.checks import (
     as_tensor,
     require_choice,
     require_count,
     require_flag,
     require_number,
 )
+from fw_plugins.core.step_rules import Harmonic, StepRule
+from fw_plugins.errors import InputError
 from fw_plugins.problem.threat import Numbers
 
 LOSSES = {"cross_entropy": "ce", "margin": "margin", "difference_logits_ratio": "dlr"}

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fw_integrations.art.estimators import as_module
+from fw_plugins.core.checks import require_flag, require_number
 from fw_plugins.errors import InputError
-from fw_plugins.problem.checks import require_flag, require_number
 
 NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1"}
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from fw_integrations.art.base import HostAttack, name_of_norm
 from fw_integrations.signatures import arguments, chosen_seed
+from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.problem.checks import require_count
 from fw_plugins.problem.threat import Numbers
 
 

@@ -13,9 +13,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 from torch import Tensor, nn
 
-from fw_plugins.problem.outputs import are_probabilities, log_probabilities
-from fw_plugins.problem.surrogates import with_gradient_of
-from fw_plugins.problem.wrapping import Wrapped, unwrapped
+from fw_plugins.models.bpda.intercept import with_gradient_of
+from fw_plugins.models.outputs import are_probabilities, log_probabilities
+from fw_plugins.models.wrapping import Wrapped, unwrapped
 
 
 def as_module(estimator: Any) -> nn.Module:

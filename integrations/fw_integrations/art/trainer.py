@@ -16,18 +16,18 @@ from fw_integrations.art.estimators import as_module
 from fw_integrations.art.loaders import Generated
 from fw_integrations.art.updates import ClassifierTrainer
 from fw_integrations.signatures import arguments, mistakable
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import require_count, require_flag
+from fw_plugins.core.devices import Precision
+from fw_plugins.data.chunks import unpack
+from fw_plugins.data.named import load_data
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.data import unpack
-from fw_plugins.problem.checks import require_count, require_flag
-from fw_plugins.problem.devices import Precision
-from fw_plugins.problem.isolation import new_seed
+from fw_plugins.loading.models import imported
+from fw_plugins.models.isolation import new_seed
 from fw_plugins.problem.threat import Numbers
-from fw_plugins.runs import ranks
 from fw_plugins.runs.fingerprints import Digest
 from fw_plugins.settings.reading import Config, read_settings
 from fw_plugins.settings.recipe import Recipe
-from fw_plugins.sources.datasets import load_data
-from fw_plugins.sources.models import imported
 from fw_plugins.training import recipes
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.batches import Rows
@@ -155,7 +155,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         """``batch_size`` and ``nb_epochs`` take the place of the trainer's own, for this call."""
         x, y = unpack((np.asarray(x), np.asarray(y)))
         recipe = self._recipe(nb_epochs, batch_size)
-        seed = ranks.gather(new_seed())[0] if recipe.out is None else 0
+        seed = distributed.gather(new_seed())[0] if recipe.out is None else 0
         loader = Rows(x, y, recipes.sampler_of(recipe, x, seed))
         self._fit(loader, recipe, validation_data, scheduler, whole=(x, y))
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fw_integrations.art.estimators import as_module, preprocess_for_fit
 from fw_plugins.errors import InputError
-from fw_plugins.problem.isolation import new_seed, seeded
+from fw_plugins.models.isolation import new_seed, seeded
 from fw_plugins.training.attack import TrainingAttack, class_shares
 from fw_plugins.training.trainer import AdversarialTrainer
 

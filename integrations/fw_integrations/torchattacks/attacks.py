@@ -9,8 +9,8 @@ import fw_plugins
 from fw_integrations.signatures import arguments
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.base import Attack
-from fw_plugins.core.steps import Harmonic, StepRule
-from fw_plugins.problem.checks import require_flag, require_number
+from fw_plugins.core.checks import require_flag, require_number
+from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.problem.threat import Numbers
 
 

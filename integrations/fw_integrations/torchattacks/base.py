@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torchattacks.attack import Attack
 
+from fw_plugins.core.checks import checked_inputs, checked_labels, require_flag
 from fw_plugins.errors import InputTypeError
-from fw_plugins.problem.checks import checked_inputs, checked_labels, require_flag
-from fw_plugins.problem.isolation import borrowed, modes_restored
-from fw_plugins.problem.probing import probed
-from fw_plugins.problem.wrapping import Wrapped, device_of
+from fw_plugins.models.isolation import eval_mode, modes_restored
+from fw_plugins.models.probe import probe
+from fw_plugins.models.wrapping import Wrapped, device_of
 
 
 class HostAttack(Attack, ABC):  # type: ignore[misc]
@@ -98,8 +98,8 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
 
     def get_output_with_eval_nograd(self, inputs: Tensor) -> Tensor:
         model = Wrapped(self.get_logits, self.model)
-        with borrowed(model), torch.no_grad():
-            known = probed(model, inputs, len(inputs), pads=False)
+        with eval_mode(model), torch.no_grad():
+            known = probe(model, inputs, len(inputs), pads=False)
             return known(inputs.to(known.device)).logits
 
     def save(

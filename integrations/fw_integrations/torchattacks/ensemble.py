@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from fw_integrations.signatures import arguments, chosen_seed
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.asfw import ASFW
+from fw_plugins.core.checks import require_choice, require_count
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.problem.checks import require_choice, require_count
 from fw_plugins.problem.threat import Numbers
 
 # The runs of APGD that each of the host's versions adds to its standard one.

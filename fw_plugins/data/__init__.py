@@ -1,0 +1,1 @@
+"""Labelled samples from any source, in the model's terms."""

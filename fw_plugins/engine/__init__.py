@@ -1,0 +1,1 @@
+"""Running many small searches in full batches."""

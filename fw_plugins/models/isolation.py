@@ -1,0 +1,150 @@
+"""Contexts that leave the caller's model and random state as they were, after an error too."""
+
+import pickle
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fw_plugins.errors import InputError
+from fw_plugins.models.wrapping import all_modules
+
+
+def set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    """Through ``train()``, where layers fold weights or drop caches. Parents must come first."""
+    for module, training in modes.items():
+        if getattr(module, "training", training) != training:  # frozen TorchScript has no mode
+            with suppress(NotImplementedError):  # nor has an exported program
+                module.train(training)
+
+
+@contextmanager
+def modes_restored(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """Restore each module's own mode: ``model.train()`` alone would unfreeze a frozen BatchNorm."""
+    modes = {module: getattr(module, "training", False) for module in all_modules(model)}
+    try:
+        yield list(modes)
+    finally:
+        set_modes(modes)
+
+
+@contextmanager
+def eval_mode(model: nn.Module, *, keep_modes: bool = False) -> Iterator[None]:
+    """Hold the model in eval mode with autograd on, and undo whatever its calls change.
+
+    Weights keep their ``requires_grad``, on which some forward and backward passes rely.
+    """
+    with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        # Autocast would keep weights that were cast without a graph for the caller's next step.
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        modules = undo.enter_context(modes_restored(model))
+        if not keep_modes:
+            set_modes(dict.fromkeys(modules, False))
+        for module in modules:
+            _spare_tensors(module, undo)
+        if any(isinstance(module, nn.RNNBase) for module in modules):
+            # cuDNN has no backward pass for a recurrent layer in eval mode.
+            _change(torch.backends.cudnn, "enabled", False, undo)
+        yield
+
+
+def _spare_tensors(module: nn.Module, undo: ExitStack) -> None:
+    buffers = dict(module.named_buffers(recurse=False))
+    weights = dict(module.named_parameters(recurse=False))
+    if any(map(nn.parameter.is_lazy, (*buffers.values(), *weights.values()))):
+        raise InputError(
+            "A lazy layer of the model has no weights yet. Load them, or call it once."
+        )
+    for name, buffer in buffers.items():
+        _change(module, name, buffer.clone(), undo)
+    for name, weight in weights.items():
+        if weight.is_inference():  # which autograd refuses to keep
+            _change(module, name, nn.Parameter(weight.detach().clone(), False), undo)
+        else:
+            undo.callback(weight.data.copy_, weight.detach().clone())
+            _change(weight, "grad", None, undo)
+    if buffers or weights:
+        undo.callback(_forget_with_tensors, module, dict(vars(module)), _versions(module))
+
+
+def _versions(module: nn.Module) -> list[tuple[int, int]]:
+    own = (*module.buffers(recurse=False), *module.parameters(recurse=False))
+    return [(id(tensor), tensor._version) for tensor in own]
+
+
+def _forget_with_tensors(
+    module: nn.Module, attributes: dict[str, Any], versions: list[tuple[int, int]]
+) -> None:
+    """A cache's length, or a flag that says "initialised", must go back with what it describes."""
+    if _versions(module) != versions:
+        vars(module).update(attributes)
+
+
+def _change(owner: object, name: str, value: object, undo: ExitStack) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Without TF32, which keeps ten bits of each factor, and is cuDNN's default."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        try:
+            matmul = torch.get_float32_matmul_precision()
+            _change(backends.cudnn, "allow_tf32", False, undo)
+        except RuntimeError:  # the caller used the newer switches, which exclude these
+            for owner in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
+                _change(owner, "fp32_precision", "ieee", undo)
+        else:
+            if matmul != "highest":
+                undo.callback(torch.set_float32_matmul_precision, matmul)
+                torch.set_float32_matmul_precision("highest")
+        yield
+
+
+@contextmanager
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Seed every global generator that a model may draw from. None draws from them as they are."""
+    if seed is None:
+        yield
+        return
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if device.type != "cpu":
+            backend = torch.get_device_module(device)
+            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        reseed(seed, device)
+        yield
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Only inside ``seeded``, which gives the caller's random state back."""
+    seed = int(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+def new_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
+def random_state(device: torch.device) -> bytes:
+    """A value that changes whenever something draws from a global generator."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return pickle.dumps((random.getstate(), np.random.get_state(), [s.numpy() for s in states]))

@@ -1,0 +1,126 @@
+"""Any callable as a module, and every module that it may call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from types import FunctionType, MethodType, ModuleType
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.models.numpy_models import ArrayFunction, Estimator, estimator_of
+
+UserModel = Callable[[Tensor], object]
+
+# How many containers, functions and objects may lie between a module and one that it calls.
+DEEPEST = 4
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+class Wrapped(nn.Module):
+    """A function as a module. ``owner`` is the module behind it, where that is known."""
+
+    def __init__(self, function: UserModel, owner: nn.Module | None = None) -> None:
+        super().__init__()
+        self.function, self.owner = function, owner
+        self.training = getattr(owner, "training", False)
+
+    def forward(self, inputs: Tensor) -> object:
+        return self.function(inputs)
+
+
+def as_module(model: UserModel) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return unwrapped(model)
+    if (estimator := estimator_of(model)) is not None:
+        return Estimator(estimator)
+    if not callable(model):
+        raise InputTypeError(
+            "The model must be a torch module, a fitted scikit-learn classifier or a function, but "
+            f"is a {type(model).__name__}. If you have a state dict, load it into its architecture "
+            "first."
+        )
+    owners = list(dict.fromkeys(_modules_in(model, DEEPEST)))
+    model = ArrayFunction(model, uses_torch=bool(owners))
+    return unwrapped(Wrapped(model, owners[0] if len(owners) == 1 else nn.ModuleList(owners)))
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Parents first. Unlike ``modules()``, with those in plain lists, closures and the like."""
+    found = dict.fromkeys(model.modules())
+    for module in (queue := list(found)):
+        if isinstance(module, Wrapped | torch.jit.ScriptModule | torch.fx.GraphModule):
+            continue
+        kept = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+        for hidden in _modules_in(kept, DEEPEST):
+            new = [] if hidden in found else [m for m in hidden.modules() if m not in found]
+            found.update(dict.fromkeys(new))
+            queue += new
+    return list(found)
+
+
+def _modules_in(value: object, depth: int) -> Iterator[nn.Module]:
+    if isinstance(value, nn.Module):
+        yield value
+    elif depth and not isinstance(value, int | float | str | Tensor | type | ModuleType | None):
+        for part in _parts(value):
+            yield from _modules_in(part, depth - 1)
+
+
+def _parts(value: object) -> list[object]:
+    if isinstance(value, list | tuple | Mapping):
+        return list(value.values() if isinstance(value, Mapping) else value)
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, FunctionType):
+        with suppress(ValueError):  # a variable that is not yet set
+            scope = inspect.getclosurevars(value)
+            named = [*scope.nonlocals.values(), *(v for _, v in sorted(scope.globals.items()))]
+            return [*named, *(value.__defaults__ or ())]
+    return list(getattr(value, "__dict__", {}).values()) if callable(value) else []
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Outside DistributedDataParallel, whose forward pass waits for all the other ranks."""
+    if isinstance(inner := getattr(model, "_orig_mod", model), DistributedDataParallel):
+        model = inner.module
+    if any(isinstance(part, DistributedDataParallel) for part in model.modules()):
+        raise InputError(
+            "A part of the model is a DistributedDataParallel, which would wait for the other "
+            "ranks during an attack. Wrap the whole model in it, or pass the bare module."
+        )
+    return model
+
+
+def weights_of(model: nn.Module) -> list[Tensor]:
+    """All parameters, and then all buffers."""
+    modules = all_modules(model)
+    parameters = (weight for module in modules for weight in module.parameters(False))
+    buffers = (buffer for module in modules for buffer in module.buffers(False))
+    return list(dict.fromkeys(chain(parameters, buffers)))
+
+
+def device_of(model: nn.Module, default: torch.device) -> torch.device:
+    for weight in chain(model.parameters(), model.buffers()):
+        return weight.device
+    return next((weight.device for weight in weights_of(model)), default)
+
+
+def input_channels(model: object) -> int | None:
+    """1 or 3, if the first convolution takes grey or colour images."""
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
+    return first.in_channels if first and first.in_channels in (1, 3) else None
+
+
+def state_of(model: nn.Module) -> list[Tensor]:
+    """The weights, and the tensors that modules keep as plain attributes."""
+    kept = [value for module in all_modules(model) for value in vars(module).values()]
+    kept += [part for value in kept if isinstance(value, list | tuple) for part in value]
+    return [*weights_of(model), *(value for value in kept if isinstance(value, Tensor))]

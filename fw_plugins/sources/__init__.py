@@ -1,1 +1,0 @@
-"""Models and data by name, for the command line and for Python."""
