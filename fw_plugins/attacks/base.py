@@ -135,7 +135,7 @@ class Attack(Threat, ABC):
         blind = indices(run.blind & ~run.best.success)
         if len(blind):
             # Whoever cuts the graph on purpose is told so, since the ensemble checks such a guess.
-            kinds = obstacles(model, select(run.best.examples, blind[:4])) - {"detach", "kink"}
+            kinds = obstacles(model, select(run.best.examples, blind[:4])) - {"detach", "relu"}
             if failure is not None and not kinds & CUTS:
                 raise failure
             if kinds:

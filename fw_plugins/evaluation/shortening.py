@@ -34,7 +34,7 @@ def _round(known: Known, plan: Plan, key: str, wanted: Tensor, *, smooths: bool)
     if len(samples) == 0:
         return None
     # The other surrogates give a gradient other units than the scores.
-    kinds: frozenset[Kind] = CUTS | {"kink"} if smooths else CUTS
+    kinds: frozenset[Kind] = CUTS | {"relu"} if smooths else CUTS
     search = MinimumNorm(
         steps=BUDGETS[key][0],
         first_size=BUDGETS[key][1],
@@ -67,7 +67,7 @@ def every_class_in_reach(known: Known, plan: Plan) -> Round | None:
 
 def smoothed(known: Known, plan: Plan) -> Round | None:
     """The first search again with smooth kinks, which helps on rough models and harms on others."""
-    if "smoothed" in known.tables or "kink" not in (known.obstacles or ()):
+    if "smoothed" in known.tables or "relu" not in (known.obstacles or ()):
         return None
     wanted = highest(derive(known.seeds, -6), known.standing, COMPARED)
     return _round(known, plan, "smoothed", wanted, smooths=True)

@@ -65,7 +65,7 @@ class FrankWolfe(Search[FrankWolfeState]):
     @property
     def _is_damped(self) -> bool:
         """Each layer of smoothed kinks shortens the gradient, so its gap promises too little."""
-        return "kink" in self.surrogates
+        return "relu" in self.surrogates
 
     def shared_part(self) -> "FrankWolfe":
         if type(self.rule) is not Linear:

@@ -124,7 +124,7 @@ def test_a_gradient_that_smoothing_has_damped_rules_out_no_class_in_reach():
 
     model, x, y = linear_problem(2, count=30)
     problem = Problem(Domain(Threat(eps=EPS), x, x.device).around(), Goal(y))
-    search, rows = FrankWolfe(steps=16, surrogates=frozenset({"kink"})), problem.samples
+    search, rows = FrankWolfe(steps=16, surrogates=frozenset({"relu"})), problem.samples
     jobs = Jobs.of(search, "clean", rows, rows, 1 - y, torch.full((30,), 2.0))
     engine = Engine(probe(Then(model, before=idle_rectifiers), x, 30))
     found = engine.run(Task(jobs, problem, Verifier.empty(problem))).found

@@ -29,7 +29,7 @@ SEARCHES = {
     "training": FrankWolfe(steps=4, rule=steps.Harmonic(), stops=False, distortion=True),
     "halving": FrankWolfe(steps=4, rule=steps.Halving(), loss="dlr"),
     "shrinking": FrankWolfe(steps=6, rule=Shrinking()),
-    "surrogates": FrankWolfe(steps=4, surrogates=frozenset({"kink", "rounding", "softmax"})),
+    "surrogates": FrankWolfe(steps=4, surrogates=frozenset({"relu", "rounding", "softmax"})),
     "linearisation": Linearisation(),
     "minimum norm": MinimumNorm(steps=6, momentum=0.25, noise=1e-5, accepts_thin=True),
     "probes": Probes(width=3),

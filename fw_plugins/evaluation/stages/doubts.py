@@ -24,12 +24,12 @@ def doubts(known: Known, plan: Plan) -> Counter[Doubt]:
         gain = gains(known, method.name, 0)
         if not pays(known, plan, method.name):
             continue
-        if method.name not in ("kink", "restarts", "polish", "square"):
+        if method.name not in ("relu", "restarts", "polish", "square"):
             count = int(((gain > 0) & ~known.blind).sum())
             found["misleading gradient"] = max(found["misleading gradient"], count)
         elif can_be_rough and known.draws == 1 and not known.suspect.all():
             found["rough"] = max(found["rough"], int((gain > 0).sum()))
-        for kind in method.kinds - {"kink"}:
+        for kind in method.kinds - {"relu"}:
             found[kind] = int((gain > 0).sum())
     if known.suspect.all():
         found["misleading gradient"] = max(found["misleading gradient"], int(known.misled.sum()))

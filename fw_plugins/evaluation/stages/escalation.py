@@ -133,7 +133,7 @@ def _other_targets(known: Known, plan: Plan, method: Method, reach: Tensor) -> T
     is_due = known.estimate.clamp_min(-FAR) > -reach[:, None]
     if method.takes_all is not None:
         is_due |= (method.takes_all | is_full)[:, None]
-    if method.searches[0].surrogates == {"kink"}:  # a sound gap tells sooner than a damped one
+    if method.searches[0].surrogates == {"relu"}:  # a sound gap tells sooner than a damped one
         is_far = known.lead + _later_slack(known, plan)[:, None] * known.gap < 0
         is_due &= ~is_far | known.suspect[:, None]
     targets = _targets(known, plan)

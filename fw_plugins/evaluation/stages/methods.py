@@ -20,7 +20,7 @@ from fw_plugins.search.search import Search
 from fw_plugins.search.square import Square
 
 # In the order in which they are tried.
-SMOOTHINGS: tuple[Kind, ...] = ("softmax", "head", "saturation", "preprocessing", "kink")
+SMOOTHINGS: tuple[Kind, ...] = ("softmax", "head", "saturation", "preprocessing", "relu")
 FEWEST_TO_COMPARE = 10
 
 
@@ -82,7 +82,7 @@ def pays(known: Known, plan: Plan, name: str) -> bool:
     delivered = (known.best_estimate - known.clean_margin)[known.standing].nanmedian()
     promised = promised.minimum((plan.least_slack * delivered).nan_to_num(torch.inf))
     # Saturated scores make every gap huge. That is no concern of the kinks.
-    can_compare = len(deficits) >= FEWEST_TO_COMPARE and name != "kink"
+    can_compare = len(deficits) >= FEWEST_TO_COMPARE and name != "relu"
     return bool(
         (first[known.blind] > 0).any()
         or gain > plan.telling_gain * promised
@@ -100,7 +100,7 @@ def gradient_methods(known: Known, plan: Plan) -> list[Method]:
     additions = {"cuts": obstacles & CUTS} | {kind: obstacles & {kind} for kind in SMOOTHINGS}
     additions = {name: kinds for name, kinds in additions.items() if kinds}
     # The plain gradient sets the mark for the others. Smoothed kinks fade into it, and need none.
-    is_covered = [*additions] == ["kink"] and not known.flags("kink blind").any()
+    is_covered = [*additions] == ["relu"] and not known.flags("relu blind").any()
     if not is_covered and not known.blind[known.standing].all():
         additions = {"restarts": frozenset(), **additions}
     found: list[Method] = []
@@ -132,15 +132,15 @@ def methods(known: Known, plan: Plan, gradients: list[Method]) -> list[Method]:
     every = torch.ones_like(known.standing)
     paying = [method for method in gradients if pays(known, plan, method.name)]
     sighted = [method for method in gradients if not known.flags(f"{method.name} blind").any()]
-    plainest = [method for method in sighted if method.name in ("restarts", "kink")]
+    plainest = [method for method in sighted if method.name in ("restarts", "relu")]
     found = (paying or plainest or sighted or gradients)[-1:]
     # What the smoothed kinks, or else plain restarts, found tells how rough the model is.
-    gauges = [method.name for method in gradients if method.name in ("restarts", "kink")][-1:]
+    gauges = [method.name for method in gradients if method.name in ("restarts", "relu")][-1:]
     roughness = pooled(known, gains(known, gauges[0] if gauges else "", 0))
 
     # With no smoothing, kinks are plain again, and these jobs can share the restarts' calls.
     lifting = CUTS | {"preprocessing"}
-    kinds = found[0].searches[0].surrogates & (lifting | {"kink"}) if found else frozenset()
+    kinds = found[0].searches[0].surrogates & (lifting | {"relu"}) if found else frozenset()
     if known.has_gradient or kinds & lifting:
         longer = [
             FrankWolfe(steps=steps, rule=Linear(size), momentum=plan.momentum, surrogates=kinds)

@@ -14,17 +14,22 @@ from torch.nn import functional
 Kind = Literal[
     "rounding",
     "threshold",
+    "choice",
     "detach",
+    "function",
     "int8",
     "singularity",
     "preprocessing",
     "saturation",
     "softmax",
-    "kink",
+    "relu",
     "head",
 ]
-CUTS: frozenset[Kind] = frozenset({"rounding", "threshold", "detach", "int8", "singularity"})
-"""These leave no gradient at all. The others only weaken or roughen it."""
+DISCRETE: frozenset[Kind] = frozenset({"rounding", "threshold", "choice"})
+"""The kinds of operation that make the scores a step function of the input."""
+BLOCKING: frozenset[Kind] = DISCRETE | {"detach", "function", "int8", "singularity"}
+"""The kinds that leave no gradient at all. The others only weaken or roughen it."""
+CUTS = BLOCKING
 Blur = Callable[[Tensor], Tensor]
 StandIn = Callable[..., Tensor | None]
 
@@ -170,9 +175,9 @@ STAND_INS = {
     **_named("saturation", "tanh", unsaturated(torch.tanh)),
     **_named("saturation", "clamp clip clamp_min clamp_max", identity),
     **_named("softmax", "softmax", softened),
-    **_named("kink", "relu", rectifier),
-    **_named("kink", "leaky_relu", leaky_rectifier),
-    **_named("kink", "relu6 hardtanh", clipped_rectifier),
-    **_named("kink", "max amax maximum", maximum),
-    **_named("kink", "max_pool2d", max_pool),
+    **_named("relu", "relu", rectifier),
+    **_named("relu", "leaky_relu", leaky_rectifier),
+    **_named("relu", "relu6 hardtanh", clipped_rectifier),
+    **_named("relu", "max amax maximum", maximum),
+    **_named("relu", "max_pool2d", max_pool),
 }
