@@ -11,7 +11,7 @@ from fw_plugins.models.bpda.rules import Kind
 
 Doubt = (
     Literal["no gradient", "zero gradient", "misleading gradient", "flat scores", "undefined"]
-    | Literal["rough", "randomised"]
+    | Literal["stepped scores", "rough", "randomised"]
     | Kind
 )
 
@@ -35,6 +35,11 @@ WORDING: dict[Doubt, str] = {
         "The scores did not respond to any change for {samples} counted as robust, so only the "
         "predicted class could guide the search, which is far weaker. Do not rely on this figure: "
         "have the model return its logits."
+    ),
+    "stepped scores": (
+        "The scores change in steps for {samples} counted as robust, and neither a proof nor a "
+        "surrogate gradient covers those steps. No bound is known on what another attack would "
+        "break. Do not rely on this figure: add an attack built for this model as a member."
     ),
     "undefined": (
         "The model returned NaN within eps of {samples} counted as robust. NaN is no prediction, "
@@ -61,7 +66,7 @@ OBSTACLES: dict[Doubt, str] = {
     "head": "what the model does to its logits after the last layer",
 }
 # With one of these, the figure passes no threshold.
-VOIDING: tuple[Doubt, ...] = ("flat scores", "undefined")
+VOIDING: tuple[Doubt, ...] = ("flat scores", "stepped scores", "undefined")
 FEWEST_TO_JUDGE = 10
 
 

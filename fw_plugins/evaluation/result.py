@@ -47,6 +47,23 @@ class Audit:
     """Those that stand without having met the full effort."""
 
 
+@dataclass(frozen=True)
+class AutoAttackComparison:
+    """The real AutoAttack beside the ensemble, on the first samples and at the largest radius.
+
+    Attributes:
+        ours: For each compared sample, whether the ensemble alone left it unbroken.
+        theirs: For each compared sample, whether AutoAttack alone left it unbroken.
+        our_cost: The ensemble's cost, in proportion to the number of compared samples.
+        their_cost: AutoAttack's cost.
+    """
+
+    ours: Tensor
+    theirs: Tensor
+    our_cost: Cost
+    their_cost: Cost
+
+
 def could_fall(audits: Sequence[Audit]) -> int:
     """A 95% upper bound on how many of the spared samples the full effort would break.
 
@@ -108,6 +125,18 @@ class Evaluation:
     source: Source = field(default_factory=Source)
     variant: str = ""
     """The words before ``norm`` in ``threat``."""
+    proved: Tensor = None  # type: ignore[assignment]
+    """No example exists within the largest radius."""
+    counted: Tensor = None  # type: ignore[assignment]
+    """False for a sample whose label is its target, which no figure includes."""
+    execution: Any = None
+    autoattack: AutoAttackComparison | None = None
+
+    def __post_init__(self) -> None:
+        for name, flag in {"proved": False, "counted": True}.items():
+            if getattr(self, name) is None:
+                flags = torch.full_like(self.withstood, flag, dtype=torch.bool)
+                object.__setattr__(self, name, flags)
 
     @staticmethod
     def join(parts: Sequence["Evaluation"]) -> "Evaluation":
@@ -148,6 +177,10 @@ class Evaluation:
     @property
     def robust(self) -> Tensor:
         return self.withstood == len(self.radii)
+
+    @property
+    def broken(self) -> Tensor:
+        return self.correct & ~self.robust
 
     @property
     def status(self) -> list[str]:

@@ -17,6 +17,7 @@ from fw_plugins.evaluation.source import SHOWN, Source
 from fw_plugins.runs.store import FORMAT_VERSION, atomic, read_manifest, require_known_format
 
 CHUNKS = "chunks"
+UNSTORED = ("proved", "counted", "execution", "autoattack")
 
 
 def chunk_path(folder: Path, number: int) -> Path:
@@ -32,6 +33,8 @@ def write_chunk(
 def write_result(path: Path, run: str | None, result: Evaluation) -> None:
     values = {field.name: getattr(result, field.name) for field in fields(result)}
     source = values.pop("source")
+    for name in UNSTORED:
+        del values[name]
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     tensors["shown"] = result.labels.new_tensor([row for row, _, _ in source.shown])
     inputs = [clean[None] for _, clean, _ in source.shown]
@@ -76,6 +79,7 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
                 for f in fields(Evaluation)
                 if f.name
                 not in (*facts, "adversarial", "audits", "held_against", "source", "variant")
+                and f.name not in UNSTORED
             ]
             tensors = {name: file.get_tensor(name).clone() for name in names}
             stored = file.get_slice("adversarial")
