@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.models.columns import as_categories, encoded_columns, feature_names, typed_columns
+from fw_plugins.models.pipelines import are_numbers, steps_of
 
 # The least by which the predicted class leads, where the scores tie.
 LEAD = 1e-6
@@ -20,7 +22,7 @@ _MISFITS = (TypeError, AttributeError, ValueError, RuntimeError, AssertionError)
 
 
 def estimator_of(model: object) -> Any:
-    """The scikit-learn classifier that ``model`` is, holds, or is a method of. Or else None."""
+    """Return the scikit-learn classifier that ``model`` is, holds or is a method of, or None."""
     model = getattr(model, "network", model) if isinstance(model, nn.Module) else model
     if isinstance(model, Estimator):
         return model.estimator
@@ -29,7 +31,16 @@ def estimator_of(model: object) -> Any:
 
 
 class Estimator(nn.Module):
-    """Its scores guide the search, and its ``predict`` decides."""
+    """A classifier with scikit-learn's interface, as a module.
+
+    Its scores guide the searches, and its ``predict`` decides.
+
+    Args:
+        estimator: A fitted classifier or pipeline.
+
+    Raises:
+        InputError: The classifier has several outputs, or only one class.
+    """
 
     def __init__(self, estimator: Any) -> None:
         super().__init__()
@@ -38,17 +49,24 @@ class Estimator(nn.Module):
                 "The classifier has several outputs, or only one class. Fit it on one column of "
                 "labels with at least two classes."
             )
-        self.estimator, self.training = estimator, False
+        self.estimator = estimator
+        self.training = False
+        self.names = feature_names(estimator)
+        # An encoder takes categories that are numbers as they are, unknown ones included.
+        encoded = encoded_columns(estimator).items()
+        words = {column: values for column, values in encoded if not are_numbers(values)}
+        self._categories = words | typed_columns(estimator)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, classes = self._rows(as_array(x)), np.asarray(self.estimator.classes_)
+        rows, classes = self.rows(as_array(x)), np.asarray(self.estimator.classes_)
         answers = np.asarray(self.estimator.predict(rows)).reshape(len(x), -1)
         if answers.shape[1] != 1:
             raise InputError("The classifier gives several labels for a sample. Fit it on one.")
         predicted = answers == classes
         return led_by(predicted, self._scores(rows, predicted)).to(x.device)
 
-    def _rows(self, x: NDArray[Any]) -> Any:
+    def rows(self, x: NDArray[Any]) -> Any:
+        """Return samples in the form that the classifier was fitted on: an array, or a table."""
         count = getattr(self.estimator, "n_features_in_", None)
         if count == x[0].size:
             x = x.reshape(len(x), -1)
@@ -57,15 +75,18 @@ class Estimator(nn.Module):
                 f"The classifier takes {count} features, but a sample has {x[0].size}. "
                 "Give it the columns that it was fitted on."
             )
-        if not hasattr(self.estimator, "feature_names_in_"):
+        if self.names is None and not self._categories:
             return x
         import pandas as pd  # the classifier was fitted on one of its tables
 
-        return pd.DataFrame(x, columns=self.estimator.feature_names_in_)
+        table = pd.DataFrame(x, columns=self.names)
+        for column, categories in self._categories.items():
+            table.isetitem(column, as_categories(x[:, column], categories))
+        return table
 
     def _scores(self, rows: Any, predicted: NDArray[Any]) -> NDArray[Any]:
-        """The decision function comes first, because it does not saturate."""
-        last = self.estimator.steps[-1][1] if hasattr(self.estimator, "steps") else self.estimator
+        """Return a score for each class. The decision function is best: it does not saturate."""
+        last = steps_of(self.estimator)[-1]
         is_by_pairs = getattr(last, "decision_function_shape", None) == "ovo"
         if hasattr(self.estimator, "decision_function"):
             scores = np.asarray(self.estimator.decision_function(rows))
@@ -79,11 +100,12 @@ class Estimator(nn.Module):
 
 
 def logs_of(probabilities: Any) -> NDArray[Any]:
+    """Return the logarithms of probabilities, finite also where one is zero."""
     return np.log(np.maximum(np.asarray(probabilities, np.float64), np.finfo(np.float64).tiny))
 
 
 def led_by(predicted: NDArray[Any], scores: NDArray[Any]) -> Tensor:
-    """Scores whose top class is the one that ``predicted`` marks.
+    """Return scores whose top class is the one that ``predicted`` marks.
 
     A tuned threshold or a vote can overrule the scores. The lead then still shrinks as they turn.
     """
@@ -95,11 +117,17 @@ def led_by(predicted: NDArray[Any], scores: NDArray[Any]) -> Tensor:
 
 
 def as_array(x: Tensor) -> NDArray[Any]:
+    """Return a tensor's values as an array on the host."""
     return x.detach().cpu().contiguous().numpy()
 
 
 class ArrayFunction:
-    """A function of tensors or of arrays. Its first call shows which."""
+    """A user's function of tensors or of arrays, as one of tensors. Its first call shows which.
+
+    Args:
+        function: Maps a batch of samples to their scores.
+        uses_torch: The function is known to call a torch module, and so takes tensors.
+    """
 
     def __init__(self, function: Callable[[Any], object], *, uses_torch: bool) -> None:
         self.function = function
@@ -134,6 +162,8 @@ class ArrayFunction:
 
 
 class _Conversions(TorchFunctionMode):
+    """Notices whether NumPy turns any tensor into an array."""
+
     any = False
 
     def __torch_function__(
