@@ -1,13 +1,19 @@
-"""How to train. ART's trainer and ``fw-plugins train`` read the same keys."""
+"""The recipe, which says how to train."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from fw_plugins.settings.values import number, numbers, setting, share
+from fw_plugins.settings.values import names, number, numbers, setting, share
+
+
+def _epochs_or_auto(value: object) -> float | str:
+    return "auto" if value == "auto" else number(value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """The keys of a training config, which ``fw-plugins train`` and ART's trainer both read."""
+
     eps: float = setting(8 / 255, "the attack's radius; 0 trains without an attack", number)
     norm: Literal["Linf", "L2", "L1"] = setting("Linf", "the norm of eps")
     budget: Literal["auto", "adapt-e", "adapt-p", "halving", "fixed"] | None = setting(
@@ -25,7 +31,12 @@ class Recipe:
     )
     window: int | None = setting(None, "the batches that a check reads: 3, or 1 for adapt-p")
     warmup_epochs: int | None = setting(None, "the epochs before the first check: 1")
-    eps_ramp: float = setting(0.0, "the epochs over which eps rises from zero", number)
+    eps_ramp: float | str | None = setting(
+        None,
+        "the epochs over which eps rises from zero, or auto to follow the model: auto for the "
+        "budget auto, and 0 for the others",
+        _epochs_or_auto,
+    )
 
     objective: str = setting("ce", "ce, trades, or a function as module:name or file.py:name")
     beta: float | None = setting(None, "for trades, the weight of the divergence: 6", number)
@@ -58,12 +69,21 @@ class Recipe:
     schedule: Literal["constant", "cosine", "steps", "harmonic", "power"] | None = setting(
         None, "the learning rate's course: steps if there are milestones, or else constant"
     )
+    lr_warmup: float = setting(0.0, "the epochs over which the learning rate rises to lr", number)
     milestones: tuple[float, ...] | None = setting(
         None, "the epochs after which the learning rate decays, such as 15,25", numbers
     )
     decay: float = setting(0.1, "multiplies the learning rate at each milestone", number)
     exponent: float | None = setting(
         None, "power gives update t the rate lr / (t + 1) ** exponent: 0.5; harmonic has 1", number
+    )
+
+    freeze: tuple[str, ...] | None = setting(
+        None, "the modules or weights not to train, with wildcards, such as conv1,layer[12]", names
+    )
+    head_only: bool = setting(False, "train only the model's last layer")
+    layer_decay: float | None = setting(
+        None, "each layer's learning rate is this share of the next one's, such as 0.75", number
     )
 
     patience: int | None = setting(None, "stop after so many epochs without a better validation")

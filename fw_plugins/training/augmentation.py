@@ -11,7 +11,7 @@ Augment = Literal["none", "crop", "crop-flip"]
 
 
 def augmented(x: Tensor, augment: Augment) -> Tensor:
-    """Each image moves by up to an eighth of its shorter side, and zeros fill the gap."""
+    """Return the images, each shifted by up to an eighth of its shorter side, padded with zeros."""
     if x.ndim != 4:
         raise InputError(
             f"augment needs images, but the inputs have shape {tuple(x.shape[1:])}. Omit it."

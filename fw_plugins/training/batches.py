@@ -1,21 +1,29 @@
-"""An epoch's batches, from any loader."""
+"""An epoch's batches: from any loader, with the last one evened out and extra data mixed in."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
 
-from fw_plugins.data.chunks import unpack
-from fw_plugins.training import devices
+from fw_plugins.core import distributed
+from fw_plugins.core.checks import require_number
+from fw_plugins.data.chunks import in_memory, unpack
+from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.models.isolation import new_seed
+from fw_plugins.training.objectives import class_shares
+
+DEFAULT_SHARE = 0.5
+ENDLESS = 2**62
 
 Batch = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Batches of tensors, taken on the device that holds them."""
+    """A loader that takes batches from tensors, on the device that holds them."""
 
     x: Tensor
     y: Tensor
@@ -31,6 +39,7 @@ class Rows:
 
 
 def set_epoch(loader: object, epoch: int) -> None:
+    """Tell the loader's samplers the epoch, on which a distributed shuffle depends."""
     for name in ("sampler", "batch_sampler"):
         sampler: Any = getattr(loader, name, None)
         if hasattr(sampler, "set_epoch"):
@@ -38,6 +47,7 @@ def set_epoch(loader: object, epoch: int) -> None:
 
 
 def batch_count(loader: Any) -> int | None:
+    """Return the number of batches in an epoch, or None if the loader does not know it."""
     try:
         return len(loader)
     except TypeError:
@@ -45,7 +55,7 @@ def batch_count(loader: Any) -> int | None:
 
 
 def merge_last_batch(loader: Iterable[Any], count: int | None) -> Iterator[Batch]:
-    """The loader's batches, but a short last one is evened out with the one before it.
+    """Yield the loader's batches, with a short last one evened out with the one before it.
 
     A step on a few samples, and BatchNorm's statistics of them, can undo the epoch.
     """
@@ -65,9 +75,9 @@ def merge_last_batch(loader: Iterable[Any], count: int | None) -> Iterator[Batch
 
 
 def _unpacked(batch: Any) -> Batch:
-    """Checking the values would wait for a device. There, the trainer checks them without."""
+    """Return a batch as two tensors. The trainer checks their values, without waiting."""
     match batch:
-        case [Tensor() as x, Tensor() as y, *_] if not devices.is_free_to_read(x):
+        case [Tensor() as x, Tensor() as y, *_]:
             if x.is_floating_point() and x.ndim > 1 and y.shape[:1] == x.shape[:1]:
                 return x, y
     return unpack(batch)
@@ -76,3 +86,80 @@ def _unpacked(batch: Any) -> Batch:
 def _is_remnant(before: Batch, last: Batch) -> bool:
     fits = all(one.shape[1:] == other.shape[1:] for one, other in zip(before, last, strict=True))
     return fits and (2 * len(last[0]) < len(before[0]) or len(last[0]) == 1 < len(before[0]))
+
+
+@dataclass(frozen=True)
+class ExtraData:
+    """Samples that join each batch, such as generated or pseudo-labelled images.
+
+    Attributes:
+        data: A Dataset, or tensors ``(x, y)``.
+        share: Their share of the joined batch.
+        workers: The processes that load a Dataset.
+    """
+
+    data: Any
+    share: float
+    workers: int
+
+    def mixed_into(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yield each batch with random draws of the extra data added."""
+        draws = None
+        for x, y in batches:
+            count = max(round(len(x) * self.share / (1 - self.share)), 1)
+            draws = draws or self._draws(count)
+            more = [next(draws)]
+            while sum(len(inputs) for inputs, _ in more) < count:
+                more.append(next(draws))
+            more_x, more_y = (torch.cat(parts)[:count] for parts in zip(*more, strict=True))
+            if (more_x.shape[1:], more_x.is_floating_point()) != (x.shape[1:], True):
+                raise InputError(
+                    f"The extra inputs are {more_x.dtype} of shape {tuple(more_x.shape[1:])}, and "
+                    f"the others {x.dtype} of shape {tuple(x.shape[1:])}. Make them alike."
+                )
+            yield torch.cat([x, more_x.to(x, non_blocking=True)]), _joined(y, more_y)
+
+    def _draws(self, size: int) -> Iterator[Batch]:
+        """Draw with replacement. The seed is drawn too, so a checkpoint's state covers it."""
+        generator = torch.Generator().manual_seed(new_seed() + distributed.rank())
+        is_pair = isinstance(self.data, tuple)
+        rows = range(len(self.data[0] if is_pair else self.data))
+        sampler = BatchSampler(RandomSampler(rows, True, ENDLESS, generator), size, False)
+        if is_pair:
+            return iter(Rows(self.data[0], self.data[1], sampler))
+        return map(unpack, DataLoader(self.data, batch_sampler=sampler, num_workers=self.workers))
+
+
+def _joined(y: Tensor, more: Tensor) -> Tensor:
+    """Concatenate labels, of which pseudo-labels may be soft where the true ones are not."""
+    parts = [y, more.to(y.device, non_blocking=True)]
+    if y.shape[1:] != more.shape[1:]:
+        classes = max(part[0].numel() for part in parts)
+        parts = [class_shares(part, classes) if classes > 1 else part.flatten() for part in parts]
+    return torch.cat(parts)
+
+
+def checked_share(share: float | None) -> float:
+    """Return the extra data's share of a batch, or refuse it."""
+    share = DEFAULT_SHARE if share is None else share
+    require_number("extra_share", share)
+    if not 0 < share < 1:
+        raise InputError(f"extra_share must lie between 0 and 1, but is {share}. Try 0.5.")
+    return float(share)
+
+
+def checked_extra(data: Any, share: float | None, workers: int) -> ExtraData | None:
+    """Return the extra data that ``fit`` was given, or refuse it."""
+    if data is None:
+        if share is not None:
+            raise InputError("extra_share needs extra_data. Give that too, or neither.")
+        return None
+    pair = in_memory(data)
+    is_indexed = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    if not ((is_indexed and isinstance(data, Sized)) if pair is None else pair[1] is not None):
+        raise InputTypeError(
+            "extra_data is drawn from at random. Pass a labelled Dataset with a length, or (x, y)."
+        )
+    if len(data if pair is None else pair[0]) == 0:
+        raise InputError("extra_data holds no samples. Check its path and any filter on it.")
+    return ExtraData(pair or data, checked_share(share), workers)

@@ -1,4 +1,4 @@
-"""Step budgets: how many attack steps each training batch gets.
+"""Step budgets, which say how many attack steps each batch gets, and their state in a run.
 
 ``Auto`` measures what each step adds to the loss. The papers' budgets measure the distortion: while
 it is high, the gradient's signs hardly change along the attack, so further steps find little.
@@ -9,19 +9,40 @@ from os import PathLike
 from pathlib import Path
 from typing import ClassVar
 
+import torch
+from torch import Tensor
+
+from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_choice, require_count, require_number
 from fw_plugins.core.step_rules import Harmonic
 from fw_plugins.errors import InputError
 from fw_plugins.runs.store import MANIFEST, read_manifest
 
+# Where the length of an epoch is unknown, this many batches count as one: about CIFAR-10's.
+NOMINAL_BATCHES = 400
+# One batch is a noisy reading, so a check's gains are added to this share of the earlier ones.
+MEMORY = 0.5
+# A model changes fastest at the start and after a collapse, so there checks begin this close
+# together. The interval then doubles, up to the budget's.
+FIRST_INTERVAL = 5
+# A collapse must stand out by this many standard errors, which a few odd samples cannot.
+STANDARD_ERRORS = 3
+
 
 @dataclass(frozen=True)
 class Fixed:
-    """FW-AT: ``steps`` for every batch."""
+    """A budget that gives every batch the same steps: FW-AT (Tsiligkaridis and Roberts, 2021).
+
+    Args:
+        steps: The number of attack steps.
+        c: Step k, counted from 0, goes the share ``c / (c + k)`` of the way to its vertex.
+
+    Raises:
+        InputError: If a setting is out of range.
+    """
 
     steps: int = 10
     c: float = field(default=2.0, kw_only=True)
-    """Step k mixes in ``c / (c + k)`` of its vertex."""
     name: ClassVar[str] = "fixed"
     attack_momentum: ClassVar[float] = 0.0
     starts_at_random: ClassVar[bool] = False
@@ -33,28 +54,42 @@ class Fixed:
 
     @property
     def check_steps(self) -> int:
+        """The steps that a batch takes while it is part of a check."""
         return self.steps
 
     def check_begins(self, epoch: int, batch: int, batches: int) -> bool:
+        """Return whether a check of the distortion begins at this batch of an epoch."""
         return False
 
     def check_is_complete(self, batches: int, samples: float) -> bool:
+        """Return whether a check has read enough, after so many batches and samples."""
         return True
 
     def after_check(self, distortion: float, steps: int) -> int:
+        """Return the steps to take after a check has found this mean distortion."""
         return self.steps
 
     def resumed_at(self, steps: int) -> int:
-        """The steps to go on with, from a state that another budget may have left."""
+        """Return the steps to go on with, from a state that another budget may have left."""
         return self.steps
 
 
 @dataclass(frozen=True)
 class Auto(Fixed):
-    """Once in ``check_every`` batches, take all ``steps`` and see how the loss grows.
+    """A budget that measures how the loss grows with each step, and takes no more than it needs.
 
-    The other batches take the fewest steps that reached ``gain_share`` of that growth. Momentum
-    gets there sooner, and a random start keeps the model from fitting so short an attack.
+    Its attack has momentum, which gains sooner, and a random start, which keeps the model from
+    fitting so short an attack.
+
+    Args:
+        steps: The steps of a check, and the most that any batch takes.
+        gain_share: The other batches take the fewest steps that reached this share of the
+            checks' gain in loss.
+        check_every: One batch in so many is a check.
+        c: Step k, counted from 0, goes the share ``c / (c + k)`` of the way to its vertex.
+
+    Raises:
+        InputError: If a setting is out of range.
     """
 
     gain_share: float = 0.9
@@ -78,6 +113,8 @@ class Auto(Fixed):
 
 @dataclass(frozen=True)
 class _Adaptive(Fixed):
+    """A budget that reads the distortion."""
+
     threshold: float = 0.92
 
     def __post_init__(self) -> None:
@@ -92,7 +129,19 @@ class _Adaptive(Fixed):
 
 @dataclass(frozen=True)
 class AdaptE(_Adaptive):
-    """Each epoch's first ``window`` batches take ``steps``. Above ``threshold``, the rest save."""
+    """A budget that reads the distortion as each epoch begins (Tsiligkaridis and Roberts, 2021).
+
+    Args:
+        steps: The high step count, K1, which the checks take.
+        threshold: The mean distortion, r, above which the epoch's other batches save steps.
+        low_steps: The step count that they then take, K0.
+        window: The number of batches that a check reads.
+        warmup_epochs: The epochs at the high step count before the first check.
+        c: Step k, counted from 0, goes the share ``c / (c + k)`` of the way to its vertex.
+
+    Raises:
+        InputError: If a setting is out of range.
+    """
 
     low_steps: int = 3
     window: int = 3
@@ -122,7 +171,19 @@ class AdaptE(_Adaptive):
 
 @dataclass(frozen=True)
 class AdaptP(AdaptE):
-    """The same check, on one batch at 0%, 30% and 60% of each epoch."""
+    """A budget that makes ``AdaptE``'s check at 0%, 30% and 60% of each epoch.
+
+    Args:
+        steps: The high step count, K1, which the checks take.
+        threshold: The mean distortion, r, above which the next batches save steps.
+        low_steps: The step count that they then take, K0.
+        window: The number of batches that a check reads.
+        warmup_epochs: The epochs at the high step count before the first check.
+        c: Step k, counted from 0, goes the share ``c / (c + k)`` of the way to its vertex.
+
+    Raises:
+        InputError: If a setting is out of range.
+    """
 
     window: int = 1
     name = "adapt-p"
@@ -133,7 +194,17 @@ class AdaptP(AdaptE):
 
 @dataclass(frozen=True)
 class Halving(_Adaptive):
-    """Probe each epoch's first ``samples`` with 2 steps, then halve the steps or add 2."""
+    """A budget that halves its steps or adds 2 each epoch (Tsiligkaridis and Roberts, 2022).
+
+    Args:
+        steps: The first step count, and the highest.
+        threshold: The mean distortion above which the steps are halved.
+        samples: Each epoch reads the distortion of 2 steps on so many samples.
+        c: Step k, counted from 0, goes the share ``c / (c + k)`` of the way to its vertex.
+
+    Raises:
+        InputError: If a setting is out of range.
+    """
 
     steps: int = 15
     threshold: float = 0.9
@@ -165,13 +236,14 @@ BUDGETS: dict[str, type[Budget]] = {
 
 
 def default_budget(out: str | PathLike[str] | None) -> str:
-    """Where none is named, a run that has begun in ``out`` keeps its own."""
+    """Return the name of the default budget. A run that has begun in ``out`` keeps its own."""
     if not (isinstance(out, str | PathLike) and Path(out, MANIFEST).is_file()):
         return Auto.name
     return str(read_manifest(Path(out))["identity"].get("budget", Auto.name))
 
 
 def checked_budget(budget: Budget | str, norm: str) -> Budget:
+    """Return the budget as an object, or refuse it if it does not work in ``norm``."""
     if not isinstance(budget, Budget):
         require_choice("budget", budget, BUDGETS)
         budget = BUDGETS[budget]()
@@ -184,6 +256,116 @@ def checked_budget(budget: Budget | str, norm: str) -> Budget:
 
 
 def with_steps(budget: Budget, steps: int) -> Budget:
+    """Return the same budget with another high step count."""
     if isinstance(budget, AdaptE):
         return replace(budget, steps=steps, low_steps=min(budget.low_steps, steps))
     return replace(budget, steps=steps)
+
+
+@dataclass(frozen=True)
+class Tracking:
+    """What a check found: how well the attack in use has kept up with the full one.
+
+    Attributes:
+        steps: The steps that were in use.
+        share: Their share of the full attack's gain in loss.
+        is_enough: Whether the budget stays at those steps, or lowers them.
+        has_collapsed: Whether the model has overfitted catastrophically to them.
+    """
+
+    steps: int
+    share: float
+    is_enough: bool
+    has_collapsed: bool
+
+
+@dataclass
+class StepSchedule:
+    """A budget's state during a run, in plain numbers that a checkpoint can hold."""
+
+    steps: int
+    epoch: int = 0
+    batch: int = 0
+    batches: int = NOMINAL_BATCHES
+    checked_batches: int = 0
+    """How many the current check has read. Zero between checks."""
+    checked_samples: float = 0.0
+    checked_distortion: float = 0.0
+    just_checked: bool = False
+    until_check: int = 0
+    interval: int = 0
+    gains: list[float] = field(default_factory=list)
+    """What the recent checks added to the loss in 1, 2, ... steps."""
+    fewest: int = 1
+    """A step count under which the model has collapsed is not used again."""
+
+    def share_of(self, epochs: float) -> float:
+        """Return the share of the first ``epochs`` that is over after the current batch."""
+        done = self.epoch + (self.batch + 1) / self.batches
+        return min(done / epochs, 1.0) if epochs else 1.0
+
+    @property
+    def is_last_batch(self) -> bool:
+        """Whether the current batch ends its epoch."""
+        return self.batch + 1 == self.batches
+
+    def begin_epoch(self, batches: int | None) -> None:
+        """Start an epoch of ``batches``, which ends one that was cut short."""
+        if self.batch:
+            self.epoch, self.batch = self.epoch + 1, 0
+        self.batches = batches or NOMINAL_BATCHES
+
+    def forget_gains(self) -> None:
+        """Forget what the checks have found, and make the next batch one."""
+        self.until_check, self.interval, self.gains = 0, 0, []
+
+    def is_check(self, budget: Budget) -> bool:
+        """Return whether the current batch is part of a check."""
+        if isinstance(budget, Auto):
+            return self.until_check == 0
+        # No check follows another directly, or a short data set would be all checks.
+        begins = not self.just_checked and budget.check_begins(self.epoch, self.batch, self.batches)
+        return begins or self.checked_batches > 0
+
+    def read(self, budget: Budget, distortion_sum: float, samples: float) -> None:
+        """Add a batch to a check of the distortion, and choose the steps if that completes it."""
+        self.checked_batches += 1
+        self.checked_samples += samples
+        self.checked_distortion += distortion_sum
+        if self.checked_batches >= self.batches // 2 or budget.check_is_complete(
+            self.checked_batches, self.checked_samples
+        ):
+            mean = self.checked_distortion / self.checked_samples
+            self.steps = budget.after_check(mean, self.steps)
+            self.checked_batches, self.checked_samples, self.checked_distortion = 0, 0.0, 0.0
+
+    def read_losses(self, budget: Auto, losses: Tensor) -> Tracking:
+        """Choose the steps from ``[steps + 1, B]`` losses: at the start, and after each step."""
+        used = self.steps if self.gains else budget.steps
+        missed = losses[-1] - losses[used]
+        sums = [missed.sum(), missed.square().sum(), torch.ones_like(missed).sum()]
+        *gains, total, squares, count = distributed.total(
+            torch.cat([(losses[1:] - losses[0]).sum(1), torch.stack(sums)]).float()
+        )
+        share = gains[used - 1] / gains[-1] if gains[-1] > 0 else 1.0
+        spread = count * squares - total**2
+        is_clear = total**2 * (count - 1) > STANDARD_ERRORS**2 * spread
+        has_collapsed = share < budget.gain_share / 2 and is_clear
+
+        earlier = self.gains if len(self.gains) == len(gains) else [0.0] * len(gains)
+        self.gains = [MEMORY * old + new for old, new in zip(earlier, gains, strict=True)]
+        wanted = budget.gain_share * max(self.gains)
+        enough = (steps for steps, gain in enumerate(self.gains, 1) if gain >= wanted > 0)
+        if has_collapsed:
+            self.fewest, self.interval = max(self.fewest, used + 1), 0
+        self.steps = min(max(next(enough, budget.steps), self.fewest), budget.steps)
+        self.interval = min(2 * self.interval or FIRST_INTERVAL, budget.check_every)
+        self.until_check = self.interval
+        return Tracking(used, share, self.steps <= used, has_collapsed)
+
+    def advance(self, *, checked: bool) -> None:
+        """Move on to the next batch."""
+        self.batch, self.just_checked = self.batch + 1, checked
+        self.until_check = max(self.until_check - 1, 0)
+        if self.batch == self.batches:
+            self.begin_epoch(self.batches)

@@ -1,30 +1,62 @@
-"""The checkpoints of a run of ``fit``: saved after each epoch, and never lost by resuming."""
+"""The checkpoints of a run of ``fit``, which are saved after each epoch and lost by no resume."""
 
+import random
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
+import torch
 
 from fw_plugins.core import distributed
 from fw_plugins.errors import InputError
 from fw_plugins.runs import states
 from fw_plugins.runs.store import read_json, write_json
-from fw_plugins.training.randomness import random_state, set_random_state
-from fw_plugins.training.stepping import BatchTrainer
+from fw_plugins.training.history import Epoch
+from fw_plugins.training.weights import Weights
 
 LAST, BEST, HISTORY = "last.pt", "best.pt", "history.json"
 
 
+class Resumable(Protocol):
+    """The part of the trainer that checkpoints read and restore."""
+
+    history: list[Epoch]
+    best_epoch: Epoch | None
+    best_weights: Weights | None
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def forget_epochs(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
 @dataclass
 class Checkpoints:
+    """The files ``last.pt``, ``best.pt`` and ``history.json`` of one run.
+
+    Attributes:
+        folder: The run's folder.
+        trainer: The trainer whose state they hold.
+        loader: The training data's loader, whose random generators they hold too.
+        setup: Must agree with the stored setup, in the keys that both have.
+        schema: The names of the data's columns and classes, which go beside the weights.
+    """
+
     folder: Path
-    trainer: BatchTrainer
+    trainer: Resumable
     loader: object
     setup: dict[str, Any]
-    """Must agree with the stored one, in the keys that both have."""
+    schema: Mapping[str, Any] | None
 
     def open(self) -> None:
-        """Resume, or begin. A refusal leaves the folder and the trainer as they were."""
+        """Resume the run, or begin it. A refusal leaves the folder and the trainer as they were."""
         last, best = (self._load(name) for name in (LAST, BEST))
         done = 0 if last is None else len(last["history"])
         self._require_nothing_later(done, best, is_missing=last is None)
@@ -45,11 +77,12 @@ class Checkpoints:
             self._save_history()
 
     def save(self) -> None:
-        """The best goes first: if the last is then lost, its epoch runs again to the same end."""
-        random = distributed.gather(random_state(self.trainer.device, self.loader))
+        """Save the best first: if the last is then lost, its epoch runs again to the same end."""
+        generators = distributed.gather(random_state(self.trainer.device, self.loader))
         if distributed.rank() == 0:
             self._save_best()
-            state = self.trainer.state_dict() | {"random": random, "setup": self.setup}
+            more = {"random": generators, "setup": self.setup, "schema": self.schema}
+            state = self.trainer.state_dict() | more
             states.save(self.folder / LAST, state)
             self._save_history()
         distributed.gather(None)
@@ -102,8 +135,41 @@ class Checkpoints:
     def _save_best(self) -> None:
         best, weights = self.trainer.best_epoch, self.trainer.best_weights
         if best is not None and best is self.trainer.history[-1]:
-            states.save(self.folder / BEST, {"model": weights, "epoch": asdict(best)})
+            states.save(
+                self.folder / BEST, {"model": weights, "epoch": asdict(best), "schema": self.schema}
+            )
 
     def _save_history(self) -> None:
         best, epochs = self.trainer.best_epoch, [asdict(epoch) for epoch in self.trainer.history]
         write_json(self.folder / HISTORY, {"best_epoch": best and best.epoch, "epochs": epochs})
+
+
+def _generators(loader: object) -> list[torch.Generator]:
+    holders = loader, getattr(loader, "batch_sampler", None)
+    owners = loader, *(getattr(holder, "sampler", None) for holder in holders)
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def random_state(device: torch.device, loader: object) -> dict[str, Any]:
+    """Return the state of every random generator that a training run draws from."""
+    state = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "cpu": torch.get_rng_state(),
+        "loader": [generator.get_state() for generator in _generators(loader)],
+    }
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device, loader: object) -> None:
+    """Restore what ``random_state`` returned."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    for generator, stored in zip(_generators(loader), state["loader"], strict=False):
+        generator.set_state(stored)
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)

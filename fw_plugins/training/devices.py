@@ -1,4 +1,4 @@
-"""When training may read a value, and how it sums one over the ranks without reading it."""
+"""Helpers that keep the host from waiting for the device during training."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,12 @@ from fw_plugins.core import distributed
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
-    """Anywhere else, the host would wait for all the work that it has queued."""
+    """Return whether the tensor is on the CPU. Elsewhere, a read waits for all queued work."""
     return tensor.is_cpu
 
 
 def summed(values: Tensor) -> Tensor:
+    """Sum a tensor over the ranks, in place and without reading it."""
     if distributed.is_joined():
         torch.distributed.all_reduce(values)
     return values

@@ -1,29 +1,72 @@
-"""What each epoch records."""
+"""The record of each epoch, the running sums behind it, and the verdict on a finished run."""
 
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fw_plugins.core import distributed
-from fw_plugins.errors import InputError
+from fw_plugins.errors import DivergedError, InputError
+from fw_plugins.evaluation.result import Evaluation
+
+
+@dataclass(frozen=True)
+class Accuracies:
+    """The figures of one evaluation, as plain values.
+
+    Attributes:
+        clean: The clean accuracy.
+        robust: The robust accuracy.
+        passes: The passes that the evaluation took.
+        seconds: Its duration.
+        findings: Its reasons to doubt the figures.
+    """
+
+    clean: float
+    robust: float
+    passes: int = 0
+    seconds: float = 0.0
+    findings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, result: Evaluation) -> "Accuracies":
+        """Return the figures of ``result``."""
+        figures = result.clean_accuracy, result.robust_accuracy
+        return cls(*figures, result.passes, result.seconds, tuple(result.findings))
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """Means are over the samples of all ranks. What was not measured is None."""
+    """The record of one epoch. Means are over all ranks, and what was not measured is None.
+
+    Attributes:
+        epoch: Its number, from 1.
+        loss: The mean training loss.
+        distortion: The attack's mean distortion, in Linf.
+        attack_steps: The attack's mean number of steps.
+        passes: The passes of the attack and the update.
+        seconds: Its duration, without the validation.
+        learning_rate: The learning rate at its end.
+        clean_accuracy: The clean accuracy on the validation data.
+        robust_accuracy: The robust accuracy there, at the full eps, under the quick ensemble.
+        validation_passes: The passes that only measured the model: the validation's, and those
+            that watched for a collapse.
+        validation_seconds: The validation's duration.
+        findings: The validation's reasons to doubt its figures.
+        events: Each collapse that was noticed, and what was done about it.
+        eps_share: The share of eps that its last batch was attacked with.
+        is_constant: Whether the model ended it giving one answer to a whole batch.
+    """
 
     epoch: int
     loss: float | None
     distortion: float | None
-    """Linf only."""
     attack_steps: float
     passes: int
     seconds: float
-    """Passes and seconds are the training's own, without the validation's."""
     learning_rate: float | None = None
     clean_accuracy: float | None = None
     robust_accuracy: float | None = None
@@ -31,70 +74,179 @@ class Epoch:
     validation_seconds: float = 0.0
     findings: tuple[str, ...] = ()
     events: tuple[str, ...] = ()
-    """Each catastrophic overfitting that was caught, and what was done about it."""
+    eps_share: float = 1.0
+    is_constant: bool = False
+
+    @property
+    def accuracies(self) -> Accuracies | None:
+        """The accuracies on the validation data, if there was any."""
+        if self.clean_accuracy is None or self.robust_accuracy is None:
+            return None
+        return Accuracies(self.clean_accuracy, self.robust_accuracy)
+
+    def validated(self, found: Accuracies) -> "Epoch":
+        """Return this record with the figures of its validation."""
+        return replace(
+            self,
+            clean_accuracy=found.clean,
+            robust_accuracy=found.robust,
+            validation_passes=self.validation_passes + found.passes,
+            validation_seconds=found.seconds,
+            findings=found.findings,
+        )
 
     def __str__(self) -> str:
         parts = [
             ("loss {:.3f}", self.loss),
             ("distortion {:.3f}", self.distortion),
             ("{:.1f} steps", self.attack_steps),
+            ("at {} of eps", _percent(self.eps_share) if self.eps_share < 1 else None),
             ("clean {:.1%}", self.clean_accuracy),
             ("robust {:.1%}", self.robust_accuracy),
             ("{:.1f} s", self.seconds),
         ]
         shown = (form.format(value) for form, value in parts if value is not None)
-        doubts = (f"\n  Finding: {finding.partition('. ')[0]}." for finding in self.findings)
-        events = (f"\n  {event}" for event in self.events)
-        return f"epoch {self.epoch}: {', '.join(shown)}{''.join(events)}{''.join(doubts)}"
+        lines = [f"epoch {self.epoch}: {', '.join(shown)}", *self.events]
+        if self.is_constant:
+            lines.append("The model gives every input the same answer.")
+        lines += [f"Finding: {finding.partition('. ')[0]}." for finding in self.findings]
+        return "\n  ".join(lines)
+
+
+def _percent(share: float) -> str:
+    """Round down, so that a share below 1 never reads as 100%."""
+    return f"{math.floor(100 * share + 1e-9)}%"
 
 
 def best_of(epochs: Iterable[Epoch | None]) -> Epoch | None:
-    """By robust accuracy. A model that has collapsed to one class loses a tie on the rest."""
+    """Return the validated epoch with the highest robust accuracy, or None if there is none.
+
+    A constant answer is as robust as it is accurate, and useless, so it loses to any other model.
+    """
 
     def merit(epoch: Epoch) -> tuple[float | None, ...]:
         loss = math.inf if epoch.loss is None else epoch.loss
-        return epoch.robust_accuracy, epoch.clean_accuracy, -loss, epoch.epoch
+        accuracies = epoch.robust_accuracy, epoch.clean_accuracy
+        return not epoch.is_constant, *accuracies, -loss, epoch.epoch
 
     validated = (epoch for epoch in epochs if epoch and epoch.robust_accuracy is not None)
     return max(validated, key=merit, default=None)
 
 
+def shortcomings(epoch: Epoch, before: Accuracies | None, after: Accuracies | None) -> list[str]:
+    """Return a sentence for each way in which a run has failed, the gravest first.
+
+    Args:
+        epoch: The epoch whose weights are the run's result.
+        before: The accuracies of the starting weights, if they were measured.
+        after: Those of the result, on the same samples.
+    """
+    found = []
+    if before is not None and after is not None and _is_worse(before, after):
+        found.append(
+            f"The model ended worse than it began: clean accuracy went from {before.clean:.1%} to "
+            f"{after.clean:.1%}, and robust accuracy from {before.robust:.1%} to "
+            f"{after.robust:.1%}. Lower the learning rate or eps, or train for longer."
+        )
+    if epoch.is_constant:
+        found.append(
+            "The model ended at a constant answer, whatever its input. Lower the learning rate or "
+            "eps, or train for longer."
+        )
+    if epoch.eps_share < 1:
+        found.append(
+            f"Training ended short of eps, at {_percent(epoch.eps_share)} of it. Train for more "
+            "epochs, or lower eps."
+        )
+    return found
+
+
+def _is_worse(before: Accuracies, after: Accuracies) -> bool:
+    if after.clean < before.clean / 2:  # no robustness is worth that
+        return True
+    if after.robust == before.robust:
+        return after.clean < before.clean
+    # An untrained model is about as robust as a constant answer, which is nothing to lose.
+    return after.robust < before.robust and after.clean < 1.5 * before.clean
+
+
 class Tally:
-    """An epoch's running sums. The loss and the distortion stay on the device."""
+    """An epoch's running sums. Those that come from the device stay there until they are needed."""
 
     def __init__(self) -> None:
-        self.started = time.perf_counter()
-        self.samples = self.steps = self.trained = self.passes = 0
+        self.passes = self.watch_passes = 0
         self.events: list[str] = []
-        self.loss: Tensor | float = 0.0
-        self.distortion: Tensor | float = 0.0
+        self.is_constant = False
+        self._started = time.perf_counter()
+        self._samples = self._steps = self._trained = 0
+        self._eps_share = 1.0
+        self._loss: Tensor | float = 0.0
+        self._distortion: Tensor | float = 0.0
+        self._is_flawed: Tensor | None = None
 
-    def add_attack(self, steps: int, distortion: Tensor) -> None:
-        self.samples += len(distortion)
-        self.steps += steps * len(distortion)
+    def add_plain(self, samples: int) -> None:
+        """Count a batch that met no attack."""
+        self._samples += samples
+
+    def add_attack(self, steps: int, eps_share: float, distortion: Tensor) -> None:
+        """Count an attacked batch, with each sample's distortion."""
+        self._samples += len(distortion)
+        self._steps += steps * len(distortion)
         self.passes += 2 * steps * len(distortion)
-        self.distortion = self.distortion + distortion.sum()
+        self._eps_share = eps_share
+        self._distortion = self._distortion + distortion.sum()
 
     def add_update(self, loss: Tensor, samples: int) -> None:
-        self.trained += samples
-        self.loss = self.loss + loss * samples
+        """Count a batch's mean loss."""
+        self._trained += samples
+        if isinstance(self._loss, Tensor):
+            self._loss = self._loss.add(loss, alpha=samples)
+        else:
+            self._loss = loss * samples
 
-    def record(self, epoch: int, norm: str, device: torch.device) -> Epoch:
-        counts = torch.tensor([self.samples, self.steps, self.trained, self.passes], device=device)
-        samples, steps, trained, passes = distributed.total(counts)
+    def add_flaw(self, is_flawed: Tensor) -> None:
+        """Note whether a batch was unfit, without reading the flag."""
+        self._is_flawed = is_flawed if self._is_flawed is None else is_flawed | self._is_flawed
+
+    def require_sound(self) -> None:
+        """Read the flags and the loss, which waits for the device.
+
+        Raises:
+            InputError: If a batch since the last call was unfit.
+            DivergedError: If a loss was NaN or infinite.
+        """
+        is_flawed, self._is_flawed = self._is_flawed, None
+        if is_flawed:
+            raise InputError(
+                "A recent batch held NaN, inputs outside the bounds, or a label that is none of "
+                "the model's classes. Repair the data, or declare its bounds or normalization."
+            )
+        if not math.isfinite(self._loss):
+            self._loss = 0.0
+            raise DivergedError
+
+    def record(self, epoch: int, device: torch.device) -> Epoch:
+        """Return the record of the epoch with this number, summed over the ranks."""
+        counts = [self._samples, self._steps, self._trained, self.passes, self.watch_passes]
+        samples, steps, trained, passes, watch_passes = distributed.total(
+            torch.tensor(counts, device=device)
+        )
         if samples == 0:
             raise InputError(
                 "The epoch held no samples. Check the data, and pass a DataLoader rather than an "
                 "iterator, which is empty after one epoch."
             )
-        sums = torch.tensor([float(self.loss), float(self.distortion)], device=device)
+        sums = torch.tensor([float(self._loss), float(self._distortion)], device=device)
         loss, distortion = distributed.total(sums)
         return Epoch(
             epoch=epoch,
             loss=loss / trained if trained else None,
-            distortion=distortion / samples if norm == "Linf" and steps else None,
+            distortion=distortion / samples if steps and math.isfinite(distortion) else None,
             attack_steps=steps / samples,
             passes=int(passes),
-            seconds=time.perf_counter() - self.started,
+            seconds=time.perf_counter() - self._started,
+            validation_passes=int(watch_passes),
             events=tuple(self.events),
+            eps_share=self._eps_share,
+            is_constant=self.is_constant,
         )

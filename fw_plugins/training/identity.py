@@ -1,40 +1,62 @@
-"""What must not change when a training run resumes."""
+"""A training run's identity: the settings and the data that must not change when it resumes."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from inspect import isroutine, signature
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
-from torch.utils.data import SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SequentialSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import as_tensor
 from fw_plugins.core.step_rules import Harmonic
+from fw_plugins.data.chunks import in_memory, unpack
+from fw_plugins.models.isolation import seeded
 from fw_plugins.runs import states
 from fw_plugins.runs.fingerprints import Digest
-from fw_plugins.training.contents import contents_of
-from fw_plugins.training.extra import ExtraData
+from fw_plugins.training.batches import ExtraData, set_epoch
+from fw_plugins.training.checkpoints import random_state, set_random_state
 from fw_plugins.training.objectives import Trades
-from fw_plugins.training.stepping import BatchTrainer
+from fw_plugins.training.settings import Settings
 from fw_plugins.training.update import Update
 
 OPTIMIZER_SETTINGS = ("lr", "momentum", "weight_decay", "radius")
 # Arguments that are state, or that change only how the same result is computed.
 INCIDENTAL = {"last_epoch", "verbose", "foreach", "fused", "capturable", "differentiable"}
+CPU = torch.device("cpu")
+# Data that must be loaded is read up to this many bytes or samples, which takes seconds.
+MOST_BYTES, MOST_SAMPLES = 2**27, 8192
+
+Samples = Iterable[tuple[Any, Any]]
 
 
 def identity_of(
-    trainer: BatchTrainer, loader: object, extra: ExtraData | None, more: Mapping[str, Any]
+    settings: Settings,
+    network: nn.Module,
+    update: Update,
+    loader: object,
+    extra: ExtraData | None,
+    more: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The settings that the folder's manifest and its report show.
+    """Return the settings that the folder's manifest and its report show.
 
     One that is not in use is None, which is also what a folder from before that setting says.
     """
-    assert trainer.update is not None
-    threat, update = trainer.threat, trainer.update
+    threat = settings.threat
     built, dataset = update.optimizer.defaults, getattr(loader, "dataset", None)
-    budget, objective = trainer.budget, trainer.objective
+    budget, objective = settings.step_budget, settings.objective
     objective = Trades() if objective == "trades" else objective
     identity = {
         "kind": "training",
@@ -45,12 +67,13 @@ def identity_of(
         "c": None if budget.c == Harmonic.c else budget.c,
         "objective": None if objective == "ce" else _described("name", objective)["name"],
         "beta": objective.beta if isinstance(objective, Trades) else None,
-        "average": trainer.average or None,
-        "weight_perturbation": trainer.weight_perturbation or None,
-        "eps_ramp": trainer.eps_ramp or None,
-        "augment": None if trainer.augment == "none" else trainer.augment,
+        "average": settings.average or None,
+        "weight_perturbation": settings.weight_perturbation or None,
+        "eps_ramp": settings.ramp_epochs or None,
+        "lr_warmup": settings.lr_warmup or None,
+        "augment": None if settings.augment == "none" else settings.augment,
         "extra_share": extra and extra.share,
-        "parameters": sum(weight.numel() for weight in trainer.network.parameters()),
+        "parameters": sum(weight.numel() for weight in network.parameters()),
         "optimizer": type(update.optimizer).__name__,
         "scheduler": update.scheduler and type(update.scheduler).__name__,
         "optimizer settings": {
@@ -58,7 +81,7 @@ def identity_of(
         },
         "accumulate": update.accumulate,
         "max_grad_norm": update.max_grad_norm,
-        "precision": trainer.precision,
+        "precision": settings.precision,
         "samples": distributed.gather(len(dataset) if isinstance(dataset, Sized) else None)[0],
         **threat.scales(),
     }
@@ -66,17 +89,26 @@ def identity_of(
 
 
 def setup_of(
-    trainer: BatchTrainer, loader: Any, validation: Any, extra: ExtraData | None, *, has_data: bool
+    settings: Settings,
+    network: nn.Module,
+    update: Update,
+    loader: Any,
+    extra: ExtraData | None,
+    validation: Any,
+    *,
+    has_data: bool,
 ) -> dict[str, Any]:
-    """The rest, as far as it can be read. ``has_data`` says that the identity covers the data."""
-    assert trainer.update is not None
+    """Return the rest, as far as it can be read. With ``has_data``, the identity has the data."""
+    scale = settings.scale
     setup: dict[str, Any] = {
-        "the model's layers": _layers(trainer.network),
-        "eps": Digest.of([as_tensor("eps", trainer.threat.eps).float()]),
-        **_described("the loss", trainer.loss),
-        **(_described("the objective", trainer.objective) if callable(trainer.objective) else {}),
-        **_described("preprocess", trainer.preprocess),
-        **_update(trainer.update),
+        "the model's layers": _layers(network),
+        "eps": Digest.of([as_tensor("eps", settings.threat.eps).float()]),
+        "scale": None if scale is None else Digest.of([as_tensor("scale", scale).float()]),
+        "whether the radius follows the model": settings.radius_follows_model,
+        **_described("the loss", settings.loss),
+        **(_described("the objective", settings.objective) if callable(settings.objective) else {}),
+        **_described("preprocess", settings.preprocess),
+        **_update(update),
     }
     if size := getattr(loader, "batch_size", None):
         setup["the batch size"] = size * distributed.count()
@@ -124,7 +156,7 @@ def _described(name: str, part: Any) -> dict[str, Any]:
 
 
 def _arguments(part: object, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of ``values`` that ``part`` was built from, and that are plain enough to compare."""
+    """Return those ``values`` that ``part`` was built from, if they are plain enough to compare."""
     names = set(signature(type(part).__init__).parameters) - INCIDENTAL
     found: dict[str, Any] = {}
     for name in sorted(names & set(values)):
@@ -137,3 +169,102 @@ def _arguments(part: object, values: Mapping[str, Any]) -> dict[str, Any]:
         elif isinstance(value, int | float | str | None):
             found[name] = value
     return found
+
+
+def contents_of(data: Any) -> dict[str, str]:
+    """Return digests of the samples and of the labels, which shuffling and augmentation keep.
+
+    A digest that does not come out the same twice is left out.
+    """
+    data = getattr(data, "underlying", data)  # an adapter's loader names the data behind it
+    if (pair := in_memory(data)) is not None:
+        return _digests(_unbatched([pair]), is_limited=False)
+    dataset = data if isinstance(data, Dataset) else getattr(data, "dataset", None)
+    if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
+        with suppress(LookupError, TypeError):  # a sampler of its own may index it in other ways
+            return _of_indexed(dataset, data)
+    if isinstance(data, Iterator):  # reading would use it up
+        return {}
+    if isinstance(data, Sequence):
+        return _digests(_unbatched(data), is_limited=False)
+    loader = DataLoader(data, 64) if isinstance(data, IterableDataset) else data
+    set_epoch(loader, 0)
+    state = random_state(CPU, loader)
+    try:
+        return _repeatable(lambda: _unbatched(loader))
+    finally:
+        set_random_state(state, CPU, loader)
+
+
+def _of_indexed(dataset: Any, loader: Any) -> dict[str, str]:
+    sampler = getattr(getattr(loader, "batch_sampler", loader), "sampler", None)
+    chosen: Any = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+    is_listed = isinstance(chosen, Sequence | np.ndarray | Tensor)
+    rows = np.sort(np.asarray(chosen)) if is_listed else np.arange(len(dataset))
+    if type(dataset) is TensorDataset:
+        return {"samples": Digest.of([*dataset.tensors, torch.from_numpy(rows)])}
+    rows = np.random.RandomState(0).permutation(rows)[:MOST_SAMPLES]
+    # In a worker if the loader has any, since data sets open their files in the first that reads.
+    reader: DataLoader[Any] = DataLoader(
+        dataset,
+        batch_sampler=[rows[:1].tolist()],
+        collate_fn=partial(_read, dataset, rows),
+        num_workers=min(1, getattr(loader, "num_workers", 0)),
+        worker_init_fn=getattr(loader, "worker_init_fn", None),
+        multiprocessing_context=getattr(loader, "multiprocessing_context", None),
+        generator=torch.Generator(),
+    )
+    with seeded(0, CPU):
+        [found] = reader
+    return dict(found)
+
+
+def _read(dataset: Any, rows: Iterable[Any], first: object) -> dict[str, str]:
+    return _repeatable(lambda: _indexed(dataset, rows))
+
+
+def _indexed(dataset: Any, rows: Iterable[Any]) -> Samples:
+    for row in map(int, rows):
+        item = dataset[row]
+        yield item, (row, item[1:2] if isinstance(item, tuple | list) else None)
+
+
+def _unbatched(batches: Iterable[Any]) -> Samples:
+    for batch in batches:
+        yield from zip(*(part.cpu() for part in unpack(batch)), strict=True)
+
+
+def _repeatable(read: Callable[[], Samples]) -> dict[str, str]:
+    """Digest twice. A seed fixes most augmentation, but not one with a generator of its own."""
+    readings = []
+    for _ in range(2):
+        with seeded(0, CPU):
+            readings.append(_digests(read(), is_limited=True))
+    return {part: digest for part, digest in readings[0].items() if digest == readings[1][part]}
+
+
+def _digests(samples: Samples, *, is_limited: bool) -> dict[str, str]:
+    """Return sums of the samples' digests, in which their order does not count."""
+    totals, size = {"labels": 0, "samples": 0}, 0
+    for count, (x, y) in enumerate(samples, 1):
+        digest = Digest()
+        for part, value in zip(totals, (y, x), strict=True):
+            size += _add(digest, value)
+            totals[part] += int(str(digest), 16)
+        if is_limited and (size > MOST_BYTES or count == MOST_SAMPLES):
+            break
+    return {part: f"{total % 2**64:016x}" for part, total in totals.items()}
+
+
+def _add(digest: Digest, value: Any) -> int:
+    """Add a value to the digest, and return the number of its bytes."""
+    if isinstance(value, tuple | list | Mapping):
+        items = value.values() if isinstance(value, Mapping) else value
+        return sum(_add(digest, item) for item in items)
+    if not isinstance(value, Tensor):
+        array = np.array(value, order="C")
+        if array.dtype.kind not in "biuf":  # a path may move, and an object has no stable form
+            return 0
+        value = torch.from_numpy(array)
+    digest.add_tensor(value)
+    return int(value.nbytes)

@@ -1,4 +1,4 @@
-"""What the attack raises and the update lowers."""
+"""The objectives, which the attack raises and the update lowers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,13 +17,44 @@ UserObjective = str | Callable[..., Tensor]
 
 
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    """Each sample's. A class that a model masks with minus infinity counts for nothing."""
+    """Return each sample's cross-entropy. A class masked with minus infinity is left out."""
     return -(y * logits.log_softmax(-1).where(y > 0, 0)).sum(-1)
+
+
+def class_shares(y: Tensor, classes: int) -> Tensor:
+    """Return any form of labels as rows of ``classes`` shares that add up to 1."""
+    if y.shape[1:] == (classes,):
+        return y.to(torch.float32, copy=True)
+    column = y.reshape(-1, 1)
+    if classes == 2 and y.is_floating_point():  # the probability of class 1
+        return torch.cat([1 - column, column], 1).float()
+    return (column == torch.arange(classes, device=y.device)).float()
+
+
+def mean_cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
+    """Return a batch's mean cross-entropy, for any form of labels."""
+    classes = logits.shape[1]
+    if y.is_floating_point() or y.shape[1:] == (classes,):
+        return cross_entropy(logits, class_shares(y, classes).to(logits)).mean()
+    # The trainer reports a label that is out of range, on which a GPU's kernel would abort.
+    return nn.functional.cross_entropy(logits, y.flatten().long().clamp(0, classes - 1))
+
+
+def decisions(logits: Tensor) -> Tensor:
+    """Return the predicted classes as one-hot rows."""
+    return class_shares(logits.argmax(1), logits.shape[1])
 
 
 @dataclass(frozen=True)
 class Trades:
-    """Zhang et al. (2019): the clean loss, plus ``beta`` times KL(clean || adversarial)."""
+    """The TRADES objective (Zhang et al., 2019): the clean loss, plus a divergence under attack.
+
+    Args:
+        beta: The weight of KL(clean || adversarial).
+
+    Raises:
+        InputError: If ``beta`` is not above 0.
+    """
 
     beta: float = 6.0
 
@@ -40,13 +71,14 @@ class Trades:
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """Either form of function, behind one call. ``y`` holds each sample's class shares."""
+    """An objective of either form behind one call, whose ``y`` holds each sample's class shares."""
 
     function: Callable[..., Tensor]
     reads_clean: bool
 
     def __call__(self, logits: Tensor, clean_logits: Tensor, y: Tensor) -> Tensor:
-        values = self.function(logits, *[clean_logits] * self.reads_clean, y.to(logits))
+        outputs = (logits, clean_logits) if self.reads_clean else (logits,)
+        values = self.function(*outputs, y.to(logits))
         if getattr(values, "shape", None) != logits.shape[:1]:
             raise InputError(
                 "The objective must return one loss per sample, but returned "
@@ -56,7 +88,7 @@ class Objective:
 
 
 def checked_objective(objective: UserObjective) -> Objective | None:
-    """None stands for cross-entropy."""
+    """Return the user's objective behind one call, or None for cross-entropy."""
     if isinstance(objective, str):
         require_choice("objective", objective, NAMES)
         return None if objective == "ce" else Objective(Trades(), reads_clean=True)

@@ -1,4 +1,4 @@
-"""A recipe's words as the objects that they name."""
+"""The objects that a recipe names: the budget, the optimizer, the scheduler and the sampler."""
 
 from collections.abc import Callable, Collection
 from dataclasses import fields
@@ -13,9 +13,10 @@ from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError
 from fw_plugins.optim import SFW, GrowingBatchSampler, PowerLR
 from fw_plugins.settings.recipe import Recipe
+from fw_plugins.training.batches import checked_share
 from fw_plugins.training.budgets import BUDGETS, AdaptE, Budget, default_budget
 from fw_plugins.training.callbacks import Callback, EarlyStopping, TensorBoard
-from fw_plugins.training.extra import checked_share
+from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.objectives import NAMES, Trades, UserObjective
 
 DISTORTION_KEYS = ("low_steps", "threshold", "window", "warmup_epochs")
@@ -23,9 +24,10 @@ BUDGET_KEYS = ("steps", "c", "gain_share", "check_every", *DISTORTION_KEYS)
 # The trainer takes these as they are.
 TRAINER_KEYS = (
     *("eps", "norm", "precision", "accumulate", "max_grad_norm"),
-    *("average", "weight_perturbation", "eps_ramp", "augment"),
+    *("average", "weight_perturbation", "eps_ramp", "augment", "lr_warmup"),
 )
 OPTIMIZER_KEYS = ("lr", "momentum", "weight_decay", "radius", "weight_norm")
+FINETUNING_KEYS = ("freeze", "head_only", "layer_decay")
 OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "sgd": (SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}),
     "adamw": (AdamW, {"lr": 1e-3, "weight_decay": 0.01}),
@@ -33,14 +35,14 @@ OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 # Every word for a setting, in a recipe, in a trainer's constructor or in ART.
 SETTINGS = {field.name for field in fields(Recipe)} | {
-    *("model", "threat", "bounds", "normalization", "loss", "preprocess", "learning_rate"),
+    *("model", "threat", "bounds", "normalization", "scale", "loss", "preprocess", "learning_rate"),
     *("scheduler", "scheduler_interval", "nb_epochs", "max_iter", "eps_step", "num_random_init"),
     *("verbose", "progress", "callbacks"),
 }
 
 
 def refuse_unread(name: str, read: Collection[str]) -> None:
-    """Python lets any attribute be set, also one that the trainer would never look at."""
+    """Refuse to assign a setting that the trainer would never look at."""
     if name in SETTINGS and name not in read:
         raise InputError(
             f"Setting {name} on the trainer would have no effect. Give it when you build the "
@@ -49,6 +51,7 @@ def refuse_unread(name: str, read: Collection[str]) -> None:
 
 
 def given(recipe: Recipe, keys: tuple[str, ...]) -> dict[str, Any]:
+    """Return those of ``keys`` that the recipe sets, with their values."""
     return {key: value for key in keys if (value := getattr(recipe, key)) is not None}
 
 
@@ -59,6 +62,7 @@ def _require_known(owner: str, values: dict[str, Any], known: Any) -> None:
 
 
 def budget_of(recipe: Recipe) -> Budget:
+    """Return the recipe's step budget."""
     name = recipe.budget or default_budget(recipe.out)
     if recipe.budget is None and given(recipe, DISTORTION_KEYS):
         name = AdaptE.name
@@ -84,18 +88,23 @@ def _callbacks_of(recipe: Recipe) -> list[Callback]:
 
 
 def optimizer_of(recipe: Recipe, model: nn.Module) -> Optimizer:
+    """Freeze what the recipe says, and return its optimizer for the rest of the model."""
     name, values = recipe.optimizer or "sgd", given(recipe, OPTIMIZER_KEYS)
     kind, defaults = OPTIMIZERS[name]
     _require_known(f"the optimizer {name}", values, defaults)
     options = {key.replace("weight_norm", "norm"): v for key, v in (defaults | values).items()}
+    if kind is SFW and recipe.layer_decay is not None:
+        raise InputError("layer_decay would give sfw a ball for each layer. Choose adamw or sgd.")
+    groups = parameter_groups(model, options["lr"], **given(recipe, FINETUNING_KEYS))
     try:
-        optimizer: Optimizer = kind([p for p in model.parameters() if p.requires_grad], **options)
+        optimizer: Optimizer = kind(groups, **options)
     except ValueError as error:
         raise InputError(f"The optimizer {name} cannot be built: {error}") from None
     return optimizer
 
 
 def scheduler_of(recipe: Recipe, optimizer: Optimizer) -> lr_scheduler.LRScheduler | None:
+    """Return the recipe's learning rate scheduler, or None for a constant rate."""
     milestones = recipe.milestones or ()
     if recipe.schedule is not None and (recipe.schedule == "steps") != bool(milestones):
         raise InputError("milestones and the schedule steps need each other. Give both or neither.")
@@ -115,7 +124,7 @@ def scheduler_of(recipe: Recipe, optimizer: Optimizer) -> lr_scheduler.LRSchedul
 
 
 def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
-    """This rank's share of each batch, in an order that depends on the seed and epoch alone."""
+    """Return a sampler of this rank's share of each batch, ordered by the seed and the epoch."""
     require_count("batch_size", recipe.batch_size, distributed.count())
     order: DistributedSampler[Any] = DistributedSampler(
         samples, distributed.count(), distributed.rank(), seed=seed
@@ -127,7 +136,7 @@ def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
 
 
 def trainer_settings(recipe: Recipe, imported: Callable[[str], Any]) -> dict[str, Any]:
-    """``imported`` finds a user's function by its name."""
+    """Return the recipe as the trainer's arguments. ``imported`` finds a function by its name."""
     checked_share(recipe.extra_share)
     return {name: getattr(recipe, name) for name in TRAINER_KEYS} | {
         "budget": budget_of(recipe),
@@ -137,11 +146,12 @@ def trainer_settings(recipe: Recipe, imported: Callable[[str], Any]) -> dict[str
 
 
 def identity_of(recipe: Recipe) -> dict[str, Any]:
-    """What must not change on resuming. Epochs may be added, unless they shape the schedule."""
+    """Return what must not change on resuming. Epochs may be added, unless they shape the rate."""
     cosine = {"the cosine schedule's length": recipe.epochs} if recipe.schedule == "cosine" else {}
     left_out = {"out", "epochs", "patience", "tensorboard", "extra_data", "extra_share"}
     # The trainer records these itself.
     left_out |= {"budget", "objective", "beta", "optimizer"}
     left_out |= {*TRAINER_KEYS, *BUDGET_KEYS, *OPTIMIZER_KEYS[:-1]}
     names = (field.name for field in fields(Recipe))
-    return {name: getattr(recipe, name) for name in names if name not in left_out} | cosine
+    kept = {name: getattr(recipe, name) for name in names if name not in left_out}
+    return kept | {"head_only": recipe.head_only or None} | cosine

@@ -1,5 +1,6 @@
-"""From a loss to new weights: loss scaling, accumulation, clipping and the scheduler."""
+"""The update, which turns a loss into new weights."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from inspect import signature
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from fw_plugins.core import distributed
-from fw_plugins.core.checks import require_choice, require_count, require_number
+from fw_plugins.core.checks import require_choice
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
 from fw_plugins.models.isolation import modes_restored
 from fw_plugins.optim.rates import PowerLR
@@ -20,12 +21,14 @@ from fw_plugins.training.weights import Average
 
 Interval = Literal["epoch", "batch"]
 PER_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, PowerLR)
+# A collapse that the radius does not explain multiplies the learning rate by this.
+RATE_CUT = 0.25
 MISSING_CLOSURE = ("closure", "'nonetype' object is not callable")
 
 
 @contextmanager
 def in_training(model: nn.Module) -> Iterator[None]:
-    """Train mode, but for the parts that the user has frozen."""
+    """Hold the model in train mode, but for the parts that the user has frozen."""
     with modes_restored(model), torch.enable_grad():
         if not model.training:
             model.train()
@@ -38,7 +41,7 @@ def in_training(model: nn.Module) -> Iterator[None]:
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:
-    """As LBFGS does, or SAM with its two half steps, or an optimizer that wraps such a one."""
+    """Return whether the optimizer, or one that it wraps, needs a closure as LBFGS and SAM do."""
     try:
         signature(type(optimizer).step).bind(optimizer)
     except TypeError:
@@ -55,22 +58,15 @@ def _closure_refusal(optimizer: Optimizer) -> InputError:
     )
 
 
-def check_update(accumulate: int, max_grad_norm: float | None) -> None:
-    require_count("accumulate", accumulate)
-    if max_grad_norm is not None:
-        require_number("max_grad_norm", max_grad_norm)
-        if not max_grad_norm > 0:
-            raise InputError(f"max_grad_norm must be above 0, or None, but is {max_grad_norm}.")
-
-
-def require_share(name: str, value: Any, usual: float) -> None:
-    if value is not None:
-        require_number(name, value)
-        if not 0 <= value < 1:
-            raise InputError(f"{name} must be at least 0 and below 1, not {value}. Try {usual}.")
-
-
 class Update:
+    """The optimizer with all that surrounds its step: scaling, accumulation, clipping, scheduling.
+
+    Attributes:
+        updates: The number of optimizer steps so far.
+        rate_factor: Multiplies the optimizer's learning rates. It is 1 until a collapse cuts it.
+        warmth: Multiplies them too. It is below 1 during the warm-up.
+    """
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -79,6 +75,7 @@ class Update:
         accumulate: int,
         max_grad_norm: float | None,
         scaler: torch.amp.GradScaler,
+        average: Average | None,
     ) -> None:
         if not hasattr(optimizer, "param_groups"):
             raise InputTypeError(f"optimizer must be a torch optimizer, but is {optimizer!r:.60}.")
@@ -98,42 +95,60 @@ class Update:
         self.optimizer, self.scheduler, self.interval = optimizer, scheduler, interval
         self.accumulate, self.max_grad_norm, self.scaler = accumulate, max_grad_norm, scaler
         self.updates = self._pending_batches = 0
-        self.average: Average | None = None
-        self._pending_samples = self._full_samples = torch.zeros(())
+        self.average = average
+        self.rate_factor = self.warmth = 1.0
+        self._pending_samples: Tensor | float = 0.0
+        self._full_samples: Tensor | float = 0.0
 
     @property
     def weights(self) -> list[Tensor]:
+        """The tensors that the optimizer moves."""
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
+    @property
+    def learning_rate(self) -> float:
+        """The rate in effect, for the first group of weights."""
+        return self.rate_factor * self.warmth * float(self.optimizer.param_groups[0]["lr"])
+
+    def cut_learning_rate(self) -> None:
+        """Take smaller steps from now on. The optimizer's own rates stay the scheduler's."""
+        self.rate_factor *= RATE_CUT
+
     def scaled(self, loss: Tensor) -> Tensor:
+        """Return the loss times the loss scale, which is 1 unless the precision is fp16."""
         return self.scaler.scale(loss)
 
     def add(self, loss: Tensor, samples: int) -> Tensor:
-        """Back-propagate one batch's mean loss. Returns its mean over all the ranks."""
+        """Back-propagate one batch's mean loss, and return its mean over all the ranks."""
         if self._pending_batches == 0:
             self.optimizer.zero_grad()
         self.scaled(loss if self.accumulate == 1 else loss * samples).backward()
         value = loss.detach().float()
-        total, count = devices.summed(torch.stack([value, torch.ones_like(value)]) * samples)
-        if devices.is_free_to_read(total) and not total.isfinite():
+        count: Tensor | float = samples
+        if distributed.is_joined():
+            total, count = devices.summed(torch.stack([value, torch.ones_like(value)]) * samples)
+            value, count = total / count, count / distributed.count()
+        if devices.is_free_to_read(value) and not math.isfinite(value):
             self._pending_batches = 0
             raise DivergedError
         earlier = self._pending_samples if self._pending_batches else 0
-        self._pending_samples = earlier + count / distributed.count()
+        self._pending_samples = earlier + count
         self._pending_batches += 1
-        return torch.div(total, count)
+        return value
 
     def finish_if_due(self) -> None:
+        """Step the optimizer if enough batches have accumulated."""
         if self._pending_batches == self.accumulate:
             self._full_samples = self._pending_samples
             self.flush()
 
     def flush(self) -> None:
+        """Step the optimizer on whatever has accumulated."""
         if self._pending_batches == 0:
             return
         if self.accumulate > 1:
             # The few samples left at an epoch's end must not move the weights as far as many do.
-            samples = self._pending_samples.maximum(self._full_samples / 2)
+            samples = torch.as_tensor(self._pending_samples).clamp(min=self._full_samples / 2)
             for weight in self.weights:
                 if weight.grad is not None:
                     weight.grad /= samples
@@ -141,7 +156,8 @@ class Update:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)
         try:
-            self.scaler.step(self.optimizer)
+            with self._rates_lowered():
+                self.scaler.step(self.optimizer)
         except Exception as error:  # some declare the closure optional, and then insist on it
             if any(words in str(error).lower() for words in MISSING_CLOSURE):
                 raise _closure_refusal(self.optimizer) from error
@@ -155,8 +171,23 @@ class Update:
         elif self.scheduler is not None and self.interval == "batch":
             self.scheduler.step()
 
+    @contextmanager
+    def _rates_lowered(self) -> Iterator[None]:
+        factor = self.rate_factor * self.warmth
+        groups = self.optimizer.param_groups if factor != 1 else []
+        rates = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["lr"] * factor
+        try:
+            yield
+        finally:
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
+
     def end_epoch(self, record: Epoch) -> None:
-        self._full_samples, metric = torch.zeros(()), []
+        """Step a scheduler that counts epochs. One for plateaus reads the epoch's record."""
+        self._full_samples = 0.0
+        metric = []
         if self.plateau is not None:
             robust = record.robust_accuracy
             error = (record.loss or 0.0) if robust is None else 1 - robust
@@ -171,14 +202,18 @@ class Update:
         return {name: part for name, part in parts.items() if part is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"updates": self.updates} | {k: v.state_dict() for k, v in self._parts().items()}
+        """Return the state of the optimizer, the scheduler and the loss scale."""
+        state = {name: part.state_dict() for name, part in self._parts().items()}
+        state |= {"updates": self.updates, "rate_factor": self.rate_factor}
         # timm's own state omits how much of the patience is spent.
         if self.plateau is not None and self.plateau is not self.scheduler:
             state["plateau"] = self.plateau.state_dict()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what ``state_dict`` returned."""
         self.updates = state["updates"]
+        self.rate_factor = state["rate_factor"]
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         if self.plateau is not None and "plateau" in state:

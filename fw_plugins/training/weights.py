@@ -1,4 +1,4 @@
-"""Weights that stand in for the model's own: their average, and their worst neighbour."""
+"""Weights that stand in for the model's own: their moving average, and their perturbation."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,17 +18,24 @@ Weights = dict[str, Tensor]
 
 
 def copied(model: nn.Module) -> Weights:
+    """Return a copy of the model's state dict on the CPU."""
     return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
 
 
 @torch.no_grad()
 def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
-    if tensors:
-        torch._foreach_copy_(tensors, values)
+    """Copy each of ``values`` into its tensor."""
+    # One _foreach_copy_ into mixed dtypes is wrong on CUDA in some releases of torch.
+    for dtype in {tensor.dtype for tensor in tensors}:
+        rows = [row for row, tensor in enumerate(tensors) if tensor.dtype == dtype]
+        torch._foreach_copy_(
+            [tensors[row] for row in rows], [values[row].to(tensors[row]) for row in rows]
+        )
 
 
 @contextmanager
 def restored(tensors: list[Tensor]) -> Iterator[None]:
+    """Give the tensors their present values back on leaving."""
     kept = [tensor.detach().clone() for tensor in tensors]
     try:
         yield
@@ -37,6 +44,7 @@ def restored(tensors: list[Tensor]) -> Iterator[None]:
 
 
 def statistics_of(model: nn.Module) -> list[Tensor]:
+    """Return the running statistics of the model's normalisation layers."""
     layers = (part for part in model.modules() if isinstance(part, nn.modules.batchnorm._NormBase))
     return [buffer for layer in layers for buffer in layer.buffers()]
 
@@ -54,11 +62,13 @@ class Average:
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The model's own tensors that are averaged."""
         found = *self.model.parameters(), *statistics_of(self.model)
         return [tensor for tensor in found if tensor.is_floating_point()]
 
     @torch.no_grad()
     def update(self) -> None:
+        """Move the average towards the model's weights."""
         now = [part.to(torch.promote_types(part.dtype, torch.float32)) for part in self.tensors]
         if self.values:
             decay = min(self.decay, (1 + self.updates) / (WARM_UP + self.updates))
@@ -67,14 +77,22 @@ class Average:
             self.values = [part.detach().clone() for part in now]
         self.updates += 1
 
+    def forget(self) -> None:
+        """Start the average afresh at the next update."""
+        self.values = []
+        self.updates = 0
+
     def apply(self) -> None:
+        """Write the average into the model."""
         if self.values:
             overwrite(self.tensors, self.values)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the average, with the model's own weights that it stands in for."""
         return {"values": self.values, "updates": self.updates, "own": self._own()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the average, and the model's own weights."""
         pairs = zip(state["values"], self.tensors, strict=False)
         self.values = [value.to(tensor.device, copy=True) for value, tensor in pairs]
         self.updates = state["updates"]
@@ -86,7 +104,7 @@ class Average:
 
 @contextmanager
 def perturbed(model: nn.Module, loss: Callable[[], Tensor], size: float) -> Iterator[None]:
-    """Adversarial weight perturbation (Wu et al., 2020), as one full Frank-Wolfe step up ``loss``.
+    """Hold the weights one Frank-Wolfe step up ``loss``: weight perturbation (Wu et al., 2020).
 
     Each matrix or kernel has an L2 ball around it, whose radius is ``size`` times its length.
     """

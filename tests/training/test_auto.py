@@ -9,7 +9,7 @@ import fw_plugins
 from fw_plugins import AdversarialTrainer, InputError
 from fw_plugins.budgets import AdaptE, Auto, Fixed
 from fw_plugins.steps import Harmonic
-from fw_plugins.training.schedule import StepSchedule
+from fw_plugins.training.budgets import StepSchedule
 from models import Counter, best_margin, digits_problem, linear_problem
 
 X, Y = torch.full((16, 64), 0.5), torch.zeros(16, dtype=torch.long)
@@ -72,7 +72,8 @@ def test_by_default_a_linear_model_gets_one_step_in_every_norm(norm, eps):
     probing = counter.passes
     examples = [trainer.perturb(x, y) for _ in range(16)]
     assert len(counter.backwards) == 10 + 4 + 10 + 9 + 10
-    assert trainer.end_epoch().passes == counter.passes - probing
+    epoch = trainer.end_epoch()
+    assert epoch.passes + epoch.validation_passes == counter.passes - probing
     expected = best_margin(model, x, y, eps, norm)
     torch.testing.assert_close(best_margin(model, examples[1], y, 0), expected)
 
@@ -120,7 +121,7 @@ def test_checks_begin_close_together():
 
 def test_auto_starts_at_a_random_vertex():
     model, x, y = linear_problem()
-    trainer, seen = AdversarialTrainer(model, eps=0.1, budget=Auto(1)), []
+    trainer, seen = AdversarialTrainer(model, eps=0.1, budget=Auto(1), eps_ramp=0), []
     trainer.attack_for(x, y)
     model.register_forward_pre_hook(lambda model, inputs: seen.append(inputs[0].detach() - x))
     trainer.perturb(x, y)

@@ -1,7 +1,7 @@
 import pytest
 
 from fw_plugins.budgets import AdaptE, AdaptP, Fixed, Halving
-from fw_plugins.training.schedule import StepSchedule
+from fw_plugins.training.budgets import StepSchedule
 
 
 def steps_taken(budget, distortions, batches=10, samples=500):

@@ -10,10 +10,13 @@ from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
 
 @dataclass(frozen=True)
 class Generated:
+    """A loader that takes one epoch's batches from an ART generator."""
+
     source: Any
 
     @property
     def underlying(self) -> Any:
+        """The data behind the generator, by which a resumed run knows it."""
         if isinstance(self.source, NumpyDataGenerator):
             return self.source.x, self.source.y
         return self.source.iterator if isinstance(self.source, PyTorchDataGenerator) else self

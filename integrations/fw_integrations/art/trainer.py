@@ -15,7 +15,7 @@ from fw_integrations.art.base import check_eps_step, threat_of
 from fw_integrations.art.estimators import as_module
 from fw_integrations.art.loaders import Generated
 from fw_integrations.art.updates import ClassifierTrainer
-from fw_integrations.signatures import arguments, mistakable
+from fw_integrations.signatures import mistakable
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count, require_flag
 from fw_plugins.core.devices import Precision
@@ -33,12 +33,14 @@ from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.batches import Rows
 from fw_plugins.training.budgets import Budget, checked_budget, default_budget, with_steps
 from fw_plugins.training.callbacks import Callback
+from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.history import Epoch
 from fw_plugins.training.objectives import UserObjective
+from fw_plugins.training.settings import EpsRamp
 
 PASSED_ON = (
     *("precision", "accumulate", "max_grad_norm", "objective", "average"),
-    *("weight_perturbation", "eps_ramp", "augment", "callbacks"),
+    *("weight_perturbation", "eps_ramp", "augment", "callbacks", "lr_warmup"),
 )
 SETTINGS = (
     *("nb_epochs", "batch_size", "eps", "eps_step", "max_iter", "num_random_init", "norm"),
@@ -62,10 +64,43 @@ def _extra_data(recipe: Recipe, classifier: PyTorchClassifier) -> Any:
 
 
 class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
-    """Trains a ``PyTorchClassifier`` with its own loss, optimizer, preprocessing and clip values.
+    """An ART trainer that hardens a ``PyTorchClassifier`` with Frank-Wolfe attacks.
 
-    After ``fit``, ``history`` holds each epoch's record, and ``best_weights`` the state dict of
-    the epoch that did best on ``validation_data``. Given ``out``, a stopped run resumes from there.
+    It uses the classifier's own loss, optimizer, preprocessing and clip values, and takes the
+    arguments of ``AdversarialTrainerMadryPGD`` in their order. Each argument is an attribute, which
+    ``fit`` reads.
+
+    Args:
+        classifier: The classifier to train.
+        nb_epochs: The number of epochs, where ``fit`` is given none.
+        batch_size: The batch size, where ``fit`` is given none.
+        eps: The radius, in the units of ``clip_values``: 8/255, or 8 for values up to 255.
+        eps_step: Has no effect, since each step goes towards a vertex of the ball.
+        max_iter: The budget's high step count.
+        num_random_init: 0 or 1. Either way each batch is attacked once.
+        norm: The norm of ``eps``: ``np.inf``, 2 or 1.
+        budget: How many attack steps each batch gets, as in ``AdversarialTrainer``.
+        objective: ``"trades"`` or a function takes the place of the classifier's loss.
+        average: The decay of a moving average of the weights.
+        weight_perturbation: The radius of adversarial weight perturbation.
+        eps_ramp: How the radius rises to ``eps``, as in ``AdversarialTrainer``.
+        augment: ``"crop"`` or ``"crop-flip"``, for images with their channels first.
+        extra_data: A Dataset or ``(x, y)``, from which random draws join each batch.
+        extra_share: Their share of the joined batch.
+        callbacks: Objects from ``fw_plugins.callbacks``.
+        lr_warmup: The epochs over which the learning rate rises to the optimizer's.
+        precision: ``"model"``, or ``"bf16"`` or ``"fp16"`` for mixed precision.
+        accumulate: The number of batches per update.
+        max_grad_norm: The length to which the gradient is clipped.
+        out: A folder for checkpoints, from which a stopped run resumes.
+        verbose: Whether to show progress.
+
+    Attributes:
+        history: The record of each epoch of the last ``fit``.
+        best_weights: The state dict of the epoch that did best on ``validation_data``.
+
+    Raises:
+        InputError: If a setting is wrong, or the classifier is no ``PyTorchClassifier``.
     """
 
     @mistakable("nb_epochs", "eps", _could_be_eps_and_norm)
@@ -84,11 +119,12 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         objective: UserObjective = "ce",
         average: float | None = None,
         weight_perturbation: float | None = None,
-        eps_ramp: float = 0,
+        eps_ramp: EpsRamp = None,
         augment: Augment = "none",
         extra_data: Any = None,
         extra_share: float | None = None,
         callbacks: Sequence[Callback] = (),
+        lr_warmup: float = 0,
         precision: Precision = "model",
         accumulate: int = 1,
         max_grad_norm: float | None = None,
@@ -101,10 +137,31 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
                 "PyTorchClassifier. For others, give StochasticFrankWolfe to AdversarialTrainer."
             )
         super().__init__(classifier)
-        self.__dict__.update(arguments(locals(), "classifier"))
         if eps is None:
             clip = classifier.clip_values
-            self.eps = 8 if clip is not None and np.ptp(clip) in (255, 256) else 8 / 255
+            eps = 8 if clip is not None and np.ptp(clip) in (255, 256) else 8 / 255
+        self.nb_epochs = nb_epochs
+        self.batch_size = batch_size
+        self.eps = eps
+        self.eps_step = eps_step
+        self.max_iter = max_iter
+        self.num_random_init = num_random_init
+        self.norm = norm
+        self.budget = budget
+        self.objective = objective
+        self.average = average
+        self.weight_perturbation = weight_perturbation
+        self.eps_ramp = eps_ramp
+        self.augment = augment
+        self.extra_data = extra_data
+        self.extra_share = extra_share
+        self.callbacks = callbacks
+        self.lr_warmup = lr_warmup
+        self.precision = precision
+        self.accumulate = accumulate
+        self.max_grad_norm = max_grad_norm
+        self.out = out
+        self.verbose = verbose
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] | None = None
         self.optimizer: torch.optim.Optimizer | None = None
@@ -113,7 +170,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         self._core(None, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """``fit`` reads the settings, so one that it would miss is refused."""
+        """Refuse a setting that ``fit`` would not read."""
         recipes.refuse_unread(name, SETTINGS)
         super().__setattr__(name, value)
 
@@ -121,7 +178,18 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
     def from_config(
         cls, classifier: PyTorchClassifier, config: Config
     ) -> "AdversarialTrainerFWAdapt":
-        """``config`` is a YAML file or a mapping, with the keys of ``Recipe``."""
+        """Build a trainer from a recipe.
+
+        Args:
+            classifier: The classifier to train. Its optimizer is used unless the config names one.
+            config: A YAML file or a mapping, with the keys of ``fw-plugins train``'s recipes.
+
+        Returns:
+            The trainer.
+
+        Raises:
+            InputError: If a key is unknown, or its value is wrong.
+        """
         recipe = read_settings(Recipe, config)
         settings = recipes.trainer_settings(recipe, imported)
         settings |= {
@@ -130,7 +198,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         }
         trainer = cls(classifier, recipe.epochs, recipe.batch_size, out=recipe.out, **settings)
         trainer._config = recipe
-        options = recipes.given(recipe, recipes.OPTIMIZER_KEYS)
+        options = recipes.given(recipe, (*recipes.OPTIMIZER_KEYS, "layer_decay"))
         if recipe.optimizer is not None or (options and classifier.optimizer is None):
             trainer.optimizer = recipes.optimizer_of(recipe, classifier.model)
         elif options:
@@ -138,9 +206,12 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
                 f"The config sets {', '.join(options)}, but the classifier has its own optimizer. "
                 "Set it there, or name one in the config, such as optimizer: sgd."
             )
+        elif recipe.freeze or recipe.head_only:  # the classifier's optimizer skips frozen weights
+            parameter_groups(classifier.model, 0, **recipes.given(recipe, recipes.FINETUNING_KEYS))
         return trainer
 
     def get_classifier(self) -> PyTorchClassifier:
+        """Return the classifier, which ``fit`` trains in place."""
         return self.classifier
 
     def fit(
@@ -152,7 +223,20 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         nb_epochs: int | None = None,
         scheduler: Any = None,
     ) -> None:
-        """``batch_size`` and ``nb_epochs`` take the place of the trainer's own, for this call."""
+        """Train the classifier on arrays.
+
+        Args:
+            x: The inputs.
+            y: Their labels, as indices or one-hot rows.
+            validation_data: Held-out ``(x, y)``, which chooses the best epoch.
+            batch_size: Takes the place of the trainer's own, for this call.
+            nb_epochs: Takes the place of the trainer's own, for this call.
+            scheduler: A learning rate scheduler on the classifier's optimizer.
+
+        Raises:
+            InputError: If the data is unfit, or ``out`` holds another run.
+            DivergedError: If the loss or a weight becomes NaN or infinite.
+        """
         x, y = unpack((np.asarray(x), np.asarray(y)))
         recipe = self._recipe(nb_epochs, batch_size)
         seed = distributed.gather(new_seed())[0] if recipe.out is None else 0
@@ -166,6 +250,18 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         nb_epochs: int | None = None,
         scheduler: Any = None,
     ) -> None:
+        """Train the classifier on the batches of an ART generator.
+
+        Args:
+            generator: A generator that knows its ``size``.
+            validation_data: Held-out ``(x, y)``, which chooses the best epoch.
+            nb_epochs: Takes the place of the trainer's own, for this call.
+            scheduler: A learning rate scheduler on the classifier's optimizer.
+
+        Raises:
+            InputError: If the data is unfit, or ``out`` holds another run.
+            DivergedError: If the loss or a weight becomes NaN or infinite.
+        """
         if isinstance(validation_data, Integral):  # (generator, nb_epochs, scheduler), as in TRADES
             if nb_epochs is not None and (scheduler is not None or isinstance(nb_epochs, Integral)):
                 raise InputTypeError("nb_epochs or scheduler is given twice. Pass them by name.")
@@ -176,7 +272,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         self._fit(Generated(generator), self._recipe(nb_epochs), validation_data, scheduler)
 
     def _recipe(self, nb_epochs: int | None = None, batch_size: int | None = None) -> Recipe:
-        """The call's own counts, or else the trainer's, or else the defaults."""
+        """Return the recipe with the call's counts, or else the trainer's, or else its own."""
         epochs, batch_size = (
             next(count for count in counts if count is not None)
             for counts in [
@@ -238,7 +334,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         if whole is not None and recipe.out is not None:
             identity["data"] = Digest.of(whole)
         if whole is not None:
-            core.attack_for(*(part[:2] for part in whole)).check(*whole)
+            core.check(*whole)
         if isinstance(validation, list | tuple):
             validation = tuple(map(np.asarray, validation))
         try:

@@ -1,4 +1,4 @@
-"""Our trainer, with an ART classifier's preprocessing and loss."""
+"""The adversarial trainer, with an ART classifier's preprocessing and loss."""
 
 from typing import Any
 
@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from fw_integrations.art.estimators import as_module, preprocess_for_fit
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import new_seed, seeded
-from fw_plugins.training.attack import TrainingAttack, class_shares
+from fw_plugins.training.attack import TrainingAttack
+from fw_plugins.training.objectives import class_shares
 from fw_plugins.training.trainer import AdversarialTrainer
 
 
 class ClassifierTrainer(AdversarialTrainer):
-    """The attack meets the preprocessing for ``predict``, and the update that for ``fit``."""
+    """A trainer whose attack meets the preprocessing for ``predict``, and its update ``fit``'s."""
 
     def __init__(self, classifier: PyTorchClassifier, optimizer: Any, **settings: Any) -> None:
         loss = classifier.loss if settings["objective"] == "ce" else None
@@ -31,8 +32,8 @@ class ClassifierTrainer(AdversarialTrainer):
     ) -> Tensor:
         shares = class_shares(y, attack.model.classes)
         # A random defence, such as mixup, must treat an example and its clean twin alike.
-        seed = new_seed() if self._reads_clean else None
-        if self._reads_clean:
+        seed = new_seed() if self.settings.reads_clean else None
+        if self.settings.reads_clean:
             with seeded(seed, x.device):
                 x = preprocess_for_fit(self.classifier, x, shares.clone())[0]
         with seeded(seed, x.device):
