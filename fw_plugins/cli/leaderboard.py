@@ -11,7 +11,7 @@ from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.loading.leaderboard import OPEN_FIELDS, RADII, entry_of
+from fw_plugins.loading.leaderboard import OPEN_FIELDS, RADII, Board
 from fw_plugins.models.isolation import seeded
 from fw_plugins.pipeline import run_evaluation
 from fw_plugins.reports.building import HTML
@@ -44,7 +44,11 @@ def run(settings: Leaderboard) -> None:
                 f"The leaderboard attacks {name} in colour at 32x32. Leave out --size, and let "
                 "the model resize the images itself."
             )
-        options: dict[str, Any] = {"eps": RADII[board], "norm": board[1], "seed": settings.seed}
+        options: dict[str, Any] = {
+            "eps": Board(*board).eps,
+            "norm": board[1],
+            "seed": settings.seed,
+        }
         options["batch_size"] = settings.batch_size
         ensemble = Ensemble(**options, progress=True)
         first = torch.stack([x for x, _ in data.part(slice(4))])  # type: ignore[attr-defined]
@@ -53,8 +57,7 @@ def run(settings: Leaderboard) -> None:
         result = run_evaluation(model, data, out, about=facts, workers=settings.workers, **options)
         say(result)
         alone = withstood(ensemble, model, data, out) & result.correct.cpu()
-        entry = entry_of(
-            *board,
+        entry = Board(*board).entry(
             len(result),
             clean=int(result.correct.sum()),
             autoattack=int(alone.sum()),
@@ -73,6 +76,6 @@ def _stored(path: Path) -> dict[str, Any]:
     """What the authors have filled in stays."""
     try:
         stored = json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
-        return {**dict.fromkeys(OPEN_FIELDS), **stored}
+        return {**OPEN_FIELDS, **stored}
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is no JSON object ({error}). Mend or delete it.") from None

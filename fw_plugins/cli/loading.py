@@ -1,22 +1,23 @@
 """The model, the data and the threat that a command's settings name."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fw_plugins.core import distributed
-from fw_plugins.data.dataset import bounds_for
+from fw_plugins.data.dataset import Dataset, IndexedDataset, Scale
 from fw_plugins.data.named import NAMES, Split, load_data
-from fw_plugins.data.samples import Samples
 from fw_plugins.errors import InputError
-from fw_plugins.loading.loaded import LoadedModel
 from fw_plugins.loading.models import load_model
+from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.settings.commands import Diagnose, Evaluate, Leaderboard, Sources, Train
-from fw_plugins.settings.values import numbers
+from fw_plugins.settings.values import number, numbers
 
 
 def require(name: str, value: Any, example: str) -> Any:
+    """Return the ``value`` of the flag ``name``, or ask for it with an ``example``."""
     if value is None:
         raise InputError(f"--{name} is missing. Add it, such as --{name} {example}.")
     return value
@@ -25,46 +26,99 @@ def require(name: str, value: Any, example: str) -> Any:
 def model_of(
     settings: Evaluate | Train | Diagnose | Leaderboard, classes: int | None = None
 ) -> LoadedModel:
-    names = ("weights_key", "model_dir", "mean", "std", "size", "data", "norm")
+    """Load the model that ``settings`` name. ``classes`` gives a hub's model a new head."""
     spec = require("model", settings.model, "timm:resnet18.a1_in1k")
     with distributed.in_turn():
-        options = {name: getattr(settings, name) for name in names}
-        model = load_model(spec, settings.weights, classes=classes, **options)
+        model = load_model(
+            spec,
+            settings.weights,
+            weights_key=settings.weights_key,
+            model_dir=settings.model_dir,
+            mean=settings.mean,
+            std=settings.std,
+            size=settings.size,
+            preprocessing=getattr(settings, "preprocessing", None),
+            classes=classes,
+            data=settings.data,
+            norm=settings.norm,
+        )
     if isinstance(settings, Train) and next(model.parameters(), None) is None:
         raise InputError(f"{spec} has no weights that torch can train. Name a torch module.")
     return model
 
 
-def data_of(settings: Sources, model: LoadedModel | None, split: Split = "test") -> Samples:
+def data_of(
+    settings: Sources,
+    model: LoadedModel | None,
+    split: Split = "test",
+    like: IndexedDataset | None = None,
+) -> IndexedDataset:
+    """Load the data that ``settings`` name. The other arguments are those of ``load_data``."""
     spec = require("data", settings.data or getattr(model, "data", None), "cifar10")
-    names = ("n", "size", "data_dir", "class_order", "white", "label", "images")
-    options = {name: getattr(settings, name) for name in names}
-    data = load_data(spec, model, split=split, ignore=settings.ignore or (), **options)
+    data = load_data(
+        spec,
+        model,
+        split=split,
+        n=settings.n,
+        size=settings.size,
+        data_dir=settings.data_dir,
+        class_order=settings.class_order,
+        white=settings.white,
+        label=settings.label,
+        ignore=settings.ignore or (),
+        images=settings.images,
+        like=like,
+    )
     if not settings.normalized or model is None:
         return data
-    if model.normalize is None or spec in NAMES or data.files:
+    if model.normalize is None or spec in NAMES or data.files or data.columns:
         raise InputError("--normalized needs an .npz file, and the --mean and --std that it had.")
     return data.mapped(copy.deepcopy(model.normalize).cpu().undo)
 
 
-def bounds_of(settings: Sources, data: Samples) -> Any:
+def bounds_of(settings: Sources, data: Dataset) -> Any:
+    """Return the bounds that ``settings`` give, or else the usual ones for ``data``."""
     if settings.bounds is None:
-        return bounds_for(data, "data")
+        return data.bounds()
     if len(settings.bounds) != 2:
         raise InputError("bounds needs two numbers, such as --bounds 0,255 or --bounds=-1,1.")
     return settings.bounds[0], settings.bounds[1]
 
 
-def threat_of(settings: Evaluate | Diagnose, model: LoadedModel, data: Samples) -> dict[str, Any]:
-    """A leaderboard's eps holds only in its own norm."""
+def threat_of(settings: Evaluate | Diagnose, model: LoadedModel, data: Dataset) -> dict[str, Any]:
+    """Return the eps, the norm and the bounds. A benchmark's eps holds only in its own norm."""
     norm = settings.norm or model.norm
     own = model.eps if norm == model.norm else None
     eps = require("eps", own if settings.eps is None else settings.eps, "8/255")
     return {"eps": eps, "norm": norm, "bounds": bounds_of(settings, data)}
 
 
+def scale_of(written: str | Mapping[str, Any] | None) -> Scale:
+    """Return ``--scale`` as ``Dataset.scale`` takes it.
+
+    Args:
+        written: Numbers with commas, an .npy file, pairs like ``months=3,amount=500``, ``range``,
+            ``range:FILE``, or a config file's mapping from column to number.
+    """
+    if isinstance(written, Mapping):
+        return {str(name): number(value) for name, value in written.items()}
+    if written is None or written.partition(":")[0] == "range":
+        return written
+    if "=" not in written or written.lower().endswith(".npy"):
+        return table_of("scale", written)  # type: ignore[no-any-return]
+    scale = {}
+    for pair in written.split(","):
+        name, _, value = pair.rpartition("=")
+        if not name.strip() or name.strip() in scale:
+            raise InputError(
+                f"--scale has {pair!r}. Name each column once, like --scale months=3,amount=500."
+            )
+        scale[name.strip()] = number(value)
+    return scale
+
+
 def table_of(name: str, written: str | None) -> Any:
-    """Numbers with commas, or those of an .npy file."""
+    """Return the numbers of the flag ``name``, which are written with commas or in an .npy file."""
     if written is None or (name, written) == ("scale", "range"):
         return written
     if not written.lower().endswith(".npy"):
@@ -77,28 +131,35 @@ def table_of(name: str, written: str | None) -> Any:
         ) from None
 
 
-def about(settings: Sources, model: LoadedModel, data: Samples) -> dict[str, str]:
+def about(settings: Sources, model: LoadedModel, data: Dataset) -> dict[str, str]:
+    """Return what a report should say of the model and the data."""
     return source_flags(settings, model) | model.about | data.about
 
 
 def source_flags(settings: Sources, model: LoadedModel) -> dict[str, str]:
-    names = {
+    """Return the flags that name the model and the data, as another command would take them."""
+    flags = {
         "model": settings.model,
         "weights": settings.weights,
         "weights-key": settings.weights_key,
         "class-order": settings.class_order,
         "data": settings.data or model.data,
+        "size": settings.size,
+        "preprocessing": getattr(settings, "preprocessing", None),
+        "mean": settings.mean,
+        "std": settings.std,
+        "white": settings.white,
+        "label": settings.label,
+        "ignore": settings.ignore,
     }
-    names |= {
-        key: getattr(settings, key) for key in ("size", "mean", "std", "white", "label", "ignore")
-    }
-    return {key: _as_flag(value) for key, value in names.items() if value is not None}
+    return {flag: _as_text(value) for flag, value in flags.items() if value is not None}
 
 
-def _as_flag(value: object) -> str:
+def _as_text(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def say(*words: object) -> None:
+    """Print ``words`` once, however many processes run the command."""
     if distributed.rank() == 0:
         print(*words, flush=True)

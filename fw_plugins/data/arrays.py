@@ -1,9 +1,9 @@
-"""Samples from arrays: in memory, or streamed from an .npz file."""
+"""Samples from arrays, which are in memory or are streamed from an .npz file."""
 
 import os
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,39 +14,87 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fw_plugins.core.checks import as_tensor, checked_labels
-from fw_plugins.data.caching import once
-from fw_plugins.data.preprocessing import Fit
-from fw_plugins.data.samples import Samples
+from fw_plugins.data.classes import ClassMatcher
+from fw_plugins.data.dataset import IndexedDataset
+from fw_plugins.data.preprocessing import Preprocessing
 from fw_plugins.errors import InputError, NoSamplesError
 
 KEYS = (("x", "y"), ("X", "y"), ("images", "labels"), ("data", "labels"), ("arr_0", "arr_1"))
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, OverflowError)
+
+
+def from_arrays(
+    x: Any, y: Any, class_names: Any, preprocessing: Preprocessing, classes: ClassMatcher
+) -> IndexedDataset:
+    """Return the samples in two arrays.
+
+    Args:
+        x: The inputs. Bytes are 8-bit images, and channels may come last.
+        y: The labels: names, numbers or one-hot rows.
+        class_names: What the numbers stand for, or nothing.
+        preprocessing: Brings an input to the model's form.
+        classes: Matches the labels to the model's classes.
+    """
+    if len(x) == 0:
+        raise NoSamplesError
+    y = np.atleast_1d(y)
+    if len(y) != len(x):
+        raise InputError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
+    read = _Inputs(x, preprocessing)
+    about = preprocessing.about(read(0), is_image=False)
+    data = IndexedDataset(read=read, labels=(), rows=range(len(x)), about=about)
+    names = list(map(str, class_names))
+    if y.dtype.kind in "US" and y.size == len(x):
+        return classes.match_column(data, y.astype(str).ravel().tolist())
+    if y.ndim == 2 and y.shape[1] > 1:
+        y = checked_labels(y, len(x), y.shape[1])
+        if not names and classes.names is not None:  # one-hot rows follow the model's outputs
+            names = classes.names.names
+    elif classes.names is None or y.size != len(x):
+        y = checked_labels(y, len(x), 2**31)
+    data = classes.match_indices(replace(data, labels=y.ravel().tolist()), names)
+    return replace(data, labels=checked_labels(np.array(data.labels), len(x), 2**31).tolist())
+
+
+def read_npz(path: Path, split: str) -> tuple[Any, Any, Any]:
+    """Return the inputs, the labels and any class names in an .npz file. Nothing is unpickled.
+
+    Test inputs stay in the file. Training reads rows in any order, and so holds them in memory.
+
+    Raises:
+        InputError: If the file is damaged, or lacks the inputs or the labels.
+    """
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
+            pairs = [(f"{x}_{split}", f"{y}_{split}") for x, y in KEYS] + list(KEYS)
+            keys = next((pair for pair in pairs if set(pair) <= set(file.files)), None)
+            if keys is None:
+                raise ValueError(f"it has no x and y, but {', '.join(file.files) or 'nothing'}")
+            stored = _StoredRows(path, keys[0])
+            streams = split == "test" and not stored.is_fortran and not stored.dtype.hasobject
+            names = file["class_names"] if "class_names" in file.files else ()
+            return stored if streams else file[keys[0]], file[keys[1]], names
+    except DAMAGE as error:
+        raise _damaged(path, error) from None
 
 
 @dataclass(frozen=True)
 class _Inputs:
+    """Reads the input in one row of an array."""
+
     array: Any
-    fit: Fit
+    preprocessing: Preprocessing
 
     def __call__(self, row: int) -> Tensor:
         x = as_tensor("x", self.array[row])
-        if x.ndim == 3 and x.shape[2] in (1, 3) and x.shape[0] > 4:  # channels last
+        if x.ndim == 3 and self._has_channels_last(x):
             x = x.permute(2, 0, 1)
-        return self.fit.array(x.float() if x.dtype == torch.float64 else x)
+        return self.preprocessing.array(x.float() if x.dtype == torch.float64 else x)
 
-
-def from_arrays(x: Any, y: Any, fit: Fit, class_names: Any = ()) -> Samples:
-    """Bytes are 8-bit images, and are divided by 255."""
-    if len(x) == 0:
-        raise NoSamplesError
-    names = dict(enumerate(map(str, class_names)))
-    if fit.classes is not None:
-        y, names = fit.classes.of_labels(names, y), dict(enumerate(fit.classes.names))
-    y = as_tensor("y", y)
-    is_one_hot = y.ndim == 2 and y.shape[1] > 1
-    labels = checked_labels(y, len(x), y.shape[1] if is_one_hot else 2**31).tolist()
-    read = _Inputs(x, fit)
-    about = {"preprocessing": fit.describe(read(0), is_image=False)}
-    return Samples(read, labels, range(len(x)), names, about=about)
+    def _has_channels_last(self, x: Tensor) -> bool:
+        takes_images = self.preprocessing.channels is not None
+        could_be_first = x.shape[0] in (1, 3) if takes_images else x.shape[0] <= 4
+        return x.shape[2] in (1, 3) and not could_be_first
 
 
 class _StoredRows:
@@ -62,7 +110,7 @@ class _StoredRows:
         self.start = stream.tell()
 
     def _stream(self) -> IO[bytes]:
-        """One for each loading process, since forked ones would share a position."""
+        """Return this process's own stream, since forked processes would share a position."""
         if os.getpid() not in self._streams:
             self._streams[os.getpid()] = zipfile.Path(self.path, self.member).open("rb")
         return self._streams[os.getpid()]
@@ -74,7 +122,8 @@ class _StoredRows:
         return self.shape[0]
 
     def __getitem__(self, row: int) -> NDArray[Any]:
-        size, stream = int(np.prod(self.shape[1:])) * self.dtype.itemsize, self._stream()
+        size = int(np.prod(self.shape[1:])) * self.dtype.itemsize
+        stream = self._stream()
         try:
             stream.seek(self.start + row * size)
             return np.frombuffer(stream.read(size), self.dtype).reshape(self.shape[1:])
@@ -82,28 +131,8 @@ class _StoredRows:
             raise _damaged(self.path, error) from None
 
 
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, OverflowError)
-
-
 def _damaged(path: Path, error: Exception) -> InputError:
     return InputError(
         f"{path} is not a whole .npz file of plain numbers ({error}). "
         "Save it again with numpy.savez(path, x=inputs, y=labels)."
     )
-
-
-def npz_file(path: Path, split: str, fit: Fit) -> Samples:
-    """Training reads rows in any order, and so holds them in memory."""
-    try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
-            pairs = [(f"{x}_{split}", f"{y}_{split}") for x, y in KEYS] + list(KEYS)
-            keys = next((pair for pair in pairs if set(pair) <= set(file.files)), None)
-            if keys is None:
-                raise ValueError(f"it has no x and y, but {', '.join(file.files) or 'nothing'}")
-            stored = _StoredRows(path, keys[0])
-            streams = split == "test" and not stored.is_fortran and not stored.dtype.hasobject
-            x, y = stored if streams else once((path, keys), lambda: file[keys[0]]), file[keys[1]]
-            names = file["class_names"] if "class_names" in file.files else ()
-    except DAMAGE as error:
-        raise _damaged(path, error) from None
-    return from_arrays(x, y, fit, names)

@@ -1,6 +1,6 @@
-"""The input and the label in a sample or a batch, whatever holds them."""
+"""The user's own torch data sets, loaders and batches, in whatever form they hold samples."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,24 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import Dataset as TorchDataset
 
+from fw_plugins.core.checks import as_tensor, checked_inputs
+from fw_plugins.data.dataset import (
+    Chunk,
+    Dataset,
+    Wanted,
+    collate,
+    default_chunk_size,
+    load_chunks,
+    require_one_shape,
+)
+from fw_plugins.data.labels import LABEL_KEYS, key_among
+from fw_plugins.data.preprocessing import unit_image
 from fw_plugins.errors import InputError, InputTypeError
+
+__all__ = ["BatchReader", "BatchedDataset", "MapDataset", "is_pair", "require_one_shape", "unpack"]
 
 # The likeliest first. Names in one group are equally likely, so two of them are refused.
 INPUT_KEYS = (
@@ -19,26 +34,84 @@ INPUT_KEYS = (
     ("input", "inputs", "features"),
     ("x",),
 )
-LABEL_KEYS = (("label", "labels"), ("target", "targets", "class"), ("y",))
-
-ImageReader = Callable[[Image.Image], Tensor]
+STREAM_BATCH = 64
 
 
-def key_among(keys: Iterable[Any], groups: Iterable[tuple[str, ...]]) -> Any:
-    """None if there is no such key."""
-    keys = list(keys)
-    for group in groups:
-        found = [key for key in keys if str(key).lower() in group]
-        if len(found) > 1:
-            raise InputError(f"The data has both {found[0]} and {found[1]}. Keep only one of them.")
-        if found:
-            return found[0]
-    return None
+def is_pair(data: Any) -> bool:
+    """Return whether ``data`` is ``(x, y)``, with all the inputs in ``x``."""
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        return False
+    x = data[0]
+    return isinstance(x, Tensor | np.ndarray) or hasattr(x, "columns") or _are_images(x)
 
 
-def fields_of(item: Any) -> tuple[Any, Any]:
+def is_hugging_face(data: object) -> bool:
+    """Return whether ``data`` is of a class from the library ``datasets``, without importing it."""
+    return any(kind.__module__.startswith("datasets.") for kind in type(data).__mro__)
+
+
+def is_map_style(data: object) -> bool:
+    """Return whether ``data`` is a data set that gives its samples by index."""
+    is_dataset = isinstance(data, TorchDataset) or (
+        is_hugging_face(data) and hasattr(data, "features")
+    )
+    return is_dataset and not isinstance(data, IterableDataset)
+
+
+def _unchanged(labels: Any) -> Any:
+    return labels
+
+
+@dataclass(frozen=True)
+class BatchReader:
+    """Finds the inputs and the labels in a sample or a batch, and puts them in a model's terms.
+
+    Attributes:
+        image: Makes an input from a PIL image.
+        labels: Makes the model's labels from those of a batch.
+    """
+
+    image: Callable[[Image.Image], Tensor] = unit_image
+    labels: Callable[[Any], Any] = _unchanged
+
+    def sample(self, item: Any) -> tuple[Any, Any]:
+        """Return a copy of one sample, since a data set may use one buffer for all of them."""
+        x, y = _fields(item)
+        return _copy(self.image(x) if isinstance(x, Image.Image) else x), _copy(y)
+
+    def inputs(self, x: Any) -> Tensor:
+        """Return the checked inputs, from an array, a tensor or a list of PIL images."""
+        if _are_images(x):
+            x = [self.image(image) for image in x]
+            require_one_shape(image.shape for image in x)
+            x = torch.stack(x)
+        return checked_inputs(x)
+
+    def batch(self, item: Any) -> tuple[Tensor, Tensor]:
+        """Return the inputs and the labels of a batch, which need not be collated."""
+        x, y = _fields(collate(list(map(self.sample, item))) if _are_samples(item) else item)
+        if isinstance(x, Image.Image):  # a batch of one
+            x, y = [x], [y]
+        if not (isinstance(x, Tensor | np.ndarray) or _are_images(x)):
+            raise InputTypeError(
+                f"Each batch must begin with inputs and labels, but one is {item!r:.60}. "
+                "Give the inputs as one tensor or array, or as a list of PIL images."
+            )
+        x = self.inputs(x)
+        y = torch.atleast_1d(as_tensor("y", self.labels(y)))
+        if len(y) != len(x):
+            raise InputError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
+        return x, y
+
+
+def unpack(batch: Any) -> tuple[Tensor, Tensor]:
+    """Return the inputs and the labels of a batch: a tuple, a dict, or a list of samples."""
+    return BatchReader().batch(batch)
+
+
+def _fields(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        x, y = (key_among(item, groups) for groups in (INPUT_KEYS, LABEL_KEYS))
+        x, y = key_among(item, INPUT_KEYS), key_among(item, LABEL_KEYS)
         if x is None or y is None:
             raise InputTypeError(
                 f"The data's fields are {', '.join(map(str, item)):.200}. Name the input image, "
@@ -54,54 +127,17 @@ def fields_of(item: Any) -> tuple[Any, Any]:
     return item[0], item[1]
 
 
-def are_images(x: Any) -> bool:
+def _are_images(x: Any) -> bool:
     return isinstance(x, list | tuple) and bool(x) and all(isinstance(i, Image.Image) for i in x)
 
 
-def in_8_bits(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        raise InputError(
-            f"A PIL image has the mode {image.mode}, and does not say which value is white. "
-            "Pass it as a tensor in [0, 1], or read its file with load_data(..., white=...)."
-        )
-    return image
-
-
-def unit_image(image: Image.Image, channels: int | None = None) -> Tensor:
-    """Without ``channels``, a grey image has one and any other three."""
-    is_grey = channels == 1 or (channels is None and image.mode in ("1", "L", "LA"))
-    pixels = np.atleast_3d(np.array(in_8_bits(image).convert("L" if is_grey else "RGB")))
-    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
-
-
-@dataclass(frozen=True)
-class Reader:
-    image: ImageReader = unit_image
-    labels: Callable[[Any], Any] | None = None
-    """From a batch's labels to the model's classes."""
-
-    def sample(self, item: Any) -> tuple[Any, Any]:
-        """A copy, because a data set may return the same buffer for every sample."""
-        x, y = fields_of(item)
-        return _copy(self.image(x) if isinstance(x, Image.Image) else x), _copy(y)
-
-    def batch(self, item: Any) -> tuple[Any, Any]:
-        if _are_samples(item):
-            item = collate(list(map(self.sample, item)))
-        x, y = fields_of(item)
-        if isinstance(x, Image.Image):  # a batch of one
-            x, y = [x], [y]
-        if are_images(x):
-            x = collate([(self.image(image), 0) for image in x])[0]
-        return x, y if self.labels is None else self.labels(y)
-
-
 def _are_samples(item: Any) -> bool:
+    """Return whether ``item`` is a batch that a loader has left as a list of samples."""
     if not isinstance(item, list) or not item:
         return False
     if isinstance(item[0], Mapping):
         return all(isinstance(sample, Mapping) for sample in item)
-    return isinstance(item[0], tuple) and are_images(item[0][:1]) and not are_images(item[0])
+    return isinstance(item[0], tuple) and _are_images(item[0][:1]) and not _are_images(item[0])
 
 
 def _copy(value: Any) -> Any:
@@ -113,14 +149,101 @@ def _copy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def collate(samples: list[tuple[Any, Any]]) -> Any:
-    require_one_shape(x.shape for x, _ in samples if hasattr(x, "shape"))
-    return default_collate(samples)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class MapDataset(Dataset):
+    """A data set of the user's that gives its samples by index.
+
+    Attributes:
+        source: The user's data set.
+        reader: Reads its samples.
+    """
+
+    source: Any
+    reader: BatchReader
+
+    @property
+    def count(self) -> int:
+        return len(self.source)
+
+    def _chunks(self, size: int | None, wanted: Wanted, loading: dict[str, Any]) -> Iterator[Chunk]:
+        samples = _IndexedSamples(self.source, self.reader)
+        return load_chunks(samples, size, wanted, loading, self.reader.batch)
 
 
-def require_one_shape(shapes: Iterable[Any]) -> None:
-    if len(found := list(dict.fromkeys(map(tuple, shapes)))) > 1:
-        raise InputError(
-            f"The inputs vary in size, from shape {found[0]} to {found[1]}, so they fit in no "
-            "batch. Resize or crop them to one size in the data set."
-        )
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class BatchedDataset(Dataset):
+    """Data of the user's that can only be read from its start, such as a loader.
+
+    Attributes:
+        source: An iterable of batches, or an ``IterableDataset`` of samples.
+        reader: Reads its batches.
+    """
+
+    source: Any
+    reader: BatchReader
+
+    @property
+    def count(self) -> int | None:
+        if isinstance(self.source, DataLoader):
+            sampler = self.source.sampler
+            return len(sampler) if isinstance(sampler, Sized) else None
+        is_counted = isinstance(self.source, IterableDataset) and isinstance(self.source, Sized)
+        return len(self.source) if is_counted else None
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not isinstance(self.source, Iterator)
+
+    def sample_shape(self) -> torch.Size | None:
+        samples = self.source.dataset if isinstance(self.source, DataLoader) else self.source
+        is_stored = is_map_style(samples) or isinstance(samples, tuple | list)
+        return super().sample_shape() if is_stored else None
+
+    def _chunks(self, size: int | None, wanted: Wanted, loading: dict[str, Any]) -> Iterator[Chunk]:
+        return (chunk for chunk in self._all_chunks(size) if wanted(chunk.number))
+
+    def _all_chunks(self, size: int | None) -> Iterator[Chunk]:
+        xs: list[Tensor] = []
+        ys: list[Tensor] = []
+        number = 0
+        for x, y in map(self.reader.batch, self._batches()):
+            xs.append(x.clone())  # a loader may reuse its buffers
+            ys.append(y.clone())
+            require_one_shape(held.shape[1:] for held in xs)
+            size = size or default_chunk_size(x[:1])
+            while sum(map(len, xs)) >= size:
+                x, y = torch.cat(xs), torch.cat(ys)
+                yield Chunk(number, number * size, x[:size], y[:size])
+                xs, ys = [x[size:]], [y[size:]]
+                number += 1
+        if size and sum(map(len, xs)):
+            yield Chunk(number, number * size, torch.cat(xs), torch.cat(ys))
+
+    def _batches(self) -> Any:
+        if isinstance(self.source, DataLoader) and self.source.drop_last:
+            raise InputError("The DataLoader would drop its last samples. Set drop_last=False.")
+        if isinstance(self.source, IterableDataset):
+            samples = _StreamedSamples(self.source, self.reader)
+            return DataLoader(samples, STREAM_BATCH, collate_fn=collate)
+        return self.source
+
+
+@dataclass
+class _IndexedSamples(TorchDataset[Any]):
+    source: Any
+    reader: BatchReader
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.reader.sample(self.source[index])
+
+
+@dataclass
+class _StreamedSamples(IterableDataset[Any]):
+    source: Any
+    reader: BatchReader
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.reader.sample, self.source)

@@ -1,131 +1,415 @@
-"""The data in the model's terms: its own preprocessing of images, and its own order of classes."""
+"""The Dataset: numbered samples ``(x, y)`` in a model's terms, with named columns and classes."""
 
-from collections.abc import Iterator, Sized
-from functools import partial
-from typing import Any, Literal, NoReturn
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any, Literal
 
 import numpy as np
+import torch
+from scipy.stats import hypergeom
 from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import Dataset as TorchDataset
+from torchvision.transforms import Compose
 
-from fw_plugins.data.batches import ImageReader, Reader, are_images, unit_image
-from fw_plugins.data.chunks import Fitted
-from fw_plugins.data.labels import (
-    Classes,
-    data_names,
-    dataset_of,
-    is_hugging_face,
-    is_loaded,
-    model_names,
-)
+from fw_plugins.data.features import Features, Scale, is_by_name
 from fw_plugins.errors import InputError
-from fw_plugins.models.numpy_models import estimator_of
-from fw_plugins.models.wrapping import input_channels
+from fw_plugins.models.isolation import new_seed, seeded
+from fw_plugins.problem.columns import Column
 from fw_plugins.problem.threat import Numbers
 
+__all__ = [
+    "Bounds",
+    "Chunk",
+    "Dataset",
+    "InMemoryDataset",
+    "IndexedDataset",
+    "Scale",
+    "counting_from",
+    "default_chunk_size",
+]
+
 Bounds = tuple[Numbers, Numbers] | Literal["data"] | None
-Scale = Numbers | Literal["range"] | None
+Wanted = Callable[[int], bool]
+
+# Inputs up to this size, 3 x 64 x 64, are small: their chunks are larger.
+SMALL_INPUT = 12_288
+SMALL_CHUNK, LARGE_CHUNK = 512, 128
+# Rows count as sorted if a shuffle would begin with such labels less often than this.
+SHUFFLE_LEVEL = 1e-4
 
 
-class _Pair(tuple[Any, Any]):
-    class_names: dict[int, str]
-    ranges: Any = None
+@dataclass(frozen=True)
+class Chunk:
+    """A run of consecutive samples, which is one unit of work.
+
+    Attributes:
+        number: The chunk's position among the chunks.
+        first: The position of its first sample in the data.
+        x: The inputs.
+        y: The labels, or None if the data has none.
+    """
+
+    number: int
+    first: int
+    x: Tensor
+    y: Tensor | None
 
 
-def bounds_for(data: Any, bounds: Bounds) -> tuple[Numbers, Numbers] | None:
-    """The data's own are [0, 1], except that a table's features have none."""
-    if isinstance(bounds, str) and bounds == "data":
-        return (0.0, 1.0) if _ranges(data) is None else None
-    return bounds
+def default_chunk_size(sample: Tensor) -> int:
+    """Return the number of samples in a chunk, for inputs like ``sample``."""
+    return SMALL_CHUNK if sample.numel() <= SMALL_INPUT else LARGE_CHUNK
 
 
-def scale_for(data: Any, scale: Scale) -> Numbers | None:
-    if not isinstance(scale, str):
-        return scale
-    if scale != "range" or (ranges := _ranges(data)) is None:
-        raise InputError(
-            f'The scale is {scale!r}. Give numbers, or for a table of features "range".'
-        )
-    return ranges
-
-
-def _ranges(data: Any) -> Numbers | None:
-    """None unless the data is a table of features."""
-    return getattr(dataset_of(data.source if isinstance(data, Fitted) else data), "ranges", None)
-
-
-def fitted(data: Any, model: Any, normalization: object = None) -> Any:
-    """A pair stays a pair, and an iterator an iterator. Other data is read as it is needed."""
-    if is_loaded(model) and normalization is not None and model.normalize is not None:
-        raise InputError(
-            "The model normalises its inputs itself, so these would be normalised twice. Pass the "
-            "images as they are, or with normalization= pass the bare model.network."
-        )
-    if is_loaded(model) and is_hugging_face(data) and isinstance(data, Sized):
-        data = model.samples_of(data)
-    dataset, own, names = dataset_of(data), model_names(model), data_names(data)
-    # The user of a bare transformers model has prepared the labels along with the pixels.
-    is_bare = hasattr(model, "config") and not is_hugging_face(dataset)
-    labels = None
-    if own is not None and not is_bare and not getattr(dataset, "has_own_order", False):
-        labels, names = partial(Classes(own).of_labels, names), dict(enumerate(map(str, own)))
-    reader = Reader(_image_reader(model, normalization), labels)
-    if isinstance(data, tuple | list) and len(data) == 2 and _are_inputs(data[0]):
-        x = _features(data[0], model) if hasattr(data[0], "columns") else data[0]
-        pair = _Pair((x, None) if data[1] is None else reader.batch((x, data[1])))
-        pair.class_names = names
-        pair.ranges = np.ptp(x, axis=0) if hasattr(data[0], "columns") and len(x) else None
-        return pair
-    if isinstance(data, Iterator):
-        return map(reader.batch, data)
-    if isinstance(data, Tensor | np.ndarray):
-        return data
-    about = getattr(dataset, "about", None)
-    about = about if isinstance(about, dict) else {}
-    return Fitted(data, reader, names, about, getattr(data, "name", None))
-
-
-def _are_inputs(x: Any) -> bool:
-    return isinstance(x, Tensor | np.ndarray) or hasattr(x, "columns") or are_images(x)
-
-
-def feature_columns(model: object, columns: list[Any]) -> list[Any]:
-    """Those that the model was fitted on, in its order, if it says."""
-    own = list(getattr(estimator_of(model), "feature_names_in_", columns))
-    if missing := [name for name in own if name not in columns]:
-        raise InputError(f"The model was fitted on the column {missing[0]!r}. Add it to the table.")
-    return own
-
-
-def feature_type(model: object) -> type:
-    return np.float32 if estimator_of(model) is None else np.float64
-
-
-def _features(table: Any, model: object) -> Any:
-    chosen = table[feature_columns(model, list(table.columns))]
+@contextmanager
+def counting_from(first: int) -> Iterator[None]:
+    """Make an error about a chunk's samples say that the chunk begins at sample ``first``."""
     try:
-        return chosen.to_numpy(feature_type(model))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"A feature is no number ({error}). Encode or drop its column.") from None
+        yield
+    except InputError as error:
+        if first == 0:
+            raise
+        raise InputError(f"Counting from sample {first}: {error}") from error
 
 
-def _image_reader(model: Any, normalization: object) -> ImageReader:
-    if normalization is not None:
-        return partial(
-            _refuse,
-            "PIL images are not normalised, so leave out normalization=. To normalise them, pass "
-            "LoadedModel(model, normalize=Normalize(mean, std)).",
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Dataset(ABC):
+    """Numbered samples ``(x, y)``, in the form, the columns and the classes that a model takes.
+
+    A label may be anything that fits in a tensor. The subclasses differ only in where the samples
+    are kept.
+
+    Attributes:
+        class_names: The name of each class index, as far as the names are known.
+        about: What a report should say of how the samples were read.
+        features: For a table of features, its values and columns. Otherwise None.
+        has_own_order: Whether the user chose the order of the classes, so that their names are
+            not matched to a model's.
+    """
+
+    class_names: dict[int, str] = field(default_factory=dict)
+    about: dict[str, str] = field(default_factory=dict)
+    features: Features | None = None
+    has_own_order: bool = False
+
+    @property
+    @abstractmethod
+    def count(self) -> int | None:
+        """The number of samples, or None if only reading them all would tell."""
+
+    @abstractmethod
+    def _chunks(self, size: int | None, wanted: Wanted, loading: dict[str, Any]) -> Iterator[Chunk]:
+        """Yield the chunks for ``chunks``."""
+
+    def chunks(
+        self,
+        size: int | None = None,
+        wanted: Wanted = lambda number: True,
+        seed: int = 0,
+        **loading: Any,
+    ) -> Iterator[Chunk]:
+        """Read the samples in order, in chunks of equal size apart from the last.
+
+        Args:
+            size: The number of samples in a chunk. None chooses it by the size of an input.
+            wanted: Says by a chunk's number whether to yield it. The others are not even read,
+                where the source allows that.
+            seed: Seeds a loader that shuffles, whatever the caller draws between two chunks.
+            **loading: Options for torch's ``DataLoader``, such as ``num_workers``.
+
+        Yields:
+            The wanted chunks.
+        """
+        stream = self._chunks(size, wanted, loading)
+        while True:
+            with seeded(seed, torch.device("cpu")):
+                chunk = next(stream, None)
+                seed = new_seed()
+            if chunk is None:
+                return
+            yield chunk
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the samples can be read more than once."""
+        return True
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """A table's columns in the order of the inputs. Other data has none."""
+        return () if self.features is None else self.features.columns
+
+    def name(self, index: int) -> str:
+        """Return what a report calls a sample: its file, or its row in the source."""
+        return str(index)
+
+    def sample_shape(self) -> torch.Size | None:
+        """Return the shape of one input, or None if it cannot be seen without using one up."""
+        first = next(self.chunks(1), None)
+        return None if first is None else first.x.shape[1:]
+
+    def require_labels(self) -> None:
+        """Raise an ``InputError`` if the samples have no labels."""
+        return
+
+    def bounds(self, bounds: Bounds = "data") -> tuple[Numbers, Numbers] | None:
+        """Return the bounds of the inputs as a threat takes them.
+
+        Args:
+            bounds: A pair ``(low, high)``, None for no bounds, or "data" for the usual ones: none
+                for a table's features, and 0 and 1 for anything else.
+        """
+        if isinstance(bounds, str) and bounds == "data":
+            return (0.0, 1.0) if self.features is None else None
+        if self.features is None or not isinstance(bounds, tuple | list) or len(bounds) != 2:
+            return bounds
+        return (
+            self.features.per_column("bounds", bounds[0], -np.inf),
+            self.features.per_column("bounds", bounds[1], np.inf),
         )
-    if is_loaded(model):
-        reader: ImageReader = model.input_of()
-        return reader
-    if any(hasattr(model, name) for name in ("pretrained_cfg", "main_input_name")):
-        return partial(
-            _refuse,
-            "PIL images need this model's own resizing and normalisation. Load it with "
-            'load_model("hf:NAME") or load_model("timm:NAME"), which bring them along.',
+
+    def scale(self, scale: Scale = None) -> Numbers | None:
+        """Return how far each feature may move for a radius of 1, as a threat takes it.
+
+        Args:
+            scale: Numbers or None. For a table, also anything that ``Features.scale`` takes.
+
+        Raises:
+            InputError: If the scale names columns or ranges, but the data is no table.
+        """
+        if self.features is not None:
+            return self.features.scale(scale)
+        if isinstance(scale, str) or is_by_name(scale):
+            raise InputError(
+                f"The scale is {scale!r:.60}, which needs a table of features with named columns. "
+                "Give numbers, or pass the data as a table."
+            )
+        return scale  # type: ignore[return-value]
+
+    def schema(self) -> dict[str, Any]:
+        """Return the names of the classes and columns, and the columns' ranges, as JSON values.
+
+        A checkpoint keeps them, so that later data can be matched to the model by name.
+        """
+        count = max(self.class_names, default=-1) + 1
+        return {
+            "class_names": [self.class_names.get(index, str(index)) for index in range(count)],
+            "ranges": [[column.name, column.low, column.high] for column in self.columns],
+        }
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(count={self.count})"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class InMemoryDataset(Dataset):
+    """Samples that are held in two tensors.
+
+    Attributes:
+        x: The inputs.
+        y: The labels. An attack can do without them, and takes the model's own answers.
+    """
+
+    x: Tensor
+    y: Tensor | None
+
+    @property
+    def count(self) -> int:
+        return len(self.x)
+
+    def require_labels(self) -> None:
+        if self.y is None:
+            raise InputError(
+                "Accuracy needs labels, but they are None. Pass the true ones, or to see how "
+                "stable the model's answers are, its own predictions."
+            )
+
+    def _chunks(self, size: int | None, wanted: Wanted, loading: dict[str, Any]) -> Iterator[Chunk]:
+        size = size or default_chunk_size(self.x[:1])
+        for number, first in enumerate(range(0, len(self.x), size)):
+            if wanted(number):
+                rows = slice(first, first + size)
+                yield Chunk(number, first, self.x[rows], None if self.y is None else self.y[rows])
+
+
+def first_rows(data: "IndexedDataset", n: int) -> Sequence[int]:
+    """Choose the first ``n`` rows, as is the custom for a benchmark."""
+    return data.rows[:n]
+
+
+def stratified_rows(data: "IndexedDataset", n: int) -> Sequence[int]:
+    """Choose ``n`` rows: one of each class, and then each class by its share."""
+    sizes = Counter(data.labels[row] for row in data.rows)
+    seen = Counter[int]()
+    turns = {}
+    for row in data.rows:
+        label = data.labels[row]
+        turns[row] = seen[label] / sizes[label]
+        seen[label] += 1
+    return sorted(data.rows, key=turns.__getitem__)[:n]
+
+
+def representative_rows(data: "IndexedDataset", n: int) -> Sequence[int]:
+    """Choose the first ``n`` rows if the labels are shuffled, and otherwise from each class."""
+    if _could_be_shuffled(np.asarray(data.labels)[data.rows], n):
+        return first_rows(data, n)
+    return sorted(stratified_rows(data.spread(), n))  # an archive is read forwards
+
+
+def _could_be_shuffled(labels: Any, n: int) -> bool:
+    """Test how often neighbours differ, and how many of each class the first ``n`` labels hold."""
+    _, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    total = len(labels)
+    expected_changes = total - (sizes**2).sum() / total
+    changes = np.count_nonzero(np.diff(labels))
+    if len(sizes) > 1 and changes <= max(expected_changes / 2, len(sizes) - 1):
+        return False
+    drawn = np.bincount(labels[:n], minlength=len(sizes))
+    draw = hypergeom(total, sizes, n)
+    least_likely = np.minimum(draw.cdf(drawn), draw.sf(drawn - 1)).min()
+    return bool(least_likely * len(sizes) > SHUFFLE_LEVEL)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
+    """Samples that are read one at a time from the rows of a source. ``load_data`` returns this.
+
+    It is also a torch data set: ``data[index]`` is ``(x, y)``.
+
+    Attributes:
+        read: Reads the input in a row of the source.
+        labels: The label of each row of the source.
+        rows: The rows that are in use, in their order.
+        files: The file of each row, if the inputs are image files.
+        choose_rows: How ``subset`` chooses among the rows.
+    """
+
+    read: Callable[[int], Tensor]
+    labels: Sequence[Any]
+    rows: Sequence[int]
+    files: Sequence[str] = ()
+    choose_rows: Callable[["IndexedDataset", int], Sequence[int]] = representative_rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
+        row = self.rows[index]
+        return self.read(row), self.labels[row]
+
+    @property
+    def count(self) -> int:
+        return len(self)
+
+    @property
+    def class_count(self) -> int:
+        """The number of outputs that a classifier needs for these labels."""
+        return int(max([*self.labels, *self.class_names])) + 1
+
+    def name(self, index: int) -> str:
+        row = self.rows[index]
+        return self.files[row] if self.files else str(row)
+
+    def subset(self, n: int | None) -> "IndexedDataset":
+        """Return ``n`` samples that stand for all. Every command chooses its samples in this way.
+
+        Args:
+            n: The most samples to keep. None keeps all.
+        """
+        if n is None or n >= len(self):
+            return self
+        rows = self.choose_rows(self, n)
+        is_drawn = list(rows) != list(self.rows[:n])
+        about = self.about | {"rows": "drawn from each class"} if is_drawn else self.about
+        return replace(self, rows=rows, about=about)
+
+    def spread(self) -> "IndexedDataset":
+        """Return the samples with the classes in turns, each class in a fixed random order."""
+        by_class: dict[int, list[int]] = {}
+        generator = torch.Generator().manual_seed(0)
+        for index in torch.randperm(len(self), generator=generator, device="cpu").tolist():
+            row = self.rows[index]
+            by_class.setdefault(self.labels[row], []).append(row)
+        turns = zip_longest(*by_class.values())
+        return replace(self, rows=[row for turn in turns for row in turn if row is not None])
+
+    def stratified(self, n: int) -> "IndexedDataset":  # until its caller has switched
+        return replace(self, rows=stratified_rows(self, n))
+
+    def part(self, positions: slice) -> "IndexedDataset":
+        """Return the samples at ``positions``."""
+        return replace(self, rows=self.rows[positions])
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "IndexedDataset":
+        """Return the samples with ``change`` applied to each input as it is read."""
+        return replace(self, read=Compose([self.read, change]))
+
+    def _chunks(self, size: int | None, wanted: Wanted, loading: dict[str, Any]) -> Iterator[Chunk]:
+        return load_chunks(self, size, wanted, loading, lambda batch: (batch[0], batch[1]))
+
+
+def load_chunks(
+    samples: Any,
+    size: int | None,
+    wanted: Wanted,
+    loading: Mapping[str, Any],
+    unpack: Callable[[Any], tuple[Tensor, Tensor]],
+) -> Iterator[Chunk]:
+    """Read the wanted chunks of a torch data set, and no others.
+
+    Args:
+        samples: A data set that has a length, and gives a pair for each index.
+        size: The number of samples in a chunk, or None for the default.
+        wanted: Says by a chunk's number whether to read it.
+        loading: Options for torch's ``DataLoader``.
+        unpack: Makes the inputs and the labels from a collated batch.
+    """
+    count = len(samples)
+    if count == 0:
+        return
+    [batch] = DataLoader(samples, sampler=[0], collate_fn=collate)
+    sample, _ = unpack(batch)
+    size = size or default_chunk_size(sample)
+    if not sample.is_cpu:  # a GPU's tensors can be neither pinned nor forked
+        loading = {}
+    firsts = [first for first in range(0, count, size) if wanted(first // size)]
+    rows: Any = [range(first, min(first + size, count)) for first in firsts]
+    loader = DataLoader(samples, batch_sampler=rows, collate_fn=collate, **loading)
+    for first, batch in zip(firsts, loader, strict=True):
+        yield Chunk(first // size, first, *unpack(batch))
+
+
+def collate(samples: list[tuple[Any, Any]]) -> Any:
+    """Stack pairs ``(x, y)`` into a batch, with a clear error if the inputs vary in size."""
+    require_one_shape(x.shape for x, _ in samples if hasattr(x, "shape"))
+    return default_collate(samples)
+
+
+def require_one_shape(shapes: Iterable[Any]) -> None:
+    """Raise an ``InputError`` unless all of ``shapes`` are the same."""
+    found = list(dict.fromkeys(map(tuple, shapes)))
+    if len(found) > 1:
+        raise InputError(
+            f"The inputs vary in size, from shape {found[0]} to {found[1]}, so they fit in no "
+            "batch. Resize or crop them to one size in the data set."
         )
-    return partial(unit_image, channels=input_channels(model))
 
 
-def _refuse(message: str, image: object) -> NoReturn:
-    raise InputError(message)
+# The names of 0.2.0, until their callers have switched.
+def fitted(data: Any, model: Any, normalization: object = None) -> Any:
+    from importlib import import_module
+
+    convert = import_module("fw_plugins.data.convert")
+    return convert.as_dataset(data, model, normalization=normalization)
+
+
+def bounds_for(data: Any, bounds: Bounds) -> Any:
+    return data.bounds(bounds)
+
+
+def scale_for(data: Any, scale: Scale) -> Any:
+    return data.scale(scale)

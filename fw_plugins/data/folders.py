@@ -1,86 +1,151 @@
-"""Image folders, with one subfolder per class."""
+"""Images on disk: in a folder for each class, listed in a table, or RobustBench's ImageNet."""
 
 import os
-from functools import partial
+from collections import defaultdict
+from dataclasses import replace
 from importlib import metadata
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from torch import nn
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from fw_plugins.data.caching import once
-from fw_plugins.data.classes import ClassOrder, by_wordnet_id, in_classes_of
-from fw_plugins.data.images import Images
-from fw_plugins.data.labels import imagenet_ids
-from fw_plugins.data.preprocessing import Fit
-from fw_plugins.data.samples import Samples
-from fw_plugins.data.splits import Tree, split_folder, subfolders, within_classes
+from fw_plugins.data.classes import ClassMatcher
+from fw_plugins.data.dataset import IndexedDataset, stratified_rows
+from fw_plugins.data.images import ImageFiles
+from fw_plugins.data.preprocessing import Preprocessing
+from fw_plugins.data.splits import chosen_split, is_split
+from fw_plugins.data.tables import Table
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import MissingHostError
-from fw_plugins.runs.inspection import count_classes
 
 # Also some that Pillow may not read: those must be named, not skipped.
 EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".avif", ".heic", ".heif", ".jp2", ".jxl")
 BENCHMARK_IDS = "robustbench/helper_files/imagenet_test_image_ids.txt"
+BY_FOLDER = (
+    " with a subfolder for each class. Point --data at the folder that holds the class folders."
+)
+
+Tree = dict[str, list[str]]
+"""The images below each of a folder's subfolders, as paths from that subfolder."""
 
 
-def _is_stray(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name.startswith((".", "__"))
 
 
-def images_in(folder: Path) -> list[str]:
+def files_in(folder: Path) -> list[str]:
+    """Return the sorted paths from ``folder`` to all files below it, apart from hidden ones."""
     found = []
     for place, inner, names in os.walk(folder, followlinks=True):
-        inner[:] = [name for name in inner if not _is_stray(name)]
+        inner[:] = [name for name in inner if not _is_hidden(name)]
         within = "".join(f"{part}/" for part in Path(place).relative_to(folder).parts)
-        images = (n for n in names if n.lower().endswith(EXTENSIONS) and not n.startswith("."))
-        found += [within + name for name in images]
+        found += [within + name for name in names if not name.startswith(".")]
     return sorted(found)
 
 
-def _tree(root: Path) -> Tree:
-    folders = sorted(p.name for p in root.iterdir() if p.is_dir() and not _is_stray(p.name))
-    return {folder: images_in(root / folder) for folder in folders}
+def images_among(files: list[str]) -> list[str]:
+    """Return those of ``files`` that are named like images."""
+    return [file for file in files if file.lower().endswith(EXTENSIONS)]
 
 
 def image_folder(
     root: Path,
+    images: list[str],
     split: str,
-    fit: Fit,
-    model: nn.Module | None,
-    order: ClassOrder | None,
+    preprocessing: Preprocessing,
+    classes: ClassMatcher,
     white: float | None,
-) -> Samples:
-    """Given a model, the folders must be its classes."""
-    tree = once(root, partial(_tree, root))
-    while inner := split_folder(root, tree, split):  # archives often unpack to train/train
+) -> IndexedDataset:
+    """Return the images of a folder that has a subfolder for each class, with the classes in turns.
+
+    Args:
+        root: The folder. It may hold splits above the classes, or inside each of them.
+        images: The paths from it to all its images.
+        split: The split to take, if there are any.
+        preprocessing: Brings an image to the model's form.
+        classes: Matches the subfolders to the model's classes.
+        white: The stored value of white, in files of more than 8 bits.
+
+    Raises:
+        InputError: If it is in doubt which folders are the classes.
+    """
+    tree = _tree(root, images)
+    while inner := _split_folder(root, tree, split):  # archives often unpack to train/train
         root /= inner
-        tree = once(root, partial(_tree, root))
-    tree = within_classes(root, tree, split)
+        tree = _tree(root, tree[inner])
+    tree = _split_within_classes(root, tree, split)
     files = [f"{folder}/{file}" for folder in tree for file in tree[folder]]
     if not files:
         raise InputError(
             f"{root} holds no images in subfolders. Put each class in its own one, or point --data "
             "at a CSV file that lists the images and their labels."
         )
-    read = Images(root, files, fit, white)
-    first = read(0)
-    classes = None if model is None else count_classes(model, first[None])
-    if classes != len(tree):  # an empty folder only counts where it keeps a class's place
-        tree = {folder: images for folder, images in tree.items() if images}
-    if order is None:
-        _require_classes(root, tree, classes)
-    folders, about = list(tree), {"preprocessing": fit.describe(first, is_image=True)}
-    places = [place for place, folder in enumerate(folders) for _ in tree[folder]]
-    data = Samples(read, places, range(len(files)), {}, files, about).spread()
-    return in_classes_of(model, classes, data, root, folders, order, is_trained=split == "test")
+    data = ImageFiles(root, files, preprocessing, white).dataset()
+    count = classes.count(data)
+    if count != len(tree):  # an empty folder only counts where it keeps a class's place
+        tree = {folder: inside for folder, inside in tree.items() if inside}
+    if classes.order is None:
+        _require_class_folders(root, tree, count)
+    places = [place for place, inside in enumerate(tree.values()) for _ in inside]
+    data = replace(data, labels=places, choose_rows=stratified_rows).spread()
+    return replace(classes, where=str(root)).match_folders(data, list(tree))
 
 
-def _require_classes(root: Path, tree: Tree, classes: int | None) -> None:
-    """Splits of any name show themselves by holding the same subfolders."""
-    first, *others = (subfolders(files) for files in tree.values() if files)
+def _tree(root: Path, images: list[str]) -> Tree:
+    folders = sorted(p.name for p in root.iterdir() if p.is_dir() and not _is_hidden(p.name))
+    tree: Tree = {folder: [] for folder in folders}
+    for folder, _, inside in (image.partition("/") for image in images):
+        if inside:
+            tree[folder].append(inside)
+    return tree
+
+
+def _subfolders(files: list[str]) -> set[str]:
+    """Return the folders that hold ``files``, provided that most of them lie in one."""
+    inner = [file.split("/")[0] for file in files if "/" in file]
+    return set(inner) if 2 * len(inner) > len(files) else set()
+
+
+def _split_folder(root: Path, tree: Tree, split: str) -> str | None:
+    """Return the subfolder that holds ``split``, or None if the subfolders are classes.
+
+    A name is not enough: a split holds class folders, while the class "train" holds images.
+    """
+    filled = {folder: _subfolders(files) for folder, files in tree.items() if files}
+    named = [folder for folder in filled if is_split(folder)]
+    nested = [folder for folder in named if filled[folder]]
+    if not nested and (not named or len(named) < len(filled)):
+        return None
+    if len(named) == 1 < len(filled):
+        inner = filled.pop(named[0])
+        if all(map(is_split, inner)):  # the class "train", with splits of its own
+            return None
+        if inner not in filled.values():
+            raise InputError(
+                f"{root / named[0]} may be a split or a class. If it is a split, point --data at "
+                "it. If it is a class, move its images out of their subfolders."
+            )
+    if not nested:
+        raise InputError(
+            f"Images in {root / named[0]} have no class. Put each class in its own subfolder."
+        )
+    return chosen_split(root, nested, split, BY_FOLDER)
+
+
+def _split_within_classes(root: Path, tree: Tree, split: str) -> Tree:
+    """Keep only the images of ``split``, if each class is split, as in cat/train and cat/test."""
+    inner = [_subfolders(files) for files in tree.values() if files]
+    names = set().union(*inner)
+    if not all(inner) or len(names) < 2 or not all(map(is_split, names)):
+        return tree
+    start = f"{chosen_split(root / next(iter(tree)), names, split, BY_FOLDER)}/"
+    return {folder: [f for f in files if f.startswith(start)] for folder, files in tree.items()}
+
+
+def _require_class_folders(root: Path, tree: Tree, count: int | None) -> None:
+    """Refuse folders that all hold the same subfolders, as splits of any name would."""
+    first, *others = (_subfolders(files) for files in tree.values() if files)
     is_repeated = len(first) > 1 and all(other == first for other in others)
-    if is_repeated and (classes != len(tree) or classes == len(first)):
+    if is_repeated and (count != len(tree) or count == len(first)):
         raise InputError(
             f"The classes in {root} may be {', '.join(list(tree)[:3])}, or their subfolders "
             f"{', '.join(sorted(first)[:3])}. For the first, add --class-order alphabetical. "
@@ -88,8 +153,64 @@ def _require_classes(root: Path, tree: Tree, classes: int | None) -> None:
         )
 
 
-def benchmark_imagenet(root: Path, fit: Fit, model: nn.Module | None) -> Samples:
-    """RobustBench's 5,000 validation images, in its order, and like it without EXIF rotation."""
+def listed_images(table: Table, root: Path, *, is_required: bool) -> list[str] | None:
+    """Return each row's image file as a path from ``root``, or None if the table lists no images.
+
+    Args:
+        table: The table, without its labels.
+        root: The folder of the images.
+        is_required: Whether the user said that the table lists images. Their names may then lack
+            the extension.
+
+    Raises:
+        InputError: If the column or a file is missing or in doubt.
+    """
+    firsts = {name: str(table.cells[name].iloc[0]).replace("\\", "/") for name in table.names}
+    columns = [name for name, value in firsts.items() if value.lower().endswith(EXTENSIONS)]
+    if not columns and not is_required:
+        return None
+    if not root.is_dir():
+        raise InputError(f"There is no folder {root}. Give that of the images as --images.")
+    index = None if columns else _by_ending(root)
+    if index is not None:
+        columns = [name for name, value in firsts.items() if value in index]
+    if len(columns) != 1:
+        raise InputError(
+            f"In {table.where}, {' and '.join(map(repr, columns)) or 'no column'} may name the "
+            f"images in {root}. Keep one column of file names, and leave out others with --ignore."
+        )
+    names = [str(name).replace("\\", "/") for name in table.cells[columns[0]]]
+    if all((root / name).is_file() for name in names):
+        return names
+    index = index or _by_ending(root)
+    files = []
+    for row, name in enumerate(names):
+        found = index.get(str(PurePosixPath(name)), [])
+        if len(found) != 1:
+            problem = f"may be {found[0]} or {found[1]}" if found else "is nowhere"
+            raise InputError(
+                f"The image {name!r}, in {table.place(row)}, {problem} in {root}. "
+                "Mend its name, or give the folder that holds the images as --images."
+            )
+        files += found
+    return files
+
+
+def _by_ending(root: Path) -> dict[str, list[str]]:
+    """Return the images under every ending of their paths, with the extension and without."""
+    index = defaultdict(list)
+    for file in images_among(files_in(root)):
+        parts = file.split("/")
+        for ending in ("/".join(parts[start:]) for start in range(len(parts))):
+            index[ending].append(file)
+            index[ending.rpartition(".")[0]].append(file)
+    return dict(index)
+
+
+def benchmark_imagenet(
+    root: Path, preprocessing: Preprocessing, classes: ClassMatcher
+) -> IndexedDataset:
+    """Return RobustBench's 5,000 validation images in its order, and like it ignore their EXIF."""
     try:
         files = metadata.distribution("robustbench").locate_file(BENCHMARK_IDS).read_text().split()
     except metadata.PackageNotFoundError:
@@ -100,14 +221,5 @@ def benchmark_imagenet(root: Path, fit: Fit, model: nn.Module | None) -> Samples
             f"ImageNet cannot be downloaded, and {root / files[0]} is missing. "
             "Point --data-dir at a copy that has val/<WordNet id>/<image>."
         )
-    read = Images(root, files, fit, upright=False)
-    first = read(0)
-    classes = len(imagenet_ids()) if model is None else count_classes(model, first[None])
-    found = by_wordnet_id(root, [file.split("/")[0] for file in files], model, classes)
-    if found is None:
-        raise InputError(
-            f"imagenet has 1,000 classes, but the model has {classes:,} whose WordNet ids are "
-            "unknown. Name a model with ImageNet's head, or give a folder of its classes as --data."
-        )
-    about = {"preprocessing": fit.describe(first, is_image=True)}
-    return Samples(read, found[0], range(len(files)), found[1], files, about)
+    data = ImageFiles(root, files, preprocessing, upright=False).dataset(range(len(files)))
+    return classes.match_imagenet(data, [file.split("/")[0] for file in files])

@@ -1,6 +1,8 @@
-"""Data sets of Hugging Face's ``datasets``, in memory or on disk."""
+"""Data sets of Hugging Face's library ``datasets``, in memory or on disk."""
 
 import io
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -8,59 +10,58 @@ from typing import IO, Any
 from torch import Tensor
 
 from fw_plugins.core.checks import as_tensor
-from fw_plugins.data.batches import INPUT_KEYS, LABEL_KEYS, Reader, key_among
-from fw_plugins.data.csv_files import no_label_column
-from fw_plugins.data.images import Images
-from fw_plugins.data.labels import as_name
-from fw_plugins.data.preprocessing import Fit
-from fw_plugins.data.samples import Samples
+from fw_plugins.data.batches import INPUT_KEYS, BatchReader
+from fw_plugins.data.dataset import IndexedDataset
+from fw_plugins.data.images import ImageFiles
+from fw_plugins.data.labels import LABEL_KEYS, as_name, key_among
+from fw_plugins.data.preprocessing import Preprocessing
 from fw_plugins.data.splits import chosen_split
-from fw_plugins.data.tables import LABELS, PARQUET
+from fw_plugins.data.tables import label_column
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.hosts import require_host
 
-# As the hub names a data set's files: test-00000-of-00002.parquet.
-SHARDS = "*-[0-9]*-of-[0-9]*.parquet"
+
+def is_saved(path: Path) -> bool:
+    """Return whether ``save_to_disk`` wrote the folder ``path``."""
+    is_one_split = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    return is_one_split or (path / "dataset_dict.json").is_file()
 
 
-def stored_dataset(path: Path, split: str) -> Any:
-    """What ``save_to_disk`` or the hub left at ``path``. None if it is anything else."""
-    saved = (path / "dataset_dict.json").is_file() or (
-        (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
-    )
-    shards = sorted([*path.glob(SHARDS), *path.glob(f"data/{SHARDS}")]) if path.is_dir() else []
-    if shards:
-        chosen = chosen_split(path, {shard.name.split("-")[0] for shard in shards}, split)
-        shards = [shard for shard in shards if shard.name.split("-")[0] == chosen]
-    elif path.suffix.lower() in PARQUET and _has_own_features(path):
-        shards = [path]
-    elif not saved:
-        return None
+def is_shard(file: str) -> bool:
+    """Return whether ``file`` is named as on the hub, like test-00000-of-00002.parquet."""
+    return re.search(r"-\d+-of-\d+[^/]*\.parquet$", file) is not None
+
+
+def read_saved(path: Path) -> Any:
+    """Return the data set that ``save_to_disk`` wrote to ``path``."""
     require_host("hf", "datasets")
     import datasets
-    import pyarrow.parquet as parquet
 
     try:
-        if saved:
-            return datasets.load_from_disk(str(path))
-        return datasets.Dataset(parquet.read_table(shards, partitioning=None))
+        return datasets.load_from_disk(str(path))
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
             f"The data set {path} is incomplete or damaged ({error!s:.160}). Save it again."
         ) from None
 
 
-def _has_own_features(path: Path) -> bool:
-    require_host("tables", "pyarrow")
-    import pyarrow.parquet as parquet
+def from_arrow(table: Any, files: Sequence[Path]) -> Any:
+    """Return the table in Parquet ``files`` as a data set if it was saved as one, or else None."""
+    has_features = b"huggingface" in (table.schema.metadata or {})
+    if not has_features and not is_shard(files[0].name):
+        return None
+    require_host("hf", "datasets")
+    import datasets
 
-    try:
-        return b"huggingface" in (parquet.read_schema(path).metadata or {})
-    except (OSError, ValueError):  # the reader of tables names the damage
-        return False
+    return datasets.Dataset(table)
 
 
 def split_of(data: Any, where: str, split: str) -> Any:
+    """Return ``split`` of a ``DatasetDict``, or a single data set as it is.
+
+    Raises:
+        InputError: If the data set is streamed or empty.
+    """
     if isinstance(data, dict):
         data = data[chosen_split(where, map(str, data), split)]
     if not hasattr(data, "__len__"):
@@ -73,15 +74,24 @@ def split_of(data: Any, where: str, split: str) -> Any:
     return data
 
 
-def labels_of(data: Any, where: str, label: str | None) -> tuple[str, list[Any], list[str] | None]:
-    """The column, its values, and the names that they stand for, if they are a ClassLabel."""
+def labels_of(
+    data: Any, where: str, label: str | None, features: Collection[str]
+) -> tuple[str, list[Any], list[str] | None]:
+    """Return the column of labels, its values, and for a ``ClassLabel`` the names behind them.
+
+    Args:
+        data: One split of a data set.
+        where: Its name, for errors.
+        label: The column that the user named, if any.
+        features: The columns that the model takes, which are therefore not the labels.
+    """
     named = [name for name, kind in data.features.items() if hasattr(kind, "names")]
-    column = label or key_among(data.features, LABEL_KEYS) or (named[0] if len(named) == 1 else "")
-    if column not in data.features:
-        raise no_label_column(where, [label] if label else LABELS, list(data.features))
-    values, names = list(data.with_format(None)[column]), None
-    if column in named:
-        names = list(map(as_name, data.features[column].names))
+    candidates = [name for name in named if name not in features]
+    if label is None and len(candidates) == 1 and not key_among(data.features, LABEL_KEYS[:-1]):
+        label = candidates[0]
+    column = label_column(where, list(data.features), label, features)
+    values = list(data.with_format(None)[column])
+    names = list(map(as_name, data.features[column].names)) if column in named else None
     for row, value in enumerate(values):
         if value is None or isinstance(value, list | dict) or (names and value < 0):
             raise InputError(
@@ -91,8 +101,10 @@ def labels_of(data: Any, where: str, label: str | None) -> tuple[str, list[Any],
     return column, values, names
 
 
-def inputs_of(data: Any, where: str, fit: Fit, white: float | None) -> Samples | None:
-    """None if the data set is a table of features. The labels are still to be set."""
+def inputs_of(
+    data: Any, where: str, preprocessing: Preprocessing, white: float | None
+) -> IndexedDataset | None:
+    """Return the images or arrays of a data set, without labels. None if it is a plain table."""
     import datasets
 
     images = [name for name, kind in data.features.items() if isinstance(kind, datasets.Image)]
@@ -102,20 +114,24 @@ def inputs_of(data: Any, where: str, fit: Fit, white: float | None) -> Samples |
         column = None
     if column is None and len(images) > 1:
         raise InputError(f"{where} has the images {' and '.join(images)}. Remove all but one.")
-    if (column := column or next(iter(images), None)) is None:
+    column = column or next(iter(images), None)
+    if column is None:
         return None
-    rows, is_image = range(len(data)), column in images and not is_transformed
-    read: Any = _Inputs(data if is_transformed else data.with_format(None), column, fit)
-    if is_image:
+    rows = range(len(data))
+    if column in images and not is_transformed:
         stored = data.with_format(None).select_columns(column)
         content = _Files(stored.cast_column(column, datasets.Image(decode=False)), column)
-        read = Images(Path(where), [f"row {row}" for row in rows], fit, white, content=content)
-    about = {"preprocessing": fit.describe(read(0), is_image=is_image)}
-    return Samples(read, (), rows, {}, about=about)
+        names = [f"row {row}" for row in rows]
+        return ImageFiles(Path(where), names, preprocessing, white, content=content).dataset()
+    read = _Inputs(data if is_transformed else data.with_format(None), column, preprocessing)
+    about = preprocessing.about(read(0), is_image=False)
+    return IndexedDataset(read=read, labels=(), rows=rows, about=about)
 
 
 @dataclass(frozen=True)
 class _Files:
+    """Opens the undecoded image in a row, so that it is read like any image file."""
+
     data: Any
     column: str
 
@@ -126,10 +142,12 @@ class _Files:
 
 @dataclass(frozen=True)
 class _Inputs:
+    """Reads the array in a row, or whatever the data set's own transform makes of the row."""
+
     data: Any
     column: str
-    fit: Fit
+    preprocessing: Preprocessing
 
     def __call__(self, row: int) -> Tensor:
-        x, _ = Reader(self.fit.image).sample((self.data[row][self.column], 0))
-        return self.fit.array(as_tensor(self.column, x))
+        x, _ = BatchReader(self.preprocessing.image).sample((self.data[row][self.column], 0))
+        return self.preprocessing.array(as_tensor(self.column, x))

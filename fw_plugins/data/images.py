@@ -1,4 +1,4 @@
-"""Image files as a viewer shows them: upright, and from black to white whatever their depth."""
+"""Image files, read as a viewer shows them: upright, and from black to white at any depth."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from fw_plugins.data.preprocessing import Fit
+from fw_plugins.data.dataset import IndexedDataset
+from fw_plugins.data.preprocessing import Preprocessing
 from fw_plugins.errors import InputError
 
 WHITE_OF_16_BITS = 2**16 - 1
@@ -23,21 +24,42 @@ LONGEST_STRIP = 1000
 
 
 @dataclass
-class Images:
+class ImageFiles:
+    """Reads the input in each of a list of image files.
+
+    Attributes:
+        root: The folder that holds the files.
+        files: Their paths from ``root``.
+        preprocessing: Brings an image to the model's form.
+        white: The stored value of white, in files of more than 8 bits.
+        upright: Whether to turn an image as its EXIF says.
+        content: Opens an image by its row, if the images are not files under ``root``.
+        shape: That of the first input, which all others must have too.
+    """
+
     root: Path
     files: Sequence[str]
-    fit: Fit
+    preprocessing: Preprocessing
     white: float | None = None
-    """The stored value of white, in files of more than 8 bits."""
     upright: bool = True
     content: Callable[[int], IO[bytes] | Path] | None = None
-    """For images that are no files under ``root``."""
     shape: torch.Size | None = field(default=None, init=False)
+
+    def dataset(self, labels: Sequence[Any] = ()) -> IndexedDataset:
+        """Return the images as samples with ``labels``, which may be set later."""
+        return IndexedDataset(
+            read=self,
+            labels=labels,
+            rows=range(len(self.files)),
+            files=() if self.content else self.files,
+            about=self.preprocessing.about(self(0), is_image=True),
+        )
 
     def __call__(self, row: int) -> Tensor:
         path = self.root / self.files[row]
         stored = self._open(row)
-        x = self.fit.image(stored if isinstance(stored, Image.Image) else self._unit(stored, path))
+        image = stored if isinstance(stored, Image.Image) else self._scaled(stored, path)
+        x = self.preprocessing.image(image)
         self.shape = self.shape or x.shape
         if x.shape != self.shape:
             raise InputError(
@@ -47,13 +69,13 @@ class Images:
         return x
 
     def _open(self, row: int) -> Image.Image | NDArray[Any]:
-        """An 8-bit image, or the values of a deeper one, which Pillow would clip."""
+        """Return an 8-bit image, or the values of a deeper one, which Pillow would clip."""
         path = self.root / self.files[row]
         try:
             with Image.open(self.content(row) if self.content else path) as image:
                 is_deep_colour = any(";16" in str(tile[3]) for tile in image.tile)
                 is_deep_colour &= image.format in ("PNG", "TIFF")
-                if self.fit.size and max(image.size) > LONGEST_STRIP * min(image.size):
+                if self.preprocessing.size and max(image.size) > LONGEST_STRIP * min(image.size):
                     raise ValueError(f"{image.width}x{image.height} is too narrow to resize")
                 image.load()
                 if self.upright:
@@ -70,11 +92,12 @@ class Images:
 
     @cached_property
     def _fills_16_bits(self) -> bool:
-        """One bright image shows that the dark ones are dark."""
+        """Whether some image is bright, which shows that the dark ones are really dark."""
         stored = map(self._open, range(len(self.files)))
         return any(isinstance(x, np.ndarray) and x.max() > WHITE_OF_14_BITS for x in stored)
 
-    def _unit(self, values: NDArray[Any], path: Path) -> Tensor:
+    def _scaled(self, values: NDArray[Any], path: Path) -> Tensor:
+        """Return the values of a deep image in [0, 1], if it is known which one is white."""
         is_float, is_colour = values.dtype.kind == "f", values.ndim == 3
         white = self.white or (1 if is_float else WHITE_OF_16_BITS)
         is_known = self.white or is_float or self._fills_16_bits

@@ -1,4 +1,4 @@
-"""Bringing samples to the channels, the size and the classes that a model takes, once."""
+"""The preprocessing that brings images and arrays to the channels and the size of a model."""
 
 import pickle
 from collections.abc import Callable
@@ -6,62 +6,75 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import functional
 
 from fw_plugins.core.checks import require_count
-from fw_plugins.data.batches import in_8_bits
-from fw_plugins.data.labels import Classes
 from fw_plugins.errors import InputError
-from fw_plugins.loading.loaded import LoadedModel
+from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.wrapping import input_channels
 from fw_plugins.settings.values import require_plausible
 
 
 @dataclass(frozen=True)
-class Fit:
+class Preprocessing:
+    """Everything that is done to a sample before the attack. Normalisation is the model's job.
+
+    Attributes:
+        transform: The model's own function from an image to a tensor in [0, 1], if it has one.
+        channels: The number of channels that the model takes, if that is known.
+        size: The height and the width to resize and crop to, if any.
+        array_sizes: If the user named no size, those at which the model takes an array as it is.
+    """
+
     transform: Callable[[Image.Image], Tensor] | None = None
     channels: int | None = None
     size: tuple[int, int] | None = None
     array_sizes: tuple[tuple[int, int], ...] = ()
-    """If the user named no size: those at which the model takes an array as it is."""
-    classes: Classes | None = None
-    """The model's, if they have names."""
 
     @classmethod
-    def to(cls, model: nn.Module | None, side: int | None) -> "Fit":
+    def of(cls, model: nn.Module | None, side: int | None = None) -> "Preprocessing":
+        """Return the preprocessing for ``model``, at its own size or for squares of ``side``."""
         if side is not None:
             require_count("size", side)
             require_plausible("size", side)
         size = None if side is None else (side, side)
-        if isinstance(model, LoadedModel) and model.shape is not None:
-            channels, own = model.shape[0], model.shape[1:]
-            if side is None:
-                return cls(model.transform, channels, own, (own, *model.other_sizes))
-            transform = model.transform_at(side) if model.transform_at else model.transform
-            return cls(transform, channels, size)
-        transform = model.transform if isinstance(model, LoadedModel) else None
-        return cls(transform, input_channels(model), size)
+        if not isinstance(model, LoadedModel):
+            return cls(None, input_channels(model), size)
+        if model.shape is None:
+            return cls(model.transform, input_channels(model), size)
+        channels, own_size = model.shape[0], model.shape[1:]
+        if side is None:
+            return cls(model.transform, channels, own_size, (own_size, *model.other_sizes))
+        transform = model.transform_at(side) if model.transform_at else model.transform
+        return cls(transform, channels, size)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker can import neither a lambda nor a model file that was named by path."""
+        # A spawned worker can import neither a lambda nor a model file that was named by path.
         return _rebuilt, (cloudpickle.dumps(vars(self)),)
 
     def image(self, image: Image.Image | Tensor) -> Tensor:
-        """A tensor is in [0, 1]. It keeps its precision, unless a transform needs 8 bits."""
+        """Return the input for a PIL image, or for a deeper one as a tensor in [0, 1]."""
         if isinstance(image, Tensor):
-            if self.transform is None:
-                is_grey = self.channels == 1
-                x = functional.rgb_to_grayscale(image) if is_grey else image.expand(3, -1, -1)
-                return self._resized(x)
-            return self.image(functional.to_pil_image((image * 255).round().byte()))
-        image = in_8_bits(image).convert("L" if self.channels == 1 else "RGB")
+            if self.transform is not None:  # which takes only 8 bits
+                return self.image(functional.to_pil_image((image * 255).round().byte()))
+            is_grey = self.channels == 1
+            x = functional.rgb_to_grayscale(image) if is_grey else image.expand(3, -1, -1)
+            return self._resized(x)
+        image = _in_8_bits(image).convert("L" if self.channels == 1 else "RGB")
         return self._resized((self.transform or functional.to_tensor)(image))
 
     def array(self, x: Tensor) -> Tensor:
-        """An array holds the very values that eps is measured on, so only ``size`` resizes it."""
+        """Return the input for an array.
+
+        An array holds the very values that eps is measured on, so it is resized only on request.
+
+        Raises:
+            InputError: If it is an image of another size than the model's.
+        """
         x = x / 255 if x.dtype == torch.uint8 else x
         if x.ndim == 2 and self.channels is not None:
             x = x[None]
@@ -80,24 +93,48 @@ class Fit:
             )
         return x
 
-    def describe(self, x: Tensor, *, is_image: bool) -> str:
-        """What was done to make ``x``, for the report."""
+    def about(self, x: Tensor, *, is_image: bool) -> dict[str, str]:
+        """Return what a report should say of how the input ``x`` was made."""
         shape = "x".join(map(str, x.shape))
         if is_image and self.transform is not None:
             steps = getattr(self.transform, "transforms", [self.transform])
             words = (getattr(step, "__name__", None) or repr(step) for step in steps)
-            return f"{', '.join(words)}, giving {shape}"
-        if self.size is not None and (is_image or not self.array_sizes):
-            return f"bilinear resize and centre crop to {shape}, where the size differs"
-        return f"none, the inputs are {shape}"
+            done = f"{', '.join(words)}, giving {shape}"
+        elif self.size is not None and (is_image or not self.array_sizes):
+            done = f"bilinear resize and centre crop to {shape}, where the size differs"
+        else:
+            done = f"none, the inputs are {shape}"
+        return {"preprocessing": done}
 
     def _resized(self, x: Tensor) -> Tensor:
+        """Resize ``x`` until it just covers the size, and crop what sticks out."""
         if self.size is None or x.shape[1:] == self.size:
             return x
-        resized = functional.resize(x, [max(self.size)], antialias=True).clamp(x.min(), x.max())
-        cropped: Tensor = functional.center_crop(resized, list(self.size))
+        (height, width), (own_height, own_width) = self.size, x.shape[1:]
+        covering = [
+            max(height, own_height * width // own_width),
+            max(width, own_width * height // own_height),
+        ]
+        resized = functional.resize(x, covering, antialias=True).clamp(x.min(), x.max())
+        cropped: Tensor = functional.center_crop(resized, [height, width])
         return cropped
 
 
-def _rebuilt(state: bytes) -> Fit:
-    return Fit(**pickle.loads(state))
+def _rebuilt(state: bytes) -> Preprocessing:
+    return Preprocessing(**pickle.loads(state))
+
+
+def unit_image(image: Image.Image, channels: int | None = None) -> Tensor:
+    """Return an image's pixels in [0, 1]. By default a grey one has one channel, others three."""
+    is_grey = channels == 1 or (channels is None and image.mode in ("1", "L", "LA"))
+    pixels = np.atleast_3d(np.array(_in_8_bits(image).convert("L" if is_grey else "RGB")))
+    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        raise InputError(
+            f"A PIL image has the mode {image.mode}, and does not say which value is white. "
+            "Pass it as a tensor in [0, 1], or read its file with load_data(..., white=...)."
+        )
+    return image

@@ -1,1 +1,1 @@
-"""Models by name, and their weights from files."""
+"""The loading of models by name, and of their weights from files."""

@@ -1,4 +1,4 @@
-"""Weight files, read without running any code in them."""
+"""The reading of weight files, without running any code in them."""
 
 import pickle
 from pathlib import Path
@@ -29,7 +29,7 @@ PLAIN = {
 
 
 class _Skipped:
-    """Stands in for a plain value, so that not even its own class runs on the file's bytes."""
+    """A stand-in for a plain value, so that not even its own class runs on the file's bytes."""
 
     def __init__(self, *arguments: object) -> None: ...
 
@@ -44,6 +44,11 @@ STAND_INS: list[Any] = [
 
 
 def read_checkpoint(path: Path) -> Any:
+    """Return the contents of a safetensors file or a file of ``torch.save``, on the CPU.
+
+    Raises:
+        InputError: If the file is missing, damaged or something else, or could run code.
+    """
     if not path.is_file():
         raise InputError(f"There is no file {path}. Give the path of the weights.")
     with path.open("rb") as file:

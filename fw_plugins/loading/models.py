@@ -1,11 +1,10 @@
-"""From ``SOURCE:NAME``, ``module:callable`` or ``file.py:callable`` to a model."""
+"""``load_model``, which builds the model that a name, a file or a function stands for."""
 
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from importlib import import_module
-from importlib.metadata import EntryPoint, entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -14,22 +13,19 @@ from typing import Any
 import cloudpickle
 from torch import nn
 
-from fw_plugins.core.checks import require_count
+from fw_plugins.core.checks import require_choice, require_count
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
-from fw_plugins.loading.loaded import LoadedModel, ModelRequest, Normalize
+from fw_plugins.loading.leaderboard import PREPROCESSINGS
 from fw_plugins.loading.programs import format_of
+from fw_plugins.loading.sources import ModelRequest, model_sources
 from fw_plugins.loading.weights import Checkpoint
+from fw_plugins.models.loaded import LoadedModel, Normalize
 from fw_plugins.models.numpy_models import estimator_of
 from fw_plugins.models.wrapping import as_module
 from fw_plugins.settings.values import require_plausible, suggestion
 
-ENTRY_POINT_GROUP = "fw_plugins.models"
 PICKLES = (".pkl", ".pickle", ".joblib", ".sav")
-
-
-def model_sources() -> dict[str, EntryPoint]:
-    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def load_model(
@@ -41,15 +37,40 @@ def load_model(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     size: int | None = None,
+    preprocessing: str | None = None,
     classes: int | None = None,
     data: str | None = None,
     norm: Norm | None = None,
 ) -> LoadedModel:
-    """The model in eval mode, on the CPU, with any normalisation inside it.
+    """Build a model and load its weights.
 
-    ``weights_key`` chooses among a checkpoint's sets of weights. ``classes`` gives a hub's model a
-    new head. ``data`` and ``norm`` choose among RobustBench's models of one name.
+    Args:
+        spec: ``timm:NAME``, ``hf:NAME``, ``robustbench:NAME`` or ``program:FILE``; an .onnx file
+            or the folder of a ``transformers`` model; or a function that builds the model, as
+            ``file.py:callable`` or ``module:callable``.
+        weights: A safetensors file or a checkpoint, to use in place of the model's own weights.
+        weights_key: Chooses among a checkpoint's sets of weights, such as "ema".
+        model_dir: Where RobustBench's weights lie, or are downloaded to.
+        mean: The mean for each channel, to normalise with in place of the model's own.
+        std: The standard deviation that goes with ``mean``.
+        size: The side of the images that the model will get, if it is not its own.
+        preprocessing: One of RobustBench's ways to resize and crop, such as "Res256Crop224", to
+            use in place of the model's own.
+        classes: The number of classes for a new head on a hub's model, before training.
+        data: Chooses by data set among RobustBench's models of one name.
+        norm: Chooses among them by norm.
+
+    Returns:
+        The model in eval mode and on the CPU, with any normalisation inside it.
+
+    Raises:
+        InputError: If the model cannot be found, the weights do not fit it, or loading a file
+            would run code in it.
     """
+    if preprocessing is not None:
+        require_choice("preprocessing", preprocessing, PREPROCESSINGS)
+        if size is not None:
+            raise InputError(f"{preprocessing} sets the images' size itself. Leave out --size.")
     if (mean is None) != (std is None):
         raise InputError("mean and std need each other. Give both or neither.")
     if weights is None and weights_key is not None:
@@ -66,16 +87,29 @@ def load_model(
         request = ModelRequest(name, own, Path(model_dir), classes, size, data, norm)
         model: LoadedModel = sources[source].load()(request)
     else:
-        model = _call(str(spec), list(sources))
+        model = _build(str(spec), list(sources))
     if stored is not None:
         stored.load_into(model.network)
+        _take_names(model, stored.schema)
+    if preprocessing is not None:
+        model.transform, side = PREPROCESSINGS[preprocessing]
+        model.shape = (3, side, side)
+        model.transform_at = None
     if mean is not None and std is not None:
         model.normalize = Normalize(mean, std)
     return model.eval()
 
 
+def _take_names(model: LoadedModel, schema: Mapping[str, Any]) -> None:
+    """Give ``model`` the classes and columns of its training data, from ``Dataset.schema``."""
+    if schema.get("class_names"):
+        model.class_names = schema["class_names"]
+    if schema.get("ranges"):
+        model.columns = {name: (low, high) for name, low, high in schema["ranges"]}
+
+
 def _with_source(spec: str) -> str:
-    """A path alone is enough for the formats that hold no code."""
+    """Add the source to a bare path, which is enough for the formats that hold no code."""
     path = Path(spec)
     if (path / "config.json").is_file():
         return f"hf:{spec}"
@@ -97,7 +131,7 @@ def _with_source(spec: str) -> str:
 
 
 def imported(spec: str, sources: Sequence[str] = ()) -> Any:
-    """What ``module:name`` or ``file.py:name`` stands for."""
+    """Return what ``module:name`` or ``file.py:name`` stands for, or suggest ``sources``."""
     place, _, name = spec.rpartition(":")
     module = _import(place, sources)
     try:
@@ -107,7 +141,8 @@ def imported(spec: str, sources: Sequence[str] = ()) -> Any:
         raise InputError(f"{place} has no {name!r}.{suggestion(name, public)}") from None
 
 
-def _call(spec: str, sources: list[str]) -> LoadedModel:
+def _build(spec: str, sources: list[str]) -> LoadedModel:
+    """Call the user's function that ``spec`` names, unless it names a model already."""
     place, _, name = spec.rpartition(":")  # the last colon: a Windows path has its own
     if not place or not name:
         forms = ", ".join(f"{source}:NAME" for source in sources)
@@ -132,13 +167,11 @@ def _call(spec: str, sources: list[str]) -> LoadedModel:
         )
     if isinstance(build, LoadedModel):
         return build
-    if isinstance(build, nn.Module):
-        return LoadedModel(build)
-    return LoadedModel(as_module(build))
+    return LoadedModel(build if isinstance(build, nn.Module) else as_module(build))
 
 
 def _import(place: str, sources: Sequence[str]) -> ModuleType:
-    """As a script would be run: it may import its neighbours."""
+    """Import a module or a file, which like a script may import its neighbours."""
     path = Path(place)
     is_file = path.suffix == ".py"
     sys.path.append(str(path.resolve().parent if is_file else Path.cwd()))

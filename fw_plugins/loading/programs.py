@@ -1,4 +1,7 @@
-"""``program:FILE``: a model that ``torch.export`` or TorchScript saved. Loading one runs code."""
+"""The source ``program:FILE``, for a model that ``torch.export`` or TorchScript saved.
+
+Loading such a file can run code. The functions here also serve other sources of whole models.
+"""
 
 import hashlib
 import warnings
@@ -13,11 +16,12 @@ from torch.utils._pytree import tree_map
 
 from fw_plugins.core.rows import pad
 from fw_plugins.errors import InputError
-from fw_plugins.loading.loaded import LoadedModel, ModelRequest
+from fw_plugins.loading.sources import ModelRequest
+from fw_plugins.models.loaded import LoadedModel
 
 
 def format_of(path: Path) -> str | None:
-    """From the names in the archive alone, so that nothing in it runs."""
+    """Return "torch.export", "TorchScript" or None, from the names in the archive alone."""
     if not (path.is_file() and zipfile.is_zipfile(path)):
         return None
     with zipfile.ZipFile(path) as archive:
@@ -28,6 +32,7 @@ def format_of(path: Path) -> str | None:
 
 
 def model_file(request: ModelRequest) -> Path:
+    """Return the file that ``request`` names, which holds a model with its own weights."""
     if not (path := Path(request.name)).is_file():
         raise InputError(f"There is no file {path}. Give its path from the current folder.")
     if request.weights is not None:
@@ -36,6 +41,7 @@ def model_file(request: ModelRequest) -> Path:
 
 
 def digest_of(path: Path, more: Iterable[bytes] = ()) -> str:
+    """Return a hash of the file at ``path``, and of ``more``."""
     digest = hashlib.sha256(path.read_bytes())
     for part in more:
         digest.update(part)
@@ -43,14 +49,14 @@ def digest_of(path: Path, more: Iterable[bytes] = ()) -> str:
 
 
 def image_shape(sizes: Sequence[object]) -> tuple[int, int, int] | None:
-    """One sample's, if it is fixed and that of an image."""
+    """Return the ``sizes`` of one input if they are fixed and those of an image, or else None."""
     fixed = [size for size in sizes if isinstance(size, int)]
     is_image = len(fixed) == len(sizes) == 3 and fixed[0] in (1, 3)
     return (fixed[0], fixed[1], fixed[2]) if is_image else None
 
 
 def in_batches(run: Callable[[Tensor], Any], x: Tensor, least: int, most: int | None) -> Any:
-    """For a model that was saved for certain batch sizes, often only one."""
+    """Return ``run(x)``, for a model that takes only from ``least`` to ``most`` samples at once."""
     if len(x) >= least and (most is None or len(x) <= most):
         return run(x)
     outputs = [run(pad(part, max(len(part), least))) for part in x.split(most or len(x))]
@@ -60,6 +66,8 @@ def in_batches(run: Callable[[Tensor], Any], x: Tensor, least: int, most: int | 
 
 
 class Exported(nn.Module):
+    """A program of ``torch.export``, as a module that takes any number of samples."""
+
     def __init__(self, program: Any, path: Path) -> None:
         super().__init__()
         names = program.graph_signature.user_inputs
@@ -81,7 +89,7 @@ class Exported(nn.Module):
         self.graph = program.module()
 
     def train(self, mode: bool = True) -> "Exported":
-        """The graph keeps the mode in which it was exported."""
+        """Set the flag alone, since the graph keeps the mode in which it was exported."""
         self.training = mode
         return self
 
@@ -93,6 +101,7 @@ class Exported(nn.Module):
 
 
 def load(request: ModelRequest) -> LoadedModel:
+    """Load the program in the file that ``request`` names."""
     path = model_file(request)
     if (kind := format_of(path)) is None:
         raise InputError(

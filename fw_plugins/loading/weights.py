@@ -1,10 +1,11 @@
-"""Finding a network's weights in a checkpoint, whatever wrapped it when it was saved."""
+"""A network's weights in a checkpoint, whatever wrapped the network when it was saved."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,111 +15,151 @@ from fw_plugins.loading.checkpoints import read_checkpoint
 
 Weights = dict[str, Tensor]
 
-DEEPEST_NEST = 4
+MOST_NESTED_KEYS = 4
 # What training keeps beside a network: a loss's class weights, metrics, an average's counters.
 TRAINING_STATE = re.compile(
     r"criteri|loss|metric|class_weight|pos_weight|(^|\.)(n_averaged|num_updates|initted|step)$"
 )
 
 
+class _Place(NamedTuple):
+    """Where a network's weights may lie: in which state dict, and under which prefix in it."""
+
+    keys: str
+    prefix: str
+
+    @property
+    def name(self) -> str:
+        """What the user writes as ``--weights-key``."""
+        return (self.keys + self.prefix).removesuffix(".")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
+    """The contents of a weights file.
+
+    Attributes:
+        path: The file.
+        state_dicts: Each state dict in it, by the dotted keys that lead to it.
+        key: The set of weights that the user chose, if any.
+        schema: The training data's classes and columns, if our own trainer recorded them.
+    """
+
     path: Path
-    nests: dict[str, Weights]
-    """Each state dict, by the dotted keys that lead to it."""
+    state_dicts: dict[str, Weights]
     key: str | None
+    schema: Mapping[str, Any]
 
     @classmethod
     def read(cls, path: Path, key: str | None) -> "Checkpoint":
+        """Read the file at ``path``, from which the user wants the weights under ``key``."""
         content = read_checkpoint(path)
-        if key is None and isinstance(content, Mapping) and "format_version" in content:
-            content = content.get("model", content)  # one of our own
-        if not (nests := dict(_nests(content))):
+        is_ours = isinstance(content, Mapping) and "format_version" in content
+        schema = content.get("schema") if is_ours else None
+        if is_ours and key is None:
+            content = content.get("model", content)
+        if not (state_dicts := dict(_state_dicts(content))):
             raise InputError(f"{path} holds no state dict. Save model.state_dict() to it.")
-        return cls(path, nests, key)
+        return cls(path, state_dicts, key, schema or {})
 
     @property
     def largest(self) -> Weights:
-        """For a source that must size the network before any name can be matched."""
-        named = [held for nest, held in self.nests.items() if f".{self.key}." in f".{nest}"]
-        return max(named or self.nests.values(), key=len)
+        """The likeliest state dict, for a source that must size the network before it exists."""
+        chosen = [found for keys, found in self.state_dicts.items() if _has_key(keys, self.key)]
+        return max(chosen or self.state_dicts.values(), key=len)
 
     def load_into(self, network: nn.Module) -> None:
-        """Every weight must find its place, or the figures would be those of another model."""
-        own = network.state_dict()
-        expected = {_uncompiled(name): value for name, value in own.items()}
-        places = self._places(expected)
-        nest, prefix = self._chosen(places)
-        weights = _under(prefix, self.nests[nest])
+        """Load the weights. Each must find its place, or the figures would be another model's.
+
+        Raises:
+            InputError: If no set of weights fits, or several different ones do.
+        """
+        own_weights = network.state_dict()
+        own_names = {_uncompiled(name): name for name in own_weights}
+        places = self._places({name: own_weights[own] for name, own in own_names.items()})
+        place = self._choose(places)
         weights = {
-            n: w for n, w in weights.items() if n in expected or not TRAINING_STATE.search(n)
+            own_names.get(name, name): weight
+            for name, weight in self._at(place).items()
+            if name in own_names or not TRAINING_STATE.search(name)
         }
-        names = {_uncompiled(name): name for name in own}
         try:
-            network.load_state_dict({names.get(name, name): w for name, w in weights.items()})
+            network.load_state_dict(weights)
         except RuntimeError as error:
             reasons = "; ".join(line.strip()[:160] for line in str(error).splitlines()[1:3])
             raise InputError(
                 f"The weights in {self.path} do not fit the model ({reasons}). "
                 "Name the architecture that they were trained in."
             ) from None
-        copies = tuple(start for within, start in places if within == nest)
-        others = {n: w for n, w in self.nests[nest].items() if not n.startswith(copies)}
-        if self.key is None and (left := [n for n in others if not _is_for_training(n, others)]):
-            raise InputError(
-                f"The weights in {self.path} do not fit the model, which has no place for "
-                f"{', '.join(left[:3])}. Name the whole architecture, or if those served only "
-                f"training, add --weights-key {(nest + prefix)[:-1]}."
-            )
+        if self.key is None:
+            self._require_no_other_layers(place, places)
 
-    def _places(self, expected: Weights) -> list[tuple[str, str]]:
-        """The nests and prefixes under which most of the expected names and shapes lie."""
-        scores: Counter[tuple[str, str]] = Counter()
-        for nest, weights in self.nests.items():
+    def _at(self, place: _Place) -> Weights:
+        return _under(place.prefix, self.state_dicts[place.keys])
+
+    def _places(self, expected: Weights) -> list[_Place]:
+        """Return the places under which most of the expected names and shapes lie."""
+        scores: Counter[_Place] = Counter()
+        for keys, weights in self.state_dicts.items():
             for name, value in weights.items():
                 for cut in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
                     if (own := expected.get(name[cut:])) is not None:
                         fits = nn.parameter.is_lazy(own) or own.shape == value.shape
-                        scores[nest, name[:cut]] += 1 + fits
-        if not scores and len(self.nests) > 1:
+                        scores[_Place(keys, name[:cut])] += 2 if fits else 1
+        if not scores and len(self.state_dicts) > 1:
             raise InputError(
                 f"{self.path} holds several sets of weights, and they do not fit the model. "
                 "Name the architecture that they were trained in."
             )
         if not scores:  # loading then names what is missing
-            return [(nest, "") for nest in self.nests]
-        if self.key is not None:
-            return [place for place, _ in scores.most_common()]
-        return [place for place, score in scores.items() if score == max(scores.values())]
+            return [_Place(keys, "") for keys in self.state_dicts]
+        least = max(scores.values()) if self.key is None else 0
+        return [place for place, score in scores.most_common() if score >= least]
 
-    def _chosen(self, places: list[tuple[str, str]]) -> tuple[str, str]:
-        keys = " or ".join((nest + prefix)[:-1] or "''" for nest, prefix in places[:6])
+    def _choose(self, places: list[_Place]) -> _Place:
+        """Return the place that the user named, or the only one apart from equal copies."""
+        options = " or ".join(place.name or "''" for place in places[:6])
         if self.key is not None:
-            named = [place for place in places if f".{self.key}." in "." + "".join(place)]
-            exact = [place for place in places if "".join(place)[:-1] == self.key]
-            if not (places := exact or named):
-                raise InputError(
-                    f"{self.path} has no weights for the model under {self.key!r}. "
-                    f"Set --weights-key to {keys}."
-                )
-        sets = [_under(prefix, self.nests[nest]) for nest, prefix in places]
-        whole = [weights for weights in sets if len(weights) >= len(sets[0])]
-        if not all(_are_equal(sets[0], weights) for weights in whole[1:]):
+            named = [place for place in places if _has_key(place.name, self.key)]
+            places = [place for place in places if place.name == self.key] or named
+        if not places:
+            raise InputError(
+                f"{self.path} has no weights for the model under {self.key!r}. "
+                f"Set --weights-key to {options}."
+            )
+        best, *others = map(self._at, places)
+        if any(len(other) >= len(best) and not _are_equal(best, other) for other in others):
             raise InputError(
                 f"{self.path} holds several sets of weights, such as plain and averaged ones. "
-                f"Choose with --weights-key {keys}."
+                f"Choose with --weights-key {options}."
             )
         return places[0]
 
+    def _require_no_other_layers(self, place: _Place, copies: list[_Place]) -> None:
+        """Refuse a state dict that has layers beside the network's, such as a separate head."""
+        prefixes = tuple(copy.prefix for copy in copies if copy.keys == place.keys)
+        weights = self.state_dicts[place.keys].items()
+        others = {name: weight for name, weight in weights if not name.startswith(prefixes)}
+        if layers := [name for name in others if not _is_training_state(name, others)]:
+            raise InputError(
+                f"The weights in {self.path} do not fit the model, which has no place for "
+                f"{', '.join(layers[:3])}. Name the whole architecture, or if those served only "
+                f"training, add --weights-key {place.name}."
+            )
 
-def _nests(content: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Weights]]:
-    if not isinstance(content, Mapping) or len(keys) > DEEPEST_NEST:
+
+def _state_dicts(content: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Weights]]:
+    if not isinstance(content, Mapping) or len(keys) > MOST_NESTED_KEYS:
         return
     named = {key: value for key, value in content.items() if isinstance(key, str)}
     if weights := {_uncompiled(k): v for k, v in named.items() if isinstance(v, Tensor)}:
         yield "".join(f"{key}." for key in keys), weights
     for key, value in named.items():
-        yield from _nests(value, (*keys, key))
+        yield from _state_dicts(value, (*keys, key))
+
+
+def _has_key(dotted: str, key: str | None) -> bool:
+    return f".{key}." in f".{dotted}."
 
 
 def _uncompiled(name: str) -> str:
@@ -133,7 +174,7 @@ def _are_equal(one: Weights, other: Weights) -> bool:
     return all(name in other and torch.equal(value, other[name]) for name, value in one.items())
 
 
-def _is_for_training(name: str, others: Weights) -> bool:
+def _is_training_state(name: str, others: Weights) -> bool:
     """A weighted loss of any name stores one vector, while a layer has a matrix or a bias."""
     module, _, last = name.rpartition(".")
     is_lone_vector = others[name].ndim == 1 and len(_under(f"{module}.", others)) == 1

@@ -1,4 +1,4 @@
-"""``hf:NAME``: an image classifier of ``transformers``, with its preprocessing and its labels."""
+"""The source ``hf:NAME``, for an image classifier of ``transformers`` with its processor."""
 
 import copy
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from torchvision.transforms import CenterCrop, Compose, Resize
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
-from fw_plugins.loading.loaded import LoadedModel, ModelRequest, Normalize
+from fw_plugins.loading.sources import ModelRequest
+from fw_plugins.models.loaded import LoadedModel, Normalize
 
 require_host("hf", "transformers")
 
@@ -21,10 +22,12 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassi
 # Neither square nor a usual size, so that a processor shows all that it does.
 PROBE_SIZE = (333, 301)
 ROUNDING = 1e-5
+# What a processor may give beside the pixels, and a model does not need for one whole image.
+OPTIONAL_INPUTS = {"pixel_mask"}
 
 
 class Reversed(Normalize):
-    """For a model that takes blue first."""
+    """The normalisation of a model that takes the blue channel first."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.flip(1))
@@ -38,7 +41,7 @@ class Reversed(Normalize):
 
 @dataclass(frozen=True)
 class Preprocess:
-    """The processor, with its normalisation undone, since that belongs inside the attack."""
+    """An image processor with its normalisation undone, since that belongs inside the attack."""
 
     processor: Any
     normalize: Normalize
@@ -53,6 +56,7 @@ class Preprocess:
 
 
 def load(request: ModelRequest) -> LoadedModel:
+    """Load the model that ``request`` names, from the hub or a folder. None of its code is run."""
     name = request.name
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -116,12 +120,22 @@ def _network(request: ModelRequest, config: Any) -> Any:
 
 
 def _processed(processor: Any, image: Image.Image) -> Tensor:
-    pixels: Tensor = processor(images=image, return_tensors="pt")["pixel_values"][0]
+    inputs = processor(images=image, return_tensors="pt")
+    if set(inputs) - OPTIONAL_INPUTS != {"pixel_values"}:
+        raise InputError(
+            f"{type(processor).__name__} turns an image into {' and '.join(inputs)}, not into "
+            "pixels alone. Put that step into a model that takes [0, 1], and name it as "
+            "model.py:build."
+        )
+    pixels: Tensor = inputs["pixel_values"][0]
     return pixels.float()
 
 
 def _preprocess(processor: Any, mode: str, name: str) -> Preprocess:
-    """Processors scale in many ways, so the normalisation is read off what they make of colours."""
+    """Split a processor into its resizing and its normalisation.
+
+    Processors scale in many ways, so the normalisation is read off what they make of colours.
+    """
     black, white, red = (
         _processed(processor, Image.new(mode, PROBE_SIZE, colour)).flatten(1).median(1)[0].double()
         for colour in ("black", "white", "red")

@@ -1,7 +1,11 @@
-"""``onnx:FILE``. ONNX Runtime gives every score, and a conversion to torch only the gradients."""
+"""The source ``onnx:FILE``.
+
+ONNX Runtime gives every answer, and a conversion to torch gives only the gradients.
+"""
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +15,11 @@ from torch import Tensor, nn
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
-from fw_plugins.loading.loaded import LoadedModel, ModelRequest
 from fw_plugins.loading.programs import digest_of, image_shape, in_batches, model_file
+from fw_plugins.loading.sources import ModelRequest
 from fw_plugins.models.bpda.intercept import with_gradient_of
-from fw_plugins.models.numpy_models import as_array, led_by, logs_of
-from fw_plugins.models.outputs import are_probabilities
+from fw_plugins.models.loaded import LoadedModel
+from fw_plugins.models.numpy_models import as_array
 
 require_host("onnx", "onnxruntime")
 require_host("onnx", "onnx2pytorch")
@@ -23,6 +27,8 @@ require_host("onnx", "onnx2pytorch")
 import onnx
 import onnx2pytorch
 import onnxruntime
+
+from fw_integrations.onnx_classifiers import Classifier, classes_of
 
 TYPES = {
     "tensor(float)": torch.float32,
@@ -32,9 +38,13 @@ TYPES = {
 HEADS = ("Softmax", "LogSoftmax", "Sigmoid")
 # A conversion whose scores differ by more than this share is another model.
 TOLERANCE = 0.02
+# The units of the features are unknown, so the readings are compared on inputs of these sizes.
+MAGNITUDES = (0.1, 1.0, 10.0, 100.0)
+SAMPLES_PER_MAGNITUDE = 16
 
 
 def load(request: ModelRequest) -> LoadedModel:
+    """Load the ONNX file that ``request`` names."""
     path = model_file(request)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
@@ -57,6 +67,8 @@ def load(request: ModelRequest) -> LoadedModel:
 
 
 class Runtime(nn.Module):
+    """An ONNX model as a module, which takes any number of samples with their channels first."""
+
     def __init__(self, session: Any, stored: Any, path: Path) -> None:
         super().__init__()
         inputs = session.get_inputs()
@@ -73,49 +85,47 @@ class Runtime(nn.Module):
         )
         if self.is_channels_last:  # as Keras exports
             self.sizes = [self.sizes[2], *self.sizes[:2]]
-        self.classes = _classes(stored)
-        self._conversion = _Conversion(stored)
+        self.classes = classes_of(stored)
+        self._answers: Classifier | _Conversion
+        if self.classes is None:
+            self._answers = _Conversion(stored)
+        else:
+            self._answers = Classifier(stored, self._sample_outputs(inputs[0].shape[1:]))
+
+    def _sample_outputs(self, sizes: list[Any]) -> list[list[Any]]:
+        """Return the outputs for random inputs, as far as the model takes them."""
+        shape = [size if isinstance(size, int) else 1 for size in sizes]
+        generator = np.random.default_rng(0)
+        outputs = []
+        for magnitude in MAGNITUDES:
+            x = generator.normal(0, magnitude, (self.rows or SAMPLES_PER_MAGNITUDE, *shape))
+            with suppress(RuntimeError):
+                outputs.append(self._outputs(torch.from_numpy(x).to(self.dtype)))
+        return outputs
 
     def forward(self, x: Tensor) -> Any:
         if self.is_channels_last and x.shape[1] == self.sizes[0]:
             x = x.permute(0, 2, 3, 1)
         return in_batches(self._run, x.to("cpu", self.dtype), self.rows or 1, self.rows)
 
-    def _run(self, x: Tensor) -> Any:
+    def _outputs(self, x: Tensor) -> list[Any]:
         try:
-            outputs = self.session.run(None, {self.name: as_array(x)})
+            return list(self.session.run(None, {self.name: as_array(x)}))
         except Exception as error:
             raise RuntimeError(" ".join(str(error).split())) from None
-        if self.classes is not None:
-            return _of_classifier(outputs, self.classes)
-        return self._conversion.joined(x, [torch.from_numpy(np.asarray(o)) for o in outputs])
 
-
-def _classes(stored: Any) -> list[Any] | None:
-    """Those of a classifier that was converted from scikit-learn or its like."""
-    for node in reversed(stored.graph.node):
-        for attribute in node.attribute:
-            if attribute.name.startswith("classlabels_"):
-                return [name.decode() for name in attribute.strings] or list(attribute.ints)
-    return None
-
-
-def _of_classifier(outputs: list[Any], classes: list[Any]) -> Tensor:
-    """It returns its label first, and then scores, which may be a dict for each sample."""
-    predicted = np.asarray(outputs[0]).reshape(-1, 1) == np.array(classes, object)
-    if not predicted.any(1).all():
-        raise InputError("The model's first output is not its label. Export it with that label.")
-    scores = outputs[-1]
-    if isinstance(scores, list):
-        scores = np.array([[row[name] for name in classes] for row in scores])
-    if scores.shape != predicted.shape:
-        scores = predicted * 2.0 - 1
-    are_shares = are_probabilities(torch.from_numpy(scores)).all()
-    return led_by(predicted, logs_of(scores) if are_shares else scores)
+    def _run(self, x: Tensor) -> Any:
+        outputs = self._outputs(x)
+        if isinstance(self._answers, Classifier):
+            return self._answers.logits(outputs)
+        return self._answers.joined(x, [torch.from_numpy(np.asarray(o)) for o in outputs])
 
 
 class _Conversion:
-    """No module, so that nothing trains or moves the copy apart from the file."""
+    """A copy of the model in torch, for its gradients.
+
+    It is no module, so that nothing trains or moves the copy apart from the file.
+    """
 
     def __init__(self, stored: Any) -> None:
         self._model: Callable[[Tensor], Any] | None = None
@@ -130,7 +140,7 @@ class _Conversion:
                 return
 
     def joined(self, x: Tensor, outputs: list[Tensor]) -> list[Tensor]:
-        """The outputs, with gradients for as long as the conversion repeats them."""
+        """Return the outputs, with gradients for as long as the conversion repeats them."""
         if self._model is None or not (x.requires_grad or self._has_head):
             return outputs
         try:

@@ -1,4 +1,4 @@
-"""``robustbench:NAME``, with the data set, norm, eps and preprocessing of its leaderboard."""
+"""The source ``robustbench:NAME``, for a model of the zoo with its leaderboard's settings."""
 
 import sys
 from collections.abc import Callable
@@ -11,8 +11,9 @@ from PIL import Image
 from fw_integrations.robustbench_import import import_robustbench
 from fw_plugins.errors import InputError
 from fw_plugins.loading.checkpoints import read_checkpoint
-from fw_plugins.loading.leaderboard import RADII
-from fw_plugins.loading.loaded import LoadedModel, ModelRequest
+from fw_plugins.loading.leaderboard import Board
+from fw_plugins.loading.sources import ModelRequest
+from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.settings.values import suggestion
 
 __all__ = ["import_robustbench", "load"]
@@ -23,6 +24,10 @@ PUBLISHED_RADII = {
     ("cifar10", "Linf", "Huang2020Self"): 0.031,
     ("cifar10", "Linf", "Cui2020Learnable_34_10"): 0.031,
     ("cifar10", "Linf", "Cui2020Learnable_34_20"): 0.031,
+    ("cifar10", "Linf", "Zhang2020Geometry"): 0.031,
+    ("cifar100", "Linf", "Cui2020Learnable_34_10_LBGAT0"): 0.031,
+    ("cifar100", "Linf", "Cui2020Learnable_34_10_LBGAT6"): 0.031,
+    ("cifar100", "Linf", "Cui2020Learnable_34_20_LBGAT6"): 0.031,
 }
 
 DRIVE = "https://drive.google.com/uc?id="
@@ -32,6 +37,7 @@ Entry = tuple[str, str, str]
 
 
 def load(request: ModelRequest) -> LoadedModel:
+    """Load the model that ``request`` names, with its data set, norm, eps and preprocessing."""
     robustbench = import_robustbench()
     entries = {
         (dataset.value, threat.value, name): entry
@@ -50,19 +56,20 @@ def load(request: ModelRequest) -> LoadedModel:
         enums.BenchmarkDataset(dataset), enums.ThreatModel(threat), name, None
     )
     side = transform(Image.new("RGB", (512, 512))).shape[-1] if dataset == "imagenet" else 32
+    board = Board(dataset, threat)
     return LoadedModel(
         network,
         transform=transform if dataset == "imagenet" else None,
         shape=(3, side, side),
         data=dataset,
         norm="L2" if threat == "L2" else "Linf",
-        eps=RADII.get((dataset, threat)),
+        eps=board.eps if board.exists else None,
         published_eps=PUBLISHED_RADII.get(chosen),
     )
 
 
 def _choose(request: ModelRequest, entries: list[Entry]) -> Entry:
-    """One name often stands for several models. ``DATASET/NORM/NAME`` picks one outright."""
+    """Choose among the models of one name. ``DATASET/NORM/NAME`` picks one outright."""
     *qualifiers, name = request.name.split("/")
     found = [e for e in entries if e[2] == name and set(qualifiers) <= set(e[:2])]
     if not found:
@@ -86,7 +93,7 @@ def _choose(request: ModelRequest, entries: list[Entry]) -> Entry:
 
 
 def _files(entry: Entry, folder: Path) -> list[Path]:
-    """The members of an ensemble have a file each."""
+    """Return a model's weight files in ``folder``. The members of an ensemble have one each."""
     place = folder / entry[0] / entry[1]
     return [*place.glob(f"{entry[2]}.pt"), *place.glob(f"{entry[2]}.pt_m*.pt")]
 

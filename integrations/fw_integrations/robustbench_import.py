@@ -1,4 +1,4 @@
-"""RobustBench, which as it is published neither imports nor runs its own benchmark."""
+"""The import of RobustBench, which as it is published neither imports nor runs its benchmark."""
 
 import base64
 import hashlib
@@ -21,7 +21,7 @@ from fw_plugins.models.isolation import new_seed, seeded
 
 
 class AutoAttack:
-    """pyautoattack, behind the signatures of the first AutoAttack, which RobustBench calls."""
+    """An adapter that gives pyautoattack the signatures that RobustBench calls."""
 
     def __init__(self, model: nn.Module, log_path: str | None = None, **options: Any) -> None:
         self.attack = pyautoattack.AutoAttack(model, seed=new_seed(), **options)
@@ -50,7 +50,7 @@ class AutoAttack:
 
 @cache
 def import_robustbench() -> Any:
-    """The package ``robustbench``, with a ``benchmark`` that runs."""
+    """Return the package ``robustbench``, with a ``benchmark`` that runs."""
     _require_own_files()
     if "robustbench" not in sys.modules:  # a failed import leaves its submodules behind
         for name in [name for name in sys.modules if name.startswith("robustbench.")]:

@@ -1,4 +1,4 @@
-"""``timm:NAME``, with the model's own normalisation and input size."""
+"""The source ``timm:NAME``, for a model of timm's with its own normalisation and input size."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,8 @@ from torchvision.transforms import Compose
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import extra_command, require_host
-from fw_plugins.loading.loaded import LoadedModel, ModelRequest, Normalize
+from fw_plugins.loading.sources import ModelRequest
+from fw_plugins.models.loaded import LoadedModel, Normalize
 from fw_plugins.settings.values import suggestion
 
 require_host("timm", "timm")
@@ -25,6 +26,7 @@ OLDER_HUB = "huggingface-hub<2"
 
 
 def load(request: ModelRequest) -> LoadedModel:
+    """Load the model that ``request`` names, with its published weights unless it brings any."""
     network = _create(request)
     stated = network.pretrained_cfg
     has_own_head = network.num_classes == stated.get("num_classes")
@@ -47,7 +49,7 @@ def load(request: ModelRequest) -> LoadedModel:
 
 
 def _config_at(configs: list[Config], side: int) -> Config:
-    """The test crop goes with the test size."""
+    """Return the data settings for ``side``. The test crop goes only with the test size."""
     trained, tested = configs
     config = tested if side == tested["input_size"][-1] else trained
     return config | {"input_size": (config["input_size"][0], side, side)}
@@ -58,7 +60,7 @@ def _transform_at(configs: list[Config], side: int) -> Any:
 
 
 def _transform(config: Config) -> Any:
-    """timm's resize and crop, without the normalisation, which belongs inside the attack."""
+    """Return timm's resize and crop, but not the normalisation, which is inside the attack."""
     return Compose(create_transform(**config).transforms[:-1])
 
 
@@ -86,7 +88,7 @@ def _create(request: ModelRequest) -> Any:
 
 
 def _stored_classes(request: ModelRequest, config: Any) -> int | None:
-    """A fine-tuned model has its own number of classes."""
+    """Return the number of classes of the head in the user's weights, if there is one."""
     heads = getattr(config, "classifier", None) or ()
     endings = tuple(f".{head}.weight" for head in ([heads] if isinstance(heads, str) else heads))
     weights = (request.weights or {}).items()

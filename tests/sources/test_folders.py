@@ -1,6 +1,8 @@
 """Image folders are read as their makers meant, or refused."""
 
+import pickle
 import struct
+import sys
 import zlib
 from collections import Counter
 from importlib import metadata
@@ -10,13 +12,12 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 from fw_plugins import InputError, LoadedModel, load_data, load_model
-from fw_plugins.data.classes import imagenet_ids
 from fw_plugins.data.folders import BENCHMARK_IDS
+from fw_plugins.data.labels import imagenet_ids
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 
@@ -163,9 +164,8 @@ def test_a_head_for_other_classes_is_matched_or_refused(tmp_path):
     ids = ["n00000001", "n00000002", *imagenet_ids()]
     model = LoadedModel(pooled(1002), wordnet_ids=ids)
     assert ids[load_data("imagenet", model, data_dir=tmp_path)[0][1]] == first[:9]
-    for classes in (1001, 21843):
-        with pytest.raises(InputError, match=f"the model has {classes:,}"):
-            load_data("imagenet", pooled(classes), data_dir=tmp_path)
+    with pytest.raises(InputError, match="the model has 21,843"):
+        load_data("imagenet", pooled(21843), data_dir=tmp_path)
     with pytest.raises(InputError, match="10 classes, but the model answers with 100"):
         load_data("digits", Nearest(torch.linspace(0, 1, 100)))
     assert len(load_data("digits", Nearest(torch.linspace(0, 1, 11)))) == 400
@@ -195,7 +195,7 @@ def test_an_array_is_resized_only_on_request():
     assert load_data("digits", model, size=32)[0][0].shape == (3, 32, 32)
 
 
-def test_a_spawned_worker_gets_the_transform_of_a_model_file(tmp_path):
+def test_a_spawned_worker_gets_the_transform_of_a_model_file(tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(
         "import torch, fw_plugins\n"
         "def half(): return torch.full((2, 1, 1), 0.5)\n"
@@ -205,5 +205,6 @@ def test_a_spawned_worker_gets_the_transform_of_a_model_file(tmp_path):
     for label in "ab":
         save(tmp_path / "images" / label / "a.png")
     data = load_data(tmp_path / "images", load_model(f"{tmp_path / 'model.py'}:build"))
-    [(x, _)] = DataLoader(data, 2, num_workers=1, multiprocessing_context="spawn")
-    assert x.flatten().tolist() == [0.5] * 4
+    sent = pickle.dumps(data)
+    monkeypatch.delitem(sys.modules, "fw_plugins_model_model")  # which a new process lacks
+    assert pickle.loads(sent)[0][0].flatten().tolist() == [0.5] * 2

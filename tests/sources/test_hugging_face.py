@@ -8,9 +8,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet18_Weights
 
 from fw_plugins import evaluate, load_data, load_model
-from fw_plugins.data.chunks import chunks
-from fw_plugins.data.dataset import fitted
-from fw_plugins.data.labels import Classes, imagenet_ids
+from fw_plugins.data.convert import as_dataset
+from fw_plugins.data.labels import ClassNames, imagenet_ids
 
 NAMES = ["ant", "cab, taxi", "sea lion"]
 MOMENTS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
@@ -94,12 +93,12 @@ def test_a_pretrained_model_answers_as_its_own_pipeline_does(shared):
     root, model = shared / "data" / "imagenet_sample", load_model("hf:microsoft/resnet-50")
     pipeline = transformers.pipeline("image-classification", "microsoft/resnet-50", device="cpu")
     folder = ImageFolder(root)
-    first = next(chunks(fitted(folder, model), 2))
+    first = next(as_dataset(folder, model).chunks(2))
     for x, (path, _) in zip(first.x, folder.samples, strict=False):
         [own] = pipeline(path, top_k=1)
         share, answer = model(x[None]).logits.softmax(1).max(1)
         assert model.class_names[int(answer)] == own["label"]
         assert float(share) == pytest.approx(own["score"], abs=1e-4)
-    assert Classes(model.class_names).are(ResNet18_Weights.DEFAULT.meta["categories"])
+    assert ClassNames(model.class_names).agree_with(ResNet18_Weights.DEFAULT.meta["categories"])
     # ImageFolder numbers these 100 WordNet ids from 0 to 99.
     assert [imagenet_ids()[label] for label in first.y] == folder.classes[:2]

@@ -11,7 +11,7 @@ from fw_plugins import load_model
 from fw_plugins.data.folders import BENCHMARK_IDS
 from fw_plugins.data.labels import imagenet_ids
 from fw_plugins.hosts import MissingHostError
-from fw_plugins.loading.leaderboard import entry_of
+from fw_plugins.loading.leaderboard import Board
 from fw_plugins.runs import autoattack
 
 # Class 0 wins while the mean is above a half, and class 1 otherwise.
@@ -81,14 +81,19 @@ def test_the_entry_is_that_of_robustbenchs_own_benchmark(imagenet, command):
     assert command(*FLAGS, "--model", "net.py:build")[0] == 0
     ours = json.loads(Path("Doe2026/model_info/imagenet/Linf/Doe2026.json").read_text())
     theirs = json.loads(Path("model_info/imagenet/Linf/Doe.json").read_text())
-    assert {key: value for key, value in theirs.items() if value}.items() <= ours.items()
-    assert set(ours) - set(theirs) == {"external"}
+    for key in ("clean_acc", "autoattack_acc"):
+        assert float(ours[key]) == float(theirs[key])
+    assert set(ours) - set(theirs) == {"external", "unreliable"}
+    written = [
+        ours[key] for key in ("eps", "autoattack_acc", "number_forward_passes", "unreliable")
+    ]
+    assert written == ["4/255", "0.00", 1, False]
 
 
 def test_what_our_attacks_add_lowers_the_best_known_figure():
-    entry = entry_of("cifar10", "L2", 10_000, clean=9000, autoattack=6001, all_attacks=5990)
-    assert (entry["autoattack_acc"], entry["external"], entry["eps"]) == ("60.01", "59.9", 0.5)
-    assert entry["footnote"] == "With the attacks of fw-plugins added, 59.9% are robust."
+    entry = Board("cifar10", "L2").entry(10_000, clean=9000, autoattack=6001, all_attacks=5990)
+    assert (entry["autoattack_acc"], entry["external"], entry["eps"]) == ("60.01", "59.90", "0.5")
+    assert entry["footnote"] == "With the attacks of fw-plugins added, 59.90% are robust."
 
 
 @pytest.mark.parametrize(

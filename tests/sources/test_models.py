@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import networks
 from fw_integrations import robustbench
 from fw_plugins import load_data, load_model
-from fw_plugins.data.preprocessing import Fit
+from fw_plugins.data.preprocessing import Preprocessing
 
 
 def prefixed(prefix, weights):
@@ -126,10 +126,10 @@ def test_timms_transform_and_normalisation_are_applied_exactly_once(tmp_path, na
         np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)
     )
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(original))
-    x = Fit.to(model, None).image(image)
+    x = Preprocessing.of(model, None).image(image)
     assert 0 <= x.min() < x.max() <= 1
     torch.testing.assert_close(model(x[None]), original(transform(image)[None]))
-    assert torch.equal(Fit.to(model, None).array(x), x)
+    assert torch.equal(Preprocessing.of(model, None).array(x), x)
 
 
 @torch.no_grad()
@@ -188,7 +188,7 @@ def test_timms_transform_at_the_test_size_and_at_any_other(tmp_path, size, is_te
     )
     for built_at in {None, size}:
         model = load_model("timm:resnet10t", tmp_path / "weights.pt", size=built_at)
-        x = model.normalize(Fit.to(model, size).image(image)[None])[0]
+        x = model.normalize(Preprocessing.of(model, size).image(image)[None])[0]
         assert x.shape[-1] == (size or 224)
         torch.testing.assert_close(x, timm.data.create_transform(**config)(image))
 

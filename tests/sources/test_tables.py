@@ -33,7 +33,8 @@ def written(folder, text, encoding="utf-8"):
 def test_a_file_as_people_save_it(tmp_path, form):
     data = load_data(written(tmp_path, SAVED[form]), label="kind")
     assert [(x.tolist(), y) for x, y in data] == [([1.5, -20], 0), ([0.25, 1300.5], 1), ([3, 7], 0)]
-    assert (data.class_names, data.ranges.tolist()) == ({0: "cat", 1: "dog"}, [2.75, 1320.5])
+    assert data.class_names == {0: "cat", 1: "dog"}
+    assert data.scale("range").by_name == {"mass": 2.75, "width": 1320.5}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,201 @@
+"""The conversion of whatever a caller passes as data into a ``Dataset``."""
+
+from collections.abc import Callable, Iterable, Mapping, Sized
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset
+
+from fw_plugins.data.batches import (
+    BatchedDataset,
+    BatchReader,
+    MapDataset,
+    is_hugging_face,
+    is_map_style,
+    is_pair,
+)
+from fw_plugins.data.dataset import Dataset, IndexedDataset, InMemoryDataset
+from fw_plugins.data.features import Features, ModelColumns
+from fw_plugins.data.labels import LABEL_KEYS, ClassNames, key_among
+from fw_plugins.data.named import load_data
+from fw_plugins.data.preprocessing import Preprocessing, unit_image
+from fw_plugins.data.tables import Table
+from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.models.loaded import LoadedModel
+from fw_plugins.models.wrapping import input_channels
+
+
+def as_dataset(
+    data: Any, model: Any = None, *, normalization: object = None, has_classes: bool = True
+) -> Dataset:
+    """Return ``data`` as a ``Dataset`` in the terms of ``model``.
+
+    Images get the model's preprocessing, and columns and classes are matched to the model's by
+    name. Converting the result again changes nothing.
+
+    Args:
+        data: A pair ``(x, y)``, a torch or Hugging Face data set, a loader or any other iterable
+            of batches, or a ``Dataset``. In a pair, ``x`` is a tensor, an array, a pandas table or
+            a list of PIL images.
+        model: The model as the user gave it. Without one, nothing is matched.
+        normalization: The mean and the std that the inputs have had applied already, if any.
+        has_classes: Whether the labels are classes. Other labels, such as masks or values, pass
+            through as they are.
+
+    Raises:
+        InputError: If the data has another form, or a column or a class cannot be matched.
+    """
+    if isinstance(model, LoadedModel) and model.normalize is not None and normalization is not None:
+        raise InputError(
+            "The model normalises its inputs itself, so these would be normalised twice. Pass the "
+            "images as they are, or with normalization= pass the bare model.network."
+        )
+    is_whole_hub_set = is_hugging_face(data) and isinstance(data, Sized)
+    if is_whole_hub_set and isinstance(model, LoadedModel) and has_classes:
+        return load_data(data, model)
+    classes = _classes_to_match(model, _innermost(data)) if has_classes else None
+    if isinstance(data, Dataset):
+        return _with_classes(_with_columns(data, model), classes)
+    reader = BatchReader(_image_reader(model, normalization))
+    if is_pair(data):
+        return _from_pair(data[0], data[1], model, reader, classes)
+    return _with_classes(_with_columns(_from_source(data, reader), model), classes)
+
+
+def _innermost(data: Any) -> Any:
+    while isinstance(data, DataLoader | Subset):
+        data = data.dataset
+    return data
+
+
+def _classes_to_match(model: Any, dataset: Any) -> ClassNames | None:
+    # The user of a bare transformers model has prepared the labels along with the pixels.
+    is_prepared = hasattr(model, "config") and not is_hugging_face(dataset)
+    has_own_order = isinstance(dataset, Dataset) and dataset.has_own_order
+    return None if is_prepared or has_own_order else ClassNames.of(model)
+
+
+def _from_pair(
+    x: Any, y: Any, model: Any, reader: BatchReader, classes: ClassNames | None
+) -> InMemoryDataset:
+    features = None
+    if hasattr(x, "columns"):
+        features = Features.of(Table.of(x, "the table"), ModelColumns.of(model))
+        x = features.x
+    if y is None:
+        x = reader.inputs(x)
+    else:
+        x, y = reader.batch((x, y if classes is None else classes.indices(y, are_all=True)))
+    return InMemoryDataset(
+        x=x,
+        y=y,
+        class_names={} if classes is None else classes.by_index,
+        about={} if features is None else features.about,
+        features=features,
+    )
+
+
+def _from_source(data: Any, reader: BatchReader) -> Dataset:
+    if isinstance(data, Tensor | np.ndarray):
+        raise InputTypeError("The inputs and labels go together: evaluate(model, (x, y), eps).")
+    is_unread = isinstance(data, str | Mapping) or hasattr(data, "columns")
+    if is_unread or not (is_map_style(data) or isinstance(data, Iterable)):
+        raise InputTypeError(
+            f"The data must be a pair (x, y), a Dataset or a DataLoader, but is a "
+            f"{type(data).__name__}. For a path, a table or a set of splits, use load_data."
+        )
+    kind = MapDataset if is_map_style(data) else BatchedDataset
+    inner = _innermost(data)
+    if not isinstance(inner, Dataset):
+        return kind(source=data, reader=reader, class_names=_class_names(inner))
+    return kind(
+        source=data,
+        reader=reader,
+        class_names=inner.class_names,
+        about=inner.about,
+        features=inner.features,
+        has_own_order=inner.has_own_order,
+    )
+
+
+def _class_names(dataset: Any) -> dict[int, str]:
+    """Return what each label of a torch or Hugging Face data set stands for, if it says."""
+    if is_hugging_face(dataset):
+        features = getattr(dataset, "features", None) or {}
+        names = getattr(features.get(key_among(features, LABEL_KEYS)), "names", ())
+    elif getattr(dataset, "target_transform", None) is None:
+        names = getattr(dataset, "class_names", getattr(dataset, "classes", ()))
+    else:
+        return {}
+    if isinstance(names, dict):
+        return names
+    if not isinstance(names, list | tuple):
+        return {}
+    # torchvision's ImageNet has a tuple of synonyms for each class.
+    return dict(enumerate(", ".join(n) if isinstance(n, tuple) else str(n) for n in names))
+
+
+def _with_columns(data: Dataset, model: Any) -> Dataset:
+    """Match a table that was read for another model, or for none, to the columns of this one."""
+    if data.features is None or model is None:
+        return data
+    features = data.features.for_model(ModelColumns.of(model))
+    if features is data.features:
+        return data
+    matched = replace(data, features=features, about=data.about | features.about)
+    if isinstance(matched, InMemoryDataset):
+        return replace(matched, x=features.x)
+    if isinstance(matched, IndexedDataset):
+        return replace(matched, read=features.row)
+    if [column.name for column in features.columns] != [column.name for column in data.columns]:
+        raise InputError(
+            "The table's columns are not in the model's order, and a loader has lost their names. "
+            "Give the model to load_data too."
+        )
+    return matched
+
+
+def _with_classes(data: Dataset, classes: ClassNames | None) -> Dataset:
+    """Match the labels to ``classes``, unless that has been done."""
+    if classes is None or data.class_names == classes.by_index:
+        return data
+    indices = partial(classes.indices, names=data.class_names)
+    matched = replace(data, class_names=classes.by_index)
+    if isinstance(matched, InMemoryDataset) and matched.y is not None:
+        return replace(matched, y=matched.y.new_tensor(np.asarray(indices(matched.y.cpu()))))
+    if isinstance(matched, IndexedDataset):
+        return replace(matched, labels=indices(np.asarray(matched.labels), are_all=True).tolist())
+    if isinstance(matched, MapDataset | BatchedDataset):
+        labels = partial(_in_turn, matched.reader.labels, indices)
+        return replace(matched, reader=replace(matched.reader, labels=labels))
+    return matched
+
+
+def _in_turn(first: Callable[[Any], Any], second: Callable[[Any], Any], labels: Any) -> Any:
+    return second(first(labels))
+
+
+def _image_reader(model: Any, normalization: object) -> Callable[[Image.Image], Tensor]:
+    if normalization is not None:
+        return partial(
+            _refuse,
+            "PIL images are not normalised, so leave out normalization=. To normalise them, pass "
+            "LoadedModel(model, normalize=Normalize(mean, std)).",
+        )
+    if isinstance(model, LoadedModel):
+        return Preprocessing.of(model).image
+    if any(hasattr(model, name) for name in ("pretrained_cfg", "main_input_name")):
+        return partial(
+            _refuse,
+            "PIL images need this model's own resizing and normalisation. Load it with "
+            'load_model("hf:NAME") or load_model("timm:NAME"), which bring them along.',
+        )
+    return partial(unit_image, channels=input_channels(model))
+
+
+def _refuse(message: str, image: object) -> NoReturn:
+    raise InputError(message)
