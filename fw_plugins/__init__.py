@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from fw_plugins.errors import DivergedError, InputError
     from fw_plugins.evaluation.evaluate import evaluate
     from fw_plugins.evaluation.findings import FindingWarning
-    from fw_plugins.evaluation.nearest import SmallestPerturbation, smallest_perturbation
     from fw_plugins.evaluation.result import Evaluation
+    from fw_plugins.evaluation.smallest_perturbation import (
+        SmallestPerturbation,
+        smallest_perturbation,
+    )
     from fw_plugins.hosts import register
     from fw_plugins.loading.loaded import LoadedModel, ModelRequest, Normalize
     from fw_plugins.loading.models import load_model
@@ -76,7 +79,7 @@ _HOMES = {
     "errors": ["DivergedError", "InputError"],
     "evaluation.evaluate": ["evaluate"],
     "evaluation.findings": ["FindingWarning"],
-    "evaluation.nearest": ["SmallestPerturbation", "smallest_perturbation"],
+    "evaluation.smallest_perturbation": ["SmallestPerturbation", "smallest_perturbation"],
     "evaluation.result": ["Evaluation"],
     "runs.chunks": ["load_evaluation"],
     "hosts": ["register"],

@@ -50,7 +50,7 @@ def run(settings: Leaderboard) -> None:
             "seed": settings.seed,
         }
         options["batch_size"] = settings.batch_size
-        ensemble = Ensemble(**options, progress=True)
+        ensemble = Ensemble.of(**options, progress=True)
         first = torch.stack([x for x, _ in data.part(slice(4))])  # type: ignore[attr-defined]
         require_attackable(ensemble, model, first)
         facts = about(settings, model, data)

@@ -113,7 +113,7 @@ def _compare(trainer: AdversarialTrainer, before: Weights, data: Samples, words:
     say(f"On {len(data):,} {words}, at {trainer.threat.norm} {trainer.threat.eps:.4g}:")
     for name, weights in {"before": before, "after": after}.items():
         trainer.network.load_state_dict(weights)
-        result = Ensemble(**vars(trainer.threat))(trainer.predictor(), data)
+        result = Ensemble(threat=trainer.threat)(trainer.predictor(), data)
         say(f"  {name:<6}  clean {result.clean_accuracy:.1%}, robust {result.robust_accuracy:.1%}")
         # To start near chance is normal.
         for finding in result.findings if name == "after" else describe(result.doubts):

@@ -7,8 +7,9 @@ from typing import Any
 
 from fw_plugins.data.chunks import chunks
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
-from fw_plugins.evaluation.nearest import DistanceSearch
+from fw_plugins.evaluation.smallest_perturbation import DistanceSearch
 from fw_plugins.models.wrapping import UserModel
+from fw_plugins.problem.threat import Threat
 
 # At most so many radii reach to where this share of the first samples has fallen.
 SAMPLES, FALLEN_SHARE, MOST_RADII = 32, 0.9, 12
@@ -17,9 +18,10 @@ SAMPLES, FALLEN_SHARE, MOST_RADII = 32, 0.9, 12
 def auto_radii(model: UserModel, data: Any, settings: Mapping[str, Any]) -> list[float]:
     if isinstance(data, Iterator):
         raise InputTypeError('eps="auto" reads the data twice. Pass a Dataset or a DataLoader.')
-    names = {field.name for field in fields(DistanceSearch)} - {"members", "progress", "effort"}
+    names = {field.name for kind in (DistanceSearch, Threat) for field in fields(kind)}
+    names -= {"members", "progress", "effort"}
     shared = {name: value for name, value in settings.items() if name in names}
-    search = DistanceSearch(**shared, effort="quick")
+    search = DistanceSearch.of(**shared, eps=0.0, effort="quick")
     if (first := next(chunks(data, SAMPLES, seed=search.seed), None)) is None:
         raise NoSamplesError
     distance = search.solve(model, (first.x, first.y)).distance.cpu()
@@ -30,12 +32,12 @@ def auto_radii(model: UserModel, data: Any, settings: Mapping[str, Any]) -> list
             f"{int((distance == 0).sum())} are misclassified already, and no other could be made "
             "to fail. Check the model and the labels, or give eps as a number."
         )
-    reach, (low, high) = float(found.quantile(FALLEN_SHARE)), search.limits()
-    width = float((high - low).max()) if search.norm == "Linf" else math.inf
+    reach, (low, high) = float(found.quantile(FALLEN_SHARE)), search.threat.limits()
+    width = float((high - low).max()) if search.threat.norm == "Linf" else math.inf
     # Images count in levels, unless the distances are smaller than that.
-    counts_levels = search.levels or (width == 1 and first.x.ndim == 4 and reach > 4 / 255)
+    counts_levels = search.threat.levels or (width == 1 and first.x.ndim == 4 and reach > 4 / 255)
     if width < math.inf and counts_levels:
-        intervals = (search.levels or 256) - 1
+        intervals = (search.threat.levels or 256) - 1
         step = max(_round_up(reach / width * intervals / MOST_RADII), 1) * width
     else:
         intervals, step = 1, _round_up(reach / MOST_RADII)

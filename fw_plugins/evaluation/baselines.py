@@ -73,7 +73,7 @@ def with_baselines(
     seeds = derive(torch.full_like(positions, int(ensemble.seed) % 2**32), positions)
     correct = indices(result.correct.cpu())
     for index, eps in enumerate(result.radii):
-        threat = replace(ensemble, eps=eps, smaller_eps=(), members=())
+        threat = replace(ensemble.threat, eps=eps)
         problem = problem_of(threat, model, chunk.x, result.labels)
         for name, attack in zip(BASELINES, (fgsm, pgd), strict=True):
             if (name, eps) in result.held_against:

@@ -1,9 +1,10 @@
-"""The ensemble's settings, and its run over all the data."""
+"""The ensemble's settings, and its run over all the chunks of the data."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
@@ -29,17 +30,15 @@ from fw_plugins.data.chunks import (
 )
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.aim import Aim, mark
-from fw_plugins.evaluation.descent import Descent
+from fw_plugins.evaluation.chunk_run import ChunkRun, Setup
 from fw_plugins.evaluation.driver import drive
-from fw_plugins.evaluation.group import Group
-from fw_plugins.evaluation.members import Member, check_members, member_stage
+from fw_plugins.evaluation.members import Member, check_members, name_of, run_member
 from fw_plugins.evaluation.plan import PLANS, Effort, plan_for
+from fw_plugins.evaluation.policy import OutsideAttack, ensemble
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.radii import Listed, Radii
-from fw_plugins.evaluation.reference import reference_stages, unit_radius
-from fw_plugins.evaluation.result import Cost, Evaluation, radius_text
-from fw_plugins.evaluation.stages import STAGES
-from fw_plugins.evaluation.trees import tree_stages
+from fw_plugins.evaluation.reference import run_autoattack, unit_radius
+from fw_plugins.evaluation.result import Evaluation, radius_text
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.probe import probe
@@ -54,20 +53,25 @@ E = TypeVar("E", bound="Ensemble")
 
 
 class Keeper(Protocol):
-    """Where chunks are kept while they run, and when they are done."""
+    """A place that keeps chunks while they run, and their results when they are done."""
 
-    def restore(self, group: Descent) -> None: ...
+    def restore(self, run: ChunkRun) -> None:
+        """Give a run that is about to begin whatever is stored of its chunk."""
 
-    def save(self, groups: list[Group]) -> None: ...
+    def save(self, runs: list[ChunkRun]) -> None:
+        """Take the chance to store the states of the runs that are under way."""
 
-    def finish(self, chunk: Chunk, result: Evaluation) -> None: ...
+    def finish(self, chunk: Chunk, result: Evaluation) -> None:
+        """Keep the result of a chunk."""
 
 
 class _InMemory(dict[int, Evaluation]):
-    def restore(self, group: Descent) -> None:
+    """A keeper that holds the results by their chunks' numbers, and saves no states."""
+
+    def restore(self, run: ChunkRun) -> None:
         pass
 
-    def save(self, groups: list[Group]) -> None:
+    def save(self, runs: list[ChunkRun]) -> None:
         pass
 
     def finish(self, chunk: Chunk, result: Evaluation) -> None:
@@ -75,7 +79,11 @@ class _InMemory(dict[int, Evaluation]):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Ensemble(Threat):
+class Ensemble:
+    """The evaluation ensemble with its settings. Calling it on a model and data runs it."""
+
+    threat: Threat = field(default_factory=Threat)
+    """What the attacker may change, at the largest radius."""
     smaller_eps: Sequence[float] = ()
     """More radii, in rising order, for a curve."""
     other_norms: Sequence[tuple[Norm, float]] = ()
@@ -95,7 +103,6 @@ class Ensemble(Threat):
     keep_modes: bool = False
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         require_choice("effort", self.effort, PLANS)
         require_choice("precision", self.precision, PRECISIONS)
         require_count("seed", self.seed, 0)
@@ -104,17 +111,34 @@ class Ensemble(Threat):
         for name in ("batch_size", "chunk_size"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        for norm, eps in (*self.other_norms, *((self.norm, eps) for eps in self.smaller_eps)):
-            self._threat(eps, norm)
-        check_members(self.members, self, self.variant)
+        # A threat checks its own radius.
+        for eps in self.smaller_eps:
+            replace(self.threat, eps=eps)
+        self._union()
+        check_members(self.members, self.threat, self.variant)
         if self.effort == "reference" and not self.aim.is_plain:
             raise InputError('AutoAttack knows no targets, top_k or reject. Use effort="thorough".')
 
     @classmethod
+    def of(cls: type[E], **settings: Any) -> E:
+        """Build an ensemble from flat settings, among which are its threat's and its aim's."""
+
+        def take(kind: type) -> dict[str, Any]:
+            return {
+                one.name: settings.pop(one.name) for one in fields(kind) if one.name in settings
+            }
+
+        threat, aim = Threat(**take(Threat)), Aim(**take(Aim))
+        return cls(threat=threat, aim=aim, **settings)
+
+    @classmethod
     def over(cls: type[E], eps: Numbers | Mapping[Norm, float], **settings: Any) -> E:
-        """``eps`` is one radius, a list of them in any order, or one for each of several norms."""
-        aims = {part.name: settings.pop(part.name) for part in fields(Aim) if part.name in settings}
-        settings["aim"] = Aim(**aims)
+        """Build an ensemble for a figure, a curve or a union of norms.
+
+        Args:
+            eps: One radius, a list of radii in any order, or a radius for each of several norms.
+            **settings: The other settings, as for ``of``.
+        """
         if isinstance(eps, Mapping):
             if not eps or any(as_tensor("eps", radius).ndim for radius in eps.values()):
                 raise InputError(
@@ -128,34 +152,34 @@ class Ensemble(Threat):
         if radii.ndim > 1 or radii.numel() == 0:
             raise InputError(f"eps must be a number or a list of numbers, but is {eps!r:.60}.")
         *smaller, largest = radii.unique().tolist()
-        return cls(eps=largest, smaller_eps=tuple(smaller), **settings)
+        return cls.of(eps=largest, smaller_eps=tuple(smaller), **settings)
 
     @property
     def radii(self) -> tuple[float, ...]:
-        return (*self.smaller_eps, float(as_tensor("eps", self.eps).max()))
+        """The radii of the result, in rising order."""
+        return (*self.smaller_eps, float(as_tensor("eps", self.threat.eps).max()))
 
     @property
     def variant(self) -> str:
         """What sets this threat apart from a plain ball, in words that go before its norm."""
-        words = self.aim.words()
-        words += [] if self.scale is None else [f"scale {mark(as_tensor('scale', self.scale))}"]
+        words, scale = self.aim.words(), self.threat.scale
+        words += [] if scale is None else [f"scale {mark(as_tensor('scale', scale))}"]
         union = "".join(f"{norm} {radius_text(eps)} and " for norm, eps in self.other_norms)
         return "".join(f"{word}, " for word in words) + union
 
     def check_counts(self, samples: int | None, classes: int, sample: Tensor) -> None:
+        """Refuse settings that do not fit the number of samples or of the model's outputs."""
         self.aim.check(samples, classes)
-        scale = as_tensor("scale", 1.0 if self.scale is None else self.scale)
+        scale = as_tensor("scale", 1.0 if self.threat.scale is None else self.threat.scale)
         if scale.ndim > sample.ndim and len(scale) not in (1, samples):
             raise InputError(f"scale has {len(scale)} rows. Give it one, or one for each sample.")
 
     def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
-        """A mask, or an eps that varies, needs ``data`` to be a pair ``(x, y)``."""
+        """Evaluate a model. A mask, or an eps that varies, needs the data as a pair ``(x, y)``."""
         module, whole = as_module(model), None
         if (pair := in_memory(data)) is not None:
             # All of it is at hand, so all of it is checked before any is attacked.
-            whole = Domain(
-                replace(self._threat(self.eps), scale=None), pair[0], torch.device("cpu"), mask
-            )
+            whole = Domain(replace(self.threat, scale=None), pair[0], torch.device("cpu"), mask)
             if len(whole.x) == 0:
                 return self._described(self._empty(whole.x), model, data)
         loading = loading_options(device_of(module, torch.device("cpu")), workers=0)
@@ -173,7 +197,7 @@ class Ensemble(Threat):
 
     @contextmanager
     def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
-        """``x`` is the first inputs of the data."""
+        """Probe a module on the first inputs ``x``, and hold it in eval mode meanwhile."""
         device = device_of(module, x.device)
         with eval_mode(module, keep_modes=self.keep_modes), seeded(self.seed, device):
             default = default_batch_size(x[0], device, in_torch=bool(weights_of(module)))
@@ -194,99 +218,111 @@ class Ensemble(Threat):
         progress: Progress,
         whole: Domain | None = None,
     ) -> None:
-        """A chunk's result depends on the seed and on no other chunk, apart from rounding."""
-        goal = self.aim.goal(torch.zeros(0, dtype=torch.long, device="cpu"), 0)
-        plan = plan_for(self.effort, PRECISIONS[self.precision], goal, randomised=model.randomised)
-        stages = [*STAGES, *(member_stage(m, n) for n, m in enumerate(self.members))]
-        stages += tree_stages(model)
-        stages += reference_stages(model) if self.effort == "reference" else []
-        probing = Cost(model.probing_passes)
+        """Evaluate a stream of chunks. Apart from rounding, no result depends on another chunk.
+
+        Args:
+            model: The probed model.
+            stream: The chunks.
+            keeper: The place for their states and their results.
+            progress: The progress bar.
+            whole: The threat applied to all the data, if a mask or eps differs between samples.
+        """
         if (first := next(stream, None)) is None:
             return
-        first_shape = first.x.shape[1:]
+        setup, first_shape = self._setup(model), first.x.shape[1:]
 
-        def group_of(chunk: Chunk) -> Group:
+        def run_of(chunk: Chunk) -> ChunkRun:
             require_one_shape([chunk.x.shape[1:], first_shape])
             with counting_from(chunk.first):
-                balls = (*self.other_norms, (self.norm, self.eps))
-                domains = [self._domain(model, chunk, eps, whole, norm) for norm, eps in balls]
-            group = Descent(
-                chunk,
-                domains,
-                self.aim,
-                model,
-                plan,
-                stages,
-                self.seed,
-                below=self._below(),
-                is_reference=self.effort == "reference",
-            )
+                domains = [self._domain(threat, model, chunk, whole) for threat in self._union()]
             if self.effort == "reference":
                 unit_radius(domains[-1].around(slice(None)))
-            group.costs["clean"] = probing if chunk.number == 0 else Cost()
-            keeper.restore(group)
-            return group
+            run = ChunkRun(chunk, domains, setup)
+            keeper.restore(run)
+            return run
 
-        def on_look(groups: list[Group]) -> None:
-            keeper.save(groups)
-            progress.show(groups)
+        def on_look(runs: list[ChunkRun]) -> None:
+            keeper.save(runs)
+            progress.show(runs)
 
-        def on_done(group: Group) -> None:
-            result = replace(group.result(self.radii), variant=self.variant)
-            keeper.finish(group.chunk, self._amended(result, model, group.chunk))
-            progress.finish(group)
+        def on_done(run: ChunkRun) -> None:
+            result = replace(run.result(), variant=self.variant)
+            keeper.finish(run.chunk, self._amended(result, model, run.chunk))
+            progress.finish(run)
 
-        groups = map(group_of, chain([first], stream))
-        drive(model, groups, self._in_flight(model, len(first.x)), on_look, on_done)
+        runs = map(run_of, chain([first], stream))
+        drive(model, runs, self._in_flight(model, len(first.x)), on_look, on_done)
+
+    def _setup(self, model: Model) -> Setup:
+        goal = self.aim.goal(torch.zeros(0, dtype=torch.long, device="cpu"), 0)
+        precision = PRECISIONS[self.precision]
+        outside: list[tuple[str, OutsideAttack]] = [
+            (name_of(member), partial(run_member, member)) for member in self.members
+        ]
+        if self.effort == "reference":
+            outside.append(("autoattack", run_autoattack))
+        return Setup(
+            model=model,
+            aim=self.aim,
+            plan=plan_for(self.effort, precision, goal, randomised=model.randomised),
+            policy=partial(ensemble, outside=outside),
+            seed=self.seed,
+            radii=self.radii,
+            below=self._below(),
+            one_radius_at_a_time=self.effort == "reference",
+        )
 
     def _amended(self, result: Evaluation, model: Model, chunk: Chunk) -> Evaluation:
-        """A chunk's result, while its inputs are still at hand."""
+        """Let a subclass add to a chunk's result while its inputs are still at hand."""
         return result
 
     def _described(self, result: Evaluation, model: UserModel, data: Any) -> Evaluation:
+        """Let a subclass add to the whole result."""
         return result
 
     def _in_flight(self, model: Model, chunk_size: int) -> int:
-        """One at a time keeps a resumed run the same to the last bit.
+        """Return how many chunks run together.
 
-        A randomised model needs that for its draws, and a CPU gains nothing from fuller calls.
+        One at a time keeps a resumed run the same to the last bit. A randomised model needs that
+        for its draws, and a CPU gains nothing from fuller calls.
         """
         if model.randomised or (model.device.type == "cpu" and self.batch_size is None):
             return 1
         return min(max(BATCHES_IN_FLIGHT * model.batch_size // chunk_size, 2), MOST_IN_FLIGHT)
 
-    def _below(self) -> Radii:
-        return Listed(tuple(self.smaller_eps))
+    def _below(self) -> Radii | None:
+        """Return the radii of interest below the largest, if there are any."""
+        return Listed(tuple(self.smaller_eps)) if self.smaller_eps else None
 
-    def _threat(self, eps: Numbers, norm: Norm | None = None) -> Threat:
-        settings = {field.name: getattr(self, field.name) for field in fields(Threat)}
-        return Threat(**{**settings, "eps": eps, "norm": norm or self.norm})
+    def _union(self) -> list[Threat]:
+        """Return each threat that a robust sample must withstand."""
+        others = [replace(self.threat, norm=norm, eps=eps) for norm, eps in self.other_norms]
+        return [*others, self.threat]
 
-    def _domain(
-        self, model: Model, chunk: Chunk, eps: Numbers, whole: Domain | None, norm: Norm
-    ) -> Domain:
+    def _domain(self, threat: Threat, model: Model, chunk: Chunk, whole: Domain | None) -> Domain:
         mask, rows = None, slice(chunk.first, chunk.first + len(chunk.x))
         if whole is not None:
             mask = None if whole.mask is None else whole.mask[rows]
-            if as_tensor("eps", eps).numel() > 1:
+            if as_tensor("eps", threat.eps).numel() > 1:
                 eps = whole.eps[rows, 0] if whole.eps.shape[1:] == (1,) else whole.eps[rows]
-        return Domain(self._threat(eps, norm), chunk.x, model.device, mask, chunk.first)
+                threat = replace(threat, eps=eps)
+        return Domain(threat, chunk.x, model.device, mask, chunk.first)
 
     def _empty(self, x: Tensor) -> Evaluation:
         labels, scores = x.new_zeros(0, dtype=torch.long), x.new_zeros(0, dtype=torch.float32)
         return Evaluation(
-            self.norm,
-            self.radii,
-            2,
-            labels,
-            labels,
-            labels,
-            (),
-            x.clone(),
-            labels,
-            scores,
-            scores,
-            {},
-            Counter(),
-            (),
+            norm=self.threat.norm,
+            radii=self.radii,
+            classes=2,
+            labels=labels,
+            prediction=labels,
+            withstood=labels,
+            broken_by=(),
+            adversarial=x.clone(),
+            adversarial_prediction=labels,
+            margin=scores,
+            distance=scores,
+            stages={},
+            doubts=Counter(),
+            audits=(),
         )

@@ -91,16 +91,20 @@ def checked_ensemble(model: UserModel, data: Any, eps: Eps, **settings: Any) -> 
     if not isinstance(eps, Mapping):
         _require_radii(data, eps)
     ensemble = ReportedEnsemble.over(eps, **settings)
-    if ensemble.levels is not None and ensemble.norm == "Linf":
-        _require_whole_levels(ensemble, ensemble.levels - 1)
+    if ensemble.threat.levels is not None and ensemble.threat.norm == "Linf":
+        _require_whole_levels(ensemble, ensemble.threat.levels - 1)
     return ensemble
 
 
 def _require_whole_levels(ensemble: Ensemble, intervals: int) -> None:
     """Or the figure for a smaller eps would pass for that of the one given."""
-    low, high = ensemble.limits()
+    low, high = ensemble.threat.limits()
     width = float((high - low).max())
-    scales = as_tensor("scale", 1.0 if ensemble.scale is None else ensemble.scale).unique().tolist()
+    scales = (
+        as_tensor("scale", 1.0 if ensemble.threat.scale is None else ensemble.threat.scale)
+        .unique()
+        .tolist()
+    )
     for eps in (radius * scale for radius in ensemble.radii for scale in scales):
         levels = eps / width * intervals
         if abs(levels - round(levels)) > 1e-4:

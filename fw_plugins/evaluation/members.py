@@ -11,11 +11,8 @@ from torch import Tensor, nn
 
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import as_tensor
-from fw_plugins.core.rows import indices, select
+from fw_plugins.core.rows import select
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.known import Found, Known, Round
-from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.stages import Stage
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import Wrapped
 from fw_plugins.problem.threat import Threat
@@ -72,28 +69,23 @@ def name_of(member: Member) -> str:
     return getattr(member, "__name__", type(member).__name__)
 
 
-def outside_stage(name: str, key: str, attack: Callable[[Model, Problem], Tensor]) -> Stage:
-    """An attack with a loop of its own, on the survivors. It returns an example for each row."""
-
-    def stage(known: Known, plan: Plan) -> Round | None:
-        samples = indices(known.standing & ~known.flags(key))
-        if len(samples) == 0:
-            return None
-
-        def work(model: Model, problem: Problem, best: Verifier) -> Found:
-            batch = samples[: model.batch_size]
-            near = (part := select(problem, batch)).near
-            # An example beyond the threat is pulled inside, and counts only if it still works.
-            points = near.region.pull_inside(near.point(attack(model, part)).nan_to_num(0, 0, 0))
-            best.verify(model, problem, batch, points)
-            return {"samples": batch}
-
-        return Round(name, work, lambda known, found: known.with_flags(key, found["samples"]))
-
-    return stage
+def verify_outside(
+    attack: Callable[[Model, Problem], Tensor],
+    model: Model,
+    problem: Problem,
+    verifier: Verifier,
+    samples: Tensor,
+) -> None:
+    """Run an attack with a loop of its own, which returns an example for each row."""
+    near = (part := select(problem, samples)).near
+    # An example beyond the threat is pulled inside, and counts only if it still works.
+    points = near.region.pull_inside(near.point(attack(model, part)).nan_to_num(0, 0, 0))
+    verifier.verify(model, problem, samples, points)
 
 
-def member_stage(member: Member, number: int) -> Stage:
+def run_member(
+    member: Member, model: Model, problem: Problem, verifier: Verifier, samples: Tensor
+) -> None:
     name = name_of(member)
 
     def attack(model: Model, problem: Problem) -> Tensor:
@@ -109,7 +101,7 @@ def member_stage(member: Member, number: int) -> Stage:
             )
         return found
 
-    return outside_stage(name, f"member {number}", attack)
+    verify_outside(attack, model, problem, verifier, samples)
 
 
 @contextmanager

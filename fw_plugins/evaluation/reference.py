@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.members import outside_stage
-from fw_plugins.evaluation.stages import Stage
+from fw_plugins.evaluation.members import verify_outside
 from fw_plugins.models.isolation import new_seed
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.wrapping import Wrapped
 from fw_plugins.problem.feasible_set import FeasibleSet
-from fw_plugins.problem.verifier import Problem
+from fw_plugins.problem.verifier import Problem, Verifier
 
 # The DLR losses compare the top four classes.
 FEWEST_DLR_CLASSES = 4
@@ -36,14 +35,16 @@ def unit_radius(near: FeasibleSet) -> float:
     return float(eps.max() / width.max())
 
 
-def reference_stages(model: Model) -> list[Stage]:
-    """One for each of AutoAttack's attacks, in its standard version or that for randomness."""
+def run_autoattack(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> None:
+    """Run each of AutoAttack's attacks, in its standard version or that for randomness."""
     names = (
         ["apgd-ce", "apgd-dlr"] if model.randomised else ["apgd-ce", "apgd-t", "fab-t", "square"]
     )
     if model.classes < FEWEST_DLR_CLASSES:
         names = [name for name in names if name not in ("apgd-t", "apgd-dlr")]
-    return [outside_stage("autoattack", name, partial(_attack, name)) for name in names]
+    for name in names:
+        if len(samples := samples[~verifier.success[samples]]):
+            verify_outside(partial(_attack, name), model, problem, verifier, samples)
 
 
 def _attack(name: str, model: Model, problem: Problem) -> Tensor:

@@ -20,7 +20,7 @@ from fw_plugins.evaluation.source import ClassNames, by_label, require_names_for
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
 
-RECORDED = ("norm", "effort", "seed", "levels", "precision")
+RECORDED = ("effort", "seed", "precision")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,7 +55,9 @@ class ReportedEnsemble(Ensemble):
         own = getattr(dataset, "class_names", getattr(dataset, "classes", ()))
         own = own if isinstance(own, list | tuple | dict) else ()
         identity = {"kind": "evaluation", "samples": len(result), "eps": list(result.radii)}
-        identity |= {name: _plain(getattr(self, name)) for name in RECORDED} | self.scales()
+        identity |= {name: _plain(getattr(self, name)) for name in RECORDED}
+        identity |= {"norm": self.threat.norm, "levels": _plain(self.threat.levels)}
+        identity |= self.threat.scales()
         record = {
             **result.source.record,
             "identity": identity | {"members": [name_of(member) for member in self.members]},

@@ -15,12 +15,11 @@ from scipy.sparse import coo_matrix
 from torch import Tensor
 
 from fw_plugins.core.rows import select
-from fw_plugins.evaluation.members import outside_stage
-from fw_plugins.evaluation.stages import Stage
+from fw_plugins.evaluation.members import verify_outside
 from fw_plugins.models.model import Model
 from fw_plugins.models.numpy_models import as_array, estimator_of
 from fw_plugins.models.trees import Forest, Tree, forest_of
-from fw_plugins.problem.verifier import Problem
+from fw_plugins.problem.verifier import Problem, Verifier
 
 # A sample with more leaves within reach is left to the other searches, as is one that takes the
 # solver more branches. Neither limit is a time, so that a run repeats.
@@ -34,12 +33,15 @@ Crossing = tuple[int, bool, float]
 """A feature, whether it rises, and the threshold that it passes."""
 
 
-def tree_stages(model: Model) -> list[Stage]:
+def solve_exactly(
+    model: Model, problem: Problem, verifier: Verifier, samples: Tensor
+) -> str | None:
     estimator = estimator_of(model.module)
     if estimator is None or getattr(model.module, "normalize", None) is not None:
-        return []
-    forest = forest_of(estimator)
-    return [] if forest is None else [outside_stage("trees", "trees", partial(_attack, forest))]
+        return None
+    if (forest := forest_of(estimator)) is not None:
+        verify_outside(partial(_attack, forest), model, problem, verifier, samples)
+    return None
 
 
 def _attack(forest: Forest, model: Model, problem: Problem) -> Tensor:

@@ -69,7 +69,7 @@ def _attack(ensemble: Ensemble, model: Model, x: Tensor, y: Tensor) -> list[bool
     x, y, eps = x.to(model.device), y.to(model.device), ensemble.radii[-1]
     with seeded(ensemble.seed, model.device):
         attack = AutoAttack(
-            scores, norm=ensemble.norm, eps=eps, seed=ensemble.seed, device=model.device
+            scores, norm=ensemble.threat.norm, eps=eps, seed=ensemble.seed, device=model.device
         )
         _, answers = attack.run_standard_evaluation(x, y, batch_size=model.batch_size)
     flags: list[bool] = (answers == y).tolist()

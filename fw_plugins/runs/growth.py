@@ -28,14 +28,15 @@ def with_stored_work(ensemble: ReportedEnsemble, folder: Path) -> ReportedEnsemb
     stored, first = stored_identity(folder), chunk_path(folder, 0)
     if (
         ensemble.other_norms
-        or stored.get("norm") != ensemble.norm
-        or stored.get("bounds") != ensemble.scales()["bounds"]
+        or stored.get("norm") != ensemble.threat.norm
+        or stored.get("bounds") != ensemble.threat.scales()["bounds"]
     ):
         return ensemble
     *smaller, largest = sorted({*stored["eps"], *ensemble.radii})
     had_baselines = first.exists() and bool(read_chunk(first, examples=False).result.held_against)
     baselines = ensemble.baselines or had_baselines
-    return replace(ensemble, eps=largest, smaller_eps=tuple(smaller), baselines=baselines)
+    threat = replace(ensemble.threat, eps=largest)
+    return replace(ensemble, threat=threat, smaller_eps=tuple(smaller), baselines=baselines)
 
 
 def before_growth(

@@ -15,9 +15,8 @@ from fw_plugins.core import distributed
 from fw_plugins.core.devices import loading_options
 from fw_plugins.data.chunks import Chunk, chunks, default_chunk_size
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.descent import Descent
+from fw_plugins.evaluation.chunk_run import ChunkRun
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.group import Group
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.reference import unit_radius
 from fw_plugins.evaluation.result import Evaluation
@@ -42,20 +41,20 @@ class _Folder:
         self.name = name if callable(name := getattr(data, "name", None)) else str
         self._saved_at = time.monotonic()
 
-    def restore(self, group: Descent) -> None:
+    def restore(self, group: ChunkRun) -> None:
         """A state is scratch: if it is damaged or another release's, its chunk starts afresh."""
         if (path := chunk_path(self.path, group.chunk.number)).exists():  # the run has grown
             earlier = read_chunk(path, examples=True)
-            group.earlier, group.trusts_earlier = earlier.result, earlier.has_the_effort
+            group.start_from(earlier.result, trusted=earlier.has_the_effort)
         stored: dict[str, Any] = {}
         with suppress(InputError):
             stored = states.load(self._state_path(group.chunk))
         if stored.get("owner") == self._owner(group.chunk):
             group.restore(stored["group"])
-            if not self.recheck.agrees(group.chunk, group.result(())):
+            if not self.recheck.agrees(group.chunk, group.result()):
                 raise OtherAnswersError(self.path)
 
-    def save(self, groups: list[Group]) -> None:
+    def save(self, groups: list[ChunkRun]) -> None:
         if time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES:
             for group in (group for group in groups if group.has_begun):
                 state = {"owner": self._owner(group.chunk), "group": group.state()}
@@ -85,13 +84,12 @@ def _identity(
         "samples": seen.samples,
         "data": seen.fingerprint,
         "eps": ensemble.radii,
-        **{
-            name: getattr(ensemble, name)
-            for name in ("norm", "effort", "seed", "levels", "precision")
-        },
+        "norm": ensemble.threat.norm,
+        "levels": ensemble.threat.levels,
+        **{name: getattr(ensemble, name) for name in ("effort", "seed", "precision")},
         "other norms": ensemble.other_norms or None,
         "threat": ensemble.variant or None,
-        **ensemble.scales(),
+        **ensemble.threat.scales(),
         "members": [member_fingerprint(member) for member in ensemble.members],
         "chunk_size": chunk_size,
     }
@@ -126,9 +124,9 @@ def completed(
     options = {name: getattr(ensemble, name) for name in ("seed", "progress", "batch_size")}
     stored = stored_identity(folder)
     begun = stored.get("samples", 0)
-    seen = inspect(ensemble, module, data, workers=workers, begun=begun, **options)
+    seen = inspect(ensemble.threat, module, data, workers=workers, begun=begun, **options)
     if ensemble.effort == "reference":
-        unit_radius(Domain(ensemble, seen.first, seen.first.device).around())
+        unit_radius(Domain(ensemble.threat, seen.first, seen.first.device).around())
     size = ensemble.chunk_size or default_chunk_size(seen.first[0])
     identity = _identity(ensemble, module, seen, size)
     names = getattr(data, "class_names", dict(enumerate(getattr(data, "classes", ()))))

@@ -41,7 +41,7 @@ def test_baselines_are_those_of_torchattacks(norm, eps, one_step, twenty):
 
 def test_pgd_in_l1_stays_inside_and_gains():
     (module, x, y), norm, eps = linear_problem(), "L1", 0.2
-    ensemble = Ensemble(norm=norm, eps=eps)
+    ensemble = Ensemble.of(norm=norm, eps=eps).threat
     with ensemble.probing(module, x) as model:
         point = pgd(model, problem_of(ensemble, model, x, y), torch.arange(len(x))).view_as(x)
     assert (distance(x + point, x, norm) <= eps * 1.0001).all()

@@ -15,7 +15,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 from fw_plugins import evaluate, load_data, load_model
-from fw_plugins.evaluation import ensemble as stages_of
+from fw_plugins.evaluation import policy
 from fw_plugins.evaluation.plan import PLANS
 from models import ORDER, best_margin, linear_problem
 
@@ -139,7 +139,10 @@ def on_whole_numbers(model, norm, eps):
     ids=["scaled tree", "forest", "boosted", "histograms"],
 )
 def test_the_solver_alone_is_exact_on_trees(model, norm, eps, monkeypatch):
-    monkeypatch.setattr(stages_of, "STAGES", stages_of.STAGES[:1])
+    monkeypatch.setattr(
+        "fw_plugins.evaluation.ensemble.ensemble",
+        lambda *args, **_: policy.solve_if_possible(*args),
+    )
     data, exact = on_whole_numbers(model, norm, eps)
     assert evaluate(model, data, eps, norm, bounds=None, **QUICK).robust.tolist() == exact
 

@@ -62,7 +62,7 @@ class FrankWolfeAutoAttack(HostAttack):
         require_count("parallel_pool_size", self.parallel_pool_size, 0)
         attacks = () if self.attacks is None else self.attacks
         self._check_members(attacks)
-        return Ensemble(
+        return Ensemble.of(
             **threat,
             **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
             seed=chosen_seed(self.seed),

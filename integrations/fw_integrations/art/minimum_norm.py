@@ -11,7 +11,7 @@ from fw_integrations.art.base import HostAttack
 from fw_integrations.signatures import arguments, chosen_seed
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.findings import warn_of
-from fw_plugins.evaluation.nearest import DistanceSearch, SmallestPerturbation
+from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
 
 
 class FrankWolfeMinimumNorm(HostAttack):
@@ -43,7 +43,8 @@ class FrankWolfeMinimumNorm(HostAttack):
                 "FrankWolfeMinimumNorm finds the nearest wrong class, so leave targeted=False. "
                 "For chosen classes, use AutoStochasticFrankWolfe."
             )
-        return DistanceSearch(
+        return DistanceSearch.of(
+            eps=0.0,
             norm=threat["norm"],
             max_eps=threat["eps"],
             bounds=threat["bounds"],

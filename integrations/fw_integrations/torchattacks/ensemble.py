@@ -51,7 +51,7 @@ class FWAutoAttack(HostAttack):
         if self.n_classes is not None:  # the model's output tells
             require_count("n_classes", self.n_classes)
         shared: dict[str, Any] = {**self._threat(), "seed": chosen_seed(self.seed)}
-        ensemble = Ensemble(
+        ensemble = Ensemble.of(
             **shared,
             **self._manner(),
             **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fw_integrations.signatures import arguments, chosen_seed
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.evaluation.findings import warn_of
-from fw_plugins.evaluation.nearest import DistanceSearch, SmallestPerturbation
+from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
 from fw_plugins.problem.threat import Numbers
 
 
@@ -34,7 +34,8 @@ class FWMinimumNorm(HostAttack):
 
     def _core(self) -> DistanceSearch:
         threat = self._threat()
-        return DistanceSearch(
+        return DistanceSearch.of(
+            eps=0.0,
             max_eps=threat.pop("eps"),
             **threat,
             **self._manner(),

@@ -1,14 +1,14 @@
 """How far is each sample from being misclassified?"""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fw_plugins.core.checks import require_choice, require_number
-from fw_plugins.core.regions import NORM_TOLERANCE, Norm
+from fw_plugins.core.regions import NORM_TOLERANCE, REGIONS, Norm
 from fw_plugins.data.chunks import Chunk, require_labelled
 from fw_plugins.data.dataset import Bounds, bounds_for, fitted
 from fw_plugins.errors import InputError
@@ -19,9 +19,8 @@ from fw_plugins.evaluation.result import Cost, radius_text
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
 from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.threat import Numbers
+from fw_plugins.problem.threat import Numbers, Threat
 
-POWERS = {"Linf": 0.0, "L2": 0.5, "L1": 1.0}
 # Without bounds, a value may move this many times the largest in its chunk.
 UNBOUNDED_REACH = 100
 
@@ -70,44 +69,47 @@ class SmallestPerturbation:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DistanceSearch(Ensemble):
-    eps: Numbers = 0.0
-    """Unused: ``max_eps`` takes its place."""
+    """The ensemble, followed by the search over radii for each sample's nearest example."""
+
     max_eps: float | None = None
-    """None searches as far as the bounds allow."""
+    """The largest radius, in place of the threat's. None searches as far as the bounds allow."""
 
     def __post_init__(self) -> None:
         require_choice("effort", self.effort, ("quick", "standard", "thorough"))
         super().__post_init__()
         if self.max_eps is not None:
             require_number("max_eps", self.max_eps, 0)
-            self._threat(self.max_eps)
+            replace(self.threat, eps=self.max_eps)  # a threat checks its own radius
 
     def solve(self, model: UserModel, data: Any, *, mask: Any = None) -> SmallestPerturbation:
+        """Return each sample's nearest example."""
         found = self(model, data, mask=mask)
         return SmallestPerturbation(
-            self.norm,
-            self.max_eps,
-            found.distance.masked_fill(found.robust, torch.inf),
-            found.adversarial,
-            found.broken_by,
-            found.stages,
-            found.doubts,
-            found.findings,
+            norm=self.threat.norm,
+            max_eps=self.max_eps,
+            distance=found.distance.masked_fill(found.robust, torch.inf),
+            adversarial=found.adversarial,
+            broken_by=found.broken_by,
+            stages=found.stages,
+            doubts=found.doubts,
+            findings=found.findings,
         )
 
     def _below(self) -> Radii:
         return Bisected()
 
-    def _domain(
-        self, model: Model, chunk: Chunk, eps: Numbers, whole: Domain | None, norm: Norm
-    ) -> Domain:
-        low, high = self.limits()
-        if (width := float((high - low).max())) == torch.inf:
-            width = UNBOUNDED_REACH * (float(chunk.x.abs().max()) or 1.0)
-        widest = width * chunk.x[0].numel() ** POWERS[self.norm]
-        return super()._domain(
-            model, chunk, widest if self.max_eps is None else self.max_eps, whole, norm
-        )
+    def _domain(self, threat: Threat, model: Model, chunk: Chunk, whole: Domain | None) -> Domain:
+        eps = _widest_radius(threat, chunk.x) if self.max_eps is None else self.max_eps
+        return super()._domain(replace(threat, eps=eps), model, chunk, whole)
+
+
+def _widest_radius(threat: Threat, x: Tensor) -> float:
+    """Return a radius that holds every input within the bounds."""
+    low, high = threat.limits()
+    if (width := float((high - low).max())) == torch.inf:
+        width = UNBOUNDED_REACH * (float(x.abs().max()) or 1.0)
+    diagonal = low.new_full((1, x[0].numel()), width)
+    return float(REGIONS[threat.norm](diagonal, -diagonal, diagonal).norm(diagonal))
 
 
 def smallest_perturbation(
@@ -131,7 +133,8 @@ def smallest_perturbation(
     """
     require_labelled(data)
     data = fitted(data, model, normalization)
-    search = DistanceSearch(
+    search = DistanceSearch.of(
+        eps=0.0,
         norm=norm,
         effort=effort,
         seed=seed,

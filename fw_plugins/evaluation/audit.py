@@ -1,0 +1,41 @@
+"""The audit: a random sample of the survivors gets the full effort, however safe it looks."""
+
+import math
+
+from fw_plugins.core.random import derive
+from fw_plugins.evaluation.escalation import escalate
+from fw_plugins.evaluation.evidence import AuditRecord, Evidence, highest
+from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.result import Audit
+from fw_plugins.evaluation.stage import Stage, once
+
+# The key that sets the audit's random numbers apart from those of the searches.
+DRAW = -4
+
+
+@once
+def audit(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Give the full effort to a random sample of the survivors, and to all if one breaks."""
+    if evidence.audit is None:
+        survivors = evidence.unbroken.clone()
+        count = max(plan.audited, math.ceil(plan.audited_share * int(survivors.sum())))
+        drawn = highest(derive(evidence.seeds, DRAW), survivors, count)
+        evidence.audit = AuditRecord(survivors=survivors, drawn=drawn)
+        evidence.full_effort |= drawn
+    yield from escalate(evidence, plan)
+    if (evidence.audit.drawn & ~evidence.unbroken).any():
+        evidence.full_effort |= evidence.unbroken
+        yield from escalate(evidence, plan)
+
+
+def audit_counts(evidence: Evidence) -> Audit:
+    """Return the counts from which ``could_fall`` follows."""
+    spared = int((evidence.unbroken & ~evidence.full_effort).sum())
+    if (record := evidence.audit) is None:
+        return Audit(survivors=spared, sampled=0, broken=0, spared=spared)
+    return Audit(
+        survivors=int(record.survivors.sum()),
+        sampled=int(record.drawn.sum()),
+        broken=int((record.drawn & ~evidence.unbroken).sum()),
+        spared=spared,
+    )

@@ -1,0 +1,357 @@
+"""One chunk's way through an evaluation, from its clean predictions to its result."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.random import derive
+from fw_plugins.core.rows import indices, select
+from fw_plugins.data.chunks import Chunk, counting_from
+from fw_plugins.engine.jobs import Task
+from fw_plugins.evaluation.aim import Aim
+from fw_plugins.evaluation.audit import audit_counts
+from fw_plugins.evaluation.distances import (
+    Policy,
+    RadiusRecord,
+    RadiusSearch,
+    SweepRecord,
+    adopt,
+    broken_at,
+    search_radii,
+)
+from fw_plugins.evaluation.doubts import doubts
+from fw_plugins.evaluation.evidence import AuditRecord, Evidence, LinearModel, MethodRecord, Traits
+from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.radii import Radii
+from fw_plugins.evaluation.result import Audit, Cost, Evaluation, add_costs
+from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
+from fw_plugins.models.isolation import reseed
+from fw_plugins.models.model import Model
+from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.verifier import Problem, Verifier, goal_of
+
+# For the progress bar: the share of what is left of a sweep that one more round usually leaves.
+LEFT_AFTER_ROUND = 0.85
+# The search over radii usually takes about as long as this many sweeps.
+RADIUS_SWEEPS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What all the chunks of one evaluation share."""
+
+    model: Model
+    aim: Aim
+    plan: Plan
+    policy: Policy
+    seed: int
+    radii: tuple[float, ...]
+    """The radii that the result reports."""
+    below: Radii | None
+    """The radii of interest below the largest, if there are any."""
+    one_radius_at_a_time: bool = False
+
+
+@dataclass(kw_only=True)
+class ChunkState:
+    """All that a chunk's run must save to go on where it was."""
+
+    labels: Tensor
+    prediction: Tensor
+    """The model's answer for each clean input."""
+    correct: Tensor
+    clean_margin: Tensor
+    verifier: Verifier
+    ledger: Ledger
+    robust_up_to: Tensor
+    """The radius that each sample has withstood in an earlier run, or 0."""
+    proved: Tensor
+    """The samples that have been proved under every norm so far."""
+    doubts: dict[Doubt, int]
+    audits: list[Audit] = field(default_factory=list)
+    norms_done: int = 0
+    evidence: Evidence | None = None
+    """The evidence of the sweep at the largest radius that is under way."""
+    distances: RadiusRecord | None = None
+
+
+class ChunkRun:
+    """Takes one chunk through the ensemble under each norm, and then through the smaller radii.
+
+    Attributes:
+        chunk: The samples.
+        tasks: The jobs that it waits for. The engine runs them beside those of other chunks.
+        is_done: Whether it has no more work.
+    """
+
+    def __init__(self, chunk: Chunk, domains: Sequence[Domain], setup: Setup) -> None:
+        self.chunk, self._domains, self._setup = chunk, domains, setup
+        self.tasks: list[Task] = []
+        self.is_done = False
+        self._state: ChunkState | None = None
+        self._earlier: Evaluation | None = None
+        self._trusts_earlier = False
+        positions = torch.arange(chunk.first, chunk.first + len(chunk.x), device="cpu")
+        self._seeds = derive(
+            derive(torch.full_like(positions, int(setup.seed) % 2**32), 0), positions
+        )
+        self._work = self._evaluate()
+
+    def advance(self) -> None:
+        """Take in what the ``tasks`` have found, and replace them by the next."""
+        tasks = next(self._work, None)
+        self.tasks, self.is_done = tasks or [], tasks is None
+
+    def repeat_round(self) -> None:
+        """Drop the work since the last round ended, so that ``advance`` asks for it again."""
+        self.tasks, self._work = [], self._evaluate()
+
+    def _evaluate(self) -> Work[None]:
+        if self._state is None:
+            with counting_from(self.chunk.first):
+                self._state = self._check_clean()
+        while self._state.norms_done < len(self._domains):
+            yield from self._attack(self._state, self._domains[self._state.norms_done])
+        if self._setup.below is not None:
+            yield from search_radii(self._radius_search(self._state, self._setup.below))
+
+    def _problem(self, domain: Domain, labels: Tensor) -> Problem:
+        goal = self._setup.aim.goal(labels.to(self._setup.model.device), self.chunk.first)
+        return Problem(domain.around(), goal)
+
+    def _check_clean(self) -> ChunkState:
+        """Find out which samples the model gets right, and take over an earlier run's examples."""
+        model, count = self._setup.model, len(self.chunk.x)
+        ledger = Ledger(broken_by=[None] * count)
+        if self.chunk.number == 0:
+            ledger.charge("clean", Cost(model.probing_passes))
+        if model.randomised:
+            reseed(int(derive(self._seeds[0], -1)), model.device)
+        with ledger.charging("clean", model):
+            plain = goal_of(model, self.chunk.x, self.chunk.y, targeted=False)
+            problem = self._problem(self._domains[0], plain.labels)
+            verifier = Verifier.empty(problem)
+            # A clean sample that is rejected, or wrong in any other way, is not right.
+            is_stricter = problem.goal.is_joint and self._setup.aim.top_k == 1
+            verifier.verify_clean(model, replace(problem, goal=plain) if is_stricter else problem)
+            if is_stricter:
+                verifier.start_over(model, problem)
+        ledger.credit("clean", indices(verifier.success))
+        found: dict[Doubt, int] = {}
+        if model.randomised:
+            found["randomised"] = count
+        if model.returns == "warped":  # the searches follow the last layer instead
+            found["head"] = count
+        state = ChunkState(
+            labels=plain.labels.cpu(),
+            prediction=verifier.prediction.clone(),
+            correct=~verifier.success,
+            clean_margin=verifier.margin.clone(),
+            verifier=verifier,
+            ledger=ledger,
+            robust_up_to=torch.zeros_like(self._seeds, dtype=torch.float64),
+            proved=~verifier.success,
+            doubts=found,
+        )
+        if self._earlier is not None:
+            self._take_over(state, problem, self._earlier)
+        return state
+
+    def _take_over(self, state: ChunkState, problem: Problem, earlier: Evaluation) -> None:
+        model, count, verifier = self._setup.model, len(earlier), state.verifier
+        withstood, rows = earlier.withstood.cpu(), problem.samples[:count]
+        was_broken = withstood < len(earlier.radii)
+        state.ledger.costs = add_costs([earlier.stages, state.ledger.costs])
+        if self._trusts_earlier:
+            columns = earlier.margin, earlier.distance, earlier.adversarial_prediction
+            examples = earlier.adversarial.to(verifier.examples)
+            known = (column.cpu() for column in columns)
+            adopt(
+                verifier,
+                rows,
+                Verifier(examples, was_broken.float(), *known, verifier.undefined[rows]),
+            )
+            radii = state.robust_up_to.new_tensor([0, *earlier.radii])
+            state.robust_up_to[rows] = radii[withstood.clamp_min(0)]
+            state.doubts = dict(Counter(state.doubts) | earlier.doubts)
+            if earlier.radii[-1] == self._setup.radii[-1]:
+                state.audits = list(earlier.audits)
+            state.proved[rows] &= earlier.proved.cpu() | ~self._is_settled(state)[rows]
+        else:
+            with state.ledger.charging("clean", model):
+                for domain in self._domains:
+                    samples = indices(was_broken & ~verifier.success[rows])
+                    within = replace(problem, near=domain.around())
+                    examples = select(earlier.adversarial, samples).to(verifier.examples)
+                    points = select(within, samples).near.point(examples)
+                    verifier.verify(model, within, samples, points)
+        for row in indices(verifier.success[rows] & state.correct[rows]).tolist():
+            state.ledger.broken_by[row] = earlier.broken_by[row]
+
+    def _is_settled(self, state: ChunkState) -> Tensor:
+        """Return a mask of the samples that an earlier run has left unbroken at this radius."""
+        return (state.robust_up_to > 0) & (state.robust_up_to >= self._setup.radii[-1])
+
+    def _attack(self, state: ChunkState, domain: Domain) -> Work[None]:
+        """Run the ensemble at the largest radius of one norm."""
+        model, plan, verifier = self._setup.model, self._setup.plan, state.verifier
+        problem = self._problem(domain, state.labels)
+        is_settled = self._is_settled(state)
+        if state.evidence is None:
+            is_due = ~verifier.success & ~is_settled & bool(domain.eps.any())
+            if state.norms_done and is_due.any():
+                with state.ledger.charging("clean", model):
+                    verifier.start_over(model, problem)
+            state.evidence = first_evidence(model, problem, self._seeds, is_due, state.clean_margin)
+        sweep = Sweep(model, problem, verifier, state.evidence, state.ledger)
+        sweep.update_evidence()
+        yield from sweep.run(self._setup.policy(state.evidence, plan))
+        state.doubts = dict(Counter(state.doubts) | doubts(state.evidence, plan))
+        state.audits.append(audit_counts(state.evidence))
+        state.proved &= is_settled
+        if self._setup.below is not None:
+            doubted = state.evidence.suspect | model.randomised
+            state.distances = RadiusRecord.before_any_search(state.robust_up_to, doubted)
+            state.distances.is_rough = model.randomised
+        state.evidence = None
+        state.norms_done += 1
+
+    def _radius_search(self, state: ChunkState, radii: Radii) -> RadiusSearch:
+        assert state.distances is not None
+        return RadiusSearch(
+            model=self._setup.model,
+            problem=self._problem(self._domains[-1], state.labels),
+            nearest=state.verifier,
+            ledger=state.ledger,
+            record=state.distances,
+            radii=radii,
+            plan=self._setup.plan,
+            policy=self._setup.policy,
+            seeds=self._seeds,
+            clean_margin=state.clean_margin,
+            one_radius_at_a_time=self._setup.one_radius_at_a_time,
+        )
+
+    def start_from(self, earlier: Evaluation, *, trusted: bool) -> None:
+        """Begin with the examples of a stored result for the chunk's first samples, or for all.
+
+        Args:
+            earlier: The stored result.
+            trusted: Also take over the radii that its samples withstood. Otherwise its examples
+                are verified again, and all its other samples are attacked again.
+        """
+        self._earlier, self._trusts_earlier = earlier, trusted
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has a state to save, and a result so far."""
+        return self._state is not None
+
+    @property
+    def survivors(self) -> Tensor:
+        """A mask of the samples with no example. A job's success counts before it is verified."""
+        assert self._state is not None
+        unbroken = ~self._state.verifier.success
+        for task in self.tasks if self._state.evidence is not None else ():
+            unbroken[task.samples[task.ranks.isposinf()]] = False
+        return unbroken
+
+    @property
+    def share_done(self) -> float:
+        """A guess at how much of the work is behind it. The number of rounds is not known."""
+        assert self._state is not None
+        jobs = sum(len(task.jobs) for task in self.tasks)
+        within = sum(task.started + task.finished for task in self.tasks) / max(2 * jobs, 1)
+        sweeps = len(self._domains) if self._setup.below is None else RADIUS_SWEEPS
+        return 1 - LEFT_AFTER_ROUND ** ((self._state.ledger.rounds + within) / sweeps)
+
+    def state(self) -> dict[str, Any]:
+        """Return the state as plain values and tensors. They change when the run goes on."""
+        return {"state": _plain(self._state)}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Go on from what ``state`` returned, whose tensors may lie on the host."""
+        self._state = _records(saved["state"], self._setup.model.device)
+
+    def result(self) -> Evaluation:
+        """Return the chunk's result, or before it is done, its result so far."""
+        assert self._state is not None
+        state, setup, device = self._state, self._setup, self.chunk.x.device
+        verifier, examples = state.verifier, state.verifier.examples.to(device)
+        withstood = torch.zeros_like(self._seeds)
+        found = Counter(state.doubts)
+        if setup.below is not None:
+            withstood = setup.below.count_below(broken_at(verifier, self._domains[-1].space.slack))
+            found |= Counter({} if state.distances is None else state.distances.doubts)
+            if setup.below.is_exact:  # a closest call from that far away is of no use
+                rows = indices(~verifier.success).to(device)
+                examples = examples.index_copy(0, rows, self.chunk.x[rows])
+        withstood = withstood.where(verifier.success, len(setup.radii)).where(state.correct, -1)
+        breaks = Counter(stage for stage in state.ledger.broken_by if stage is not None)
+        costs = add_costs([state.ledger.costs, dict.fromkeys(breaks, Cost())])
+        earlier = self._earlier
+        has_baselines = (
+            self._trusts_earlier and earlier is not None and len(earlier) == len(examples)
+        )
+        return Evaluation(
+            norm=self._domains[-1].space.norm,
+            radii=setup.radii,
+            classes=setup.model.classes,
+            labels=state.labels.to(device),
+            prediction=state.prediction.to(device),
+            withstood=withstood.to(device),
+            broken_by=tuple(state.ledger.broken_by),
+            adversarial=examples,
+            adversarial_prediction=verifier.prediction.to(device),
+            margin=verifier.margin.to(device),
+            distance=verifier.distance.to(device),
+            stages={name: replace(cost, broken=breaks[name]) for name, cost in costs.items()},
+            doubts=found,
+            audits=tuple(state.audits),
+            held_against=earlier.held_against if earlier and has_baselines else {},
+            proved=(state.proved & ~verifier.success & (state.norms_done == len(self._domains))).to(
+                device
+            ),
+            counted=setup.aim.goal(state.labels, self.chunk.first).is_possible.to(device),
+        )
+
+
+_RECORDS: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (
+        *(ChunkState, Ledger, Cost, Audit, Verifier, RadiusRecord, SweepRecord),
+        *(Evidence, Traits, LinearModel, MethodRecord, AuditRecord),
+    )
+}
+
+
+def _plain(value: Any) -> Any:
+    """Turn records into dictionaries that name their class, so that loading runs no code."""
+    if is_dataclass(value):
+        parts = {part.name: _plain(getattr(value, part.name)) for part in fields(value)}
+        return {"record": type(value).__name__, "fields": parts}
+    if isinstance(value, dict):
+        return {"items": [[key, _plain(item)] for key, item in value.items()]}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _records(value: Any, device: torch.device) -> Any:
+    """Undo ``_plain``. The examples go back to the model's device."""
+    if isinstance(value, list):
+        return [_records(item, device) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "items" in value:
+        return {key: _records(item, device) for key, item in value["items"]}
+    parts = {name: _records(item, device) for name, item in value["fields"].items()}
+    record = _RECORDS[value["record"]](**parts)
+    return (
+        replace(record, examples=record.examples.to(device))
+        if isinstance(record, Verifier)
+        else record
+    )

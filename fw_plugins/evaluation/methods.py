@@ -1,0 +1,267 @@
+"""The dearer searches, each as a method that says when it applies and what to expect of it.
+
+The policy reads a method's properties and never its name, so a new search is one more entry here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.rows import indices
+from fw_plugins.core.step_rules import Linear, Shrinking
+from fw_plugins.evaluation.estimates import is_surprising, pays, surprise, typical_gain
+from fw_plugins.evaluation.evidence import Evidence, Traits
+from fw_plugins.evaluation.plan import Plan
+from fw_plugins.models.bpda.rules import BLOCKING, Kind
+from fw_plugins.search.coordinates import Coordinates
+from fw_plugins.search.finite_differences import FiniteDifferences
+from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.rays import Rays
+from fw_plugins.search.search import Jobs, Search
+from fw_plugins.search.square import Square
+
+# These surrogates give a gradient where the model has none.
+RESTORING = BLOCKING | {"preprocessing"}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Method:
+    """A search with its budgets, and with what the policy must know to spend on it."""
+
+    name: str
+    """The key of its record, and of its seeds."""
+    stage: str
+    """The name that its cost is booked under."""
+    searches: Sequence[Search[Any]]
+    """One search for each round."""
+    tried_on: Tensor
+    """The closest calls among these samples meet it, so that its gain is measured."""
+    required_for: Tensor | None = None
+    """All of these samples get its first round, on every likely target."""
+    audited_rounds: int = 1
+    """The number of its rounds that belong to the full effort."""
+    continues: bool = False
+    """It goes on from the best point. Otherwise it restarts, more often in each round."""
+    prior: Tensor | None = None
+    """The gain to expect of its first round, before that has run."""
+    lasting_prior: Tensor | None = None
+    """The same, where a first round without gain is no reason to give up."""
+    pays: bool = False
+    """Its first round has found much that the plain gradient did not promise."""
+    finding: Literal["rough", "misleading gradient"] = "misleading gradient"
+    """What it says about the model if it pays."""
+    adds: frozenset[Kind] = frozenset()
+    """The surrogates that it adds to those of the methods before it."""
+    tries_every_target: bool = False
+    """Even its first trial goes to every likely target, since the scores may misrank them."""
+    stops_by_gap: bool = True
+    """Its gradient is in the scores' units, so a job may end once its gap is too small."""
+    trusts_first_gap: bool = False
+    """It skips the further targets that the plain gradient's gap puts far out of reach."""
+    leaves_promise: bool = True
+    """The gap of a job that ends early still says what its target could gain."""
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether its searches follow a gradient, and so aim at one target each."""
+        return self.searches[0].has_gradient
+
+
+def opening_search(plan: Plan) -> FrankWolfe:
+    """Return the few steps on cross-entropy with which the ensemble begins."""
+    return FrankWolfe(
+        steps=plan.opening_steps, loss="ce", momentum=plan.momentum, precision=plan.precision
+    )
+
+
+def ascent(traits: Traits, plan: Plan, steps: int, **options: Any) -> FrankWolfe:
+    """Return a Frank-Wolfe search that can cross the whole region, with a falling step size."""
+    if traits.is_sparse:  # at eps, the oracle would keep choosing the same few features
+        steps *= plan.sparse_steps
+        return FrankWolfe(steps=steps, rule=Shrinking(), momentum=plan.momentum, **options)
+    return FrankWolfe(steps=steps, rule=Linear(), momentum=plan.momentum, **options)
+
+
+def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) -> list[Method]:
+    """Return the best of the ``gradients``, and then the other methods that apply, cheapest first.
+
+    Args:
+        evidence: What is known of the samples.
+        plan: The budgets.
+        gradients: The restarts with the plain gradient and with each surrogate.
+    """
+    best = _best_gradient(evidence, gradients)
+    kinds = frozenset[Kind]() if best is None else best.searches[0].surrogates
+    # What restarts gain without lifting any mask tells how rough the model is.
+    gauges = [method for method in gradients if method.finding == "rough"]
+    roughness = torch.zeros_like(evidence.margin)
+    if gauges:
+        roughness = typical_gain(evidence, evidence.of(gauges[-1].name).gain(0))
+    methods = [
+        best,
+        _polish(evidence, plan, kinds, roughness),
+        _reversal(evidence, plan, kinds),
+        _finite_differences(evidence, plan),
+        _square(evidence, plan, gradients, roughness),
+        _coordinates(evidence, plan),
+        _rays(evidence, plan),
+    ]
+    return [method for method in methods if method is not None]
+
+
+def absolute_score_jobs(evidence: Evidence, plan: Plan) -> Jobs | None:
+    """Return jobs for the successes that no margin leads to, or None if there can be none.
+
+    Such are a fallback answer for unsure samples, and a tie between saturated scores. One job
+    lowers the score of the right answer, and one raises that of the best rival that wins a tie.
+    """
+    traits, linear, obstacles = evidence.traits, evidence.linear, frozenset(evidence.obstacles)
+    has_dead_target = bool(((linear.gap == 0) & linear.margin.isfinite()).any())
+    is_plain = traits.returns_logits and not obstacles & {"threshold", "choice", "head"}
+    if traits.wins_ties is None or (is_plain and not has_dead_target):
+        return None
+    samples = indices(evidence.unbroken)
+    rivals = evidence.ranked(evidence.reached.where(traits.wins_ties, torch.nan), 1)[samples, 0]
+    targets = torch.cat([torch.full_like(rivals, -1), rivals])
+    kinds = obstacles & BLOCKING if evidence.no_gradient.any() else frozenset()
+    search = FrankWolfe(steps=plan.absolute_score_steps, absolute=True, surrogates=kinds)
+    return Jobs.of(search, "clean", samples.repeat(2), evidence.seeds[samples].repeat(2), targets)
+
+
+def _best_gradient(evidence: Evidence, gradients: list[Method]) -> Method | None:
+    """Return the last method that pays, or else the plainest that has a gradient."""
+    paying = [method for method in gradients if method.pays]
+    working = [method for method in gradients if not evidence.of(method.name).no_gradient.any()]
+    plainest = [method for method in working if method.finding == "rough"]
+    ranking = paying or plainest or working or gradients
+    return ranking[-1] if ranking else None
+
+
+def _polish(
+    evidence: Evidence, plan: Plan, kinds: frozenset[Kind], roughness: Tensor
+) -> Method | None:
+    """Short steps onwards from the best point, where a rough model still has a little to give."""
+    if not (evidence.has_gradient or kinds & RESTORING):
+        return None
+    # These jobs do not smooth the ReLUs. Naming the kind lets them share the restarts' batches.
+    kinds &= RESTORING | {"relu"}
+    searches = [
+        FrankWolfe(steps=steps, rule=Linear(size), momentum=plan.momentum, surrogates=kinds)
+        for steps, size in plan.polishes[: plan.rounds]
+    ]
+    return Method(
+        name="polish",
+        stage="random restarts",
+        searches=searches,
+        tried_on=torch.zeros_like(evidence.unbroken),
+        audited_rounds=0,
+        continues=True,
+        prior=plan.carried_roughness * roughness,
+        pays=pays(evidence, plan, "polish"),
+        finding="rough",
+    )
+
+
+def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Method | None:
+    """Steps against the gradient. Where they pay, a defence has turned it round."""
+    if not evidence.has_gradient:
+        return None
+    is_reversed = pays(evidence, plan, "reversal")
+    steps = plan.restart_steps if is_reversed else plan.reversal_steps
+    search = ascent(evidence.traits, plan, steps, backwards=True, surrogates=kinds & {"relu"})
+    return Method(
+        name="reversal",
+        stage="reversed gradient",
+        searches=[search] * len(plan.restarts[: plan.rounds]),
+        tried_on=~evidence.no_gradient,
+        required_for=torch.ones_like(evidence.unbroken) if is_reversed else None,
+        pays=is_reversed,
+        stops_by_gap=False,
+        leaves_promise=False,
+    )
+
+
+def _finite_differences(evidence: Evidence, plan: Plan) -> Method | None:
+    """A gradient that is measured across the whole ball, for where autograd's is in doubt."""
+    if evidence.has_working_surrogate:
+        return None
+    traits, is_paying = evidence.traits, pays(evidence, plan, "differences")
+    # Where both ends of a difference get the same random numbers, one draw is enough.
+    draws = 1 if traits.obeys_seeds else traits.draws
+    shape = torch.Size(traits.shape)
+    return Method(
+        name="differences",
+        stage="finite differences",
+        searches=[FiniteDifferences.over(shape, size // draws) for size in plan.difference_blocks],
+        tried_on=evidence.unchecked_or_suspect | is_paying,
+        audited_rounds=0,
+        continues=True,
+        pays=is_paying,
+    )
+
+
+def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: Tensor) -> Method:
+    """Random search from the best point, which finds the narrow peaks of a rough model.
+
+    Its gains come late and in jumps. So on a rough sample it keeps its prior through rounds without
+    gain, until the chunk has spent many queries.
+    """
+    rounds = 1 if evidence.has_working_surrogate else plan.rounds
+    searches = [Square(steps=steps, width=width) for steps, width in plan.squares[:rounds]]
+    record, findings = evidence.of("square"), {one.finding for one in gradients if one.pays}
+    queries = sum(
+        int(record.has_run(number).sum()) * search.steps * search.width
+        for number, search in enumerate(searches)
+    )
+    prior = hope = plan.carried_roughness * roughness * ~evidence.suspect
+    if "misleading gradient" not in findings:  # no mask explains what outdid the gaps
+        hope = prior.fmax(plan.carried_roughness * surprise(evidence) * ~evidence.suspect)
+    is_rough = is_surprising(evidence, plan) | ("rough" in findings)
+    return Method(
+        name="square",
+        stage="square search",
+        searches=searches,
+        tried_on=torch.ones_like(evidence.unbroken),
+        continues=True,
+        prior=prior,
+        lasting_prior=hope * is_rough * plan.prior_queries / (plan.prior_queries + queries),
+        pays=pays(evidence, plan, "square"),
+        finding="rough",
+    )
+
+
+def _coordinates(evidence: Evidence, plan: Plan) -> Method | None:
+    """Random moves of a few features, for a table whose model has no gradient."""
+    if evidence.has_gradient or len(evidence.traits.shape) > 1:
+        return None
+    budgets, every = plan.coordinates[: plan.rounds], torch.ones_like(evidence.unbroken)
+    return Method(
+        name="coordinates",
+        stage="coordinate search",
+        searches=[Coordinates(steps=steps, width=width) for steps, width in budgets],
+        tried_on=every,
+        required_for=every,
+        continues=True,
+        pays=pays(evidence, plan, "coordinates"),
+    )
+
+
+def _rays(evidence: Evidence, plan: Plan) -> Method | None:
+    """A search that reads only the decision, for scores that are flat or made to mislead.
+
+    Flat scores show no gain to measure, so every such sample gets it.
+    """
+    if evidence.has_working_surrogate:
+        return None
+    return Method(
+        name="rays",
+        stage="label-only search",
+        searches=[Rays(steps=plan.ray_steps // evidence.traits.draws)],
+        tried_on=evidence.unmoved | pays(evidence, plan, "reversal"),
+        required_for=evidence.unmoved,
+        audited_rounds=0,
+        pays=pays(evidence, plan, "rays"),
+    )

@@ -1,0 +1,93 @@
+"""The ensemble as a sequence of stages. docs/method.md gives the same sequence as pseudocode.
+
+A stage sees ``[samples, K]`` margins. It knows no classes, no norms and no names of methods.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.rows import indices
+from fw_plugins.evaluation.audit import audit
+from fw_plugins.evaluation.escalation import escalate
+from fw_plugins.evaluation.evidence import Evidence
+from fw_plugins.evaluation.methods import absolute_score_jobs
+from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
+from fw_plugins.evaluation.surrogate_methods import find_obstacles
+from fw_plugins.evaluation.targets import (
+    attack_sets_of_targets,
+    attack_targets_in_reach,
+    break_easy_samples,
+    measure_random_moves,
+)
+from fw_plugins.evaluation.trees import solve_exactly
+from fw_plugins.models.model import Model
+from fw_plugins.problem.verifier import Problem, Verifier
+
+OutsideAttack = Callable[[Model, Problem, Verifier, Tensor], None]
+"""An attack with a loop of its own. It hands the verifier its examples for the given samples."""
+
+
+def ensemble(
+    evidence: Evidence, plan: Plan, outside: Sequence[tuple[str, OutsideAttack]] = ()
+) -> Stage[None]:
+    """Attack one chunk at one radius, from the cheapest search to the dearest.
+
+    Args:
+        evidence: What is known of the samples. The stages add to it.
+        plan: The budgets and thresholds.
+        outside: Further attacks for the survivors, each with its stage's name.
+    """
+    yield from solve_if_possible(evidence, plan)
+    yield from break_easy_samples(evidence, plan)
+    yield from measure_random_moves(evidence, plan)
+    yield from attack_targets_in_reach(evidence, plan)
+    yield from attack_sets_of_targets(evidence, plan)
+    yield from find_obstacles(evidence, plan)
+    yield from escalate(evidence, plan)
+    yield from attack_absolute_scores(evidence, plan)
+    yield from audit(evidence, plan)
+    for number, (name, attack) in enumerate(outside):
+        yield from run_outside_attack(evidence, f"outside {number}", name, attack)
+
+
+@once
+def solve_if_possible(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Break or prove the samples of a model that an exact solver can read."""
+
+    def solve(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> None:
+        evidence.unsolved = solve_exactly(model, problem, verifier, samples) or evidence.unsolved
+
+    yield from run_outside_attack(evidence, "solver", "tree solver", solve)
+
+
+@once
+def attack_absolute_scores(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Look for the successes that no margin leads to, where the model's output allows any."""
+    if (jobs := absolute_score_jobs(evidence, plan)) is not None:
+        yield from run_jobs("random restarts", jobs)
+
+
+def run_outside_attack(
+    evidence: Evidence, key: str, name: str, attack: OutsideAttack
+) -> Stage[None]:
+    """Run an attack on the unbroken samples, one batch to a round, so that a kill loses little.
+
+    Args:
+        evidence: What is known of the samples.
+        key: The name of the attack's record, which no other attack shares.
+        name: The name that its cost is booked under.
+        attack: The attack.
+    """
+    record = evidence.of(key)
+
+    def attack_batch(model: Model, problem: Problem, verifier: Verifier) -> Tensor:
+        batch = indices(evidence.unbroken & ~record.has_run(0))[: model.batch_size]
+        attack(model, problem, verifier, batch)
+        return batch
+
+    while (evidence.unbroken & ~record.has_run(0)).any():
+        batch = yield from call(name, attack_batch)
+        record.add_gains(0, batch, torch.zeros_like(evidence.margin[batch]))

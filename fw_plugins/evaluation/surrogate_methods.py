@@ -1,0 +1,125 @@
+"""The methods that restart a gradient search: one plain, and one for each kind of surrogate.
+
+A surrogate gives an operation a smooth backward pass (BPDA, Athalye et al., 2018).
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.rows import indices, select
+from fw_plugins.evaluation.estimates import pays, surprise
+from fw_plugins.evaluation.evidence import Evidence
+from fw_plugins.evaluation.methods import Method, ascent
+from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.stage import Stage, call, once
+from fw_plugins.models.bpda.detect import obstacles
+from fw_plugins.models.bpda.rules import BLOCKING, Kind
+from fw_plugins.models.model import Model
+from fw_plugins.problem.verifier import Problem, Verifier
+from fw_plugins.search.blocks import random_direction
+
+# Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
+RESCALING: frozenset[Kind] = frozenset({"preprocessing", "softmax", "head", "saturation"})
+# A model may branch, so this many suspect samples and as many others are traced through it.
+TRACED = 2
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One trial of surrogates."""
+
+    name: str
+    kinds: frozenset[Kind]
+    """It is tried if the model has any of these, and adds those that the model has."""
+    needs: frozenset[Kind] = frozenset()
+    """Further kinds that it turns on, if the model has them."""
+    lifts_mask: bool = True
+    """If it pays, the model masks its gradient. Otherwise the model is only rough."""
+    tries_every_target: bool = False
+    unless_paying: tuple[str, ...] = ()
+    """It is left out once one of these entries pays."""
+
+
+PLAIN = Entry("restarts", frozenset(), lifts_mask=False)
+# In the order in which they are tried.
+ENTRIES = (
+    Entry("cuts", BLOCKING),
+    Entry("softmax", frozenset({"softmax"})),
+    # A defence that adapts to its input first looks at it outside autograd, and that look counts.
+    Entry("head", frozenset({"head"}), needs=frozenset({"detach"}), tries_every_target=True),
+    Entry("saturation", frozenset({"saturation"})),
+    # Skipping the preprocessing is the cruder way to a gradient, for where the others fail.
+    Entry("preprocessing", frozenset({"preprocessing"}), unless_paying=("cuts", "saturation")),
+    Entry("relu", frozenset({"relu"}), lifts_mask=False),
+)
+
+
+@once
+def find_obstacles(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Record which of the model's operations have a surrogate gradient."""
+    suspect = evidence.suspect
+    samples = indices(evidence.closest(suspect, TRACED) | evidence.closest(~suspect, TRACED))
+
+    def trace(model: Model, problem: Problem, verifier: Verifier) -> list[Kind]:
+        other = _random_vertex(problem, samples[:1], evidence.seeds[samples[:1]])
+        return sorted(obstacles(model, torch.cat([select(verifier.examples, samples), other])))
+
+    evidence.obstacles = yield from call("targeted", trace)
+
+
+def gradient_methods(evidence: Evidence, plan: Plan) -> list[Method]:
+    """Return the restarts with each surrogate that applies. Each keeps the earlier that paid."""
+    present = frozenset(evidence.obstacles)
+    if not evidence.no_gradient.any():
+        present -= {"singularity"}
+    methods: list[Method] = []
+    kept = frozenset[Kind]()
+    for entry in _entries(evidence, plan, present):
+        kinds = kept | (present & (entry.kinds | entry.needs))
+        search = ascent(evidence.traits, plan, plan.restart_steps, surrogates=kinds)
+        method = Method(
+            name=entry.name,
+            stage="surrogate gradient" if kinds else "random restarts",
+            searches=[search] * len(plan.restarts[: plan.rounds]),
+            tried_on=torch.ones_like(evidence.unbroken),
+            required_for=evidence.suspect,
+            audited_rounds=plan.audited_restart_rounds,
+            prior=surprise(evidence),
+            # Smoothed ReLUs gain a little on every network, which close calls would make look much.
+            pays=pays(evidence, plan, entry.name, by_shortfall="relu" not in entry.kinds),
+            finding="misleading gradient" if entry.lifts_mask else "rough",
+            adds=present & entry.kinds if entry.lifts_mask else frozenset(),
+            tries_every_target=entry.tries_every_target,
+            stops_by_gap=not kinds & RESCALING,
+            # Smoothed ReLUs shorten the gradient, so the plain gap tells sooner what is in reach.
+            trusts_first_gap=kinds == {"relu"},
+        )
+        methods.append(method)
+        # Two masks in a row hide the gradient until both are lifted.
+        if method.pays or evidence.of(entry.name).no_gradient.any():
+            kept = kinds
+    return methods
+
+
+def _entries(evidence: Evidence, plan: Plan, present: frozenset[Kind]) -> list[Entry]:
+    entries = [
+        entry
+        for entry in ENTRIES
+        if entry.kinds & present
+        and not any(pays(evidence, plan, other) for other in entry.unless_paying)
+    ]
+    # The plain gradient sets the mark for the others. Smoothed ReLUs fade into it, and need none.
+    only_smooths = bool(entries) and not any(
+        entry.lifts_mask or evidence.of(entry.name).no_gradient.any() for entry in entries
+    )
+    if only_smooths or evidence.no_gradient[evidence.unbroken].all():
+        return entries
+    return [PLAIN, *entries]
+
+
+def _random_vertex(problem: Problem, samples: Tensor, seeds: Tensor) -> Tensor:
+    near = select(problem, samples).near
+    direction = random_direction(near.space.shape, seeds.to(near.clean.device)).to(near.clean)
+    return near.inputs(near.region.farthest(direction), exact=True)

@@ -1,0 +1,148 @@
+"""A sweep carries out what the stages ask for, on one chunk within one feasible set."""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.random import derive
+from fw_plugins.core.rows import indices
+from fw_plugins.engine.jobs import Task, best_claims
+from fw_plugins.evaluation.evidence import Evidence, Traits
+from fw_plugins.evaluation.result import Cost
+from fw_plugins.evaluation.stage import Call, Outcome, Round, Stage
+from fw_plugins.models.isolation import reseed
+from fw_plugins.models.model import Model
+from fw_plugins.problem.verifier import Problem, Verifier
+
+T = TypeVar("T")
+Work = Generator[list[Task], None, T]
+"""A generator that hands jobs to the engine, and is resumed once they have ended.
+
+Whenever it rests, its records are whole and may be saved.
+"""
+
+
+@dataclass
+class Ledger:
+    """A chunk's account, over all its sweeps."""
+
+    broken_by: list[str | None]
+    """The stage that found each sample's example."""
+    costs: dict[str, Cost] = field(default_factory=dict)
+    rounds: int = 0
+
+    def charge(self, stage: str, cost: Cost) -> None:
+        """Add to a stage's cost. A stage that never calls the model stays out of the account."""
+        if cost.passes:
+            self.costs[stage] = self.costs.get(stage, Cost()) + cost
+
+    @contextmanager
+    def charging(self, stage: str, model: Model) -> Iterator[None]:
+        """Charge a stage with the passes and the time of a block."""
+        passes, began = model.passes, time.perf_counter()
+        yield
+        self.charge(stage, Cost(model.passes - passes, time.perf_counter() - began))
+
+    def credit(self, stage: str, samples: Tensor) -> None:
+        """Name the stage that found the examples of some samples."""
+        for sample in samples.tolist():
+            self.broken_by[sample] = stage
+
+
+@dataclass
+class Sweep:
+    """Runs a stage's jobs and calls, has their examples verified, and keeps the evidence true."""
+
+    model: Model
+    problem: Problem
+    verifier: Verifier
+    evidence: Evidence
+    ledger: Ledger
+
+    def run(self, stage: Stage[T]) -> Work[T]:
+        """Carry out each request of a stage, and return the stage's result."""
+        answer: Any = None
+        while True:
+            try:
+                request = stage.send(answer)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            if isinstance(request, Call):
+                yield []  # a call may take long, so this is a chance to save
+            if self.model.randomised or isinstance(request, Call):
+                # So that a resumed run draws the same numbers.
+                reseed(int(derive(self.evidence.seeds[0], self.ledger.rounds)), self.model.device)
+            if isinstance(request, Call):
+                answer = self._call(request)
+            else:
+                answer = yield from self._round(request)
+            self.ledger.rounds += 1
+
+    def _call(self, request: Call) -> Any:
+        before = self.verifier.success
+        try:
+            with self.ledger.charging(self.booked_as(request.name), self.model):
+                return request.function(self.model, self.problem, self.verifier)
+        finally:  # a call that runs out of memory is repeated, and its examples so far stay
+            self.ledger.credit(request.name, indices(self.verifier.success & ~before))
+            self.update_evidence()
+
+    def _round(self, request: Round) -> Work[list[Outcome | None]]:
+        names = [self.booked_as(name) for name, _ in request.tables]
+        tasks = [Task(jobs, self.problem, self.verifier) for _, jobs in request.tables]
+        yield tasks
+        samples, points, owners = best_claims(tasks)
+        with self.ledger.charging(names[0], self.model):
+            is_new = self.verify(samples, points)
+        outcomes = [None if task.error else Outcome(**task.found) for task in tasks]
+        for number, (name, task, outcome) in enumerate(zip(names, tasks, outcomes, strict=True)):
+            self.ledger.charge(name, Cost(task.passes, task.seconds))
+            self.ledger.credit(name, samples[is_new & (owners == number)])
+            if outcome is not None:
+                self.evidence.add_margins(task.jobs.sample, outcome.leads, outcome.undefined)
+        self.update_evidence()
+        return outcomes
+
+    def booked_as(self, name: str) -> str:
+        """Return the stage to charge for work that was asked for under ``name``."""
+        return name
+
+    def verify(self, samples: Tensor, points: Tensor) -> Tensor:
+        """Hand the verifier a point for each of the samples, and return which are new examples."""
+        before = self.verifier.success[samples]
+        self.verifier.verify(self.model, self.problem, samples, points)
+        return self.verifier.success[samples] & ~before
+
+    def update_evidence(self) -> None:
+        """Copy the verifier's verdicts, so that the stages leave settled samples alone."""
+        self.evidence.unbroken &= ~self.verifier.success
+        self.evidence.margin = self.verifier.margin.clone()
+        self.evidence.undefined |= self.verifier.undefined
+
+
+def first_evidence(
+    model: Model, problem: Problem, seeds: Tensor, unbroken: Tensor, clean_margin: Tensor
+) -> Evidence:
+    """Return the evidence with which a sweep over the ``unbroken`` samples begins."""
+    goal, space = problem.goal, problem.near.space
+    labels = goal.labels.cpu()
+    traits = Traits(
+        shape=list(space.shape),
+        is_sparse=space.norm == "L1",
+        draws=model.draws,
+        obeys_seeds=model.obeys_seeds,
+        noise=model.exact_noise,
+        returns_logits=model.returns == "logits",
+        needed=goal.needed,
+        wins_ties=torch.arange(model.classes, device="cpu") < labels[:, None],
+    )
+    candidates = (
+        goal.leads(problem.near.clean.new_zeros(len(labels), model.classes)).isfinite().cpu()
+    )
+    return Evidence.before_any_search(traits, seeds, candidates, unbroken, clean_margin)
