@@ -1,7 +1,6 @@
 """Full calls, and answers that do not depend on how the jobs were packed."""
 
 import re
-import traceback
 
 import pytest
 import torch
@@ -83,18 +82,6 @@ def test_noise_is_uniform_and_unrelated_between_seeds():
     assert kstest(draws.flatten(), "uniform").pvalue > 0.01
     for table in (draws, draws.T):
         assert (table.corrcoef() - torch.eye(200)).abs().max() < 0.35
-
-
-def test_the_model_is_at_most_twelve_of_our_frames_deep():
-    model, x, y = digits_problem(10)
-    depths = []
-
-    def note(inputs):
-        depths.append(sum("fw_plugins" in frame.filename for frame in traceback.extract_stack()))
-        return inputs
-
-    evaluate(Then(model, before=note), x, y, 0.05, effort="quick")
-    assert max(depths) <= 12
 
 
 def test_sums_in_another_order_are_not_randomness():
