@@ -439,7 +439,7 @@ class AdversarialTrainer:
         """Run the quick ensemble on the first rank, and return its figures on every rank."""
         found = None
         if distributed.rank() == 0:
-            ensemble = Ensemble(**vars(self.threat), effort="quick")
+            ensemble = Ensemble(threat=self.threat, effort="quick")
             try:
                 with seeded(0, self.device):  # a shuffling loader must not move the run's draws
                     found = Accuracies.of(ensemble(self.predictor(), validation))

@@ -60,7 +60,7 @@ def test_a_low_precision_search_changes_no_verdict(device, precision, norm, eps)
     watched = Then(model, lambda logits: seen.add(logits.dtype) or logits)
     result = fw_plugins.evaluate(watched, (x, y), eps, norm, precision=precision, progress=False)
     assert len(seen) == 2
-    assert "rays" not in result.stages
+    assert "label-only search" not in result.stages
     assert result.adversarial.dtype == torch.float32
     assert torch.equal(result.robust, best_margin(model, x, y, eps, norm) <= 0)
 

@@ -69,7 +69,7 @@ def test_the_obstacle_is_seen_through_cheaply_and_named(name):
     optimum = best_margin(model, x, y, EPS)
     assert not result.robust[optimum > 0.03].any()
     assert result.robust[optimum < -0.03].all()
-    assert result.stages["surrogates"].broken >= 0.8 * (optimum > 0).sum() > 3
+    assert result.stages["surrogate gradient"].broken >= 0.8 * (optimum > 0).sum() > 3
     assert words in result.findings[-1]
 
 
@@ -176,7 +176,7 @@ def test_int8_layers_are_attacked_through_their_float_twins(is_static):
     int8 = (quantization.convert if is_static else quantization.quantize_dynamic)(model)
     result = evaluate(int8, x, y, 0.1, effort="quick")
     assert result.robust.sum() <= truth + 1
-    assert result.stages["surrogates"].broken > 5
+    assert result.stages["surrogate gradient"].broken > 5
     assert "int8" in result.findings[-1]
 
 
