@@ -56,8 +56,6 @@ class Model:
     randomised = False
     obeys_seeds = True
     """Its random numbers, if any, come from the global generators."""
-    recomputes = False
-    """It has a checkpoint, whose second forward pass would miss the surrogates."""
     batch_noise = 0.0
     """The share by which the rest of the batch may move a row's scores."""
     mixes_samples = False
@@ -147,7 +145,7 @@ class Model:
         try:
             with self.autocast(), ExitStack() as modes:
                 if surrogate is not None:
-                    ways = {"is_compiled": self.is_compiled, "recomputes": self.recomputes}
+                    ways = {"is_compiled": self.is_compiled}
                     modes.enter_context(surrogate.around(inputs, self.columns, **ways))
                 if self.returns != "logits":
                     modes.enter_context(tap)
@@ -157,7 +155,10 @@ class Model:
                 raise
             self.layout = torch.contiguous_format  # some branch of the model calls view()
             return self(inputs[:count], surrogate)
-        scores = parts_of(output)[self.key].reshape(len(inputs), -1)
+        scores = parts_of(output)[self.key]
+        scores = (scores if surrogate is None else surrogate.traced(scores)).reshape(
+            len(inputs), -1
+        )
         logits = tap.logits(scores)
         if surrogate is not None:
             logits = surrogate.finish(logits)
