@@ -64,7 +64,8 @@ class ImageFiles:
         if x.shape != self.shape:
             raise InputError(
                 f"{path} is {x.shape[2]}x{x.shape[1]}, but other images are "
-                f"{self.shape[2]}x{self.shape[1]}. Give the model's input size as --size."
+                f"{self.shape[2]}x{self.shape[1]}. Give the model's input size as --size, or "
+                "its resize and crop as --preprocessing."
             )
         return x
 

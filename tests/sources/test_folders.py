@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torchvision.datasets import ImageFolder
+from torchvision.models import ResNet18_Weights
 from torchvision.transforms import ToTensor
 
 from fw_plugins import InputError, LoadedModel, load_data, load_model
@@ -186,6 +187,44 @@ def test_n_keeps_each_classs_share_of_a_sorted_file(tmp_path, y):
     assert all(x * 4 == label for x, label in data)
     np.savez(tmp_path / "data.npz", x=y[:, None] / 4, y=np.random.default_rng(0).permutation(y))
     assert list(load_data(tmp_path / "data.npz", n=40).rows) == list(range(40))
+
+
+@pytest.mark.parametrize("stored", [(8, 32), (2, 8), (16, 32)])
+def test_an_image_covers_a_wide_input_and_loses_no_more_than_it_must(tmp_path, stored):
+    pixels = np.zeros(stored, np.uint8)
+    pixels[:, : stored[1] // 4] = 255
+    save(tmp_path / "0" / "a.png", pixels)
+    x, _ = load_data(tmp_path, LoadedModel(nn.Flatten(), shape=(1, 4, 16)))[0]
+    assert x.shape == (1, 4, 16)
+    assert float(x.mean()) == pytest.approx(0.25, abs=0.02)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("has_names", [False, True])
+def test_imagenets_folders_for_a_model_with_a_background_class(tmp_path, first, has_names):
+    for number in range(3):
+        save(tmp_path / imagenet_ids()[number] / "a.png", np.full((8, 8), 50 * number, np.uint8))
+    greys = torch.full((1001,), 9.0)
+    greys[first : first + 3] = torch.arange(3) * 50 / 255
+    names = list(ResNet18_Weights.DEFAULT.meta["categories"])
+    names.insert(0 if first else 1000, "background")
+    model = LoadedModel(Nearest(greys), class_names=names if has_names else None)
+    data = load_data(tmp_path, model)
+    assert (data.labels, data.class_names[first]) == ([first, first + 1, first + 2], "tench")
+    with pytest.raises(InputError, match="which one is the background"):
+        load_data(tmp_path, Nearest(greys.roll(500)))
+
+
+@pytest.mark.parametrize("source", ["folder", "sorted file", "digits"])
+def test_a_subset_is_the_same_however_it_is_asked_for(tmp_path, source):
+    y = np.repeat([0, 1, 2], [20, 10, 10])
+    np.savez(tmp_path / "sorted file.npz", x=y[:, None] / 4, y=y)
+    for row, label in enumerate(y):
+        save(tmp_path / "folder" / str(label) / f"{row}.png")
+    spec = {"folder": tmp_path / "folder", "sorted file": tmp_path / "sorted file.npz"}
+    asked, chosen = (load_data(spec.get(source, source), n=n) for n in (18, None))
+    assert list(asked.rows) == list(chosen.subset(18).rows)
+    assert len(asked) == 18
 
 
 def test_an_array_is_resized_only_on_request():

@@ -86,6 +86,45 @@ def test_what_would_be_evaluated_wrongly_is_refused(saved, tmp_path):
         load_model(tmp_path)
 
 
+def test_the_hubs_shards_under_a_configs_name(saved, tmp_path):
+    data = saved[1]
+    for split, rows in {"train": [0], "test": [1, 2, 3]}.items():
+        data.select(rows).to_parquet(tmp_path / "mnist" / f"{split}-00000-of-00001.parquet")
+    assert load_data(tmp_path).labels == list(data["animal"])[1:4]
+    data.to_parquet(tmp_path / "other" / "test-00000-of-00001.parquet")
+    with pytest.raises(ValueError, match="several data sets, in mnist/, other/"):
+        load_data(tmp_path)
+
+
+@pytest.mark.parametrize("order", [None, "numeric", "alphabetical"])
+def test_class_order_holds_for_a_data_set(order):
+    import datasets
+
+    class Grey(torch.nn.Module):
+        def forward(self, x):
+            return -((x.flatten(1).mean(1, True) * 255 - 20 * torch.arange(12)) ** 2)
+
+    names = sorted(map(str, range(12)))  # as the imagefolder builder sorts them
+    data = datasets.Dataset.from_dict(
+        {"image": [Image.new("L", (4, 4), 20 * int(n)) for n in names], "label": list(range(12))},
+        datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=names)}),
+    )
+    expected = list(range(12) if order == "alphabetical" else map(int, names))
+    assert load_data(data, Grey(), class_order=order).labels == expected
+
+
+def test_a_processor_that_gives_no_pixels_is_named(tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 3, "n_positions": 4, "n_embd": 4, "n_layer": 1, "n_head": 1}
+    network = transformers.ImageGPTForImageClassification(transformers.ImageGPTConfig(**sizes))
+    network.save_pretrained(tmp_path)
+    clusters = [[-1.0] * 3, [1.0] * 3]
+    transformers.ImageGPTImageProcessor(clusters=clusters).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="into input_ids, not into pixels"):
+        load_model(tmp_path)
+
+
 @torch.no_grad()
 def test_a_pretrained_model_answers_as_its_own_pipeline_does(shared):
     import transformers

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from fw_integrations import robustbench
-from fw_plugins import load_model
+from fw_plugins import load_data, load_model
 from fw_plugins.data.folders import BENCHMARK_IDS
 from fw_plugins.data.labels import imagenet_ids
 from fw_plugins.hosts import MissingHostError
@@ -26,6 +26,11 @@ def build():
     return fw_plugins.LoadedModel(Mean(), transform=torchvision.transforms.ToTensor())
 def random():
     return fw_plugins.LoadedModel(torch.nn.Sequential(Noise(), Mean()))
+def flat():
+    return fw_plugins.LoadedModel(torch.nn.Sequential(Round(), Mean()))
+class Round(torch.nn.Module):
+    def forward(self, x):
+        return (x * 8).round() / 8
 class Noise(torch.nn.Module):
     def forward(self, x):
         return x + torch.randn_like(x)
@@ -94,11 +99,29 @@ def test_what_our_attacks_add_lowers_the_best_known_figure():
     entry = Board("cifar10", "L2").entry(10_000, clean=9000, autoattack=6001, all_attacks=5990)
     assert (entry["autoattack_acc"], entry["external"], entry["eps"]) == ("60.01", "59.90", "0.5")
     assert entry["footnote"] == "With the attacks of fw-plugins added, 59.90% are robust."
+    assert not entry["unreliable"]
+    assert Board("cifar10", "L2").entry(100, clean=90, autoattack=60, all_attacks=50)["unreliable"]
+
+
+def test_the_named_crops_are_robustbenchs(imagenet):
+    imagenet(0)
+    image = Image.effect_mandelbrot((400, 300), (-2, -1, 1, 1), 20).convert("RGB")
+    for file in Path("val").glob("*/*"):
+        image.save(file, "PNG")
+    named = dict(robustbench.import_robustbench().data.PREPROCESSINGS)
+    del named[None]
+    for name, transform in named.items():
+        model = load_model("net.py:build", preprocessing=name)
+        assert load_data("imagenet", model, data_dir=".")[0][0].equal(transform(image))
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["net.py:random"], "is randomised"), (["net.py:build", "--norm", "L2"], "no leaderboard")],
+    [
+        (["net.py:random"], "is randomised"),
+        (["net.py:flat"], "one of zero"),
+        (["net.py:build", "--norm", "L2"], "no leaderboard"),
+    ],
 )
 def test_what_no_leaderboard_takes_is_refused_at_once(imagenet, command, flags, message):
     imagenet(133)

@@ -198,3 +198,6 @@ def test_the_models_published_at_another_radius_are_robustbenchs():
     for data, norm, name in robustbench.PUBLISHED_RADII:
         models = host.model_dicts[host.enums.BenchmarkDataset(data)]
         assert name in models[host.enums.ThreatModel(norm)]
+    names = [name for _, _, name in robustbench.PUBLISHED_RADII]
+    assert "Zhang2020Geometry" in names
+    assert sum("LBGAT" in name for name in names) == 3

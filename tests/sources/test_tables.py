@@ -97,6 +97,43 @@ def test_a_list_of_image_files(tmp_path, name):
         load_data(path, images=images)
 
 
+@pytest.mark.parametrize("ending", ["csv.gz", "csv.bz2", "csv.xz", "csv.zip"])
+def test_a_compressed_file(tmp_path, ending):
+    path = tmp_path / f"table.{ending}"
+    pd.DataFrame({"a": [1.5, 2], "label": [1, 0]}).to_csv(path, sep=";")
+    assert [(x.item(), y) for x, y in load_data(path)] == [(1.5, 1), (2, 0)]
+    path.write_bytes(path.read_bytes()[:30])
+    with pytest.raises(ValueError, match="cannot be read"):
+        load_data(path)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"part-0.parquet": [0], "part-1.parquet": [1, 2]},
+        {"year=2020/part-0.parquet": [0], "year=2021/part-0.parquet": [1, 2]},
+        {"train.parquet": [3], "test.parquet": [0, 1, 2]},
+        {"train/0000.parquet": [3], "test/0000.parquet": [0], "test/0001.parquet": [1, 2]},
+        {"split=train/a.parquet": [3], "split=test/a.parquet": [0, 1, 2]},
+    ],
+)
+def test_a_folder_of_parquet_files(tmp_path, files):
+    table = pd.DataFrame({"a": [0.5, 1.5, 2.5, 3.5], "label": [1, 0, 1, 0]})
+    for name, rows in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        table.iloc[rows].to_parquet(tmp_path / name, index=False)
+    (tmp_path / "_SUCCESS").touch()
+    assert [(x[0].item(), y) for x, y in load_data(tmp_path)] == [(0.5, 1), (1.5, 0), (2.5, 1)]
+
+
+def test_a_coordinate_is_not_the_label(tmp_path):
+    path = written(tmp_path, "x,y,z,activity\n1,0,3,1\n4,1,6,0\n")
+    with pytest.raises(ValueError, match=r"'y' .* coordinate.*--label"):
+        load_data(path)
+    assert load_data(path, label="activity").labels == [1, 0]
+    assert load_data(written(tmp_path, "x1,x2,y\n1,2,0\n3,4,1\n")).labels == [0, 1]
+
+
 def test_a_column_of_splits_keeps_the_training_rows_out(tmp_path):
     path = written(tmp_path, "a,split,label\n1,train,0\n2,test,1\n3,train,1\n")
     assert [x.item() for x, _ in load_data(path)] == [2]
