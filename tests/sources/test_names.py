@@ -31,7 +31,7 @@ def loans(count=24, seed=0):
     return pd.DataFrame(x, columns=COLUMNS), (x @ [1, 0.02, -0.5, 0.1] > 0) * 1
 
 
-@settings(max_examples=8)
+@settings(max_examples=12)
 @given(
     order=st.permutations(COLUMNS),
     names=st.sampled_from(CLASS_NAMES),
@@ -41,12 +41,15 @@ def loans(count=24, seed=0):
 def test_permuted_columns_and_renamed_classes_keep_the_exact_verdicts(order, names, form, by_name):
     x, y = loans()
     reference = RidgeClassifier().fit(x, y)
+    network = nn.Linear(4, 1).requires_grad_(False)
+    network.weight[:] = torch.from_numpy(reference.coef_)
+    network.bias[:] = torch.from_numpy(reference.intercept_)
     reach = 0.5 * np.abs(reference.coef_).ravel() @ list(SCALE.values())
     exact = (2 * y - 1) * reference.decision_function(x) > reach
     assert 0 < exact.sum() < (reference.predict(x) == y).sum()
 
     labels = np.array(names)[y]
-    model = RidgeClassifier().fit(x, labels)
+    model = LoadedModel(network, columns=COLUMNS, class_names=names)
     data = x[order], labels
     if form != "pair":
         data = load_data(x[order].assign(label=labels), model if form == "table" else None)

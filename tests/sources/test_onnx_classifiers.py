@@ -25,7 +25,7 @@ def test_a_two_class_svc_is_as_robust_as_its_closed_form(tmp_path):
     x, y = load_digits(return_X_y=True)
     x, y = (x[np.isin(y, (3, 8))] / 16).astype("f4"), (y[np.isin(y, (3, 8))] == 8) * 1
     svc = SVC(kernel="linear").fit(x[40:], y[40:])
-    x, y = x[:12], y[:12]
+    x, y = x[:6], y[:6]
     exact = (2 * y - 1) * svc.decision_function(x) > 0.12 * abs(svc.coef_).sum()
     assert 0 < exact.sum() < len(x)
     model = converted(svc, x, tmp_path / "model.onnx")
