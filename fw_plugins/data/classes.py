@@ -73,7 +73,9 @@ class ClassMatcher:
             names.sort(key=int)
             are_indices = int(names[0]) >= 0 and int(names[-1]) < (self.count(data) or 2**31)
             if are_indices or self.follows_training:
-                return replace(data, labels=list(map(int, labels)))
+                # A model that comes later may have these numbers as its names.
+                kept = {int(name): name for name in names} if self.model is None else {}
+                return replace(data, labels=list(map(int, labels)), class_names=kept)
         places = {name: place for place, name in enumerate(names)}
         data = replace(data, labels=[places[label] for label in labels])
         if matched := self._by_name(data, names) or self._by_wordnet_id(data, names):
