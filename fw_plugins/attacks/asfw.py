@@ -1,4 +1,4 @@
-"""Auto-Stochastic Frank-Wolfe: APGD's counterpart, for evaluation."""
+"""ASFW: the auto-stochastic Frank-Wolfe attack, which chooses its own step sizes."""
 
 from dataclasses import dataclass, replace
 
@@ -7,72 +7,112 @@ from torch import Tensor
 from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.run import Run
 from fw_plugins.core.checks import require_number
+from fw_plugins.core.regions import Region
 from fw_plugins.core.step_rules import Halving, Linear, Shrinking
 from fw_plugins.errors import InputError
+from fw_plugins.problem.objectives import Loss
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.search import Start
+from fw_plugins.search.stopping import AllSteps
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ASFW(Attack):
-    """Retires a sample once it is misclassified, and otherwise returns its closest call."""
+    """Auto-Stochastic Frank-Wolfe, the counterpart of APGD: Algorithm 4 of the SFW paper.
+
+    It stops at a sample's first example, and otherwise returns its closest call. Use one object
+    for many batches: it keeps what it has learned of the model.
+
+    Args:
+        norm: "Linf", "L2" or "L1".
+        eps: The radius: one number, one for each sample, or for Linf any shape that broadcasts to
+            the inputs.
+        bounds: The valid range of the data, in the units of eps, or None.
+        normalization: The ``(mean, std)`` of each channel that was already applied to the inputs.
+        levels: Keep examples on this many values between the bounds: 256 for 8-bit images.
+        scale: A feature may move by eps times its scale, and 0 freezes it.
+        steps: The number of gradients in one run.
+        momentum: The weight of the earlier gradients in the direction, from 0 to below 1.
+        seed: The seed of the restarts and of a randomised model. None draws from the global
+            generators, as PGD does.
+        loss: "ce" for cross-entropy, "margin", or "dlr".
+        targeted: Read the labels as the classes to reach.
+        n_restarts: The number of runs in all. Those after the first start at random.
+        eot_iter: A randomised model's draws for each gradient. Left at 1, such a model gets 10.
+        eot_growth: A factor on the draws after every ``eot_every`` steps.
+        eot_every: See ``eot_growth``.
+        batch_size: The most samples in one call of the model. It halves if memory runs out.
+        progress: Show a progress bar.
+        keep_modes: Attack the model in the train or eval modes that it is in, and not in eval mode.
+        step_size: The algorithm's initial step size. None takes one full step, and goes on at 0.75.
+        rho: The step size halves where fewer than this share of the steps raised the loss.
+        margin_share: The share of the steps, at the end, that raise the margin and not ``loss``.
+
+    Raises:
+        InputError: If a setting is out of range.
+    """
 
     steps: int = 100
     momentum: float = 0.25
     seed: int | None = 0
     step_size: float | None = None
-    """Algorithm 4's initial step size. None takes one full step and goes on at 0.75."""
     rho: float = 0.75
     margin_share: float = 0.5
-    """The share of the steps, at the end, that ascend the margin itself instead of ``loss``."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("rho", "margin_share", *(() if self.step_size is None else ("step_size",))):
-            require_number(name, getattr(self, name))
+        require_number("rho", self.rho)
+        require_number("margin_share", self.margin_share)
+        if self.step_size is not None:
+            require_number("step_size", self.step_size)
         if not 0 <= self.margin_share < 1:
             raise InputError(
                 f"margin_share must be at least 0 and below 1, but is {self.margin_share}."
             )
-        self._halving()
+        self._halving()  # which checks its settings
 
     def _halving(self) -> Halving:
         if self.step_size is None:
             return Halving(rho=self.rho, first=1.0)
         return Halving(self.step_size, self.rho)
 
-    def _phases(self, norm: str) -> list[FrankWolfe]:
-        """Algorithm 4 on ``loss``, then the margin, whose maximum decides the prediction."""
+    def _phases(self, region: type[Region]) -> list[FrankWolfe]:
+        """Return Algorithm 4 on ``loss``, then a search on the margin, which decides success."""
         finish = int(self.steps * self.margin_share)
-        main = FrankWolfe(
+        first = FrankWolfe(
             steps=self.steps - finish,
+            objective=Loss(self.loss),
             rule=self._halving(),
-            loss=self.loss,
             momentum=self.momentum,
-            keeps_last=True,
         )
-        if finish and norm == "L1" and self.steps >= 5:
-            # A short opening retires the easy samples, and solves a linear model.
-            first = self.steps // 12
-            phases = [
-                replace(main, steps=first),
-                replace(main, steps=self.steps - first, rule=Shrinking()),
-            ]
-        else:
-            phases = [main, replace(main, steps=finish, rule=Linear(0.75), loss="margin")]
-        return [phase for phase in phases if phase.steps]
+        second = replace(first, steps=finish, objective=Loss("margin"), rule=Linear(0.75))
+        if finish and region.is_sparse and self.steps >= 5:
+            # A short opening retires the easy samples, and solves a linear model. The rest begins
+            # in wider balls, and turns to the margin once it is back at eps.
+            first = replace(first, steps=self.steps // 12)
+            steps, rule = self.steps - first.steps, Shrinking()
+            objective = Loss(self.loss, margin_from=rule.radii(steps).index(1.0))
+            second = replace(first, steps=steps, objective=objective, rule=rule)
+        return [phase for phase in (first, second) if phase.steps]
 
     def _search(self, run: Run, samples: Tensor) -> None:
-        run.best.verify_clean(run.model, run.problem)
-        for restart in range(self.n_restarts):
-            done = 0
-            start: Start = "uniform" if restart else "clean"
-            for phase in self._phases(run.problem.near.space.norm):
-                if run.model.mixes_samples:  # batch statistics need the batch kept whole
-                    run.climb(replace(phase, stops=False), start, samples, done)
-                else:
-                    samples = samples[run.best.fooled[samples] < 1]
-                    is_lost = run.blind[samples] & (done > 0) & (not run.surrogates)
-                    run.climb(phase, start, samples[~is_lost], done)
-                    run.climb(phase, "vertex", samples[is_lost], done)  # a flat spot needs a jump
-                done, start = done + phase.steps, "best"
+        run.verifier.verify_clean(run.model, run.problem)
+        self._take_phases(run, "clean", samples)
+        for _ in range(1, self.n_restarts):
+            if not run.model.traits.mixes_samples:
+                samples = samples[run.verifier.fooled[samples] < 1]
+            with run.restart():
+                self._take_phases(run, "uniform", samples)
+
+    def _take_phases(self, run: Run, start: Start, samples: Tensor) -> None:
+        step = 0
+        for phase in self._phases(run.problem.feasible.kind):
+            if run.model.traits.mixes_samples:  # batch statistics need the batch kept whole
+                run.search(replace(phase, stopping=AllSteps()), start, samples, step)
+            else:
+                samples = samples[run.verifier.fooled[samples] < 1]
+                # Where the last phase found no gradient, only a jump can help.
+                is_stuck = run.no_gradient[samples] & (step > 0 and not run.surrogates)
+                run.search(phase, start, samples[~is_stuck], step)
+                run.search(phase, "vertex", samples[is_stuck], step)
+            step, start = step + phase.steps, "best"

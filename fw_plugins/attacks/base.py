@@ -2,7 +2,9 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,53 +14,64 @@ from tqdm.auto import tqdm
 from fw_plugins.attacks.result import AttackResult, GradientWarning
 from fw_plugins.attacks.run import Run
 from fw_plugins.core.checks import (
+    as_inputs,
     as_tensor,
-    checked_inputs,
     require_choice,
     require_count,
     require_flag,
     require_number,
 )
+from fw_plugins.core.regions import Norm
 from fw_plugins.core.rows import concatenate, indices, mapped, select
+from fw_plugins.core.transfers import HOST, upload
+from fw_plugins.engine.cache import EngineCache
+from fw_plugins.engine.engine import Engine
+from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError
 from fw_plugins.models.bpda.detect import obstacles
-from fw_plugins.models.bpda.rules import CUTS
-from fw_plugins.models.isolation import eval_mode, seeded
+from fw_plugins.models.bpda.rules import BLOCKING
+from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model, NoGradientError
-from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
-from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.goals import LOSSES, LossName
-from fw_plugins.problem.threat import Threat
+from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.problem.verifier import Problem, goal_of
 
-# So many batches of samples are on the device at once. The slots stay full as they retire.
+# So many batches of samples are attacked together. The slots stay full as their jobs retire.
 BATCHES_AT_ONCE = 8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Attack(Threat, ABC):
+class Attack(ABC):
+    """A Frank-Wolfe attack. Call it with a model and a batch.
+
+    It keeps what it has learned of the model between calls, so use one object for many batches.
+    ``SFW`` and ``ASFW`` describe the settings.
+    """
+
+    norm: Norm = "Linf"
+    eps: Numbers = 8 / 255
+    bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0)
+    normalization: tuple[Numbers, Numbers] | None = None
+    levels: int | None = None
+    scale: Numbers | None = None
     steps: int
     momentum: float
     seed: int | None
-    """None draws from the global generators, as PGD does."""
     loss: LossName = "ce"
     targeted: bool = False
-    """Read ``y`` as the classes to reach."""
     n_restarts: int = 1
-    """Runs in all. Those after the first start at random."""
     eot_iter: int = 1
-    """Draws of a randomised model per gradient. Left at 1, such a model gets 10."""
     eot_growth: float = 1.0
-    """Multiplies the draws after every ``eot_every`` steps."""
     eot_every: int = 10
     batch_size: int = 128
     progress: bool = False
     keep_modes: bool = False
-    """Attack the model in the train or eval modes that it is in, instead of in eval mode."""
+    _cache: EngineCache = field(default_factory=EngineCache, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        _ = self.threat  # which checks its settings
         require_choice("loss", self.loss, LOSSES)
         for name in ("steps", "n_restarts", "eot_iter", "eot_every", "batch_size"):
             require_count(name, getattr(self, name))
@@ -73,6 +86,23 @@ class Attack(Threat, ABC):
         if not self.eot_growth >= 1:
             raise InputError(f"eot_growth must be at least 1, but is {self.eot_growth}.")
 
+    @cached_property
+    def threat(self) -> Threat:
+        """What the attacker may do."""
+        return Threat(
+            norm=self.norm,
+            eps=self.eps,
+            bounds=self.bounds,
+            normalization=self.normalization,
+            levels=self.levels,
+            scale=self.scale,
+        )
+
+    @property
+    def execution(self) -> Execution | None:
+        """How the steps of the last call ran, or None before the first."""
+        return self._cache.execution
+
     @abstractmethod
     def _search(self, run: Run, samples: Tensor) -> None:
         """Attack these samples of the run."""
@@ -80,67 +110,107 @@ class Attack(Threat, ABC):
     def __call__(
         self, model: UserModel, x: Any, y: Any = None, *, mask: Any = None
     ) -> AttackResult:
-        """Attack ``x``. Without ``y``, the model's own predictions serve as labels.
+        """Attack a batch.
 
-        ``mask`` broadcasts to ``x``, and is 0 where a value must not change.
+        Args:
+            model: A torch module, or a function from inputs to scores.
+            x: The clean inputs, as a tensor or an array of any size, on any device.
+            y: Their labels, or for a targeted attack the targets. None takes the model's own
+                predictions.
+            mask: It broadcasts to ``x``, and is 0 where a value must not change.
+
+        Returns:
+            An example for each input, and what the verifier found of it.
+
+        Raises:
+            InputError: If the inputs, the labels or the model do not fit, or it has no gradient.
+
+        Warns:
+            GradientWarning: If some samples held only because their gradient was zero.
         """
-        module, parts = as_module(model), []
-        with eval_mode(module, keep_modes=self.keep_modes):
-            inputs = checked_inputs(x)
-            device = device_of(module, inputs.device)
-            domain = Domain(self, inputs, device, mask)
+        return self.call_with(self._cache, model, x, y, mask=mask)
+
+    def call_with(
+        self, cache: EngineCache, model: UserModel, x: Any, y: Any = None, *, mask: Any = None
+    ) -> AttackResult:
+        """Attack a batch with the cache of an owner that builds a new attack for every call."""
+        module, inputs = as_module(model), as_inputs(x)
+        device = device_of(module, inputs.device)
+        with torch.inference_mode(False), seeded(self.seed, device):
+            feasible = self.threat.around(inputs, device, mask)
             if len(inputs) == 0 and (y is None or as_tensor("y", y).numel() == 0):
-                return _nothing(inputs)
-            bar = tqdm(
-                total=len(inputs),
-                desc=type(self).__name__,
-                disable=not self.progress,
-                unit_scale=True,
-            )
-            with seeded(self.seed, device), bar:
-                known = probe(module, inputs, self.batch_size)
-                if known.mixes_samples:  # evenly, so that no batch has the statistics of a few
-                    known.batch_size = -(-len(inputs) // -(-len(inputs) // self.batch_size))
-                known.randomised |= self.eot_iter > 1
-                labels = None if y is None else self._labels(as_tensor("y", y), known.classes)
-                goal = goal_of(known, inputs, labels, targeted=self.targeted)
-                size = BATCHES_AT_ONCE * known.batch_size
-                for rows in (slice(first, first + size) for first in range(0, len(inputs), size)):
-                    problem = Problem(domain.around(rows), mapped(lambda part: part[rows], goal))  # noqa: B023
-                    found = self.solve(known, problem, bar)
-                    parts.append(mapped(lambda part: part.to(inputs.device), found))
-            result = concatenate(parts)
-        if result.untested.any():
-            warnings.warn(
-                f"{int(result.untested.sum())} of {len(inputs)} samples withstood the attack, but "
-                "the model's own gradient for them was zero or not finite, so they met at most a "
-                "surrogate. That is gradient masking, not robustness: test it with evaluate.",
-                GradientWarning,
-                stacklevel=2,
-            )
-        return result
+                return _nothing(inputs, device)
+            with cache.engine_for(
+                module,
+                feasible,
+                self.batch_size,
+                keep_modes=self.keep_modes,
+                randomised=self.eot_iter > 1,
+            ) as engine:
+                result = self._attack_all(engine, feasible, y)
+            if result.untested.any():
+                warnings.warn(
+                    f"{int(result.untested.sum())} of {len(inputs)} samples withstood the attack, "
+                    "but the model's own gradient for them was zero or not finite, so they met at "
+                    "most a surrogate. That is gradient masking, not robustness: test it with "
+                    "evaluate.",
+                    GradientWarning,
+                    stacklevel=3,
+                )
+            return mapped(lambda part: upload(part, inputs.device), result)
+
+    def _attack_all(self, engine: Engine, feasible: FeasibleSet, y: Any) -> AttackResult:
+        model, count = engine.model, len(feasible)
+        if model.traits.mixes_samples:  # even batches, so that none has the statistics of a few
+            model.batch_size = -(-count // -(-count // self.batch_size))
+        labels = None if y is None else self._labels(as_tensor("y", y).to(HOST), model.classes)
+        problem = Problem(feasible, goal_of(model, feasible.x, labels, targeted=self.targeted))
+        size, steps = BATCHES_AT_ONCE * model.batch_size, self.steps * self.n_restarts
+        name, parts = type(self).__name__, []
+        with tqdm(total=count, desc=name, disable=not self.progress, unit_scale=True) as bar:
+            for first in range(0, count, size):
+                end = min(first + size, count)
+
+                def show(taken: float, end: int = end) -> None:
+                    bar.update(min(taken / steps, end - bar.n))
+
+                part = mapped(lambda rows: rows[first:end], problem)  # noqa: B023
+                found = self._solve(engine, part, show)
+                examples = found.adversarial.to(feasible.x.device)
+                parts.append(replace(found, adversarial=examples))
+                show(torch.inf)
+        return replace(concatenate(parts), execution=engine.execution)
 
     def _labels(self, y: Tensor, classes: int) -> Tensor:
         return y
 
-    def solve(self, model: Model, problem: Problem, bar: Any = None) -> AttackResult:
+    def solve(self, model: Model, problem: Problem) -> AttackResult:
+        """Attack a problem under its own threat and goal, as a member of the ensemble."""
+        return self._solve(Engine(model), problem, lambda steps: None)
+
+    def _solve(
+        self, engine: Engine, problem: Problem, on_steps: Callable[[int], object]
+    ) -> AttackResult:
         """Samples that have no gradient to follow are attacked again, with a surrogate."""
-        run = Run(model, problem, lambda step: self._draws(step, model.draws))
-        run.watch(bar, self.steps * self.n_restarts)
+        model = engine.model
+        run = Run(engine, problem, lambda step: self._draws(step, model.draws), on_steps)
         failure = None
         try:
             self._search(run, problem.samples)
         except NoGradientError as error:
-            failure, run.blind[:] = error, True
-        blind = indices(run.blind & ~run.best.success)
-        if len(blind):
-            # Whoever cuts the graph on purpose is told so, since the ensemble checks such a guess.
-            kinds = obstacles(model, select(run.best.examples, blind[:4])) - {"detach", "relu"}
-            if failure is not None and not kinds & CUTS:
-                raise failure
-            if kinds:
-                run.surrogates = kinds & CUTS or kinds - {"preprocessing"} or kinds
-                self._search(run, problem.samples if model.mixes_samples else blind)
+            failure, run.no_gradient[:] = error, True
+        untested = indices(run.no_gradient & ~run.verifier.broken)
+        if len(untested) == 0:
+            return run.result()
+        examples = upload(select(run.verifier.examples, untested[:4]), model.device)
+        # Whoever cuts the graph on purpose is told so, since only the ensemble checks such a guess.
+        kinds = obstacles(model, examples) - {"detach", "relu"}
+        if failure is not None and not kinds & BLOCKING:
+            raise failure
+        if kinds:
+            run.surrogates = kinds & BLOCKING or kinds - {"preprocessing"} or kinds
+            with run.restart():
+                self._search(run, problem.samples if model.traits.mixes_samples else untested)
         return run.result()
 
     def _draws(self, step: int, default: int) -> int:
@@ -148,6 +218,7 @@ class Attack(Threat, ABC):
         return round(first * self.eot_growth ** (step // self.eot_every))
 
 
-def _nothing(inputs: torch.Tensor) -> AttackResult:
+def _nothing(inputs: Tensor, device: torch.device) -> AttackResult:
     flags, scores = inputs.new_zeros(0, dtype=torch.bool), inputs.new_zeros(0, dtype=torch.float32)
-    return AttackResult(inputs.clone(), flags, scores, scores, scores, scores, flags)
+    execution = Execution(str(device))
+    return AttackResult(inputs.clone(), flags, scores, scores, scores, scores, flags, execution)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fw_plugins.engine.executors import Execution
+
 
 class GradientWarning(UserWarning):
     """Some samples withstood an attack that had no usable gradient, so they were not tested."""
@@ -11,19 +13,26 @@ class GradientWarning(UserWarning):
 
 @dataclass(frozen=True)
 class AttackResult:
-    """One row per sample, on the inputs' device."""
+    """The result of ``SFW`` or ``ASFW``. Each tensor has a row per sample, on the inputs' device.
+
+    Attributes:
+        adversarial: The examples, shaped and typed like the inputs. All lie within the threat.
+        success: The verifier found the example misclassified, or classified as its target.
+        margin: How far the attacker's class leads, in logits. It is negative where the model holds.
+        distance: The norm of the perturbation.
+        gap: The last Frank-Wolfe gap: what a linear model says is left to gain. It is NaN for a
+            sample that was never attacked.
+        distortion: How steady the gradient's signs were, from 0 to 1. It is NaN for ASFW, whose
+            path doubles back.
+        untested: The sample held, but its gradient was zero or not finite, so that proves nothing.
+        execution: The device, and how many steps were replayed as graphs or why none was.
+    """
 
     adversarial: Tensor
-    """Shaped and typed like the inputs, and always within the threat model."""
     success: Tensor
-    """The verifier found the example misclassified, or classified as its target."""
     margin: Tensor
-    """How far the attacker's class leads in logits: negative where the model holds."""
     distance: Tensor
-    """The perturbation's norm."""
     gap: Tensor
-    """The last Frank-Wolfe gap: what a linear model says is left to gain. NaN if never attacked."""
     distortion: Tensor
-    """How steady the gradient's signs were, from 0 to 1. NaN for ASFW, whose path doubles back."""
     untested: Tensor
-    """The sample held, but its gradient was zero or not finite, so that proves nothing."""
+    execution: Execution

@@ -1,8 +1,8 @@
-"""One attack in progress on a group of samples: its searches, and what they have found."""
+"""An attack in progress on a group of samples: its searches, and what they have found."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,78 +11,109 @@ from fw_plugins.attacks.result import AttackResult
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
 from fw_plugins.engine.engine import Engine
-from fw_plugins.engine.jobs import Task
+from fw_plugins.engine.jobs import Submission
 from fw_plugins.models.bpda.rules import Kind
 from fw_plugins.models.isolation import new_seed
-from fw_plugins.models.model import Model
 from fw_plugins.problem.verifier import Problem, Verifier
-from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.frank_wolfe import FrankWolfe, FrankWolfeMeasures
 from fw_plugins.search.search import Jobs, Start
 
 
 class Run:
-    def __init__(self, model: Model, problem: Problem, draws: Callable[[int], int]) -> None:
-        self.model, self.problem, self.draws = model, problem, draws
-        self.engine, self.best = Engine(model), Verifier.empty(problem)
-        self.latest = replace(self.best, examples=self.best.examples.clone())
-        """Each sample's latest search. A restart goes on from its own best, not from another's."""
-        self.gap = torch.full_like(self.best.margin, torch.nan)
+    """The Frank-Wolfe searches of one attack on one problem.
+
+    Args:
+        engine: It runs the searches.
+        problem: The samples.
+        draws: A function from the attack's step to the calls of the model that are averaged.
+        on_steps: It is told the steps of every job that ends, for a progress bar.
+
+    Attributes:
+        verifier: The verdicts of the restart at hand, or after it those of the whole attack.
+        gap: Each sample's gap, from the search that found its example.
+        distortion: The same for the distortion.
+        no_gradient: Some search found no usable gradient for the sample.
+        surrogates: The kinds of surrogate that further searches use.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        problem: Problem,
+        draws: Callable[[int], int] | None = None,
+        on_steps: Callable[[int], object] = lambda steps: None,
+    ) -> None:
+        self.engine, self.model, self.problem = engine, engine.model, problem
+        self.verifier = Verifier.empty(problem)
+        self.gap = torch.full_like(self.verifier.margin, torch.nan)
         self.distortion = self.gap.clone()
-        self.blind = torch.zeros_like(self.best.undefined)
+        self.no_gradient = torch.zeros_like(self.verifier.undefined)
         self.surrogates: frozenset[Kind] = frozenset()
-        self._bar: Any = None
-        self._steps, self._left = 1, float(len(problem))
+        self._draws, self._on_steps = draws or (lambda step: self.model.draws), on_steps
 
-    def watch(self, bar: Any, steps: int) -> None:
-        """Move ``bar`` by one for every ``steps`` steps of a sample."""
-        self._bar, self._steps = bar, steps
+    @contextmanager
+    def restart(self) -> Iterator[None]:
+        """Let some searches go on from their own best points, and then keep whichever is better."""
+        earlier, gap, distortion = self.verifier, self.gap.clone(), self.distortion.clone()
+        self.verifier = Verifier.empty(self.problem)
+        yield
+        is_better = earlier.merge(self.verifier) | gap.isnan()
+        self.verifier = earlier
+        self.gap = self.gap.where(is_better, gap)
+        self.distortion = self.distortion.where(is_better, distortion)
 
-    def climb(self, search: FrankWolfe, start: Start, samples: Tensor, steps_done: int = 0) -> None:
-        """Run one search, and put its best and its last point before the verifier."""
+    def search(
+        self, search: FrankWolfe, start: Start, samples: Tensor, first_step: int = 0
+    ) -> None:
+        """Run one search on the samples, and put what it finds before the verifier."""
         if len(samples) == 0:
             return
-        search, best = replace(search, surrogates=self.surrogates), self.best
+        search = replace(search, surrogates=self.surrogates)
         seed = new_seed() if start in ("vertex", "uniform") else 0
-        task = Task(
-            Jobs.of(search, start, samples, derive(samples, seed)), self.problem, self.latest
+        jobs = Jobs.of(search, start, samples, derive(samples, seed))
+        submission = self._run(
+            Submission(jobs, self.problem, self.verifier, keeps_last=True), first_step
         )
-        self.engine.draws = lambda step: self.draws(steps_done + step)
-        left = self._left
-        found = self.engine.run(
-            task, lambda: self._show(left - task.finished * search.steps / self._steps)
-        ).found
+        outcome = submission.outcome
 
-        before = best.margin[samples]
-        points = task.points if search.stops else found["last"].to(self.model.device)
-        self.latest.examples[samples] = select(self.problem.near, samples).inputs(points)
-        best.verify(self.model, self.problem, samples, points)
-        if search.stops:
-            rows = indices(~best.success[samples] & (found["step"] == search.steps))
-            last = select(found["last"], rows).to(self.model.device)
-            is_kept = best.verify(self.model, self.problem, samples[rows], last)
-            self.latest.examples[samples[rows][is_kept]] = best.examples[samples[rows][is_kept]]
-        kept = (best.margin[samples] > before) | self.gap[samples].isnan() | (start == "best")
-        self.gap[samples[kept]] = found["gap"][kept].float()
-        if search.distortion:
-            self.distortion[samples[kept]] = found["distortion"][kept].float()
-        self.blind[samples] |= found["blind"] | found["undefined"] | best.undefined[samples]
+        candidates, points = samples, submission.last
+        if search.ends_early:
+            # The model has not seen the last point of a job that took all its steps.
+            unseen = indices(~outcome.fooled & (outcome.steps == search.steps))
+            candidates = torch.cat([submission.samples, samples[unseen]])
+            points = torch.cat([submission.points, select(submission.last, unseen)])
+        self.verifier.verify(self.model, self.problem, candidates, points)
+
+        measures: FrankWolfeMeasures = outcome.measures
+        self.gap[samples] = measures.gap.float()
+        self.distortion[samples] = measures.distortion.float()
+        is_undefined = outcome.undefined | self.verifier.undefined[samples]
+        self.no_gradient[samples] |= measures.no_gradient | is_undefined
+
+    def _run(self, submission: Submission, first_step: int) -> Submission:
+        reported = 0
+
+        def report() -> None:
+            nonlocal reported
+            self._on_steps(max(submission.finished - reported, 0) * submission.jobs.search.steps)
+            reported = submission.finished
+
+        usual, self.engine.draws = self.engine.draws, lambda step: self._draws(first_step + step)
+        try:
+            return self.engine.run(submission, report)
+        finally:
+            self.engine.draws = usual
 
     def result(self) -> AttackResult:
-        self._show(0.0)
-        best = self.best
-        untested = self.blind & ~best.success
+        """Return what was found. All but the examples lies on the host."""
+        verifier = self.verifier
         return AttackResult(
-            best.examples,
-            best.success,
-            best.margin,
-            best.distance,
-            self.gap,
-            self.distortion,
-            untested,
+            adversarial=verifier.examples,
+            success=verifier.broken,
+            margin=verifier.margin,
+            distance=verifier.distance,
+            gap=self.gap,
+            distortion=self.distortion,
+            untested=self.no_gradient & ~verifier.broken,
+            execution=self.engine.execution,
         )
-
-    def _show(self, left: float) -> None:
-        left = max(left, 0.0)
-        if self._bar is not None:
-            self._bar.update(min(self._left - left, self._bar.total - self._bar.n))
-        self._left = left

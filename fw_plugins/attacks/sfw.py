@@ -1,4 +1,4 @@
-"""Stochastic Frank-Wolfe, with or without momentum: PGD's counterpart."""
+"""SFW: the stochastic Frank-Wolfe attack, with or without momentum."""
 
 from dataclasses import dataclass, field
 
@@ -9,12 +9,45 @@ from fw_plugins.attacks.run import Run
 from fw_plugins.core.checks import leading_classes, require_flag
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputTypeError
+from fw_plugins.problem.objectives import Loss
 from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.stopping import AllSteps
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SFW(Attack):
-    """Takes every step for every sample, the misclassified too, and returns the last iterate."""
+    """Stochastic Frank-Wolfe, the counterpart of PGD: Algorithm 3 of the SFW paper.
+
+    It takes every step for every sample, also the misclassified, and returns the last iterate.
+    Use one object for many batches: it keeps what it has learned of the model.
+
+    Args:
+        norm: "Linf", "L2" or "L1".
+        eps: The radius: one number, one for each sample, or for Linf any shape that broadcasts to
+            the inputs.
+        bounds: The valid range of the data, in the units of eps, or None.
+        normalization: The ``(mean, std)`` of each channel that was already applied to the inputs.
+        levels: Keep examples on this many values between the bounds: 256 for 8-bit images.
+        scale: A feature may move by eps times its scale, and 0 freezes it.
+        steps: The number of gradients in one run.
+        momentum: The weight of the earlier gradients in the direction, from 0 to below 1.
+        seed: The seed of the restarts and of a randomised model. None draws from the global
+            generators, as PGD does.
+        loss: "ce" for cross-entropy, "margin", or "dlr".
+        targeted: Read the labels as the classes to reach.
+        n_restarts: The number of runs in all. Those after the first start at random.
+        eot_iter: A randomised model's draws for each gradient. Left at 1, such a model gets 10.
+        eot_growth: A factor on the draws after every ``eot_every`` steps.
+        eot_every: See ``eot_growth``.
+        batch_size: The most samples in one call of the model. It halves if memory runs out.
+        progress: Show a progress bar.
+        keep_modes: Attack the model in the train or eval modes that it is in, and not in eval mode.
+        step_rule: A rule from ``fw_plugins.steps``. The default is ``Harmonic()``.
+        random_start: Start the first run at random too.
+
+    Raises:
+        InputError: If a setting is out of range.
+    """
 
     steps: int = 10
     momentum: float = 0.0
@@ -38,12 +71,13 @@ class SFW(Attack):
     def _search(self, run: Run, samples: Tensor) -> None:
         search = FrankWolfe(
             steps=self.steps,
+            objective=Loss(self.loss),
             rule=self.step_rule,
-            loss=self.loss,
+            stopping=AllSteps(),
             momentum=self.momentum,
-            stops=False,
-            keeps_last=True,
-            distortion=True,
+            observes_distortion=True,
         )
-        for restart in range(self.n_restarts):
-            run.climb(search, "uniform" if self.random_start or restart else "clean", samples)
+        run.search(search, "uniform" if self.random_start else "clean", samples)
+        for _ in range(1, self.n_restarts):
+            with run.restart():
+                run.search(search, "uniform", samples)

@@ -7,12 +7,12 @@ from dataclasses import fields
 from importlib import import_module
 from typing import Any
 
-from fw_plugins import __version__
 from fw_plugins.errors import DivergedError, InputError
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.settings.commands import Demo, Diagnose, Evaluate, Leaderboard, Report, Train
 from fw_plugins.settings.reading import Parser, flags_of, read_settings
 from fw_plugins.settings.values import suggestion
+from fw_plugins.version import __version__
 
 COMMANDS: dict[str, Any] = {
     "demo": Demo,

@@ -12,7 +12,7 @@ from fw_plugins.errors import InputError, InputTypeError
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
-    """A detached tensor, which may share memory with ``value`` and must not be written to."""
+    """Return a detached tensor, which may share memory with ``value``: never write to it."""
     if isinstance(value, Tensor):
         return value.detach()
     try:
@@ -25,17 +25,19 @@ def as_tensor(name: str, value: Any) -> Tensor:
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
 
 
 def require_flag(name: str, value: object) -> None:
+    """Refuse anything but True or False."""
     if not isinstance(value, bool | np.bool_):
         raise InputTypeError(f"{name} must be True or False, but is {value!r:.60}.")
 
 
 def require_number(name: str, value: object, least: float = -torch.inf) -> None:
-    """One real number, which may be NumPy's or a tensor's. Flags, words and NaN are none."""
+    """Refuse anything but one real number, which may be NumPy's or a tensor's."""
     if isinstance(value, Tensor | np.ndarray) and value.shape in ((), (1,)):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
@@ -45,11 +47,20 @@ def require_number(name: str, value: object, least: float = -torch.inf) -> None:
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse anything but one of the ``choices``."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def checked_inputs(x: Any) -> Tensor:
+    """Return a batch of finite floats as a tensor."""
+    inputs = as_inputs(x)
+    require_finite(inputs)
+    return inputs
+
+
+def as_inputs(x: Any) -> Tensor:
+    """Return a batch of floats as a tensor, without waiting for a device to read its values."""
     inputs = as_tensor("x", x)
     if not inputs.is_floating_point():
         raise InputTypeError(
@@ -61,16 +72,20 @@ def checked_inputs(x: Any) -> Tensor:
             f"The inputs have shape {tuple(inputs.shape)}, but need (samples, features, ...). "
             "Pass a single sample as x[None]."
         )
+    return inputs
+
+
+def require_finite(inputs: Tensor) -> None:
+    """Refuse a batch that holds NaN or infinity."""
     if inputs.numel() and not torch.stack(inputs.aminmax()).isfinite().all():
         first = int((~inputs.isfinite()).flatten(1).any(1).nonzero()[0])
         raise InputError(
             f"The inputs hold NaN or infinity, first in sample {first}. Repair or drop it."
         )
-    return inputs
 
 
 def checked_labels(y: Any, count: int, classes: int) -> Tensor:
-    """Class indices, from ``(N,)`` or ``(N, 1)`` indices or from one-hot rows, smoothed or not."""
+    """Return class indices, from ``(N,)`` or ``(N, 1)`` indices or (smoothed) one-hot rows."""
     labels = as_tensor("y", y)
     if labels.ndim == 0:
         labels = labels[None]
@@ -105,7 +120,7 @@ def checked_labels(y: Any, count: int, classes: int) -> Tensor:
 
 
 def leading_classes(labels: Tensor, classes: int) -> Tensor:
-    """The likeliest class of each soft label. Labels of any other form come back as they are."""
+    """Return the likeliest class of each soft label, and labels of another form as they are."""
     if classes == 2 and labels.is_floating_point() and labels.shape[1:] in ((), (1,)):
         labels = torch.stack([1 - labels.flatten(), labels.flatten()], 1)
     if labels.shape[1:] != (classes,):
@@ -123,6 +138,7 @@ def leading_classes(labels: Tensor, classes: int) -> Tensor:
 
 
 def broadcast(name: str, value: Tensor, shape: torch.Size) -> Tensor:
+    """Return a setting expanded to the inputs' shape."""
     try:
         return value.expand(shape)
     except RuntimeError:

@@ -20,11 +20,14 @@ PRECISIONS: dict[str, torch.dtype | None] = {
 CPU_BATCH, ACCELERATOR_BATCH = (2**21, 128), (2**24, 512)
 # For a model outside torch, a call on a few rows of a table costs about as much as one on many.
 TABLE_ROWS = 4096
+# A batch may take this share of the free memory. A row needs what its backward pass keeps, twice
+# for the gradients and a graph's own pool, and about so many copies of itself in the searches.
+MEMORY_SHARE, WORKSPACE, SEARCH_COPIES = 0.5, 2, 60
 LOADING_WORKERS = 4
 
 
 def chosen_device(name: str | None) -> torch.device:
-    """By default a CUDA GPU if there is one: under ``torchrun``, this rank's."""
+    """Return the named device. The default is a CUDA GPU if there is one: this rank's own."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device == torch.device("cuda"):
@@ -37,16 +40,48 @@ def chosen_device(name: str | None) -> torch.device:
 
 
 def loading_options(device: torch.device, workers: int | None = None) -> dict[str, Any]:
-    """For a DataLoader. A GPU is fed ahead from pinned memory, while a CPU needs its cores."""
+    """Return a DataLoader's options. A GPU is fed ahead, while a CPU needs its cores itself."""
     if workers is None:
         workers = 0 if device.type == "cpu" else min(LOADING_WORKERS, os.cpu_count() or 1)
     require_count("workers", workers, 0)
     return {"num_workers": workers, "pin_memory": device.type == "cuda"}
 
 
-def default_batch_size(sample: Tensor, device: torch.device, *, in_torch: bool = True) -> int:
-    """A power of two: 128 CIFAR or 8 ImageNet images on a CPU, 512 or 64 on a GPU."""
+def free_memory(device: torch.device) -> int | None:
+    """Return the bytes that new tensors can take on an accelerator, or None if it does not say."""
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):
+        return None
+    cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+    return int(backend.mem_get_info(device)[0] + cached)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether torch could not allocate a tensor. On a CPU it has no error type for that."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def default_batch_size(
+    sample: Tensor,
+    device: torch.device,
+    *,
+    in_torch: bool = True,
+    memory: tuple[int, int] | None = None,
+) -> int:
+    """Return a power of two: 128 CIFAR or 8 ImageNet images on a CPU, and up to 512 on a GPU.
+
+    Args:
+        sample: One input.
+        device: The model's.
+        in_torch: Whether the model is made of torch's layers.
+        memory: The free bytes, and those that the model keeps for one row's backward pass.
+    """
     values, most = CPU_BATCH if device.type == "cpu" else ACCELERATOR_BATCH
-    most = most if in_torch or sample.ndim > 1 else TABLE_ROWS
-    fitting = max(values // max(sample.numel(), 1), 1)
-    return min(1 << (fitting.bit_length() - 1), most)
+    if not in_torch and sample.ndim == 1:
+        most = TABLE_ROWS
+    fitting = values // max(sample.numel(), 1)
+    if memory is not None:
+        free, kept = memory
+        row = WORKSPACE * kept + SEARCH_COPIES * sample.numel() * max(sample.element_size(), 4)
+        fitting = int(MEMORY_SHARE * free / row)
+    return min(1 << (max(fitting, 1).bit_length() - 1), most)

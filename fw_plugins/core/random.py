@@ -9,7 +9,7 @@ MULTIPLIER = 0x45D9F3B
 
 
 def derive(seed: Tensor, key: Tensor | int) -> Tensor:
-    """An unrelated seed for each key."""
+    """Return an unrelated seed for each key."""
     value = (seed * MULTIPLIER + key + 1).bitwise_and_(WORD)
     for _ in range(2):
         value = value.bitwise_xor_(value >> 16).mul_(MULTIPLIER).bitwise_and_(WORD)
@@ -17,11 +17,11 @@ def derive(seed: Tensor, key: Tensor | int) -> Tensor:
 
 
 def uniform(seed: Tensor, count: int) -> Tensor:
-    """``[*seed.shape, count]`` numbers between 0 and 1."""
+    """Return ``[*seed.shape, count]`` numbers between 0 and 1."""
     bits = derive(seed[..., None], torch.arange(count, device=seed.device)) >> 9
     return bits.float().add_(0.5).div_(2**23)
 
 
 def symmetric(seed: Tensor, count: int) -> Tensor:
-    """The same between -1 and 1. None is zero."""
+    """Return such numbers between -1 and 1. None of them is zero."""
     return uniform(seed, count).mul_(2).sub_(1)

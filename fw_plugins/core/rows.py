@@ -1,17 +1,21 @@
-"""Row operations on records: dataclasses, also nested, whose tensors have one row per problem."""
+"""Operations on records: dataclasses, also nested, whose tensors all have one row per sample."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import is_dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fw_plugins.core.transfers import upload
+
 Record = TypeVar("Record")
 
 
 def tensors(record: Any) -> Iterator[Tensor]:
+    """Yield the record's tensors, in the order of its fields."""
     if isinstance(record, Tensor):
         yield record
     elif is_dataclass(record):
@@ -20,7 +24,7 @@ def tensors(record: Any) -> Iterator[Tensor]:
 
 
 def mapped(function: Callable[..., Tensor], record: Record, *others: Record) -> Record:
-    """A copy of ``record``, with ``function`` applied to each tensor and its counterparts."""
+    """Return a copy of ``record``, with ``function`` applied to each tensor and its peers."""
     if isinstance(record, Tensor):
         return function(record, *others)  # type: ignore[return-value]
     if not is_dataclass(record):
@@ -31,25 +35,48 @@ def mapped(function: Callable[..., Tensor], record: Record, *others: Record) -> 
     return changed
 
 
+def layout(record: Any) -> Hashable:
+    """Return a key that is equal for records that differ only in their rows."""
+    if isinstance(record, Tensor):
+        return record.shape[1:], record.dtype
+    if is_dataclass(record):
+        return type(record).__qualname__, *map(layout, vars(record).values())
+    key: Hashable = record
+    return key
+
+
 def select(record: Record, rows: Tensor) -> Record:
-    return mapped(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), record)
+    """Return the given rows of every tensor. Each tensor stays on its device."""
+    rows_on = cache(lambda device: upload(rows, device))
+    return mapped(lambda tensor: tensor.index_select(0, rows_on(tensor.device)), record)
 
 
 def concatenate(records: Sequence[Record]) -> Record:
-    return mapped(lambda *parts: torch.cat(parts), *records)
+    """Return one record with the rows of all. A single record is returned as it is."""
+    return records[0] if len(records) == 1 else mapped(lambda *parts: torch.cat(parts), *records)
 
 
-def overwrite(record: Record, rows: Tensor, source: Record) -> None:
+def assign(record: Record, source: Record) -> None:
+    """Copy every tensor of ``source`` into its counterpart in ``record``, in place."""
     for tensor, values in zip(tensors(record), tensors(source), strict=True):
-        tensor.index_copy_(0, rows, values)
+        if tensor is not values:
+            tensor.copy_(values)
 
 
 def copy_where(chosen: Tensor, source: Tensor, into: Tensor) -> None:
-    """Exact for finite values, faster than where(), and unlike a mask index it reads nothing."""
-    into.lerp_(source, chosen[:, None].to(into.dtype))
+    """Copy the rows that ``chosen`` flags, in place, and without waiting for a device."""
+    if into.is_cpu and into.ndim == 2:  # often few rows change, and a CPU can skip the others
+        rows = indices(chosen)
+        if len(rows) == len(into):
+            into.copy_(source)
+        elif len(rows):
+            into.index_copy_(0, rows, source.index_select(0, rows))
+    else:
+        torch.where(chosen.view(-1, *[1] * (into.ndim - 1)), source, into, out=into)
 
 
 def indices(flags: Tensor) -> Tensor:
+    """Return the positions of the flags that are set."""
     return flags.nonzero()[:, 0]
 
 

@@ -1,49 +1,77 @@
-"""Step rules: how far to mix towards the oracle's vertex. Steps count from zero."""
+"""Step rules: how far a Frank-Wolfe step moves towards the oracle's vertex.
+
+A step size is a mixing weight between 0 and 1, and not a distance. Steps count from zero.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from fw_plugins.core.rows import copy_where
+from fw_plugins.core.transfers import HOST
 from fw_plugins.errors import InputError
 
 
-class Stepper(Protocol):
-    """A rule's state: a record with one row per run."""
+class Position(Protocol):
+    """Where each job of a batch stands, as far as a step rule needs to know."""
 
-    def advance(self, step: Tensor, value: Tensor, best: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return each row's step size, and which rows first go back to their best point."""
+    @property
+    def step(self) -> Tensor: ...
+    @property
+    def done(self) -> Tensor: ...
+    @property
+    def point(self) -> Tensor: ...
+    @property
+    def direction(self) -> Tensor: ...
+
+
+class RuleState(Protocol):
+    """What a rule remembers: a record with one row for each job."""
+
+    def advance(self, jobs: Position, loss: Tensor) -> Tensor:
+        """Return each job's step size. A rule may first send a job back to an earlier point."""
 
 
 class StepRule(ABC):
-    rewinds: ClassVar[bool] = False
+    """A way to choose the size of each step."""
 
     @abstractmethod
-    def start(self, steps: int, like: Tensor) -> Stepper:
-        """Begin a run of ``steps`` steps on as many rows as the ``[B]`` tensor ``like``."""
+    def start(self, steps: int, point: Tensor) -> RuleState:
+        """Begin runs of ``steps`` steps from the ``[B, D]`` points."""
+
+    def radii(self, steps: int) -> list[float] | None:
+        """Return each step's radius in multiples of eps, or None if it is always eps."""
+        return None
 
 
 class Schedule(StepRule):
-    """A rule that depends on the step number alone."""
+    """A rule that depends on the step's number alone. Subclass it and write ``size_at``."""
 
     @abstractmethod
-    def size_at(self, step: int, steps: int) -> float: ...
+    def size_at(self, step: int, steps: int) -> float:
+        """Return the size of step number ``step`` in a run of ``steps`` steps."""
 
-    def start(self, steps: int, like: Tensor) -> Stepper:
-        return _ScheduleState(per_step([self.size_at(step, steps) for step in range(steps)], like))
+    def start(self, steps: int, point: Tensor) -> RuleState:
+        return _ScheduleState(per_step([self.size_at(step, steps) for step in range(steps)], point))
 
 
-def per_step(values: Sequence[float], like: Tensor) -> Tensor:
-    """A ``[B, steps]`` table, since rows that share a batch are at different steps."""
-    table = torch.tensor(values, dtype=like.dtype, device="cpu")
-    return table.to(like.device, non_blocking=True).repeat(len(like), 1)
+def per_job(value: float, point: Tensor) -> Tensor:
+    """Return ``[B]`` copies of a number, on the host and in the points' type."""
+    return torch.full(point.shape[:1], value, dtype=point.dtype, device=HOST)
+
+
+def per_step(values: Sequence[float], point: Tensor) -> Tensor:
+    """Return a ``[B, steps]`` table on the host: jobs in one batch are at different steps."""
+    return torch.tensor(values, dtype=point.dtype, device=HOST).expand(len(point), -1)
 
 
 def at_step(table: Tensor, step: Tensor) -> Tensor:
+    """Return each job's entry of such a table. After the last step, it stays the last."""
     return table.gather(1, step.clamp_max(table.shape[1] - 1)[:, None])[:, 0]
 
 
@@ -51,8 +79,8 @@ def at_step(table: Tensor, step: Tensor) -> Tensor:
 class _ScheduleState:
     sizes: Tensor
 
-    def advance(self, step: Tensor, value: Tensor, best: Tensor) -> tuple[Tensor, None]:
-        return at_step(self.sizes, step), None
+    def advance(self, jobs: Position, loss: Tensor) -> Tensor:
+        return at_step(self.sizes, jobs.step)
 
 
 def _require_fraction(name: str, value: float) -> None:
@@ -65,6 +93,15 @@ def _require_fraction(name: str, value: float) -> None:
 
 @dataclass(frozen=True)
 class Constant(Schedule):
+    """The same size at every step.
+
+    Args:
+        size: Above 0, and at most 1.
+
+    Raises:
+        InputError: If the size is out of range.
+    """
+
     size: float
 
     def __post_init__(self) -> None:
@@ -76,7 +113,14 @@ class Constant(Schedule):
 
 @dataclass(frozen=True)
 class Harmonic(Schedule):
-    """``c / (c + t)``."""
+    """The classic Frank-Wolfe rule: step ``t`` has the size ``c / (c + t)``.
+
+    Args:
+        c: At least 1. A larger value keeps the steps large for longer.
+
+    Raises:
+        InputError: If ``c`` is below 1.
+    """
 
     c: float = 2.0
 
@@ -90,7 +134,14 @@ class Harmonic(Schedule):
 
 @dataclass(frozen=True)
 class Power(Schedule):
-    """``1 / (t + 1) ** exponent``."""
+    """A power law: step ``t`` has the size ``1 / (t + 1) ** exponent``.
+
+    Args:
+        exponent: Above 0, and at most 1.
+
+    Raises:
+        InputError: If the exponent is out of range.
+    """
 
     exponent: float = 1.0
 
@@ -103,7 +154,16 @@ class Power(Schedule):
 
 @dataclass(frozen=True)
 class Stepwise(Schedule):
-    """``size``, multiplied by ``factor`` after every ``every`` steps."""
+    """A size that falls by a fixed factor at fixed intervals.
+
+    Args:
+        size: The first size: above 0, and at most 1.
+        factor: What the size is multiplied by, in the same range.
+        every: The number of steps between two changes.
+
+    Raises:
+        InputError: If a value is out of range.
+    """
 
     size: float
     factor: float
@@ -120,51 +180,60 @@ class Stepwise(Schedule):
 
 
 @dataclass(frozen=True)
-class Linear(Schedule):
-    """From ``size`` down to zero over the run."""
+class Linear(StepRule):
+    """A size that falls in a straight line to zero over the run.
+
+    Args:
+        size: The first size: above 0, and at most 1.
+
+    Raises:
+        InputError: If the size is out of range.
+    """
 
     size: float = 1.0
 
     def __post_init__(self) -> None:
         _require_fraction("size", self.size)
 
-    def size_at(self, step: int, steps: int) -> float:
-        return self.size * (1 - step / steps)
-
-    def start(self, steps: int, like: Tensor) -> Stepper:
-        return _LinearState(torch.full_like(like, self.size), torch.full_like(like, steps))
+    def start(self, steps: int, point: Tensor) -> RuleState:
+        return _LinearState(per_job(self.size, point), per_job(steps, point))
 
 
 @dataclass(frozen=True)
 class _LinearState:
-    """Without a table, so that runs of any length can share a batch."""
+    """It has no table, so that runs of any length can share a batch."""
 
     size: Tensor
     steps: Tensor
 
-    def advance(self, step: Tensor, value: Tensor, best: Tensor) -> tuple[Tensor, None]:
-        return self.size * (1 - step / self.steps), None
+    def advance(self, jobs: Position, loss: Tensor) -> Tensor:
+        return self.size * (1 - jobs.step / self.steps)
 
 
 @dataclass(frozen=True)
 class Shrinking(Schedule):
-    """For L1: find the features that matter in a wider ball, and shrink it to eps in stages.
+    """A rule for sparse regions: it begins in a wider ball, and shrinks that to eps in stages.
 
     At eps itself the oracle keeps choosing the few features with the steepest gradient, and
-    misses those that pay only once they have moved far.
+    misses those that pay only once they have moved far. The idea is that of Croce and Hein's
+    multi-radius APGD for L1 (2021).
+
+    Args:
+        widest: The first radius, in multiples of eps.
+        stages: The number of wider balls.
     """
 
     widest: float = 4.0
     stages: int = 7
 
     def size_at(self, step: int, steps: int) -> float:
-        return self._course(steps)[step][0]
+        return self._sizes_and_radii(steps)[step][0]
 
     def radii(self, steps: int) -> list[float]:
-        """Each step's ball, in multiples of eps."""
-        return [radius for _, radius in self._course(steps)]
+        return [radius for _, radius in self._sizes_and_radii(steps)]
 
-    def _course(self, steps: int) -> list[tuple[float, float]]:
+    def _sizes_and_radii(self, steps: int) -> list[tuple[float, float]]:
+        """A third of the steps are taken at eps. In each stage the size falls to zero."""
         last = max(steps // 3, 1)
         count = min(self.stages, steps - last)
         stages = [
@@ -180,12 +249,18 @@ class Shrinking(Schedule):
 
 @dataclass(frozen=True)
 class Halving(StepRule):
-    """ASFW's rule (Algorithm 4): at a checkpoint, a stalled row halves its step and rewinds.
+    """ASFW's rule, from Algorithm 4 of the SFW paper.
 
-    ``first`` replaces the size of step 0 alone; None leaves it at ``size``, as in the paper.
+    At each checkpoint, a job that has stalled halves its step size and returns to its best point.
+
+    Args:
+        size: The initial step size: above 0, and at most 1.
+        rho: A job has stalled if fewer than this share of its steps raised the loss.
+        first: Another size for step 0 alone. None leaves it at ``size``, as in the paper.
+
+    Raises:
+        InputError: If a value is out of range.
     """
-
-    rewinds = True
 
     size: float = 0.75
     rho: float = 0.75
@@ -197,47 +272,70 @@ class Halving(StepRule):
         if self.first is not None:
             _require_fraction("first", self.first)
 
-    def start(self, steps: int, like: Tensor) -> Stepper:
+    def start(self, steps: int, point: Tensor) -> RuleState:
         spans = {end: end - begin for begin, end in pairwise([0, *checkpoints(steps)])}
         return _HalvingState(
             rule=self,
-            spans=per_step([spans.get(step, 0) for step in range(steps)], like),
-            size=torch.full_like(like, self.size),
-            rises=torch.zeros_like(like),
-            previous=torch.full_like(like, torch.inf),
-            best_then=torch.zeros_like(like),
-            halved_then=torch.zeros_like(like, dtype=torch.bool),
+            spans=per_step([spans.get(step, 0) for step in range(steps)], point),
+            size=per_job(self.size, point),
+            rises=per_job(0, point),
+            previous_loss=per_job(torch.inf, point),
+            best_loss=per_job(-torch.inf, point),
+            best_point=point,
+            best_direction=torch.zeros_like(point),
+            best_loss_at_checkpoint=per_job(0, point),
+            halved_at_checkpoint=per_job(0, point).bool(),
         )
 
 
 def checkpoints(steps: int) -> list[int]:
-    """APGD's checkpoints, in whole percent so that rounding cannot shift one."""
+    """Return APGD's checkpoints (Croce and Hein, 2020), computed in whole percent."""
     percents = [0, 22]
     while percents[-1] < 100:
         percents.append(percents[-1] + max(percents[-1] - percents[-2] - 3, 6))
     return sorted({-(-percent * steps // 100) for percent in percents[1:-1]})
 
 
-@dataclass
+@dataclass(frozen=True)
 class _HalvingState:
     rule: Halving
     spans: Tensor
     """At a checkpoint, the steps since the last one. Elsewhere zero."""
     size: Tensor
     rises: Tensor
-    previous: Tensor
-    best_then: Tensor
-    halved_then: Tensor
+    """How many steps have raised the loss since the last checkpoint."""
+    previous_loss: Tensor
+    best_loss: Tensor
+    best_point: Tensor
+    best_direction: Tensor
+    best_loss_at_checkpoint: Tensor
+    halved_at_checkpoint: Tensor
 
-    def advance(self, step: Tensor, value: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
-        span, rises = at_step(self.spans, step), self.rises + (value > self.previous)
+    def advance(self, jobs: Position, loss: Tensor) -> Tensor:
+        self._keep_if_best(jobs, loss)
+        stalled = self._has_stalled(jobs.step, loss) & ~jobs.done
+        copy_where(stalled, self.size / 2, self.size)
+        copy_where(stalled, self.best_point, jobs.point)
+        copy_where(stalled, self.best_direction, jobs.direction)
+        torch.where(stalled, self.best_loss, loss, out=self.previous_loss)
+        return self.size.masked_fill(jobs.step == 0, self.rule.first or self.rule.size)
+
+    def _keep_if_best(self, jobs: Position, loss: Tensor) -> None:
+        is_best = loss > self.best_loss
+        copy_where(is_best, loss, self.best_loss)
+        copy_where(is_best, jobs.point, self.best_point)
+        copy_where(is_best, jobs.direction, self.best_direction)
+
+    def _has_stalled(self, step: Tensor, loss: Tensor) -> Tensor:
+        span = at_step(self.spans, step)
         is_checkpoint = span > 0
-        oscillates = rises < self.rule.rho * span  # condition (i)
-        stagnates = ~self.halved_then & (best <= self.best_then)  # condition (ii)
+        self.rises.add_(loss > self.previous_loss)
+        oscillates = self.rises < self.rule.rho * span  # condition (i)
+        is_no_better = self.best_loss <= self.best_loss_at_checkpoint
+        stagnates = is_no_better & ~self.halved_at_checkpoint  # condition (ii)
         stalled = is_checkpoint & (oscillates | stagnates)
-        self.size = torch.where(stalled, self.size / 2, self.size)
-        self.previous = torch.where(stalled, best, value)
-        self.rises = rises * ~is_checkpoint
-        self.best_then = torch.where(is_checkpoint | (step == 0), best, self.best_then)
-        self.halved_then = torch.where(is_checkpoint, stalled, self.halved_then)
-        return self.size.masked_fill(step == 0, self.rule.first or self.rule.size), stalled
+
+        self.rises.masked_fill_(is_checkpoint, 0)
+        copy_where(is_checkpoint | (step == 0), self.best_loss, self.best_loss_at_checkpoint)
+        copy_where(is_checkpoint, stalled, self.halved_at_checkpoint)
+        return stalled

@@ -21,7 +21,6 @@ from fw_plugins.data.labels import PROBE_BATCH, ClassNames, as_name, count_class
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.models.model import majority
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import device_of
 
@@ -276,7 +275,7 @@ class ClassMatcher:
         device = device_of(self.model, x.device)
         with eval_mode(self.model), seeded(0, device):
             model = probe(self.model, x, PROBE_BATCH)
-            answers = [majority(model.verdicts(batch.to(device))) for batch in x.split(PROBE_BATCH)]
+            answers = [model.predict(batch) for batch in x.split(PROBE_BATCH)]
         return torch.cat(answers).tolist()
 
 

@@ -9,19 +9,17 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fw_plugins.core.checks import require_count
-from fw_plugins.core.devices import default_batch_size
 from fw_plugins.core.regions import Norm
 from fw_plugins.core.rows import indices
 from fw_plugins.data.chunks import chunks
 from fw_plugins.data.dataset import Bounds, bounds_for, fitted
 from fw_plugins.diagnostics.measurements import black_box, judged, surface, white_box
 from fw_plugins.diagnostics.result import Diagnosis
+from fw_plugins.engine.cache import EngineCache
+from fw_plugins.engine.engine import Engine
 from fw_plugins.errors import InputError, NoSamplesError
-from fw_plugins.models.isolation import eval_mode, seeded
-from fw_plugins.models.model import Model
-from fw_plugins.models.probe import probe
+from fw_plugins.models.isolation import seeded
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
-from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.goals import LossName
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.problem.verifier import Problem, Verifier, goal_of
@@ -49,7 +47,27 @@ def diagnose(
     batch_size: int | None = None,
     progress: bool = True,
 ) -> Diagnosis:
-    """Look at the first ``n`` samples of ``data``, in any form that ``evaluate`` takes."""
+    """Run the usual checks for gradient masking, and say whether the gradients can be trusted.
+
+    Args:
+        model: A torch module, or a function from inputs to scores.
+        data: The samples, in any form that ``evaluate`` takes.
+        eps: The radius.
+        norm: "Linf", "L2" or "L1".
+        n: How many of the first samples to look at.
+        queries: The budget of the black-box attack, for each sample.
+        seed: The seed of all random choices.
+        bounds: The valid range of the data. "data" takes the data's own, or else 0 and 1.
+        normalization: The ``(mean, std)`` of each channel that was already applied to the inputs.
+        batch_size: The most samples in one call of the model. None chooses.
+        progress: Show a progress bar.
+
+    Returns:
+        The measurements, and the warning signs among them.
+
+    Raises:
+        InputError: If a setting or the data is unfit, or the model gets no sample right.
+    """
     data = fitted(data, model, normalization)
     threat = Threat(
         norm=norm, eps=eps, bounds=bounds_for(data, bounds), normalization=normalization
@@ -63,19 +81,17 @@ def diagnose(
     if not first:
         raise NoSamplesError
     device = device_of(module, first[0].x.device)
-    with eval_mode(module), seeded(seed, device):
-        x = first[0].x.to(device)
-        size = batch_size or default_batch_size(x[0], device)
-        near, known = Domain(threat, x, device).around(), probe(module, x, size)
-        problem = Problem(near, goal_of(known, x, first[0].y, targeted=False))
+    feasible = threat.around(first[0].x, device)
+    with seeded(seed, device), EngineCache().engine_for(module, feasible, batch_size) as engine:
+        problem = Problem(feasible, goal_of(engine.model, feasible.x, first[0].y, targeted=False))
         with tqdm(total=len(WHITE_BOX) + 2, desc="diagnose", disable=not progress) as bar:
-            return _measure(known, problem, eps, queries, bar)
+            return _measure(engine, problem, eps, queries, bar)
 
 
-def _measure(model: Model, problem: Problem, eps: float, queries: int, bar: Any) -> Diagnosis:
-    clean = Verifier.empty(problem)
+def _measure(engine: Engine, problem: Problem, eps: float, queries: int, bar: Any) -> Diagnosis:
+    model, clean = engine.model, Verifier.empty(problem)
     clean.verify_clean(model, problem)
-    samples, classes, labels = indices(~clean.success), model.classes, problem.goal.labels
+    samples, classes, labels = indices(~clean.broken), model.classes, problem.goal.labels
     if len(samples) == 0:
         raise InputError(
             "The model classifies none of the samples correctly, so there is nothing to attack. "
@@ -84,30 +100,32 @@ def _measure(model: Model, problem: Problem, eps: float, queries: int, bar: Any)
     targets = (labels + torch.randint_like(labels, 1, classes)) % classes
     runs, verdicts = [], {}
     for name, (loss, targeted) in WHITE_BOX.items():
-        runs.append(white_box(model, problem, samples, loss, targets if targeted else None))
-        verdicts[name] = judged(model, problem, samples, runs[-1].best)
+        runs.append(white_box(engine, problem, samples, loss, targets if targeted else None))
+        verdicts[name] = judged(model, problem, samples, runs[-1].verifier)
         bar.update()
     margins: Tensor = torch.stack([clean.margin, *(v.margin for v in verdicts.values())]).amax(0)
-    verdicts["Square"] = black_box(model, problem, samples, queries)
+    verdicts["Square"] = black_box(engine, problem, samples, queries)
     bar.update()
     # Where the gradient leads nowhere, the picture follows what Square found.
-    guide = verdicts["Square"] if runs[0].blind[samples[:SURFACES]].any() else runs[0].best
+    guide = (
+        verdicts["Square"] if runs[0].no_gradient[samples[:SURFACES]].any() else runs[0].verifier
+    )
     surfaces = [surface(model, problem, sample, guide) for sample in samples[:SURFACES, None]]
     bar.update()
     return Diagnosis(
-        norm=problem.near.space.norm,
+        norm=problem.feasible.kind.name,
         eps=eps,
         classes=classes,
         labels=labels.cpu(),
         prediction=clean.prediction.cpu(),
         queries=queries,
-        returns_probabilities=model.returns == "shares",
+        returns_probabilities=model.traits.returns == "shares",
         accuracy={
-            name: int((~best.success[samples]).sum()) / len(labels)
+            name: int((~best.broken[samples]).sum()) / len(labels)
             for name, best in {"no attack": clean, **verdicts}.items()
         },
         distortion=runs[0].distortion[samples].cpu(),
-        blind=runs[0].blind[samples].cpu(),
+        blind=runs[0].no_gradient[samples].cpu(),
         clean_margin=clean.margin[samples].cpu(),
         white_box_margin=margins[samples].cpu(),
         square_margin=verdicts["Square"].margin[samples].cpu(),

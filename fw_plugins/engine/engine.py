@@ -1,79 +1,135 @@
-"""The one engine: it keeps a batch of slots full with jobs from any sample, stage or chunk."""
+"""The engine: it keeps the model's batches full with jobs from any sample, stage or chunk."""
 
 import time
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 
-from fw_plugins.engine.executors import Replay
-from fw_plugins.engine.jobs import Task
+from fw_plugins.core.rows import layout
+from fw_plugins.engine.executors import Execution, Executor
+from fw_plugins.engine.jobs import Submission
 from fw_plugins.engine.slots import Slots
 from fw_plugins.models.model import Model, NoGradientError
-from fw_plugins.search.search import take_step
 
-# Looking stalls a GPU. A CPU looks after every step, and so never runs a finished job.
-STEPS_BETWEEN_LOOKS = 3
+# Reading which jobs have ended stalls a device, but an ended job wastes its row until then. So a
+# device is read after this many steps, or after this share of the steps that the oldest job has
+# taken if that is more. A CPU is read after every step.
+STEPS_BETWEEN_READS, SHARE_BETWEEN_READS = 3, 1 / 4
 
 
 class Engine:
-    """``draws`` gives the runs of a randomised model to average at a job's step."""
+    """The runner of all searches on one model.
 
-    def __init__(self, model: Model, draws: Callable[[int], int] | None = None) -> None:
-        self.model, self.draws = model, draws or (lambda step: model.draws)
-        self.steps_between_looks = 1 if model.device.type == "cpu" else STEPS_BETWEEN_LOOKS
-        self._slots: dict[object, Slots] = {}
-        self._replay = Replay(model)
+    Args:
+        model: The model.
 
-    def submit(self, *tasks: Task) -> None:
-        for task in tasks:
-            search = task.jobs.search.shared_part()
-            key = search, task.jobs.target.shape[1], task.problem.near.space.norm
-            self._slots.setdefault(key, Slots(search, self.model)).queue.append(task)
+    Attributes:
+        executor: The runner of single steps.
+        draws: A function from a job's step to the calls of a randomised model that are averaged.
+    """
 
-    def advance(self) -> list[Task]:
-        """Refill, take a few steps, and retire. Returns the tasks that have ended.
+    def __init__(self, model: Model) -> None:
+        self.model, self.executor = model, Executor(model)
+        self.draws: Callable[[int], int] = lambda step: model.draws
+        self._slots: dict[Hashable, Slots] = {}
 
-        Each search needs its own model call. One that fills a batch goes first, and otherwise the
-        shortest, so that chunks catch up with each other and share their long searches.
+    @property
+    def execution(self) -> Execution:
+        """How the steps so far have run."""
+        return self.executor.execution
+
+    def submit(self, *submissions: Submission) -> None:
+        """Queue jobs. Those with the same search, threat and kind of goal share a batch."""
+        for submission in submissions:
+            jobs, problem = submission.jobs, submission.problem
+            if len(jobs) == 0:
+                continue
+            search = jobs.search.shared_part()
+            key = search, layout(jobs.target), problem.feasible.batch_layout, layout(problem.goal)
+            if key not in self._slots:
+                self._slots[key] = Slots(search, self.model)
+            self._slots[key].queue.append(submission)
+
+    def advance(self) -> list[Submission]:
+        """Refill one batch, take a few steps, and retire. Return the submissions that have ended.
+
+        If memory runs out, the batch size is halved and the unfinished submissions begin again.
         """
-        key = min(self._slots, key=self._order)
-        slots = self._slots[key]
-        search, began, passes = slots.search, time.perf_counter(), self.model.passes
-        state = slots.refill()
-        shares = Counter(job[0] for job in slots.jobs if job)
+        key = min((key for key, slots in self._slots.items() if slots.rows), key=self._urgency)
+        slots, unfinished = self._slots[key], self._unfinished()
         try:
-            for _ in range(min(self.steps_between_looks, slots.steps_left)):
-                draws = self.draws(slots.oldest)
-                if draws > 1 or not self._replay.replayed(search, state):
-                    take_step(search, state, self.model, draws)
-                slots.steps += 1
-            ended = slots.retire()
+            ended = self._advance(slots)
         except NoGradientError as error:
-            ended = list(dict.fromkeys([*shares, *slots.queue]))
-            for task in ended:
-                task.error = error
-            slots.jobs, slots.queue = [], deque()
-        _book(shares, self.model.passes - passes, time.perf_counter() - began)
-        if slots.rows == 0:
+            ended = slots.submissions
+            for submission in ended:
+                submission.error = error
+            del self._slots[key]
+            return ended
+        except RuntimeError as error:
+            self.model.recover_from(error)
+            self._slots.clear()
+            for submission in unfinished:
+                submission.reset()
+            self.submit(*unfinished)
+            return []
+        if slots.rows == 0 and not self.executor.may_capture and not slots.has_graphs:
             del self._slots[key]
         return ended
 
-    def _order(self, key: object) -> tuple[bool, int]:
-        return self._slots[key].rows < self.model.batch_size, self._slots[key].length
+    def run(
+        self, submission: Submission, on_read: Callable[[], object] = lambda: None
+    ) -> Submission:
+        """Run one submission to its end, and call ``on_read`` whenever its progress is known.
 
-    def run(self, task: Task, on_look: Callable[[], object] = lambda: None) -> Task:
-        """One task on its own."""
-        if len(task.jobs):
-            self.submit(task)
-            while not self.advance():
-                on_look()
-        if task.error is not None:
-            raise task.error
-        return task
+        Raises:
+            NoGradientError: If its search needs a gradient that the model does not have.
+        """
+        self.submit(submission)
+        while not submission.is_done:
+            self.advance()
+            on_read()
+        if submission.error is not None:
+            raise submission.error
+        return submission
+
+    def _unfinished(self) -> list[Submission]:
+        return [submission for slots in self._slots.values() for submission in slots.submissions]
+
+    def _urgency(self, key: Hashable) -> tuple[bool, int]:
+        """A search that fills a batch goes first, and otherwise the shortest.
+
+        So the chunks catch up with each other, and share their long searches.
+        """
+        slots = self._slots[key]
+        longest = max(submission.jobs.search.steps for submission in slots.submissions)
+        return slots.rows < self.model.batch_size, longest
+
+    def _advance(self, slots: Slots) -> list[Submission]:
+        began, passes = time.perf_counter(), self.model.passes
+        slots.refill()
+        shares, ahead, age = slots.shares, slots.steps_ahead, slots.age
+        try:
+            for taken in range(self._steps_before_reading(slots)):
+                self.executor.run(slots.step(self.draws(age + taken)), ahead - taken - 1)
+                slots.steps_taken += 1
+            return slots.retire()
+        finally:
+            _share_out(shares, self.model.passes - passes, time.perf_counter() - began)
+
+    def _steps_before_reading(self, slots: Slots) -> int:
+        if self.model.device.type == "cpu":
+            return 1
+        left = slots.steps_left
+        steps = max(STEPS_BETWEEN_READS, int(SHARE_BETWEEN_READS * slots.age))
+        # A read pays only if it can make room for other jobs, or spare more than a few steps.
+        is_nearly_over = not slots.queue and left < 2 * steps
+        return left if is_nearly_over or not slots.search.ends_early else min(steps, left)
 
 
-def _book(shares: Counter[Task], passes: int, seconds: float) -> None:
-    rows = shares.total()
-    for task, count in shares.items():
-        task.seconds += seconds * count / shares.total()
-        share = passes * count // rows
-        task.passes, passes, rows = task.passes + share, passes - share, rows - count
+def _share_out(shares: Counter[Submission], passes: int, seconds: float) -> None:
+    """Charge a batch's cost to its submissions, by their numbers of jobs."""
+    jobs = shares.total()
+    for submission, count in shares.items():
+        submission.seconds += seconds * count / shares.total()
+        share = passes * count // jobs
+        submission.passes += share
+        passes, jobs = passes - share, jobs - count

@@ -1,94 +1,249 @@
-"""A search's step as a CUDA graph, which costs one launch in place of hundreds."""
+"""The executor: it runs a step eagerly, or replays it as a graph, and says which it did.
 
-from collections import Counter
-from dataclasses import dataclass
+A graph costs one launch in place of hundreds, but repeats exactly what it saw when it was
+captured. So no graph is used before it has given the eager step's answer.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fw_plugins.core.rows import mapped, tensors
+from fw_plugins.core.devices import is_out_of_memory
+from fw_plugins.core.transfers import download
 from fw_plugins.models.model import Model
-from fw_plugins.models.wrapping import state_of
-from fw_plugins.search.search import Search, State, take_step
+from fw_plugins.models.snapshot import Snapshot
 
-# Capturing costs a few steps, so a shape must first have come up this often.
-EAGER_STEPS = 4
+# Capturing costs about two eager steps, so a step must be expected to run this often.
+FEWEST_RUNS = 4
+# The first attempt may fail only because the model sets something up, such as a cache.
+ATTEMPTS = 2
+# A GPU adds in no fixed order, which turns the sign of a few tiny gradients. So a replay may
+# differ from the eager step by this much, in all but this share of a tensor's values.
+TOLERANCE, ODD_SHARE = 1e-3, 0.01
 
 
 @dataclass(frozen=True)
-class _Graph:
-    graph: "torch.cuda.CUDAGraph"
-    before: State
-    after: State
-    calls: int
-    passes: int
-    kept: list[torch.Tensor]
-    """The model's tensors, which the graph goes on reading even if the model drops them."""
+class Execution:
+    """How the steps of a search ran.
+
+    Attributes:
+        device: The model's device.
+        replayed: The number of steps that were replayed as graphs, at one launch each.
+        eager: The number that ran operation by operation.
+        reason: What kept steps from being replayed, or None if nothing did.
+    """
+
+    device: str
+    replayed: int = 0
+    eager: int = 0
+    reason: str | None = None
+
+    def __add__(self, other: "Execution") -> "Execution":
+        devices = dict.fromkeys([*self.device.split(", "), *other.device.split(", ")])
+        replayed, eager = self.replayed + other.replayed, self.eager + other.eager
+        return Execution(", ".join(devices), replayed, eager, self.reason or other.reason)
+
+    def __sub__(self, earlier: "Execution") -> "Execution":
+        return replace(
+            self, replayed=self.replayed - earlier.replayed, eager=self.eager - earlier.eager
+        )
+
+    def __str__(self) -> str:
+        steps = self.replayed + self.eager
+        if self.replayed:
+            text = f"on {self.device}, {self.replayed:,} of {steps:,} steps were replayed as graphs"
+            return f"{text}; the others not, because {self.reason}" if self.reason else text
+        reason = self.reason or "no step came up often enough to be worth a graph"
+        return f"on {self.device}, all {steps:,} steps ran eagerly, because {reason}"
 
 
-class Replay:
-    """Steps run eagerly off CUDA, and for a model that a graph would freeze or cannot hold."""
+@dataclass(eq=False)
+class Step:
+    """A function that changes fixed buffers in place, and its graph once it has one.
+
+    Attributes:
+        function: It takes no arguments, and reads nothing from Python that could change.
+        blocks: The memory that it writes to.
+        fields: The same memory as typed tensors, for comparing two results.
+    """
+
+    function: Callable[[], None]
+    blocks: Sequence[Tensor]
+    fields: Sequence[Tensor]
+    graph: Any = None
+    calls: int = 0
+    passes: int = 0
+    runs: int = 0
+    attempts: int = 0
+
+
+class Executor:
+    """The runner of the steps that call one model.
+
+    Args:
+        model: The model.
+
+    Attributes:
+        veto: Why no graph may be captured, if the owner knows of something.
+        captured: The model at each capture. Its graphs hold only while these tensors stay in place.
+    """
 
     def __init__(self, model: Model) -> None:
-        self.model = model
-        # A graph would repeat NumPy's draws, and a compiled model may have graphs of its own.
-        self.is_possible = model.device.type == "cuda" and not (
-            model.randomised or model.is_compiled
-        )
-        self._seen: Counter[object] = Counter()
-        self._graphs: dict[object, _Graph | None] = {}
+        self.model, self._backend = model, torch.get_device_module(model.device)
+        self.replayed = self.eager = 0
+        self.veto: str | None = None
+        self.captured: list[Snapshot] = []
+        self._obstacle: str | None = None
+        self._failure: str | None = None
+        """Why the last step that could not be captured could not."""
+        if not hasattr(self._backend, "CUDAGraph"):
+            self._obstacle = f"the {model.device.type.upper()} has no graphs"
+        elif model.traits.uses_random_numbers:
+            self._obstacle = "the model draws random numbers, which a graph could repeat"
+        self._stream = self._pool = None
 
-    def replayed(self, search: Search[Any], state: State) -> bool:
-        """Take one step from a graph, if there is one."""
-        graph = self._graph(search, state) if self.is_possible else None
-        if graph is None:
-            return False
-        torch._foreach_copy_(list(tensors(graph.before)), list(tensors(state)))
-        graph.graph.replay()
-        torch._foreach_copy_(list(tensors(state)), list(tensors(graph.after)))
-        self.model.calls += graph.calls
-        self.model.passes += graph.passes
-        return True
+    @property
+    def may_capture(self) -> bool:
+        """Whether a step that comes up often will get a graph."""
+        return self._obstacle is None and self.veto is None
 
-    def _graph(self, search: Search[Any], state: State) -> _Graph | None:
-        key = search, state.near.space.norm, *(tensor.shape for tensor in tensors(state))
-        self._seen[key] += 1
-        if key not in self._graphs and self._seen[key] > EAGER_STEPS:
-            self._graphs[key] = self._capture(search, state)
-        return self._graphs.get(key)
+    @property
+    def execution(self) -> Execution:
+        """The steps so far."""
+        reason = self._obstacle or self.veto or self._failure
+        return Execution(str(self.model.device), self.replayed, self.eager, reason)
 
-    def _capture(self, search: Search[Any], state: State) -> _Graph | None:
-        model, before = self.model, mapped(torch.clone, state)
-        with torch.cuda.device(model.device):
-            if not self._never_waits(search, mapped(torch.clone, state)):
-                return None
-            # The step rebinds some fields, so ``after`` ends up with the graph's outputs.
-            after, graph = mapped(lambda tensor: tensor, before), torch.cuda.CUDAGraph()
-            # Graphs share memory, since each one's outputs are copied before another runs.
-            pool = next((known.graph.pool() for known in self._graphs.values() if known), None)
-            calls, passes = model.calls, model.passes
-            try:
-                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                    take_step(search, after, model)
-            except RuntimeError:
-                self.is_possible = False
-                return None
-            finally:
-                calls, passes = model.calls - calls, model.passes - passes
-                model.calls, model.passes = model.calls - calls, model.passes - passes
-        return _Graph(graph, before, after, calls, passes, state_of(model.module))
+    def run(self, step: Step, runs_ahead: int = 0) -> None:
+        """Take a step, which is expected to run ``runs_ahead`` more times."""
+        step.runs += 1
+        if step.graph is not None and self._obstacle is None:
+            self._replay(step)
+            self.replayed += 1
+            return
+        self.eager += 1
+        is_worthwhile = step.runs + runs_ahead >= FEWEST_RUNS
+        # A compiled model's first step compiles it, which waits for the device.
+        is_ready = step.runs > 1 or not self.model.is_compiled
+        if self.may_capture and is_worthwhile and is_ready and step.attempts < ATTEMPTS:
+            self._run_and_capture(step)
+        else:
+            step.function()
 
-    def _never_waits(self, search: Search[Any], state: State) -> bool:
-        """A trial step, which also warms up a side stream as capturing requires."""
-        mode, stream = torch.cuda.get_sync_debug_mode(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        torch.cuda.set_sync_debug_mode("error")
+    def _replay(self, step: Step) -> None:
+        with self._backend.device(self.model.device):
+            step.graph.replay()
+        self.model.calls += step.calls
+        self.model.passes += step.passes
+
+    def _run_and_capture(self, step: Step) -> None:
+        """Take the step eagerly, and keep a graph of it if that gives the same result."""
+        step.attempts += 1
+        before = [block.clone() for block in step.blocks]
         try:
-            with torch.cuda.stream(stream):
-                take_step(search, state, self.model)
-        except RuntimeError:
-            return False
+            with self._own_stream(), self._without_waiting(), self._stance(step):
+                step.function()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            _copy(before, step.blocks)
+            step.function()  # which raises the error again, unless waiting was the cause
+            self._note_failure(step, f"a step waits for the device ({_first_line(error)})")
+            return
+
+        # The capture sees other values than the replay, so a graph that kept any of them fails.
+        after = [block.clone() for block in step.blocks]
+        try:
+            self._capture(step)
+        except Exception as error:
+            self._note_failure(step, f"capturing a step failed ({_first_line(error)})")
+        else:
+            _copy(before, step.blocks)
+            self._replay(step)
+            if not _agrees(step, after):
+                step.graph = None
+                self._obstacle = "a replayed step gave another result than the eager one"
+        _copy(after, step.blocks)
+
+    def _capture(self, step: Step) -> None:
+        model, graph = self.model, self._backend.CUDAGraph()
+        calls, passes = model.calls, model.passes
+        if self._pool is None:  # graphs can share memory, since all results go to fixed buffers
+            self._pool = self._backend.graph_pool_handle()
+        # Before the capture, which may itself replace tensors that the model keeps.
+        snapshot = Snapshot.of(model.module)
+        capturing = self._backend.graph(
+            graph, self._pool, stream=self._stream, capture_error_mode="thread_local"
+        )
+        try:
+            with self._own_stream(), self._stance(step), capturing:
+                step.function()
+        finally:  # capturing computes nothing
+            step.calls, step.passes = model.calls - calls, model.passes - passes
+            model.calls, model.passes = calls, passes
+        step.graph = graph
+        self.captured.append(snapshot)
+
+    def _note_failure(self, step: Step, reason: str) -> None:
+        if step.attempts == ATTEMPTS:
+            self._failure = reason
+            if not self.captured:  # then the model is the cause, and other steps would fail alike
+                self._obstacle = reason
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        """Work on a stream of the model's device, and return to the caller's, after errors too."""
+        backend, device = self._backend, self.model.device
+        with backend.device(device):
+            stream = self._stream = self._stream or backend.Stream(device)
+            caller = backend.current_stream(device)
+            stream.wait_stream(caller)
+            try:
+                with backend.stream(stream):
+                    yield
+            finally:
+                caller.wait_stream(stream)
+
+    @contextmanager
+    def _without_waiting(self) -> Iterator[None]:
+        """Make any wait an error. During a capture, it would leave the device in a worse state."""
+        mode = self._backend.get_sync_debug_mode()
+        self._backend.set_sync_debug_mode("error")
+        try:
+            yield
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
-            torch.cuda.current_stream().wait_stream(stream)
+            self._backend.set_sync_debug_mode(mode)
+
+    def _stance(self, step: Step) -> Any:
+        """If a compiled model resists, as one with its own graphs does, take its plain layers."""
+        resists = self.model.is_compiled and step.attempts == ATTEMPTS
+        return torch.compiler.set_stance("force_eager") if resists else nullcontext()
+
+
+def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    # One at a time: _foreach_copy_ is wrong for mixed types in some releases (pytorch#173531).
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)
+
+
+def _agrees(step: Step, expected: list[Tensor]) -> bool:
+    """Return whether the step's buffers hold what is expected, up to a GPU's own noise."""
+    pairs = zip(step.blocks, expected, strict=True)
+    if not torch.stack([(block != other).any() for block, other in pairs]).any():
         return True
+    found = download(*step.fields)
+    _copy(expected, step.blocks)
+    for ours, eager in zip(found, download(*step.fields), strict=True):
+        ours, eager = ours.double(), eager.double()
+        allowed = TOLERANCE * float(eager.nan_to_num(0, 0, 0).abs().max())
+        is_close = torch.isclose(ours, eager, rtol=0, atol=allowed, equal_nan=True)
+        if (~is_close).sum() > ODD_SHARE * is_close.numel():
+            return False
+    return True
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0][:120]

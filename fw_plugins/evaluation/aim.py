@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fw_plugins.core.checks import as_tensor, checked_labels, require_count
 from fw_plugins.errors import InputError
-from fw_plugins.problem.goals import AvoidRejection, Goal, LeaveTop, ReachClass
+from fw_plugins.problem.goals import AvoidRejection, Goal, LeaveTop, Misclassify, ReachClass
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,15 +53,19 @@ class Aim:
         ).any():
             raise InputError("A target is the reject class, which is no success. Choose another.")
 
-    def goal(self, labels: Tensor, first: int) -> Goal:
+    def goal(self, labels: Tensor, classes: int, first: int) -> Goal:
         """For the samples from position ``first`` on."""
         if self.targets is not None:
             given = as_tensor("targets", self.targets).flatten().to(labels)
             chosen = given.expand_as(labels) if len(given) == 1 else given[first:][: len(labels)]
-            return ReachClass(labels, chosen=chosen.clone())
+            return ReachClass(labels, classes, chosen=chosen.clone())
         if self.reject is not None:
-            return AvoidRejection(labels, reject=torch.full_like(labels, self.reject))
-        return Goal(labels) if self.top_k == 1 else LeaveTop(labels, k=self.top_k)
+            return AvoidRejection(labels, classes, reject=torch.full_like(labels, self.reject))
+        return (
+            Misclassify(labels, classes)
+            if self.top_k == 1
+            else LeaveTop(labels, classes, k=self.top_k)
+        )
 
     def words(self) -> list[str]:
         found = [f"top-{self.top_k}"] * (self.top_k > 1)

@@ -33,7 +33,7 @@ def auto_radii(model: UserModel, data: Any, settings: Mapping[str, Any]) -> list
             "to fail. Check the model and the labels, or give eps as a number."
         )
     reach, (low, high) = float(found.quantile(FALLEN_SHARE)), search.threat.limits()
-    width = float((high - low).max()) if search.threat.norm == "Linf" else math.inf
+    width = float((high - low).max()) if search.threat.kind.is_box else math.inf
     # Images count in levels, unless the distances are smaller than that.
     counts_levels = search.threat.levels or (width == 1 and first.x.ndim == 4 and reach > 4 / 255)
     if width < math.inf and counts_levels:

@@ -15,7 +15,6 @@ from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.result import BASELINES, Cost, Evaluation, add_costs
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model, NoGradientError
-from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier, goal_of
 
@@ -23,18 +22,17 @@ PGD_STEPS, PGD_STEP_SIZE = 20, 1 / 4  # of eps: 2/255 at 8/255
 
 
 def problem_of(threat: Threat, model: Model, x: Tensor, labels: Tensor) -> Problem:
-    near = Domain(threat, x, model.device).around()
-    return Problem(near, goal_of(model, x, labels, targeted=False))
+    return Problem(threat.around(x, model.device), goal_of(model, x, labels, targeted=False))
 
 
 def fgsm(model: Model, problem: Problem, seeds: Tensor) -> Tensor:
-    return _step(model, problem, torch.zeros_like(problem.near.clean), 1)
+    return _step(model, problem, torch.zeros_like(problem.feasible.batch().clean), 1)
 
 
 def pgd(model: Model, problem: Problem, seeds: Tensor) -> Tensor:
-    region, clean = problem.near.region, problem.near.clean
+    region, clean = problem.feasible.batch().region, problem.feasible.batch().clean
     point = symmetric(seeds, clean.shape[1]).to(clean)
-    if region.name != "Linf":
+    if not region.is_box:
         point = _unit(region, point) * uniform(derive(seeds, 0), 1).to(clean)
     point = region.pull_inside(point * region.eps)
     for _ in range(PGD_STEPS):
@@ -43,24 +41,23 @@ def pgd(model: Model, problem: Problem, seeds: Tensor) -> Tensor:
 
 
 def _step(model: Model, problem: Problem, point: Tensor, size: float) -> Tensor:
-    near, goal, region = problem.near, problem.goal, problem.near.region
+    near, goal, region = problem.feasible.batch(), problem.goal, problem.feasible.batch().region
 
     def losses(logits: Tensor) -> Tensor:
-        loss = cross_entropy(logits, goal.labels, reduction="none")[:, None]
-        return -loss if goal.targeted else loss
+        return cross_entropy(logits, goal.labels.to(logits.device), reduction="none")[:, None]
 
     try:
         _, (gradient,) = model.gradients(near.inputs(point), losses)
     except NoGradientError:
         return point
     point = point + size * region.eps * _unit(region, near.pull_back(gradient).nan_to_num(0, 0, 0))
-    if region.name != "Linf":
+    if not region.is_box:
         point = _unit(region, point) * region.norm(point).minimum(region.eps)
     return region.pull_inside(point)
 
 
 def _unit(region: Region, direction: Tensor) -> Tensor:
-    if region.name == "Linf":
+    if region.is_box:
         return direction.sign()
     return (direction / region.norm(direction)).nan_to_num(0, 0, 0)
 
@@ -84,7 +81,7 @@ def with_baselines(
                     points = attack(model, select(problem, batch), seeds[batch].to(model.device))
                     best.verify(model, problem, batch, points)
             cost = Cost(model.passes - passes, time.perf_counter() - began)
-            held = len(correct) - int(best.success.sum())
+            held = len(correct) - int(best.broken.sum())
             result = replace(
                 _lowered(result, name, index, best, cost),
                 held_against={**result.held_against, (name, eps): held},
@@ -94,7 +91,7 @@ def with_baselines(
 
 def _lowered(result: Evaluation, name: str, index: int, best: Verifier, cost: Cost) -> Evaluation:
     """With the examples of samples that were thought to withstand radius ``index``."""
-    rows = indices(best.success & (result.withstood.cpu() > index))
+    rows = indices(best.broken & (result.withstood.cpu() > index))
     broken_by, costs = list(result.broken_by), [result.stages, {name: cost + Cost(0, 0, len(rows))}]
     for row in rows.tolist():
         if (stage := broken_by[row]) is not None:

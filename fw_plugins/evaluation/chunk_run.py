@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.random import derive
-from fw_plugins.core.rows import indices, select
+from fw_plugins.core.rows import indices, mapped, select
+from fw_plugins.core.transfers import upload
 from fw_plugins.data.chunks import Chunk, counting_from
-from fw_plugins.engine.jobs import Task
+from fw_plugins.engine.jobs import Submission
 from fw_plugins.evaluation.aim import Aim
 from fw_plugins.evaluation.audit import audit_counts
 from fw_plugins.evaluation.distances import (
@@ -19,7 +20,6 @@ from fw_plugins.evaluation.distances import (
     RadiusRecord,
     RadiusSearch,
     SweepRecord,
-    adopt,
     broken_at,
     search_radii,
 )
@@ -32,7 +32,7 @@ from fw_plugins.evaluation.result import Audit, Cost, Evaluation, add_costs
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
-from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.verifier import Problem, Verifier, goal_of
 
 # For the progress bar: the share of what is left of a sweep that one more round usually leaves.
@@ -85,13 +85,13 @@ class ChunkRun:
 
     Attributes:
         chunk: The samples.
-        tasks: The jobs that it waits for. The engine runs them beside those of other chunks.
+        submissions: The jobs that it waits for. The engine runs them beside those of other chunks.
         is_done: Whether it has no more work.
     """
 
-    def __init__(self, chunk: Chunk, domains: Sequence[Domain], setup: Setup) -> None:
-        self.chunk, self._domains, self._setup = chunk, domains, setup
-        self.tasks: list[Task] = []
+    def __init__(self, chunk: Chunk, feasible_sets: Sequence[FeasibleSet], setup: Setup) -> None:
+        self.chunk, self._feasible_sets, self._setup = chunk, feasible_sets, setup
+        self.submissions: list[Submission] = []
         self.is_done = False
         self._state: ChunkState | None = None
         self._earlier: Evaluation | None = None
@@ -103,26 +103,26 @@ class ChunkRun:
         self._work = self._evaluate()
 
     def advance(self) -> None:
-        """Take in what the ``tasks`` have found, and replace them by the next."""
-        tasks = next(self._work, None)
-        self.tasks, self.is_done = tasks or [], tasks is None
+        """Take in what the ``submissions`` have found, and replace them by the next."""
+        submissions = next(self._work, None)
+        self.submissions, self.is_done = submissions or [], submissions is None
 
     def repeat_round(self) -> None:
         """Drop the work since the last round ended, so that ``advance`` asks for it again."""
-        self.tasks, self._work = [], self._evaluate()
+        self.submissions, self._work = [], self._evaluate()
 
     def _evaluate(self) -> Work[None]:
         if self._state is None:
             with counting_from(self.chunk.first):
                 self._state = self._check_clean()
-        while self._state.norms_done < len(self._domains):
-            yield from self._attack(self._state, self._domains[self._state.norms_done])
+        while self._state.norms_done < len(self._feasible_sets):
+            yield from self._attack(self._state, self._feasible_sets[self._state.norms_done])
         if self._setup.below is not None:
             yield from search_radii(self._radius_search(self._state, self._setup.below))
 
-    def _problem(self, domain: Domain, labels: Tensor) -> Problem:
-        goal = self._setup.aim.goal(labels.to(self._setup.model.device), self.chunk.first)
-        return Problem(domain.around(), goal)
+    def _problem(self, feasible: FeasibleSet, labels: Tensor) -> Problem:
+        goal = self._setup.aim.goal(labels, self._setup.model.classes, self.chunk.first)
+        return Problem(feasible, goal)
 
     def _check_clean(self) -> ChunkState:
         """Find out which samples the model gets right, and take over an earlier run's examples."""
@@ -134,28 +134,28 @@ class ChunkRun:
             reseed(int(derive(self._seeds[0], -1)), model.device)
         with ledger.charging("clean", model):
             plain = goal_of(model, self.chunk.x, self.chunk.y, targeted=False)
-            problem = self._problem(self._domains[0], plain.labels)
+            problem = self._problem(self._feasible_sets[0], plain.labels)
             verifier = Verifier.empty(problem)
             # A clean sample that is rejected, or wrong in any other way, is not right.
             is_stricter = problem.goal.is_joint and self._setup.aim.top_k == 1
             verifier.verify_clean(model, replace(problem, goal=plain) if is_stricter else problem)
             if is_stricter:
                 verifier.start_over(model, problem)
-        ledger.credit("clean", indices(verifier.success))
+        ledger.credit("clean", indices(verifier.broken))
         found: dict[Doubt, int] = {}
         if model.randomised:
             found["randomised"] = count
-        if model.returns == "warped":  # the searches follow the last layer instead
+        if model.traits.returns == "warped":  # the searches follow the last layer instead
             found["head"] = count
         state = ChunkState(
             labels=plain.labels.cpu(),
             prediction=verifier.prediction.clone(),
-            correct=~verifier.success,
+            correct=~verifier.broken,
             clean_margin=verifier.margin.clone(),
             verifier=verifier,
             ledger=ledger,
             robust_up_to=torch.zeros_like(self._seeds, dtype=torch.float64),
-            proved=~verifier.success,
+            proved=~verifier.broken,
             doubts=found,
         )
         if self._earlier is not None:
@@ -168,14 +168,15 @@ class ChunkRun:
         was_broken = withstood < len(earlier.radii)
         state.ledger.costs = add_costs([earlier.stages, state.ledger.costs])
         if self._trusts_earlier:
-            columns = earlier.margin, earlier.distance, earlier.adversarial_prediction
-            examples = earlier.adversarial.to(verifier.examples)
-            known = (column.cpu() for column in columns)
-            adopt(
-                verifier,
-                rows,
-                Verifier(examples, was_broken.float(), *known, verifier.undefined[rows]),
+            stored = replace(
+                select(verifier, rows),
+                examples=earlier.adversarial.to(verifier.examples.dtype),
+                fooled=was_broken.float(),
+                margin=earlier.margin,
+                distance=earlier.distance,
+                prediction=earlier.adversarial_prediction,
             )
+            verifier.adopt(rows, stored)
             radii = state.robust_up_to.new_tensor([0, *earlier.radii])
             state.robust_up_to[rows] = radii[withstood.clamp_min(0)]
             state.doubts = dict(Counter(state.doubts) | earlier.doubts)
@@ -184,26 +185,25 @@ class ChunkRun:
             state.proved[rows] &= earlier.proved.cpu() | ~self._is_settled(state)[rows]
         else:
             with state.ledger.charging("clean", model):
-                for domain in self._domains:
-                    samples = indices(was_broken & ~verifier.success[rows])
-                    within = replace(problem, near=domain.around())
-                    examples = select(earlier.adversarial, samples).to(verifier.examples)
-                    points = select(within, samples).near.point(examples)
-                    verifier.verify(model, within, samples, points)
-        for row in indices(verifier.success[rows] & state.correct[rows]).tolist():
+                for feasible in self._feasible_sets:
+                    samples = indices(was_broken & ~verifier.broken[rows])
+                    within = replace(problem, feasible=feasible)
+                    examples = select(earlier.adversarial, samples)
+                    verifier.verify_inputs(model, within, samples, examples)
+        for row in indices(verifier.broken[rows] & state.correct[rows]).tolist():
             state.ledger.broken_by[row] = earlier.broken_by[row]
 
     def _is_settled(self, state: ChunkState) -> Tensor:
         """Return a mask of the samples that an earlier run has left unbroken at this radius."""
         return (state.robust_up_to > 0) & (state.robust_up_to >= self._setup.radii[-1])
 
-    def _attack(self, state: ChunkState, domain: Domain) -> Work[None]:
+    def _attack(self, state: ChunkState, feasible: FeasibleSet) -> Work[None]:
         """Run the ensemble at the largest radius of one norm."""
         model, plan, verifier = self._setup.model, self._setup.plan, state.verifier
-        problem = self._problem(domain, state.labels)
+        problem = self._problem(feasible, state.labels)
         is_settled = self._is_settled(state)
         if state.evidence is None:
-            is_due = ~verifier.success & ~is_settled & bool(domain.eps.any())
+            is_due = ~verifier.broken & ~is_settled & bool(feasible.eps.any())
             if state.norms_done and is_due.any():
                 with state.ledger.charging("clean", model):
                     verifier.start_over(model, problem)
@@ -213,7 +213,7 @@ class ChunkRun:
         yield from sweep.run(self._setup.policy(state.evidence, plan))
         state.doubts = dict(Counter(state.doubts) | doubts(state.evidence, plan))
         state.audits.append(audit_counts(state.evidence))
-        state.proved &= is_settled
+        state.proved &= is_settled | verifier.proved
         if self._setup.below is not None:
             doubted = state.evidence.suspect | model.randomised
             state.distances = RadiusRecord.before_any_search(state.robust_up_to, doubted)
@@ -225,7 +225,7 @@ class ChunkRun:
         assert state.distances is not None
         return RadiusSearch(
             model=self._setup.model,
-            problem=self._problem(self._domains[-1], state.labels),
+            problem=self._problem(self._feasible_sets[-1], state.labels),
             nearest=state.verifier,
             ledger=state.ledger,
             record=state.distances,
@@ -256,18 +256,20 @@ class ChunkRun:
     def survivors(self) -> Tensor:
         """A mask of the samples with no example. A job's success counts before it is verified."""
         assert self._state is not None
-        unbroken = ~self._state.verifier.success
-        for task in self.tasks if self._state.evidence is not None else ():
-            unbroken[task.samples[task.ranks.isposinf()]] = False
+        unbroken = ~self._state.verifier.broken
+        for submission in self.submissions if self._state.evidence is not None else ():
+            unbroken[submission.samples[submission.ranks.isposinf()]] = False
         return unbroken
 
     @property
     def share_done(self) -> float:
         """A guess at how much of the work is behind it. The number of rounds is not known."""
         assert self._state is not None
-        jobs = sum(len(task.jobs) for task in self.tasks)
-        within = sum(task.started + task.finished for task in self.tasks) / max(2 * jobs, 1)
-        sweeps = len(self._domains) if self._setup.below is None else RADIUS_SWEEPS
+        jobs = sum(len(submission.jobs) for submission in self.submissions)
+        within = sum(
+            submission.started + submission.finished for submission in self.submissions
+        ) / max(2 * jobs, 1)
+        sweeps = len(self._feasible_sets) if self._setup.below is None else RADIUS_SWEEPS
         return 1 - LEFT_AFTER_ROUND ** ((self._state.ledger.rounds + within) / sweeps)
 
     def state(self) -> dict[str, Any]:
@@ -276,7 +278,7 @@ class ChunkRun:
 
     def restore(self, saved: dict[str, Any]) -> None:
         """Go on from what ``state`` returned, whose tensors may lie on the host."""
-        self._state = _records(saved["state"], self._setup.model.device)
+        self._state = _records(saved["state"], self._feasible_sets[0].home)
 
     def result(self) -> Evaluation:
         """Return the chunk's result, or before it is done, its result so far."""
@@ -286,39 +288,42 @@ class ChunkRun:
         withstood = torch.zeros_like(self._seeds)
         found = Counter(state.doubts)
         if setup.below is not None:
-            withstood = setup.below.count_below(broken_at(verifier, self._domains[-1].space.slack))
+            withstood = setup.below.count_below(
+                broken_at(verifier, self._feasible_sets[-1].space.slack)
+            )
             found |= Counter({} if state.distances is None else state.distances.doubts)
             if setup.below.is_exact:  # a closest call from that far away is of no use
-                rows = indices(~verifier.success).to(device)
+                rows = indices(~verifier.broken).to(device)
                 examples = examples.index_copy(0, rows, self.chunk.x[rows])
-        withstood = withstood.where(verifier.success, len(setup.radii)).where(state.correct, -1)
+        withstood = withstood.where(verifier.broken, len(setup.radii)).where(state.correct, -1)
         breaks = Counter(stage for stage in state.ledger.broken_by if stage is not None)
         costs = add_costs([state.ledger.costs, dict.fromkeys(breaks, Cost())])
         earlier = self._earlier
         has_baselines = (
             self._trusts_earlier and earlier is not None and len(earlier) == len(examples)
         )
-        return Evaluation(
-            norm=self._domains[-1].space.norm,
+        result = Evaluation(
+            norm=self._feasible_sets[-1].kind.name,
             radii=setup.radii,
             classes=setup.model.classes,
-            labels=state.labels.to(device),
-            prediction=state.prediction.to(device),
-            withstood=withstood.to(device),
+            labels=state.labels,
+            prediction=state.prediction,
+            withstood=withstood,
             broken_by=tuple(state.ledger.broken_by),
             adversarial=examples,
-            adversarial_prediction=verifier.prediction.to(device),
-            margin=verifier.margin.to(device),
-            distance=verifier.distance.to(device),
+            adversarial_prediction=verifier.prediction,
+            margin=verifier.margin,
+            distance=verifier.distance,
             stages={name: replace(cost, broken=breaks[name]) for name, cost in costs.items()},
             doubts=found,
             audits=tuple(state.audits),
             held_against=earlier.held_against if earlier and has_baselines else {},
-            proved=(state.proved & ~verifier.success & (state.norms_done == len(self._domains))).to(
-                device
+            proved=(
+                state.proved & ~verifier.broken & (state.norms_done == len(self._feasible_sets))
             ),
-            counted=setup.aim.goal(state.labels, self.chunk.first).is_possible.to(device),
+            counted=setup.aim.goal(state.labels, setup.model.classes, self.chunk.first).is_possible,
         )
+        return mapped(lambda part: upload(part, device), result)
 
 
 _RECORDS: dict[str, type] = {
@@ -341,7 +346,7 @@ def _plain(value: Any) -> Any:
 
 
 def _records(value: Any, device: torch.device) -> Any:
-    """Undo ``_plain``. The examples go back to the model's device."""
+    """Undo ``_plain``. The examples go back to ``device``."""
     if isinstance(value, list):
         return [_records(item, device) for item in value]
     if not isinstance(value, dict):

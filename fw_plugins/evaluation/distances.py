@@ -15,14 +15,15 @@ from torch import Tensor
 
 from fw_plugins.core.random import derive
 from fw_plugins.core.regions import NORM_TOLERANCE
-from fw_plugins.core.rows import indices, mapped, select
+from fw_plugins.core.rows import indices, select
+from fw_plugins.engine.jobs import Outcome
 from fw_plugins.evaluation.doubts import doubts
 from fw_plugins.evaluation.estimates import slack
 from fw_plugins.evaluation.evidence import Evidence, highest
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.radii import Radii
-from fw_plugins.evaluation.stage import Outcome, Stage, call, once, run_jobs
+from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
 from fw_plugins.evaluation.surrogate_methods import find_obstacles
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.targets import linearize, measure_random_moves
@@ -246,8 +247,8 @@ class RadiusSearch:
         if stage.__name__ in record.finished:
             return
         if record.sweep is None:
-            largest = self.problem.near.region.eps.amax(1).cpu().double()
-            radius = self.nearest.distance.double().where(self.nearest.success, largest) * samples
+            largest = self.problem.feasible.eps.flatten(1).amax(1).cpu().double()
+            radius = self.nearest.distance.double().where(self.nearest.broken, largest) * samples
             record.sweep = SweepRecord(radius=radius, evidence=self._first_evidence(radius))
         radius, evidence = record.sweep.radius, record.sweep.evidence
         if evidence.unbroken.any():
@@ -268,7 +269,7 @@ class RadiusSearch:
         """Run the ensemble at a radius for each sample, from its nearest example pulled inside."""
         record, problem = self.record, _within(self.problem, radius)
         if record.sweep is None:
-            evidence, region = self._first_evidence(radius), problem.near.region
+            evidence, region = self._first_evidence(radius), problem.feasible.batch().region
             # A radius of less than one level of a grid leaves nothing to search.
             evidence.unbroken &= (region.lower < region.upper).any(1).cpu()
             verifier = replace(Verifier.empty(problem), margin=self.clean_margin.clone())
@@ -280,7 +281,7 @@ class RadiusSearch:
         yield from sweep.run(self._pull_examples_inside(evidence))
         yield from sweep.run(self.policy(evidence, plan))
 
-        broken = below.success
+        broken = below.broken
         record.doubts = dict(Counter(record.doubts) | doubts(evidence, plan))
         record.robust_up_to = radius.where((radius > 0) & ~broken, record.robust_up_to)
         record.breaks += broken
@@ -294,7 +295,7 @@ class RadiusSearch:
     def _pull_examples_inside(self, evidence: Evidence) -> Stage[None]:
         def verify(model: Model, problem: Problem, verifier: Verifier) -> None:
             samples = indices(evidence.unbroken)
-            points = self.nearest.points(select(problem, samples), samples)
+            points = self.nearest.points(problem.feasible.batch(samples), samples)
             verifier.verify(model, problem, samples, points)
 
         if evidence.unbroken.any() and not evidence.finished:
@@ -326,18 +327,18 @@ class RadiusSearch:
         record.sweeps += 1
 
     def _broken_at(self) -> Tensor:
-        return broken_at(self.nearest, self.problem.near.space.slack)
+        return broken_at(self.nearest, self.problem.feasible.space.slack)
 
     def _has_room(self) -> Tensor:
         """Return the broken samples with an untried radius of interest below their example."""
         highest_below = self.radii.highest(self._broken_at())
-        return self.nearest.success & (highest_below > self.record.robust_up_to)
+        return self.nearest.broken & (highest_below > self.record.robust_up_to)
 
 
 def broken_at(verifier: Verifier, rounding: float) -> Tensor:
     """Return the least radius within which each example is admitted, or else infinity."""
     distance = verifier.distance.double() - rounding
-    return (distance / (1 + 1.1 * NORM_TOLERANCE)).where(verifier.success, torch.inf)
+    return (distance / (1 + 1.1 * NORM_TOLERANCE)).where(verifier.broken, torch.inf)
 
 
 @dataclass
@@ -362,17 +363,11 @@ class _Shortening(Sweep):
 
 
 def _within(problem: Problem, radius: Tensor) -> Problem:
-    near = problem.near
-    eps = radius[:, None].to(near.clean.dtype).to(near.clean.device)
-    return replace(problem, near=near.space.around(near.clean, eps, near.mask))
+    return replace(problem, feasible=problem.feasible.with_radius(radius))
 
 
 def _keep_nearer(nearest: Verifier, found: Verifier) -> Tensor:
     """Take over the examples that are nearer than those known, and return a mask of them."""
-    is_nearer = found.success & (~nearest.success | (found.distance < nearest.distance))
-    adopt(nearest, indices(is_nearer), select(found, indices(is_nearer)))
+    is_nearer = found.broken & (~nearest.broken | (found.distance < nearest.distance))
+    nearest.adopt(indices(is_nearer), select(found, indices(is_nearer)))
     return is_nearer
-
-
-def adopt(verifier: Verifier, rows: Tensor, source: Verifier) -> None:
-    mapped(lambda kept, new: kept.index_copy_(0, rows.to(kept.device), new), verifier, source)

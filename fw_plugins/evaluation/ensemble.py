@@ -18,7 +18,7 @@ from fw_plugins.core.checks import (
     require_count,
     require_flag,
 )
-from fw_plugins.core.devices import PRECISIONS, Precision, default_batch_size, loading_options
+from fw_plugins.core.devices import PRECISIONS, Precision, loading_options
 from fw_plugins.core.regions import REGIONS, Norm
 from fw_plugins.data.batches import require_one_shape
 from fw_plugins.data.chunks import (
@@ -28,6 +28,7 @@ from fw_plugins.data.chunks import (
     counting_from,
     in_memory,
 )
+from fw_plugins.engine.cache import EngineCache
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.aim import Aim, mark
 from fw_plugins.evaluation.chunk_run import ChunkRun, Setup
@@ -39,11 +40,10 @@ from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.radii import Listed, Radii
 from fw_plugins.evaluation.reference import run_autoattack, unit_radius
 from fw_plugins.evaluation.result import Evaluation, radius_text
-from fw_plugins.models.isolation import eval_mode, seeded
+from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
-from fw_plugins.models.probe import probe
-from fw_plugins.models.wrapping import UserModel, as_module, device_of, weights_of
-from fw_plugins.problem.domain import Domain
+from fw_plugins.models.wrapping import UserModel, as_module, device_of
+from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.threat import Numbers, Threat
 
 # The chunks in flight hold about this many batches of samples, but are never more than the second.
@@ -101,6 +101,8 @@ class Ensemble:
     """For the first, cheap stages. Close calls and every verdict use the model's own."""
     progress: bool = False
     keep_modes: bool = False
+    cache: EngineCache = field(default_factory=EngineCache, repr=False)
+    """What is kept of the model from one call to the next."""
 
     def __post_init__(self) -> None:
         require_choice("effort", self.effort, PLANS)
@@ -146,7 +148,7 @@ class Ensemble:
                 )
             for norm in eps:
                 require_choice("norm", norm, REGIONS)
-            *others, (norm, eps) = [(name, float(eps[name])) for name in REGIONS if name in eps]  # type: ignore[index, assignment]
+            *others, (norm, eps) = [(name, float(eps[name])) for name in REGIONS if name in eps]  # type: ignore[assignment]
             settings |= {"norm": norm, "other_norms": tuple(others)}
         radii = as_tensor("eps", eps)
         if radii.ndim > 1 or radii.numel() == 0:
@@ -179,7 +181,7 @@ class Ensemble:
         module, whole = as_module(model), None
         if (pair := in_memory(data)) is not None:
             # All of it is at hand, so all of it is checked before any is attacked.
-            whole = Domain(replace(self.threat, scale=None), pair[0], torch.device("cpu"), mask)
+            whole = replace(self.threat, scale=None).around(pair[0], torch.device("cpu"), mask)
             if len(whole.x) == 0:
                 return self._described(self._empty(whole.x), model, data)
         loading = loading_options(device_of(module, torch.device("cpu")), workers=0)
@@ -199,10 +201,10 @@ class Ensemble:
     def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
         """Probe a module on the first inputs ``x``, and hold it in eval mode meanwhile."""
         device = device_of(module, x.device)
-        with eval_mode(module, keep_modes=self.keep_modes), seeded(self.seed, device):
-            default = default_batch_size(x[0], device, in_torch=bool(weights_of(module)))
-            model = probe(module, x, self.batch_size or default)
-            if model.mixes_samples and model.batch_size > 1:
+        using = self.cache.engine_for(module, x, self.batch_size, keep_modes=self.keep_modes)
+        with seeded(self.seed, device), using as engine:
+            model = engine.model
+            if model.traits.mixes_samples and model.batch_size > 1:
                 raise InputError(
                     "The model's answer for a sample depends on the rest of its batch, so no "
                     "example can be verified. Give BatchNorm running statistics and eval mode, or "
@@ -216,12 +218,12 @@ class Ensemble:
         stream: Iterator[Chunk],
         keeper: Keeper,
         progress: Progress,
-        whole: Domain | None = None,
+        whole: FeasibleSet | None = None,
     ) -> None:
         """Evaluate a stream of chunks. Apart from rounding, no result depends on another chunk.
 
         Args:
-            model: The probed model.
+            model: The model that ``probing`` holds.
             stream: The chunks.
             keeper: The place for their states and their results.
             progress: The progress bar.
@@ -230,14 +232,18 @@ class Ensemble:
         if (first := next(stream, None)) is None:
             return
         setup, first_shape = self._setup(model), first.x.shape[1:]
+        engine = self.cache.engine
+        reported = engine.execution
 
         def run_of(chunk: Chunk) -> ChunkRun:
             require_one_shape([chunk.x.shape[1:], first_shape])
             with counting_from(chunk.first):
-                domains = [self._domain(threat, model, chunk, whole) for threat in self._union()]
+                feasible_sets = [
+                    self._feasible_set(threat, model, chunk, whole) for threat in self._union()
+                ]
             if self.effort == "reference":
-                unit_radius(domains[-1].around(slice(None)))
-            run = ChunkRun(chunk, domains, setup)
+                unit_radius(feasible_sets[-1].batch())
+            run = ChunkRun(chunk, feasible_sets, setup)
             keeper.restore(run)
             return run
 
@@ -246,15 +252,17 @@ class Ensemble:
             progress.show(runs)
 
         def on_done(run: ChunkRun) -> None:
-            result = replace(run.result(), variant=self.variant)
+            nonlocal reported  # the chunks share their steps, so each reports those since the last
+            execution, reported = engine.execution - reported, engine.execution
+            result = replace(run.result(), variant=self.variant, execution=execution)
             keeper.finish(run.chunk, self._amended(result, model, run.chunk))
             progress.finish(run)
 
         runs = map(run_of, chain([first], stream))
-        drive(model, runs, self._in_flight(model, len(first.x)), on_look, on_done)
+        drive(engine, runs, self._in_flight(model, len(first.x)), on_look, on_done)
 
     def _setup(self, model: Model) -> Setup:
-        goal = self.aim.goal(torch.zeros(0, dtype=torch.long, device="cpu"), 0)
+        goal = self.aim.goal(torch.zeros(0, dtype=torch.long, device="cpu"), model.classes, 0)
         precision = PRECISIONS[self.precision]
         outside: list[tuple[str, OutsideAttack]] = [
             (name_of(member), partial(run_member, member)) for member in self.members
@@ -299,14 +307,16 @@ class Ensemble:
         others = [replace(self.threat, norm=norm, eps=eps) for norm, eps in self.other_norms]
         return [*others, self.threat]
 
-    def _domain(self, threat: Threat, model: Model, chunk: Chunk, whole: Domain | None) -> Domain:
+    def _feasible_set(
+        self, threat: Threat, model: Model, chunk: Chunk, whole: FeasibleSet | None
+    ) -> FeasibleSet:
         mask, rows = None, slice(chunk.first, chunk.first + len(chunk.x))
         if whole is not None:
             mask = None if whole.mask is None else whole.mask[rows]
             if as_tensor("eps", threat.eps).numel() > 1:
                 eps = whole.eps[rows, 0] if whole.eps.shape[1:] == (1,) else whole.eps[rows]
                 threat = replace(threat, eps=eps)
-        return Domain(threat, chunk.x, model.device, mask, chunk.first)
+        return threat.around(chunk.x, model.device, mask, chunk.first)
 
     def _empty(self, x: Tensor) -> Evaluation:
         labels, scores = x.new_zeros(0, dtype=torch.long), x.new_zeros(0, dtype=torch.float32)

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from fw_plugins.core.random import uniform
 from fw_plugins.core.rows import indices
+from fw_plugins.engine.jobs import Outcome
 from fw_plugins.evaluation.estimates import likely_targets, slack, typical_gain
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.methods import Method, applicable_methods
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.stage import Outcome, Stage, run_side_by_side
+from fw_plugins.evaluation.stage import Stage, run_side_by_side
 from fw_plugins.evaluation.surrogate_methods import gradient_methods
 from fw_plugins.evaluation.targets import record_promises
+from fw_plugins.search.finite_differences import DifferencesMeasures
 from fw_plugins.search.search import Jobs
 
 # The shortfall at a margin of minus infinity, as the logarithm of a probability of 0 gives.
@@ -218,7 +220,9 @@ def _record(
     record = evidence.of(method.name)
     if method.has_gradient and jobs.start == "clean":
         record.aimed[samples, jobs.target[:, 0]] = True
-        record.no_gradient[samples if outcome is None else samples[outcome.blind]] = True
+        record.no_gradient[
+            samples if outcome is None else samples[outcome.measures.no_gradient]
+        ] = True
         if method.required_for is not None and trial.wanted.ndim == 1:
             evidence.first_target[samples] = jobs.target[:, 0]
         if outcome is not None and method.leaves_promise and evidence.traits.needed == 1:
@@ -226,8 +230,8 @@ def _record(
     if outcome is None:
         record.add_gains(trial.number, samples, torch.zeros_like(before[samples]))
         return
-    if outcome.flat is not None:
-        evidence.flat[samples] = outcome.flat
+    if isinstance(outcome.measures, DifferencesMeasures):
+        evidence.flat[samples] = outcome.measures.flat
     margin, mark = outcome.margin.float(), before[samples]
     if not method.continues:  # restarts that ran side by side share one gain
         mark = mark.maximum(evidence.restart_margin[samples].clamp_max(0))

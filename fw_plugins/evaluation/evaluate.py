@@ -91,7 +91,7 @@ def checked_ensemble(model: UserModel, data: Any, eps: Eps, **settings: Any) -> 
     if not isinstance(eps, Mapping):
         _require_radii(data, eps)
     ensemble = ReportedEnsemble.over(eps, **settings)
-    if ensemble.threat.levels is not None and ensemble.threat.norm == "Linf":
+    if ensemble.threat.levels is not None and ensemble.threat.kind.is_box:
         _require_whole_levels(ensemble, ensemble.threat.levels - 1)
     return ensemble
 

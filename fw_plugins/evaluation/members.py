@@ -77,7 +77,7 @@ def verify_outside(
     samples: Tensor,
 ) -> None:
     """Run an attack with a loop of its own, which returns an example for each row."""
-    near = (part := select(problem, samples)).near
+    near = (part := select(problem, samples)).feasible.batch()
     # An example beyond the threat is pulled inside, and counts only if it still works.
     points = near.region.pull_inside(near.point(attack(model, part)).nan_to_num(0, 0, 0))
     verifier.verify(model, problem, samples, points)
@@ -91,9 +91,10 @@ def run_member(
     def attack(model: Model, problem: Problem) -> Tensor:
         if isinstance(member, Attack):
             return replace(member, targeted=False).solve(model, problem).adversarial
-        x = problem.near.inputs(torch.zeros_like(problem.near.clean))
+        near = problem.feasible.batch()
+        x = near.inputs(torch.zeros_like(near.clean))
         with _counted(model):
-            found = as_tensor(f"The result of {name}", member(x, problem.goal.labels))
+            found = as_tensor(f"The result of {name}", member(x, problem.goal.labels.to(x.device)))
         if found.shape != x.shape:
             raise InputError(
                 f"The member {name} returned shape {tuple(found.shape)} for inputs of shape "

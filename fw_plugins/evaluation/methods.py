@@ -16,6 +16,7 @@ from fw_plugins.evaluation.estimates import is_surprising, pays, surprise, typic
 from fw_plugins.evaluation.evidence import Evidence, Traits
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.models.bpda.rules import BLOCKING, Kind
+from fw_plugins.problem.objectives import Loss, OwnScore, Reversed
 from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
@@ -73,7 +74,10 @@ class Method:
 def opening_search(plan: Plan) -> FrankWolfe:
     """Return the few steps on cross-entropy with which the ensemble begins."""
     return FrankWolfe(
-        steps=plan.opening_steps, loss="ce", momentum=plan.momentum, precision=plan.precision
+        steps=plan.opening_steps,
+        objective=Loss("ce"),
+        momentum=plan.momentum,
+        precision=plan.precision,
     )
 
 
@@ -127,7 +131,7 @@ def absolute_score_jobs(evidence: Evidence, plan: Plan) -> Jobs | None:
     rivals = evidence.ranked(evidence.reached.where(traits.wins_ties, torch.nan), 1)[samples, 0]
     targets = torch.cat([torch.full_like(rivals, -1), rivals])
     kinds = obstacles & BLOCKING if evidence.no_gradient.any() else frozenset()
-    search = FrankWolfe(steps=plan.absolute_score_steps, absolute=True, surrogates=kinds)
+    search = FrankWolfe(steps=plan.absolute_score_steps, objective=OwnScore(), surrogates=kinds)
     return Jobs.of(search, "clean", samples.repeat(2), evidence.seeds[samples].repeat(2), targets)
 
 
@@ -171,7 +175,7 @@ def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Method 
         return None
     is_reversed = pays(evidence, plan, "reversal")
     steps = plan.restart_steps if is_reversed else plan.reversal_steps
-    search = ascent(evidence.traits, plan, steps, backwards=True, surrogates=kinds & {"relu"})
+    search = ascent(evidence.traits, plan, steps, objective=Reversed(), surrogates=kinds & {"relu"})
     return Method(
         name="reversal",
         stage="reversed gradient",

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fw_plugins import __version__
 from fw_plugins.core.checks import require_flag
 from fw_plugins.data.chunks import Chunk
 from fw_plugins.errors import InputError
@@ -19,6 +18,7 @@ from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import ClassNames, by_label, require_names_for
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
+from fw_plugins.version import __version__
 
 RECORDED = ("effort", "seed", "precision")
 

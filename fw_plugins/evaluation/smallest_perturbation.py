@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.checks import require_choice, require_number
-from fw_plugins.core.regions import NORM_TOLERANCE, REGIONS, Norm
+from fw_plugins.core.regions import NORM_TOLERANCE, Norm
 from fw_plugins.data.chunks import Chunk, require_labelled
 from fw_plugins.data.dataset import Bounds, bounds_for, fitted
 from fw_plugins.errors import InputError
@@ -18,7 +18,7 @@ from fw_plugins.evaluation.radii import Bisected, Radii
 from fw_plugins.evaluation.result import Cost, radius_text
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
-from fw_plugins.problem.domain import Domain
+from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.threat import Numbers, Threat
 
 # Without bounds, a value may move this many times the largest in its chunk.
@@ -98,9 +98,11 @@ class DistanceSearch(Ensemble):
     def _below(self) -> Radii:
         return Bisected()
 
-    def _domain(self, threat: Threat, model: Model, chunk: Chunk, whole: Domain | None) -> Domain:
+    def _feasible_set(
+        self, threat: Threat, model: Model, chunk: Chunk, whole: FeasibleSet | None
+    ) -> FeasibleSet:
         eps = _widest_radius(threat, chunk.x) if self.max_eps is None else self.max_eps
-        return super()._domain(replace(threat, eps=eps), model, chunk, whole)
+        return super()._feasible_set(replace(threat, eps=eps), model, chunk, whole)
 
 
 def _widest_radius(threat: Threat, x: Tensor) -> float:
@@ -108,8 +110,7 @@ def _widest_radius(threat: Threat, x: Tensor) -> float:
     low, high = threat.limits()
     if (width := float((high - low).max())) == torch.inf:
         width = UNBOUNDED_REACH * (float(x.abs().max()) or 1.0)
-    diagonal = low.new_full((1, x[0].numel()), width)
-    return float(REGIONS[threat.norm](diagonal, -diagonal, diagonal).norm(diagonal))
+    return threat.kind.covering_radius(low.new_full((1, x[0].numel()), width))
 
 
 def smallest_perturbation(

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any, TypeVar
 
-from torch import Tensor
-
+from fw_plugins.engine.jobs import Outcome
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.models.model import Model
@@ -34,23 +33,6 @@ class Call:
 
     name: str
     function: Callable[[Model, Problem, Verifier], Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """What a table of jobs has found, with a row for each job."""
-
-    margin: Tensor
-    fooled: Tensor
-    leads: Tensor
-    undefined: Tensor
-    step: Tensor
-    gap: Any = None
-    blind: Any = None
-    lead: Any = None
-    forecast: Any = None
-    moved: Any = None
-    flat: Any = None
 
 
 Stage = Generator[Round | Call, Any, T]

@@ -120,6 +120,6 @@ def _entries(evidence: Evidence, plan: Plan, present: frozenset[Kind]) -> list[E
 
 
 def _random_vertex(problem: Problem, samples: Tensor, seeds: Tensor) -> Tensor:
-    near = select(problem, samples).near
+    near = problem.feasible.batch(samples)
     direction = random_direction(near.space.shape, seeds.to(near.clean.device)).to(near.clean)
     return near.inputs(near.region.farthest(direction), exact=True)

@@ -6,21 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
-from fw_plugins.engine.jobs import Task, best_claims
+from fw_plugins.engine.jobs import Outcome, Submission, best_claims
 from fw_plugins.evaluation.evidence import Evidence, Traits
 from fw_plugins.evaluation.result import Cost
-from fw_plugins.evaluation.stage import Call, Outcome, Round, Stage
+from fw_plugins.evaluation.stage import Call, Round, Stage
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
 from fw_plugins.problem.verifier import Problem, Verifier
 
 T = TypeVar("T")
-Work = Generator[list[Task], None, T]
+Work = Generator[list[Submission], None, T]
 """A generator that hands jobs to the engine, and is resumed once they have ended.
 
 Whenever it rests, its records are whole and may be saved.
@@ -85,27 +84,31 @@ class Sweep:
             self.ledger.rounds += 1
 
     def _call(self, request: Call) -> Any:
-        before = self.verifier.success
+        before = self.verifier.broken
         try:
             with self.ledger.charging(self.booked_as(request.name), self.model):
                 return request.function(self.model, self.problem, self.verifier)
         finally:  # a call that runs out of memory is repeated, and its examples so far stay
-            self.ledger.credit(request.name, indices(self.verifier.success & ~before))
+            self.ledger.credit(request.name, indices(self.verifier.broken & ~before))
             self.update_evidence()
 
     def _round(self, request: Round) -> Work[list[Outcome | None]]:
         names = [self.booked_as(name) for name, _ in request.tables]
-        tasks = [Task(jobs, self.problem, self.verifier) for _, jobs in request.tables]
-        yield tasks
-        samples, points, owners = best_claims(tasks)
+        submissions = [Submission(jobs, self.problem, self.verifier) for _, jobs in request.tables]
+        yield submissions
+        samples, points, owners = best_claims(submissions)
         with self.ledger.charging(names[0], self.model):
             is_new = self.verify(samples, points)
-        outcomes = [None if task.error else Outcome(**task.found) for task in tasks]
-        for number, (name, task, outcome) in enumerate(zip(names, tasks, outcomes, strict=True)):
-            self.ledger.charge(name, Cost(task.passes, task.seconds))
+        outcomes = [None if submission.error else submission.outcome for submission in submissions]
+        for number, (name, submission, outcome) in enumerate(
+            zip(names, submissions, outcomes, strict=True)
+        ):
+            self.ledger.charge(name, Cost(submission.passes, submission.seconds))
             self.ledger.credit(name, samples[is_new & (owners == number)])
             if outcome is not None:
-                self.evidence.add_margins(task.jobs.sample, outcome.leads, outcome.undefined)
+                self.evidence.add_margins(
+                    submission.jobs.sample, outcome.margins, outcome.undefined
+                )
         self.update_evidence()
         return outcomes
 
@@ -115,13 +118,13 @@ class Sweep:
 
     def verify(self, samples: Tensor, points: Tensor) -> Tensor:
         """Hand the verifier a point for each of the samples, and return which are new examples."""
-        before = self.verifier.success[samples]
+        before = self.verifier.broken[samples]
         self.verifier.verify(self.model, self.problem, samples, points)
-        return self.verifier.success[samples] & ~before
+        return self.verifier.broken[samples] & ~before
 
     def update_evidence(self) -> None:
         """Copy the verifier's verdicts, so that the stages leave settled samples alone."""
-        self.evidence.unbroken &= ~self.verifier.success
+        self.evidence.unbroken &= self.verifier.open
         self.evidence.margin = self.verifier.margin.clone()
         self.evidence.undefined |= self.verifier.undefined
 
@@ -130,19 +133,15 @@ def first_evidence(
     model: Model, problem: Problem, seeds: Tensor, unbroken: Tensor, clean_margin: Tensor
 ) -> Evidence:
     """Return the evidence with which a sweep over the ``unbroken`` samples begins."""
-    goal, space = problem.goal, problem.near.space
-    labels = goal.labels.cpu()
+    goal, space = problem.goal, problem.feasible.space
     traits = Traits(
         shape=list(space.shape),
-        is_sparse=space.norm == "L1",
+        is_sparse=space.kind.is_sparse,
         draws=model.draws,
-        obeys_seeds=model.obeys_seeds,
+        obeys_seeds=model.traits.obeys_seeds,
         noise=model.exact_noise,
-        returns_logits=model.returns == "logits",
+        returns_logits=model.traits.returns == "logits",
         needed=goal.needed,
-        wins_ties=torch.arange(model.classes, device="cpu") < labels[:, None],
+        wins_ties=goal.wins_ties,
     )
-    candidates = (
-        goal.leads(problem.near.clean.new_zeros(len(labels), model.classes)).isfinite().cpu()
-    )
-    return Evidence.before_any_search(traits, seeds, candidates, unbroken, clean_margin)
+    return Evidence.before_any_search(traits, seeds, goal.candidates, unbroken, clean_margin)

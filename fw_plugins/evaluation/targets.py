@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.rows import indices
+from fw_plugins.engine.jobs import Outcome
 from fw_plugins.evaluation.estimates import closeness, slack
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.methods import ascent, opening_search
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.stage import Outcome, Stage, once, run_jobs
+from fw_plugins.evaluation.stage import Stage, once, run_jobs
 from fw_plugins.search.linear import Linearisation, Probes
 from fw_plugins.search.search import Jobs
 
@@ -25,7 +26,7 @@ def break_easy_samples(evidence: Evidence, plan: Plan) -> Stage[None]:
     jobs = replace(jobs, claims_close_calls=evidence.traits.needed > 1)
     outcome = yield from run_jobs("cross-entropy", jobs)
     evidence.has_gradient = outcome is not None
-    evidence.no_gradient[samples] = True if outcome is None else outcome.blind
+    evidence.no_gradient[samples] = True if outcome is None else outcome.measures.no_gradient
     _forget_refused_wins(evidence, plan)
 
 
@@ -38,7 +39,7 @@ def measure_random_moves(evidence: Evidence, plan: Plan) -> Stage[None]:
     jobs = Jobs.of(search, "clean", samples, evidence.seeds[samples])
     outcome = yield from run_jobs("targeted", replace(jobs, claims_close_calls=False))
     assert outcome is not None
-    moved = outcome.moved.float()
+    moved = outcome.measures.moved.float()
     steepness = (moved[..., 1:] - moved[..., :1]).square().mean(2).sqrt()
     evidence.linear.moved[samples] = moved[..., :2]
     evidence.linear.steepness[samples] = steepness.nan_to_num(0, 0, 0)
@@ -83,7 +84,10 @@ def linearize(evidence: Evidence, plan: Plan, *, every_target: bool = False) -> 
             evidence.no_gradient[samples] = True
             continue
         place = samples[:, None], targets
-        margin, gap = outcome.lead.float(), outcome.gap.float().nan_to_num(0, 0, 0)
+        margin, gap = (
+            outcome.measures.margin.float(),
+            outcome.measures.gap.float().nan_to_num(0, 0, 0),
+        )
         linear.margin[place], linear.gap[place] = margin, gap
         evidence.promised[place] = evidence.promised[place].where(is_taken[place], margin + gap)
         evidence.gradient_mismatch[samples] = _misses_forecast(
@@ -116,8 +120,8 @@ def attack_sets_of_targets(evidence: Evidence, plan: Plan) -> Stage[None]:
 
 def record_promises(evidence: Evidence, jobs: Jobs, outcome: Outcome) -> None:
     """Record what the gap still promised to each job that it cut short. Others leave no promise."""
-    promise = outcome.leads.gather(1, jobs.target)[:, 0].float() + outcome.gap.float()
-    is_open = (outcome.step < jobs.search.steps) & (promise < 0)
+    promise = outcome.margins.gather(1, jobs.target)[:, 0].float() + outcome.measures.gap.float()
+    is_open = (outcome.steps < jobs.search.steps) & (promise < 0)
     evidence.promised[jobs.sample, jobs.target[:, 0]] = promise.where(is_open, torch.nan)
 
 
@@ -151,14 +155,14 @@ def _misses_forecast(evidence: Evidence, plan: Plan, moved: Tensor, outcome: Out
 
     A rough model misses only the long move, and one that rounds finely only the short one.
     """
-    margin, traits = outcome.lead.float(), evidence.traits
+    margin, traits = outcome.measures.margin.float(), evidence.traits
     measured = moved - margin[..., None]
     is_measured = measured.isfinite()  # not for a score that the model masks out
     measured = measured.where(is_measured, 0)
-    forecast = outcome.forecast.float().where(is_measured, 0)
+    forecast = outcome.measures.forecast.float().where(is_measured, 0)
     error = (measured - forecast).square().sum(1)
     size = (measured.square() + forecast.square()).sum(1)
-    scale = (margin.abs() + outcome.gap.float()).nan_to_num(0, 0, 0).amax(1, keepdim=True)
+    scale = (margin.abs() + outcome.measures.gap.float()).nan_to_num(0, 0, 0).amax(1, keepdim=True)
     noise = margin.shape[1] * (traits.noise / 8 * scale).square()
     return torch.all(error > plan.forecast_error * size + noise, 1) & (traits.draws == 1)
 

@@ -45,11 +45,11 @@ def solve_exactly(
 
 
 def _attack(forest: Forest, model: Model, problem: Problem) -> Tensor:
-    near, goal = problem.near, problem.goal
+    near, goal = problem.feasible.batch(), problem.goal
     found = near.clean.clone()
     logits = model.scores(near.inputs(torch.zeros_like(found))).logits
     unit = torch.eye(model.classes, device=found.device)
-    for row, leads in enumerate(goal.leads(logits)):
+    for row, leads in enumerate(goal.margins(logits)):
         program = _Program(forest, problem, row)
         if len(program.leaves) > MOST_LEAVES:
             continue
@@ -70,7 +70,7 @@ class _Program:
     """For one sample. A variable says that a leaf is reached, or that a threshold is passed."""
 
     def __init__(self, forest: Forest, problem: Problem, row: int) -> None:
-        near, self.forest = problem.near, forest
+        near, self.forest = problem.feasible.batch(), forest
         self.x = as_array(near.clean[row]).astype(np.float64)
         self.clean, self.low, self.high = (
             (as_array(part[row]) * forest.factor + forest.shift).astype(np.float32).astype(float)
@@ -79,7 +79,7 @@ class _Program:
         std = 1 if near.space.std is None else near.space.std.expand_as(near.clean)[row]
         self.price = as_array(std / near.region.eps[row]) / forest.factor
         """The share of eps that a move by 1 takes."""
-        self.power = {"L1": 1, "L2": 2}.get(near.space.norm)
+        self.power = near.region.power
         self.leaves: list[NDArray[Any]] = []
         self.splits: list[tuple[Crossing, range, range]] = []
         """With the leaves that need the crossing, and those that forbid it."""

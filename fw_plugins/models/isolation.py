@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from fw_plugins.core.transfers import HOST
 from fw_plugins.errors import InputError
-from fw_plugins.models.wrapping import all_modules
+from fw_plugins.models.wrapping import all_modules, device_of
 
 
 def set_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Through ``train()``, where layers fold weights or drop caches. Parents must come first."""
+    """Set modes through ``train()``, where layers fold weights or drop caches. Parents first."""
     for module, training in modes.items():
         if getattr(module, "training", training) != training:  # frozen TorchScript has no mode
             with suppress(NotImplementedError):  # nor has an exported program
@@ -33,14 +34,27 @@ def modes_restored(model: nn.Module) -> Iterator[list[nn.Module]]:
 
 
 @contextmanager
-def eval_mode(model: nn.Module, *, keep_modes: bool = False) -> Iterator[None]:
-    """Hold the model in eval mode with autograd on, and undo whatever its calls change.
+def eval_mode(
+    model: nn.Module, *, keep_modes: bool = False, restores_tensors: bool = True
+) -> Iterator[None]:
+    """Hold the model in eval mode, with autograd on and the caller's autocast off.
 
-    Weights keep their ``requires_grad``, on which some forward and backward passes rely.
+    Weights keep their ``requires_grad``, on which some forward and backward passes rely, and
+    afterwards have the gradients that they had before.
+
+    Args:
+        model: The user's model.
+        keep_modes: Leave each module in its own train or eval mode.
+        restores_tensors: Also undo what calls write to weights and buffers, which takes a copy
+            of them all.
     """
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
+        for kind in {"cpu", "cuda", device_of(model, HOST).type}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                undo.callback(torch.set_autocast_enabled, kind, True)
+                torch.set_autocast_enabled(kind, False)
         # Autocast would keep weights that were cast without a graph for the caller's next step.
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
@@ -48,30 +62,46 @@ def eval_mode(model: nn.Module, *, keep_modes: bool = False) -> Iterator[None]:
         if not keep_modes:
             set_modes(dict.fromkeys(modules, False))
         for module in modules:
-            _spare_tensors(module, undo)
+            _prepare_for_autograd(module, undo)
+        if restores_tensors:
+            undo.enter_context(tensors_restored(model))
         if any(isinstance(module, nn.RNNBase) for module in modules):
             # cuDNN has no backward pass for a recurrent layer in eval mode.
             _change(torch.backends.cudnn, "enabled", False, undo)
         yield
 
 
-def _spare_tensors(module: nn.Module, undo: ExitStack) -> None:
-    buffers = dict(module.named_buffers(recurse=False))
-    weights = dict(module.named_parameters(recurse=False))
-    if any(map(nn.parameter.is_lazy, (*buffers.values(), *weights.values()))):
-        raise InputError(
-            "A lazy layer of the model has no weights yet. Load them, or call it once."
-        )
-    for name, buffer in buffers.items():
-        _change(module, name, buffer.clone(), undo)
-    for name, weight in weights.items():
-        if weight.is_inference():  # which autograd refuses to keep
-            _change(module, name, nn.Parameter(weight.detach().clone(), False), undo)
-        else:
-            undo.callback(weight.data.copy_, weight.detach().clone())
-            _change(weight, "grad", None, undo)
-    if buffers or weights:
-        undo.callback(_forget_with_tensors, module, dict(vars(module)), _versions(module))
+def _prepare_for_autograd(module: nn.Module, undo: ExitStack) -> None:
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is None:
+            continue
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(
+                "A lazy layer of the model has no weights yet. Load them, or call it once."
+            )
+        is_weight = name in module._parameters
+        if tensor.is_inference():  # which autograd refuses to keep
+            twin = tensor.detach().clone()
+            _change(module, name, nn.Parameter(twin, False) if is_weight else twin, undo)
+        elif is_weight:
+            _change(tensor, "grad", None, undo)
+
+
+@contextmanager
+def tensors_restored(model: nn.Module) -> Iterator[None]:
+    """Undo whatever the model's calls write to its weights and buffers."""
+    with ExitStack() as undo:
+        for module in all_modules(model):
+            buffers = dict(module.named_buffers(recurse=False))
+            weights = list(module.parameters(recurse=False))
+            # The caller's pending backward pass may hold a buffer, so the model gets a copy.
+            for name, buffer in buffers.items():
+                _change(module, name, buffer.clone(), undo)
+            for weight in weights:
+                undo.callback(weight.data.copy_, weight.detach().clone())
+            if buffers or weights:
+                undo.callback(_forget_with_tensors, module, dict(vars(module)), _versions(module))
+        yield
 
 
 def _versions(module: nn.Module) -> list[tuple[int, int]]:
@@ -94,7 +124,7 @@ def _change(owner: object, name: str, value: object, undo: ExitStack) -> None:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Without TF32, which keeps ten bits of each factor, and is cuDNN's default."""
+    """Compute without TF32, which keeps ten bits of each factor, and is cuDNN's default."""
     backends: Any = torch.backends
     with ExitStack() as undo:
         try:
@@ -128,7 +158,7 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 
 def reseed(seed: int, device: torch.device) -> None:
-    """Only inside ``seeded``, which gives the caller's random state back."""
+    """Seed the global generators. Call it inside ``seeded``, which restores the caller's state."""
     seed = int(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -139,11 +169,12 @@ def reseed(seed: int, device: torch.device) -> None:
 
 
 def new_seed() -> int:
+    """Return a seed drawn from torch's global generator."""
     return int(torch.randint(2**31, (), device="cpu"))
 
 
 def random_state(device: torch.device) -> bytes:
-    """A value that changes whenever something draws from a global generator."""
+    """Return a value that changes whenever something draws from a global generator."""
     states = [torch.get_rng_state()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device))

@@ -1,4 +1,4 @@
-"""A user's model behind one call. Nothing else in a search touches it."""
+"""The model: the one place where a user's model is called, and its passes are counted."""
 
 import copy
 from collections.abc import Callable, Hashable, Iterator
@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.core.rows import concatenate, pad
+from fw_plugins.core.devices import is_out_of_memory
+from fw_plugins.core.rows import concatenate, mapped, pad
+from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError
 from fw_plugins.models.bpda.intercept import Surrogate
 from fw_plugins.models.isolation import full_precision
-from fw_plugins.models.outputs import Reading, Tap, parts_of
+from fw_plugins.models.outputs import Reading, Tap, parts_of, with_two_classes
 from fw_plugins.models.wrapping import all_modules, device_of
+from fw_plugins.problem.goals import Output, majority
 
 # The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
 RANDOMISED_DRAWS = 10
@@ -26,6 +29,8 @@ FLOAT_NOISE, TF32_NOISE = 1e-5, 5e-3
 
 
 class NoGradientError(InputError):
+    """The model's output has no gradient with respect to its input."""
+
     def __init__(self) -> None:
         super().__init__(
             "The model's output has no gradient with respect to its input, so a gradient attack "
@@ -34,85 +39,123 @@ class NoGradientError(InputError):
         )
 
 
-@dataclass(frozen=True)
-class Output:
-    logits: Tensor
-    """They guide the search, and may come from inside the model."""
-    real: Tensor
-    prediction: Tensor
-    """From the ``real`` scores alone. -1 where that is NaN or infinite."""
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What probing found out about a model.
+
+    Attributes:
+        dtype: The type in which it takes its inputs.
+        fewest_rows: The smallest batch that it takes.
+        key: Where the scores lie in its output.
+        columns: How many scores it gives a sample.
+        returns: What those scores are.
+        uses_random_numbers: It draws some, whether or not its answer shows it.
+        randomised: Its answer differs from call to call.
+        obeys_seeds: Its random numbers, if any, come from the global generators.
+        mixes_samples: A sample's scores depend on the rest of its batch.
+        batch_noise: The share by which the rest of the batch may move them nonetheless.
+        writes_tensors: A call changes its weights or buffers.
+    """
+
+    dtype: torch.dtype
+    fewest_rows: int = 1
+    key: Hashable = 0
+    columns: int = 0
+    returns: Reading = "logits"
+    uses_random_numbers: bool = False
+    randomised: bool = False
+    obeys_seeds: bool = True
+    mixes_samples: bool = False
+    batch_noise: float = 0.0
+    writes_tensors: bool = False
 
 
 class Model:
-    """Counts its passes. ``probing.probed`` builds one, and finds out how the module answers."""
+    """A user's model behind one call. ``probe`` makes one, and finds its traits.
 
-    key: Hashable
-    """Where the scores lie in the output."""
-    columns: int
-    returns: Reading = "logits"
-    layout = torch.contiguous_format
-    fewest_rows = 1
-    probing_passes = 0
-    randomised = False
-    obeys_seeds = True
-    """Its random numbers, if any, come from the global generators."""
-    batch_noise = 0.0
-    """The share by which the rest of the batch may move a row's scores."""
-    mixes_samples = False
-    """A row's scores depend on the rest of its batch."""
+    Args:
+        module: The user's model, as a module.
+        x: Some of its inputs.
+        batch_size: The most rows in one call.
+        pads: Whether batches may be padded to a few sizes.
+
+    Attributes:
+        calls: How often the module was called.
+        passes: How many samples went through it, forward or backward.
+        probing_passes: Those of them that probing took.
+    """
 
     def __init__(self, module: nn.Module, x: Tensor, batch_size: int, *, pads: bool) -> None:
         self.module, self.batch_size = module, batch_size
+        self.traits = Traits(dtype=x.dtype)
         self.device = device_of(module, x.device)
         dtypes = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
-        self.dtype = x.dtype
         self.weight_dtype = dtypes.pop() if len(dtypes) == 1 else x.dtype
         self.is_compiled = any(map(_is_compiled, all_modules(module)))
+        # A new shape is dear on a GPU and in a compiled model, so those get only a few.
         self.pads = pads and (self.is_compiled or self.device.type != "cpu")
-        """A new shape is dear on a GPU and in a compiled model, so those get only a few."""
-        self.calls = self.passes = 0
+        self.layout = torch.contiguous_format
+        self.calls = self.passes = self.probing_passes = 0
         self._autocast: torch.dtype | None = None
+        # By the kinds of surrogate in use: the hand-written backward passes that autograd meets.
+        self._custom_nodes: dict[frozenset[str], set[str]] = {}
         self._differentiable: set[frozenset[str]] = set()
-        self._nodes: dict[frozenset[str], set[str]] = {}
 
     @property
     def classes(self) -> int:
-        return max(self.columns, 2)
+        """The number of classes. A single score stands for two."""
+        return max(self.traits.columns, 2)
+
+    @property
+    def randomised(self) -> bool:
+        """Whether the answer differs from call to call."""
+        return self.traits.randomised
 
     @property
     def draws(self) -> int:
+        """Over how many calls a gradient is averaged."""
         return RANDOMISED_DRAWS if self.randomised else 1
 
     @property
     def votes(self) -> int:
+        """How many calls decide a verdict."""
         return VOTES if self.randomised else 1
 
     @property
     def exact_noise(self) -> float:
         """The share by which rounding moves the logits at full precision."""
-        return max(FLOAT_NOISE, *(torch.finfo(d).eps for d in (self.dtype, self.weight_dtype)))
+        dtypes = self.traits.dtype, self.weight_dtype
+        return max(FLOAT_NOISE, *(torch.finfo(dtype).eps for dtype in dtypes))
 
     @property
     def noise(self) -> float:
-        """A lead below this share of the logits may not survive the verifier."""
+        """The share of the logits below which a margin may not survive the verifier."""
         lowered = 0.0 if self._autocast is None else torch.finfo(self._autocast).eps
         return max(self.exact_noise, lowered, TF32_NOISE * (self.device.type == "cuda"))
 
     def in_any_mode(self, module: nn.Module) -> "Model":
-        """The reading of a wrapper around the same model, whose head may differ in train mode."""
+        """Return a reader for a wrapper of the same model, whose head may differ in train mode."""
         twin = copy.copy(self)
         twin.module = module
-        twin.returns = "either" if self.returns == "shares" else "logits"
+        returns: Reading = "either" if self.traits.returns == "shares" else "logits"
+        twin.traits = replace(self.traits, returns=returns)
         return twin
 
     def padded(self, count: int) -> int:
-        # A size of 1 would be compiled apart from all others.
-        least = min(2, self.batch_size)
+        """Return the number of rows in a call on ``count`` samples."""
+        least = min(2, self.batch_size)  # a size of 1 would be compiled apart from all others
         sizes = [max(self.batch_size >> n, least) for n in range(SIZE_HALVINGS + 1) if self.pads]
         size = min((size for size in sizes if size >= count), default=count)
-        return max(size, self.fewest_rows)
+        return max(size, self.traits.fewest_rows)
+
+    def recover_from(self, error: Exception) -> None:
+        """Halve the batch size if the error says that memory ran out, and otherwise raise it."""
+        if not is_out_of_memory(error) or self.batch_size // 2 < self.traits.fewest_rows:
+            raise error
+        self.batch_size //= 2
 
     def autocast(self) -> AbstractContextManager[object]:
+        """Return the context in which the module runs."""
         if self._autocast is None:
             return nullcontext()
         return torch.autocast(self.device.type, self._autocast)
@@ -127,89 +170,105 @@ class Model:
             self._autocast = before
 
     def output(self, inputs: Tensor) -> object:
-        """Whatever the module returns."""
+        """Return whatever the module returns."""
         return self.module(self._handed_over(inputs))
 
     def _handed_over(self, inputs: Tensor) -> Tensor:
-        """A copy, because some models change their input in place."""
-        self.calls, self.passes = self.calls + 1, self.passes + len(inputs)
-        inputs = inputs.to(self.dtype, copy=True, memory_format=self.layout)
+        """Count a call, and return a copy of the inputs: some models change them in place."""
+        self.calls += 1
+        self.passes += len(inputs)
+        inputs = inputs.to(self.traits.dtype, copy=True, memory_format=self.layout)
         if self.is_compiled and self.pads:
             torch._dynamo.maybe_mark_dynamic(inputs, 0)
         return inputs
 
     def __call__(self, inputs: Tensor, surrogate: Surrogate | None = None) -> Output:
-        """For one batch."""
-        count, inputs = len(inputs), pad(inputs, self.padded(len(inputs)))
-        handed, tap = self._handed_over(inputs), Tap(self.returns, len(inputs) * self.columns)
+        """Return the answer to one batch, with surrogate gradients if there are any."""
+        traits, padded = self.traits, pad(inputs, self.padded(len(inputs)))
+        handed, tap = self._handed_over(padded), Tap(traits.returns, len(padded) * traits.columns)
         try:
             with self.autocast(), ExitStack() as modes:
                 if surrogate is not None:
-                    ways = {"is_compiled": self.is_compiled}
-                    modes.enter_context(surrogate.around(inputs, self.columns, **ways))
-                if self.returns != "logits":
+                    around = surrogate.around(padded, traits.columns, is_compiled=self.is_compiled)
+                    modes.enter_context(around)
+                if traits.returns != "logits":
                     modes.enter_context(tap)
-                output = self.module(handed)
+                returned = self.module(handed)
         except RuntimeError as error:
-            if self.layout == torch.contiguous_format or isinstance(error, torch.OutOfMemoryError):
+            if self.layout == torch.contiguous_format or "view" not in str(error):
                 raise
             self.layout = torch.contiguous_format  # some branch of the model calls view()
-            return self(inputs[:count], surrogate)
-        scores = parts_of(output)[self.key]
-        scores = (scores if surrogate is None else surrogate.traced(scores)).reshape(
-            len(inputs), -1
-        )
+            return self(inputs, surrogate)
+        scores = parts_of(returned)[traits.key]
+        if surrogate is not None:
+            scores = surrogate.traced(scores)
+        scores = scores.reshape(len(padded), -1)
         logits = tap.logits(scores)
         if surrogate is not None:
             logits = surrogate.finish(logits)
-        logits, scores = logits[:count].to(self.device), scores[:count].detach().to(self.device)
-        top, prediction = scores.max(1)  # passes NaN on, and allows a class to be minus infinity
-        if self.columns == 1:
-            prediction = (top > (0.5 if self.returns == "shares" else 0)).long()
-            logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        return Output(logits, scores, prediction.where(top.isfinite(), -1))
+        output = Output(logits, scores.detach())
+        output = mapped(lambda part: part[: len(inputs)].to(self.device), output)
+        return with_two_classes(output, traits.returns) if traits.columns == 1 else output
 
     @torch.no_grad()
     def scores(self, inputs: Tensor) -> Output:
-        """For any number of rows."""
-        return concatenate(list(map(self, inputs.split(self.batch_size))))
+        """Return the answer to any number of samples, wherever they lie, without gradients."""
+        while True:
+            try:
+                batches = inputs.split(self.batch_size)
+                return concatenate([self(upload(batch, self.device)) for batch in batches])
+            except RuntimeError as error:
+                if min(len(inputs), self.batch_size) == 1:
+                    raise
+                self.recover_from(error)
 
-    def verdicts(self, inputs: Tensor) -> list[Output]:
-        """Each vote on the inputs, at full precision."""
-        parts = inputs.split(self.batch_size)
-        with torch.no_grad(), self.lowered(None), full_precision():
-            answers = list(map(self, parts * self.votes))
-        return [
-            concatenate(answers[n : n + len(parts)]) for n in range(0, len(answers), len(parts))
-        ]
+    def verdicts(self, inputs: Tensor) -> Output:
+        """Return ``[votes, N, C]`` answers at full precision. Most models need just one vote."""
+        with self.lowered(None), full_precision():
+            votes = [self.scores(inputs) for _ in range(self.votes)]
+        return concatenate([mapped(lambda part: part[None], vote) for vote in votes])
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        """Return each input's class on the host, or -1 where the scores are NaN or infinite."""
+        top, classes = self.verdicts(inputs).real.to(HOST).max(-1)
+        return majority(classes.where(top.isfinite(), -1))
 
     def gradients(
         self, inputs: Tensor, losses: Callable[[Tensor], Tensor], surrogate: Surrogate | None = None
     ) -> tuple[Output, list[Tensor]]:
-        """For one batch, and ``losses`` from its logits to ``[B, R]``: each column's gradient."""
+        """Return the answer to one batch, and the gradient of each of several losses.
+
+        Args:
+            inputs: The batch.
+            losses: A function from its logits to ``[B, R]`` losses.
+            surrogate: Stand-ins for the gradients of some operations.
+
+        Raises:
+            NoGradientError: If autograd does not lead from the losses back to the inputs.
+        """
         inputs, gradients = inputs.detach().requires_grad_(), []
         kinds = frozenset() if surrogate is None else surrogate.kinds
         with self._first_try(kinds):
-            scores = self(inputs, surrogate)
-            loss = losses(scores.logits)
-            if kinds not in self._nodes:
-                self._nodes[kinds] = _custom_nodes(loss)
-            # A backward pass written by hand or compiled may destroy what the forward pass saved.
-            is_shared = not self._nodes[kinds]
+            output = self(inputs, surrogate)
+            loss = losses(output.logits)
+            if kinds not in self._custom_nodes:
+                self._custom_nodes[kinds] = _custom_nodes(loss)
+            nodes, columns = self._custom_nodes[kinds], loss.shape[1]
             # A re-entrant checkpoint refuses a backward pass that skips the weights.
-            only = None if "CheckpointFunctionBackward" in self._nodes[kinds] else [inputs]
-            for column in range(loss.shape[1]):
-                if column and not is_shared:
+            only = None if "CheckpointFunctionBackward" in nodes else [inputs]
+            for column in range(columns):
+                # A backward pass that is hand-written or compiled may destroy what was saved.
+                if column and nodes:
                     loss = losses(self(inputs, surrogate).logits)
                 if loss.requires_grad:
-                    keeps = is_shared and column < loss.shape[1] - 1
-                    loss[:, column].sum().backward(inputs=only, retain_graph=keeps)
+                    total = (loss if columns == 1 else loss[:, column]).sum()
+                    total.backward(inputs=only, retain_graph=not nodes and column < columns - 1)
                     self.passes += self.padded(len(inputs))
                 if inputs.grad is None and kinds not in self._differentiable:
                     raise NoGradientError
                 gradients.append(torch.zeros_like(inputs) if inputs.grad is None else inputs.grad)
                 inputs.grad = None
-        return replace(scores, logits=scores.logits.detach()), gradients
+        return replace(output, logits=output.logits.detach()), gradients
 
     @contextmanager
     def _first_try(self, kinds: frozenset[str]) -> Iterator[None]:
@@ -217,7 +276,7 @@ class Model:
         try:
             yield
         except RuntimeError as error:
-            if kinds in self._differentiable or isinstance(error, torch.OutOfMemoryError):
+            if kinds in self._differentiable or is_out_of_memory(error):
                 raise
             raise NoGradientError from error
         self._differentiable.add(kinds)
@@ -228,16 +287,10 @@ def _is_compiled(module: nn.Module) -> bool:
 
 
 def _custom_nodes(loss: Tensor) -> set[str]:
-    """The names of the ``autograd.Function`` nodes that lead to ``loss``."""
+    """Return the names of the ``autograd.Function`` nodes that lead to ``loss``."""
     seen, queue = set(), [loss.grad_fn]
     for node in queue:
         if node is not None and node not in seen:
             seen.add(node)
             queue += [earlier for earlier, _ in node.next_functions]
     return {n.name() for n in seen if isinstance(n, torch.autograd.function.BackwardCFunction)}
-
-
-def majority(verdicts: list[Output]) -> Tensor:
-    """The most frequent prediction."""
-    votes = torch.stack([verdict.prediction for verdict in verdicts])
-    return votes.gather(0, (votes[:, None] == votes).sum(0).argmax(0, keepdim=True))[0]

@@ -1,23 +1,32 @@
-"""From whatever a model returns to its prediction, and to logits that can guide a search."""
+"""Reading a model's output: where its scores lie, and which logits can guide a search."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from fw_plugins.errors import InputTypeError
+from fw_plugins.problem.goals import Output
 
 Reading = Literal["logits", "shares", "logs", "warped", "either"]
 """What a model returns: logits, probabilities, their logarithms, a rising function of its logits
 such as tanh, or in training, logits in one mode and probabilities in the other."""
 
 LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
+SUMS = frozenset({*LAYERS, "matmul", "mm", "mv", "addmm", "einsum", "sum", "mean"})
+# Operations after which a sum is still an unbounded, linear function of what was summed.
+AFFINE = frozenset(
+    {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "getitem", "view"}
+    | {"reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "detach", "to", "float"}
+)
 AFFINE_ERROR = 1e-4
 
 
 def parts_of(output: object) -> Mapping[Hashable, Any]:
+    """Return the parts of a tensor, tuple, dict or named output that could be the scores."""
     if isinstance(output, Mapping):
         named = {key: value for key, value in output.items() if str(key).startswith("logits")}
         return {"logits": output["logits"]} if "logits" in output else named or output
@@ -27,7 +36,7 @@ def parts_of(output: object) -> Mapping[Hashable, Any]:
 
 
 def find_scores(outputs: Mapping[int, object]) -> Hashable:
-    """The key of the one part that can be the class scores, in outputs for several batch sizes."""
+    """Return the key of the part that holds the scores, given outputs for several batch sizes."""
     parts = {count: parts_of(output) for count, output in outputs.items()}
     count = max(parts)
     per_sample = [
@@ -55,25 +64,35 @@ def _holds_scores(part: object, count: int) -> bool:
     return part.ndim > 0 and len(part) == count and part.numel() == part.shape[:2].numel()
 
 
+def with_two_classes(output: Output, reading: Reading) -> Output:
+    """Return a single score as those of two classes. Class 0 gets the threshold, and wins ties."""
+    threshold = 0.5 if reading == "shares" else 0.0
+    return Output(pad(output.logits, (1, 0)), pad(output.real, (1, 0), value=threshold))
+
+
 def are_shares(scores: Tensor) -> Tensor:
+    """Flag the rows whose scores all lie between 0 and 1."""
     return ((scores >= 0) & (scores <= 1)).all(1, keepdim=True)
 
 
 def are_probabilities(scores: Tensor) -> Tensor:
+    """Flag the rows whose scores also add up to 1."""
     slack = max(1e-3, 4 * torch.finfo(scores.dtype).eps)
     return are_shares(scores) & ((scores.float().sum(1, keepdim=True) - 1).abs() <= slack)
 
 
 def log_probabilities(scores: Tensor) -> Tensor:
+    """Return logarithms that stay finite at zero."""
     return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
 
 
 def widened(scores: Tensor) -> Tensor:
+    """Return the scores in at least single precision."""
     return scores.to(torch.promote_types(scores.dtype, torch.float32))
 
 
 def operation_name(function: Callable[..., Any]) -> str:
-    """The same for a function, a method, an operator and an exported program's overload."""
+    """Return one name for an operation, be it a function, method, operator or overload."""
     name: str = getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(getattr(function, "__self__", None), "__name__", "")
@@ -81,7 +100,7 @@ def operation_name(function: Callable[..., Any]) -> str:
 
 
 class Tap(TorchFunctionMode):
-    """Catch the logits inside a model that returns something else, with ``values`` entries.
+    """A context that catches the logits, ``values`` in all, in a model that returns other scores.
 
     A confident softmax or tanh rounds to its limits, and no logarithm brings its gradient back.
     And only the sigmoid itself tells a single probability from a single logit.
@@ -113,7 +132,7 @@ class Tap(TorchFunctionMode):
         return result
 
     def logits(self, scores: Tensor) -> Tensor:
-        """The caught logits in the rows that they explain, and elsewhere what the scores say."""
+        """Return the caught logits in the rows that they explain, and elsewhere the scores' own."""
         limits, wide = torch.finfo(scores.dtype), widened(scores)
         logits = wide
         if self.reading in ("shares", "either"):
@@ -133,12 +152,35 @@ class Tap(TorchFunctionMode):
         return inner.where(explained, logits)
 
 
+class LastOperations(TorchFunctionMode):
+    """A context that notes the operations that give a single number for each of ``rows``."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.rows = rows
+        self.are_linear = False
+        """The last sum was followed by nothing that could bound it."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), operation_name(func)
+        if isinstance(result, Tensor) and result.numel() == self.rows and name not in AFFINE:
+            self.are_linear = name in SUMS
+        return result
+
+
 def rises_with(inner: Tensor, scores: Tensor) -> Tensor:
+    """Flag the rows in which ``scores`` have the order of ``inner``."""
     return (scores.gather(1, inner.argsort(1)).diff() >= 0).all(1, keepdim=True)
 
 
 def is_affine(inner: Tensor, scores: Tensor) -> bool:
-    """Whether ``scores`` are ``inner`` times a factor, plus an offset per row and one per class."""
+    """Return whether ``scores`` are ``inner`` times a factor, plus offsets by row and by class."""
     one, other = (part.detach().float().nan_to_num(0, 0, 0).cpu() for part in (inner, scores))
     finite = scores.isfinite().all(0).cpu()
     one, other = one[:, finite], other[:, finite]

@@ -1,19 +1,27 @@
-"""A few calls that show how a model answers, and refuse one that cannot be judged."""
+"""Probing: a few calls that show how a model answers, and refuse one that cannot be judged.
+
+The model sees only inputs that the user gave or that the threat allows.
+"""
 
 import re
-import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.core.devices import default_batch_size, free_memory, is_out_of_memory
 from fw_plugins.core.rows import pad
+from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.isolation import full_precision, random_state, seeded
 from fw_plugins.models.model import FLOAT_NOISE, TF32_NOISE, Model
 from fw_plugins.models.outputs import (
+    LastOperations,
     Reading,
     Tap,
     are_probabilities,
@@ -23,18 +31,21 @@ from fw_plugins.models.outputs import (
     parts_of,
     rises_with,
 )
-from fw_plugins.models.wrapping import all_modules, state_of
+from fw_plugins.models.wrapping import all_modules, state_of, weights_of
 
 SAMPLES = 4
 # A model that draws random numbers gets this many chances to show it in its output.
 DRAWS = 16
-FAR_AWAY = ((100, 1), (-100, -1))
 # Dynamic int8 layers scale by the whole batch, which shifts logits by up to this share.
 BATCH_NOISE = 0.05
-_MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
+# The errors with which a model refuses a batch of the wrong size or type.
+MISFITS = (RuntimeError, AssertionError, ValueError, IndexError, TypeError)
+INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class StatefulModelError(InputError):
+    """The model's answer depends on its earlier inputs."""
+
     def __init__(self) -> None:
         super().__init__(
             "The model keeps state from one call to the next, so its answer for a sample depends "
@@ -42,39 +53,44 @@ class StatefulModelError(InputError):
         )
 
 
-def probe(module: nn.Module, x: Tensor, batch_size: int, *, pads: bool = True) -> Model:
-    """``module`` must be ``eval_mode``. Without ``pads``, a batch is padded only if it must be."""
-    model = Model(module, x, batch_size, pads=pads)
-    model.mixes_samples = any(map(_uses_batch_statistics, all_modules(module)))
-    model.pads &= not model.mixes_samples
-    sample = pad(x[:SAMPLES].detach().to(model.device), 2)[:batch_size]
+def probe(module: nn.Module, x: Tensor, batch_size: int | None, *, pads: bool = True) -> Model:
+    """Return the module as a ``Model``, with its traits. Call this inside ``eval_mode``.
+
+    Args:
+        module: The user's model.
+        x: Inputs that it may be shown. The first few are.
+        batch_size: The most rows in one call. None chooses by the device and its free memory.
+        pads: Whether batches may be padded to a few sizes, and not only where they must be.
+
+    Raises:
+        InputError: If the model does not take the inputs, gives no class scores, or keeps state.
+    """
+    model = Model(module, x, batch_size or 1, pads=pads)
+    in_torch = bool(weights_of(module))
+    model.batch_size = batch_size or default_batch_size(x[0], model.device, in_torch=in_torch)
+    _note(model, mixes_samples=any(map(_uses_batch_statistics, all_modules(module))))
+    model.pads &= not model.traits.mixes_samples
+    sample = pad(upload(x[:SAMPLES].detach(), model.device), 2)[: model.batch_size]
+    # Every call has the same few rows, so padding would only waste passes.
+    pads, model.pads = model.pads, model.pads and model.is_compiled
     with torch.no_grad(), full_precision():
         scores = _find_scores(model, sample)
-        model.columns = scores.shape[1]
-        if are_shares(scores).all():
-            _read_shares(model, sample)
-        elif model.columns > 1 and are_probabilities(scores.exp()).all() and not model.is_compiled:
-            model.returns = "logs"
-        if model.returns == "logits" and model.columns > 1 and not model.is_compiled:
-            _read_warped(model, sample)
-        before = random_state(model.device)
-        first = model(sample).logits
-        has_drawn = random_state(model.device) != before
-        # Without a draw, a slight difference comes from the order of a device's sums.
-        noise = FLOAT_NOISE if has_drawn else max(TF32_NOISE, model.noise)
-        model.randomised = any(
-            _differ(model(sample).logits, first, noise) for _ in range(DRAWS if has_drawn else 1)
-        )
-        if model.randomised:
-            model.obeys_seeds = not _differ(
-                _seeded(model, sample), _seeded(model, sample), FLOAT_NOISE
-            )
-        model.mixes_samples |= model.obeys_seeds and _depends_on_the_batch(model, sample)
+        _note(model, columns=scores.shape[1])
+        _note(model, returns=_reading(model, scores, sample, x))
+        first = _find_randomness(model, sample)
+        if model.traits.obeys_seeds and len(sample) > 1:
+            _find_batch_effects(model, sample)
         convolves = any(isinstance(part, nn.Conv2d) for part in module.modules())
         if convolves and sample.ndim == 4 and not model.randomised:
             _try_channels_last(model, sample, first)
-    model.probing_passes = model.passes
+    if batch_size is None and in_torch and model.traits.fewest_rows <= 2:
+        _fit_batch_to_memory(model, sample)
+    model.pads, model.probing_passes = pads, model.passes
     return model
+
+
+def _note(model: Model, **traits: Any) -> None:
+    model.traits = replace(model.traits, **traits)
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:
@@ -82,35 +98,41 @@ def _uses_batch_statistics(module: nn.Module) -> bool:
     return is_norm and (module.training or module.running_mean is None)
 
 
-def _differ(logits: Tensor, expected: Tensor, share: float) -> bool:
+def differ(logits: Tensor, expected: Tensor, share: float) -> bool:
+    """Return whether two answers differ by more than a share of the largest score."""
+    if logits.shape != expected.shape:
+        return True
+    logits, expected = torch.stack([logits, expected]).to(HOST)
     allowed = share * float(expected.nan_to_num(0, 0, 0).abs().max())
     return not torch.allclose(logits, expected, rtol=0, atol=allowed, equal_nan=True)
 
 
 def _find_scores(model: Model, sample: Tensor) -> Tensor:
-    """Some models take no single sample, and some only the batch size that they were built for.
+    """Find the batches that the model takes, and its scores, which are returned on the host.
 
+    Some models take no single sample, and some only the batch size that they were built for.
     Inputs are cast to the weights' type only if the model refuses them as they are.
     """
     errors: list[Exception] = []
     fewest = dict.fromkeys((1, min(2, model.batch_size), model.batch_size))
-    for dtype, rows in product(dict.fromkeys((model.dtype, model.weight_dtype)), fewest):
-        model.dtype, model.fewest_rows = dtype, rows
+    for dtype, rows in product(dict.fromkeys((sample.dtype, model.weight_dtype)), fewest):
+        _note(model, dtype=dtype, fewest_rows=rows)
         try:
             _refuse_state(model, sample)
-            sizes = {model.padded(count) for count in (1, len(sample))}
-            outputs = {size: model.output(pad(sample[:size], size)) for size in sorted(sizes)}
-            model.key, size = find_scores(outputs), max(sizes)
-            scores: Tensor = parts_of(outputs[size])[model.key].reshape(size, -1)
-            return scores
-        except (*_MISFITS, TypeError) as error:
-            if isinstance(error, torch.OutOfMemoryError | StatefulModelError):
+            sizes = sorted({model.padded(count) for count in (1, len(sample))})
+            outputs = {size: model.output(pad(sample[:size], size)) for size in sizes}
+            _note(model, key=find_scores(outputs))
+            scores: Tensor = parts_of(outputs[sizes[-1]])[model.traits.key]
+            return scores.reshape(sizes[-1], -1).to(HOST)
+        except MISFITS as error:
+            if is_out_of_memory(error) or isinstance(error, StatefulModelError):
                 raise
             errors.append(error)
-    raise _named(errors[-len(fewest) :][len(fewest) > 1], sample)
+    # The error for two rows tells most: one row and a full batch may fail for their size alone.
+    raise _explained(errors[-len(fewest) :][len(fewest) > 1], sample)
 
 
-def _named(error: Exception, sample: Tensor) -> Exception:
+def _explained(error: Exception, sample: Tensor) -> Exception:
     reason = str(error).partition("\n")[0]
     if isinstance(error, InputError):
         return error
@@ -128,80 +150,130 @@ def _named(error: Exception, sample: Tensor) -> Exception:
     return error
 
 
+def _reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> Reading:
+    """Return what the scores are: logits, probabilities, their logarithms, or warped logits."""
+    has_several = scores.shape[1] > 1
+    can_look_inside = has_several and not model.is_compiled
+    if are_shares(scores).all():  # these may also be small logits
+        if has_several and are_probabilities(scores).all():
+            return "shares"
+        if _tapped(model, sample, "shares")[1] is not None:
+            return "shares"
+        if not has_several:
+            _require_logit(model, sample, x)
+    elif can_look_inside and are_probabilities(scores.exp()).all():
+        return "logs"
+    return "warped" if can_look_inside and _is_warped(model, sample) else "logits"
+
+
 def _tapped(model: Model, sample: Tensor, reading: Reading) -> tuple[Tensor, Tensor | None]:
+    """Return the scores, and the logits that a ``Tap`` catches inside the model, on the host."""
     inputs = pad(sample, model.padded(len(sample)))
-    with Tap(reading, len(inputs) * model.columns) as tap:
-        scores = parts_of(model.output(inputs))[model.key].reshape(len(inputs), -1)
-    return scores, None if tap.caught is None else tap.caught.reshape(scores.shape)
+    with Tap(reading, len(inputs) * model.traits.columns) as tap:
+        returned = model.output(inputs)
+    scores = parts_of(returned)[model.traits.key].reshape(len(inputs), -1).to(HOST)
+    return scores, None if tap.caught is None else tap.caught.reshape(scores.shape).to(HOST)
 
 
-def _read_warped(model: Model, sample: Tensor) -> None:
+def _is_warped(model: Model, sample: Tensor) -> bool:
     """A head such as tanh or exp keeps the classes' order, but spoils what a gradient promises."""
-    scores, inner = _tapped(model, torch.cat([sample[1:], sample[:1] / 2]), "warped")
-    if inner is None:
-        return
-    if rises_with(inner.view(1, -1), scores.reshape(1, -1)) and not is_affine(inner, scores):
-        model.returns = "warped"
+    scores, inner = _tapped(model, sample, "warped")
+    if inner is None or (inner == inner[0]).all():  # a single answer shows no curve
+        return False
+    is_monotone = bool(rises_with(inner.reshape(1, -1), scores.reshape(1, -1)))
+    return is_monotone and not is_affine(inner, scores)
 
 
-def _read_shares(model: Model, sample: Tensor) -> None:
-    """Scores from 0 to 1 may be probabilities, or small logits."""
-    scores, inner = _tapped(model, sample, "shares")
-    if inner is not None or (model.columns > 1 and are_probabilities(scores).all()):
-        model.returns = "shares"
-    elif model.columns == 1:
-        # Far from the data, a logit leaves [0, 1] and a probability does not.
-        far = (model(scale * sample + shift).logits for scale, shift in FAR_AWAY)
-        if all(are_shares(logits).all() for logits in far):
-            raise InputError(
-                "The model returns one score from 0 to 1, which read as a logit would always mean "
-                "class 1. Return the logit itself, or both classes' probabilities."
-            )
+def _require_logit(model: Model, sample: Tensor, x: Tensor) -> None:
+    """Refuse a single score from 0 to 1, unless a linear layer gives it or other inputs leave."""
+    inputs = pad(sample, model.padded(len(sample)))
+    with LastOperations(len(inputs)) as operations:
+        model.output(inputs)
+    if not operations.are_linear and are_shares(model.scores(x).real[:, 1:]).all():
+        raise InputError(
+            "The model returns one score from 0 to 1, which read as a logit would always mean "
+            "class 1. Return the logit itself, or both classes' probabilities."
+        )
+
+
+def _find_randomness(model: Model, sample: Tensor) -> Tensor:
+    """Note whether the model is randomised, and return its first answer."""
+    before = random_state(model.device)
+    first = model(sample).logits
+    has_drawn = random_state(model.device) != before
+    # Without a draw, a slight difference comes from the order of a device's sums.
+    noise, tries = (FLOAT_NOISE, DRAWS) if has_drawn else (max(TF32_NOISE, model.noise), 1)
+    randomised = any(differ(model(sample).logits, first, noise) for _ in range(tries))
+    _note(model, randomised=randomised, uses_random_numbers=has_drawn or randomised)
+    if randomised:
+        is_repeatable = not differ(_seeded(model, sample), _seeded(model, sample), FLOAT_NOISE)
+        _note(model, obeys_seeds=is_repeatable)
+    return first
 
 
 def _seeded(model: Model, inputs: Tensor) -> Tensor:
     with seeded(0, model.device):
-        return model(inputs).real.float()
+        return model(inputs).real[:, -model.traits.columns :].float()
 
 
-def _depends_on_the_batch(model: Model, sample: Tensor) -> bool:
-    if len(sample) < 2:
-        return False
-    alike, mixed = (
-        sample[:1].expand_as(sample),
-        torch.cat([sample[:1], sample[2:], sample[1:2] / 2]),
-    )
-    one, other = _seeded(model, mixed)[:1], _seeded(model, alike)[:1]
-    model.batch_noise = 2 * BATCH_NOISE * _differ(one, other, 10 * model.exact_noise)
-    return _differ(one, other, BATCH_NOISE)
+def _find_batch_effects(model: Model, sample: Tensor) -> None:
+    """Compare the first sample's scores among the other samples and among copies of itself."""
+    mixed, alike = _seeded(model, sample)[:1], _seeded(model, sample[:1].expand_as(sample))[:1]
+    if differ(mixed, alike, 10 * model.exact_noise):
+        _note(model, batch_noise=2 * BATCH_NOISE)
+        if differ(mixed, alike, BATCH_NOISE):
+            _note(model, mixes_samples=True)
 
 
 def _try_channels_last(model: Model, sample: Tensor, expected: Tensor) -> None:
-    """Convolutions are faster in this layout, but a model that calls view() refuses it."""
+    """Convolutions are faster in this layout, but some models refuse it or misread it."""
     model.layout = torch.channels_last
-    if _differ(model(sample).logits, expected, 10 * model.noise):
-        model.layout = torch.contiguous_format
+    with suppress(RuntimeError):
+        if not differ(model(sample).logits, expected, 10 * model.noise):
+            return
+    model.layout = torch.contiguous_format
+
+
+def _fit_batch_to_memory(model: Model, sample: Tensor) -> None:
+    """Measure what a backward pass keeps for each row, and choose a batch size that fits."""
+    if (free := free_memory(model.device)) is None:
+        return
+    weights = {weight.data_ptr() for weight in weights_of(model.module)}
+    saved: dict[int, int] = {}
+
+    def note_size(tensor: Tensor) -> Tensor:
+        if tensor.data_ptr() not in weights:
+            saved[tensor.data_ptr()] = tensor.numel() * tensor.element_size()
+        return tensor.detach()
+
+    # A model that autograd cannot follow saves nothing, and its inputs alone count.
+    with suppress(RuntimeError), torch.autograd.graph.saved_tensors_hooks(note_size, torch.clone):
+        model(sample.clone().requires_grad_())
+    row_bytes = sum(saved.values()) // model.padded(len(sample))
+    model.batch_size = default_batch_size(sample[0], model.device, memory=(free, row_bytes))
 
 
 def _refuse_state(model: Model, sample: Tensor) -> None:
-    """A model whose tensors change in a call, and then its answer, remembers its earlier inputs."""
+    """Refuse a model whose tensors change in a call, and then its answer: it has a memory."""
     modules = all_modules(model.module)
     attributes = {module: dict(vars(module)) for module in modules}
     kept = (value for values in attributes.values() for value in values.values())
     optimizers = {o: deepcopy(o.state_dict()) for o in kept if isinstance(o, torch.optim.Optimizer)}
-    before = _checksums(state_of(model.module))
 
     def answer() -> list[Tensor]:
         with seeded(0, model.device):
             parts = parts_of(model.output(pad(sample, model.padded(len(sample))))).values()
         return [p.clone() for p in parts if isinstance(p, Tensor) and p.is_floating_point()]
 
+    versions, before = _versions(model.module), _checksums(state_of(model.module))
     first = answer()
-    if before == _checksums(state_of(model.module)):
+    has_changed = before != _checksums(state_of(model.module))
+    _note(model, writes_tensors=has_changed or versions != _versions(model.module))
+    if not has_changed:
         return
     weights = [weight for module in modules for weight in module.parameters(False)]
     learned = _checksums(weights)
-    differs = any(_differ(*pair, FLOAT_NOISE) for pair in zip(answer(), first, strict=True))
+    differs = any(differ(*pair, FLOAT_NOISE) for pair in zip(answer(), first, strict=True))
     if differs or learned != _checksums(weights):
         for module, values in attributes.items():
             vars(module).update(values)
@@ -210,6 +282,16 @@ def _refuse_state(model: Model, sample: Tensor) -> None:
         raise StatefulModelError
 
 
+def _versions(module: nn.Module) -> list[tuple[int, int]]:
+    return [(id(part), part._version) for part in weights_of(module) if not part.is_inference()]
+
+
 def _checksums(state: Sequence[Tensor]) -> list[int]:
-    dense = (p for p in state if p.layout == torch.strided and not (p.is_quantized or p.is_meta))
-    return [zlib.crc32(part.detach().float().cpu().numpy().tobytes()) for part in dense]
+    """Return the sum of each tensor's bits. Each device adds up its own, and is read once."""
+    sums: dict[torch.device, list[Tensor]] = {}
+    for part in state:
+        is_dense = part.layout == torch.strided and not (part.is_quantized or part.is_meta)
+        if is_dense and not part.is_complex():
+            bits = part.detach().view(INTEGERS_BY_SIZE[part.element_size()])
+            sums.setdefault(part.device, []).append(bits.sum())
+    return [total for totals in sums.values() for total in torch.stack(totals).tolist()]

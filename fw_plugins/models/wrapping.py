@@ -1,4 +1,4 @@
-"""Any callable as a module, and every module that it may call."""
+"""Turning any callable into a module, and finding every module and tensor that it uses."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +18,8 @@ UserModel = Callable[[Tensor], object]
 
 # How many containers, functions and objects may lie between a module and one that it calls.
 DEEPEST = 4
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+# The attributes that every module has.
+BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class Wrapped(nn.Module):
@@ -34,6 +35,7 @@ class Wrapped(nn.Module):
 
 
 def as_module(model: UserModel) -> nn.Module:
+    """Return a torch module, a fitted scikit-learn classifier or a function as a module."""
     if isinstance(model, nn.Module):
         return unwrapped(model)
     if (estimator := estimator_of(model)) is not None:
@@ -50,12 +52,12 @@ def as_module(model: UserModel) -> nn.Module:
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """Parents first. Unlike ``modules()``, with those in plain lists, closures and the like."""
+    """Return all modules, parents first. That includes those in plain lists and closures."""
     found = dict.fromkeys(model.modules())
     for module in (queue := list(found)):
         if isinstance(module, Wrapped | torch.jit.ScriptModule | torch.fx.GraphModule):
             continue
-        kept = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+        kept = [value for name, value in vars(module).items() if name not in BOOKKEEPING]
         for hidden in _modules_in(kept, DEEPEST):
             new = [] if hidden in found else [m for m in hidden.modules() if m not in found]
             found.update(dict.fromkeys(new))
@@ -67,11 +69,12 @@ def _modules_in(value: object, depth: int) -> Iterator[nn.Module]:
     if isinstance(value, nn.Module):
         yield value
     elif depth and not isinstance(value, int | float | str | Tensor | type | ModuleType | None):
-        for part in _parts(value):
+        for part in reachable_from(value):
             yield from _modules_in(part, depth - 1)
 
 
-def _parts(value: object) -> list[object]:
+def reachable_from(value: object) -> list[object]:
+    """Return the values that a container holds, or that a function or a callable object reads."""
     if isinstance(value, list | tuple | Mapping):
         return list(value.values() if isinstance(value, Mapping) else value)
     if isinstance(value, partial):
@@ -87,7 +90,7 @@ def _parts(value: object) -> list[object]:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Outside DistributedDataParallel, whose forward pass waits for all the other ranks."""
+    """Return the model outside DistributedDataParallel, which would wait for the other ranks."""
     if isinstance(inner := getattr(model, "_orig_mod", model), DistributedDataParallel):
         model = inner.module
     if any(isinstance(part, DistributedDataParallel) for part in model.modules()):
@@ -99,7 +102,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def weights_of(model: nn.Module) -> list[Tensor]:
-    """All parameters, and then all buffers."""
+    """Return all parameters, and then all buffers."""
     modules = all_modules(model)
     parameters = (weight for module in modules for weight in module.parameters(False))
     buffers = (buffer for module in modules for buffer in module.buffers(False))
@@ -107,20 +110,21 @@ def weights_of(model: nn.Module) -> list[Tensor]:
 
 
 def device_of(model: nn.Module, default: torch.device) -> torch.device:
+    """Return the device of the model's first weight, or ``default`` if it has none."""
     for weight in chain(model.parameters(), model.buffers()):
         return weight.device
     return next((weight.device for weight in weights_of(model)), default)
 
 
 def input_channels(model: object) -> int | None:
-    """1 or 3, if the first convolution takes grey or colour images."""
+    """Return 1 or 3, if the first convolution takes grey or colour images."""
     layers = model.modules() if isinstance(model, nn.Module) else ()
     first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
     return first.in_channels if first and first.in_channels in (1, 3) else None
 
 
 def state_of(model: nn.Module) -> list[Tensor]:
-    """The weights, and the tensors that modules keep as plain attributes."""
+    """Return the weights, and the tensors that modules keep as plain attributes."""
     kept = [value for module in all_modules(model) for value in vars(module).values()]
     kept += [part for value in kept if isinstance(value, list | tuple) for part in value]
     return [*weights_of(model), *(value for value in kept if isinstance(value, Tensor))]

@@ -1,51 +1,117 @@
-"""The inputs that an attacker may choose around a batch of samples."""
+"""Feasible sets: the inputs that a threat allows around each sample.
 
-from dataclasses import dataclass
-from typing import NamedTuple
+A search moves *points* of a region, which are flat perturbations in the units of eps. A feasible
+batch turns points into the model's *inputs* and back, and says which inputs are allowed.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from fw_plugins.core.regions import NORM_TOLERANCE, REGIONS, Norm, Region
-from fw_plugins.problem.grids import FloatGrid, Grid
+from fw_plugins.core.regions import Region
+from fw_plugins.core.rows import layout, select
+from fw_plugins.core.transfers import HOST, upload
+from fw_plugins.problem.grids import FloatGrid, Grid, LevelGrid
 
+# Rounds of the bisection that takes a rounded move back within eps.
 SHRINK_ROUNDS = 12
+# Samples with at most this many values in all stay on the device, with their regions ready.
+# Larger ones stay where the user has them, and go to the device a batch at a time.
+RESIDENT_VALUES = 2**22
 
 
-class Space(NamedTuple):
-    """What all samples share. Bounds are in the model's units, and ``std`` leads to eps's."""
+class Space:
+    """The part of a threat that all samples share, in the model's units and on its device.
 
-    norm: Norm
-    low: Tensor
-    high: Tensor
-    std: Tensor | None
-    grid: Grid
-    slack: float
-    """Float error in a distance between two values of the grid."""
-    shape: torch.Size
-    dtype: torch.dtype
+    Equal spaces can share a batch.
 
-    def around(self, clean: Tensor, eps: Tensor, mask: Tensor | None = None) -> "FeasibleSet":
-        reach = eps if self.std is None else eps / self.std
+    Args:
+        kind: The geometry.
+        shape: The shape of one sample.
+        dtype: The type in which the inputs are stored.
+        low: ``[1, D]`` lower bounds, on the host, in the type that the searches compute in.
+        high: The upper bounds.
+        std: ``[1, D]`` factors from the model's units to those of eps, or None if they are equal.
+        levels: The number of values that each feature can take, or None for any float.
+        device: The model's.
+    """
+
+    def __init__(
+        self,
+        kind: type[Region],
+        shape: torch.Size,
+        dtype: torch.dtype,
+        low: Tensor,
+        high: Tensor,
+        std: Tensor | None,
+        levels: int | None,
+        device: torch.device,
+    ) -> None:
+        self.kind, self.shape, self.dtype, self.device = kind, shape, dtype, device
+        self.low, self.high = upload(low, device), upload(high, device)
+        self.std = None if std is None else upload(std, device)
+        self.bounds = low, high
+        """On the host."""
+        self.widths = (high - low) * (1 if std is None else std)
+        """The distance between the bounds in the units of eps, on the host."""
+        self.grid: Grid = FloatGrid(dtype)
+        self.slack = 0.0
+        """The float error in a distance between two values of the grid."""
+        if levels is not None:
+            self.grid = LevelGrid(self.low, self.high, levels - 1)
+            self.slack = 4 * torch.finfo(torch.float32).eps * float(self.widths.max())
+        values = torch.cat([low, high] if std is None else [low, high, std])
+        self._key = kind, shape, dtype, levels, device, values.numpy().tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Space) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def on_levels(self, levels: int) -> "Space":
+        """Return the same space with only so many values for each feature, stored at full width."""
+        (low, high), std = self.bounds, None if self.std is None else self.std.to(HOST)
+        return Space(self.kind, self.shape, low.dtype, low, high, std, levels, self.device)
+
+    def around(self, clean: Tensor, eps: Tensor, mask: Tensor | None = None) -> "FeasibleBatch":
+        """Return the feasible inputs around ``[B, D]`` samples. All lie on the device."""
+        reach = self.kind.reach(eps)
+        if self.std is not None:
+            reach = reach / self.std
         if mask is not None:
-            reach = reach * mask
-        floor, ceiling = (
-            self.grid.farthest(clean, limit, reach)
-            for limit in (
-                (clean - reach).clamp_(self.low, clean),
-                (clean + reach).clamp_(max=self.high).clamp_(min=clean),
-            )
-        )
+            reach = reach.where(mask > 0, 0.0)
+        lowest = (clean - reach).clamp_(self.low, clean)
+        highest = (clean + reach).clamp_(max=self.high).clamp_(min=clean)
+        floor = self.grid.farthest(clean, lowest, reach)
+        ceiling = self.grid.farthest(clean, highest, reach)
         lower, upper = (floor - clean).clamp_max_(0), (ceiling - clean).clamp_min_(0)
         if self.std is not None:
             lower, upper = lower * self.std, upper * self.std
-        region = REGIONS[self.norm].within(eps, lower, upper)
-        return FeasibleSet(self, region, clean, floor, ceiling, mask)
+        return FeasibleBatch(self, self.kind.within(eps, lower, upper), clean, floor, ceiling, mask)
+
+    def tolerated_bounds(self) -> tuple[Tensor, Tensor]:
+        """Return the bounds on the host, widened by the few roundings that normalising leaves."""
+        low, high = self.bounds
+        error = 4 * max(torch.finfo(self.dtype).eps, torch.finfo(torch.float32).eps)
+        allowance = error * torch.cat([low, high]).nan_to_num(0, 0, 0).abs().amax(0)
+        return low - allowance, high + allowance
 
 
 @dataclass(frozen=True)
-class FeasibleSet:
-    """Maps points of ``region``, which are flat perturbations in eps's units, to model inputs."""
+class FeasibleBatch:
+    """The feasible inputs around a batch of samples, on the model's device.
+
+    Attributes:
+        space: What the samples share.
+        region: The points that a search may visit.
+        clean: ``[B, D]``, the samples themselves.
+        floor: The lowest value that each feature may take, as it would be stored.
+        ceiling: The highest.
+        mask: 0 where a feature must not change, or None.
+    """
 
     space: Space
     region: Region
@@ -54,37 +120,39 @@ class FeasibleSet:
     ceiling: Tensor
     mask: Tensor | None
 
-    def widened(self, factor: Tensor | float) -> "FeasibleSet":
+    def widened(self, factor: Tensor | float) -> "FeasibleBatch":
+        """Return the feasible inputs within ``factor`` times eps."""
         return self.space.around(self.clean, self.region.eps * factor, self.mask)
 
     def inputs(self, point: Tensor, *, exact: bool = False) -> Tensor:
-        """The storable inputs at ``point``. A search sees these, so rounding undoes no success.
+        """Return the inputs at ``point``, as they would be stored, so rounding undoes no success.
 
-        Rounding can take an L2 or L1 move beyond eps. With floats of full width that is so rare
-        that, on a device, only an ``exact`` call waits to find out.
+        Rounding can take a move beyond eps, unless the region is a box. With floats of full width
+        that is so rare that, on a device, only an ``exact`` call waits to find out.
         """
         flat = self._round(point)
         is_coarse = self.space.grid != FloatGrid(flat.dtype)
         may_wait = exact or self.region.may_wait
-        if self.space.norm != "Linf" and (is_coarse or may_wait):
-            fits = self._within_eps(flat)
+        if not self.region.is_box and (is_coarse or may_wait):
+            fits = self._is_within_eps(flat)
             if not (may_wait and fits.all()):
                 flat = self._shrink(point, fits)
         return flat.to(self.space.dtype).view(-1, *self.space.shape)
 
     def point(self, inputs: Tensor) -> Tensor:
+        """Return the points at which these inputs lie."""
         return self._move(inputs.flatten(1).to(self.clean))
 
     def pull_back(self, gradient: Tensor) -> Tensor:
-        """A gradient with respect to inputs, as one with respect to points."""
+        """Return a gradient with respect to inputs as one with respect to points."""
         flat = gradient.flatten(1).to(self.clean.dtype)
         return flat if self.space.std is None else flat / self.space.std
 
     def admits(self, inputs: Tensor) -> Tensor:
-        """Finite, inside the bounds and the mask, and within eps."""
+        """Return which inputs are finite, inside the bounds and the mask, and within eps."""
         flat = inputs.flatten(1).to(self.clean)
-        excess = flat.clamp(self.floor, self.ceiling).sub_(flat).abs_().amax(1)
-        return (excess == 0) & self._within_eps(flat)
+        is_in_box = (flat.clamp(self.floor, self.ceiling) == flat).all(1)
+        return is_in_box & self._is_within_eps(flat)
 
     def _move(self, flat: Tensor) -> Tensor:
         moved = flat - self.clean
@@ -94,9 +162,8 @@ class FeasibleSet:
         moved = self.clean + (point if self.space.std is None else point / self.space.std)
         return self.space.grid.nearest(moved).clamp_(self.floor, self.ceiling)
 
-    def _within_eps(self, flat: Tensor) -> Tensor:
-        limit = self.region.eps.amax(1) * (1 + NORM_TOLERANCE) + self.space.slack
-        return self.region.norm(self._move(flat))[..., 0] <= limit
+    def _is_within_eps(self, flat: Tensor) -> Tensor:
+        return self.region.contains(self._move(flat), self.space.slack)
 
     def _shrink(self, point: Tensor, fits: Tensor) -> Tensor:
         """Bisect for the longest share of each move that is still within eps once rounded."""
@@ -104,6 +171,81 @@ class FeasibleSet:
         high = torch.ones_like(low)
         for _ in range(SHRINK_ROUNDS):
             middle = (low + high) / 2
-            fits = self._within_eps(self._round(point * middle))[..., None]
+            fits = self._is_within_eps(self._round(point * middle))[..., None]
             low, high = middle.where(fits, low), high.where(fits, middle)
         return self._round(point * low)
+
+
+@dataclass(frozen=True)
+class FeasibleSet:
+    """The feasible inputs around each of N samples. ``Threat.around`` makes one.
+
+    Attributes:
+        space: What the samples share.
+        x: The samples, as the user gave them. They are never written to.
+        eps: ``[N, 1]``, or for a box the shape of ``x``.
+        mask: The shape of ``x``, with 0 where a feature must not change, or None.
+        resident: All the samples as one batch on the device, if they are small enough for that.
+    """
+
+    space: Space
+    x: Tensor
+    eps: Tensor
+    mask: Tensor | None
+    resident: FeasibleBatch | None = None
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def kind(self) -> type[Region]:
+        """The geometry."""
+        return self.space.kind
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of one sample."""
+        return self.space.shape
+
+    @property
+    def is_small(self) -> bool:
+        """Whether all the samples may lie on the device at once, several times over."""
+        return self.x.numel() <= RESIDENT_VALUES
+
+    @property
+    def home(self) -> torch.device:
+        """Where to keep a point or an example for every sample."""
+        return self.space.device if self.is_small else self.x.device
+
+    @property
+    def batch_layout(self) -> Hashable:
+        """A key that is equal for sets whose samples can share a batch."""
+        return self.space, layout(self.eps), self.mask is None
+
+    def batch(self, samples: Tensor | None = None) -> FeasibleBatch:
+        """Return the set for the given sample numbers, or for all, on the model's device."""
+        if self.resident is None and self.is_small:
+            # A cache, which is filled late because many sets are only checked and never searched.
+            object.__setattr__(self, "resident", self._on_device())
+        if self.resident is None:
+            return (self if samples is None else select(self, samples))._on_device()
+        if samples is None or torch.equal(samples, torch.arange(len(self), device=HOST)):
+            return self.resident
+        return select(self.resident, samples)
+
+    def with_radius(self, eps: Tensor) -> "FeasibleSet":
+        """Return the set with another radius for each sample."""
+        return replace(self, eps=eps.reshape(len(self), 1), resident=None)
+
+    def on_levels(self, levels: int) -> "FeasibleSet":
+        """Return the part of the set that lies on evenly spaced levels, as 8-bit images do."""
+        return replace(self, space=self.space.on_levels(levels), resident=None)
+
+    def _on_device(self) -> FeasibleBatch:
+        def flat(values: Tensor) -> Tensor:
+            # A copy, since autograd cannot keep a tensor that was made in inference mode.
+            values = values.to(self.space.low.dtype, copy=True).flatten(1).contiguous()
+            return upload(values, self.space.device)
+
+        mask = None if self.mask is None else flat(self.mask)
+        return self.space.around(flat(self.x), flat(self.eps), mask)

@@ -1,8 +1,13 @@
-"""What counts as success, and the losses that lead there.
+"""Goals: what the attacker must achieve. This is the only code that knows about classes.
 
-Logits are ``[B, classes]``, or ``[W, B, classes]`` for several points per sample.
+A goal turns the model's output into K margins. Each is one way to succeed, such as one wrong
+class, and is positive where that way has been found. The searches see only these margins.
+
+Logits are ``[B, C]``, or ``[W, B, C]`` for several points of each sample.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
@@ -13,96 +18,237 @@ LossName = Literal["ce", "margin", "dlr"]
 LOSSES = get_args(LossName)
 
 
-def pick(values: Tensor, classes: Tensor) -> Tensor:
-    """Each row's value for its own class."""
-    return values.gather(-1, classes.expand(values.shape[:-1])[..., None])[..., 0]
+@dataclass(frozen=True)
+class Output:
+    """The model's answer to a batch, with a row for each sample.
 
+    Attributes:
+        logits: What guides a search. They may come from inside the model, before a softmax.
+        real: What the model returned. Only this decides a success.
+    """
 
-def _without(values: Tensor, classes: Tensor, fill: float) -> Tensor:
-    return values.scatter(-1, classes.expand(values.shape[:-1])[..., None], fill)
+    logits: Tensor
+    real: Tensor
 
 
 @dataclass(frozen=True)
-class Goal:
+class Goal(ABC):
+    """What counts as a successful attack, for each of N samples.
+
+    A goal is a record with a row for each sample. It lies on the host, and the engine copies the
+    rows of the running jobs to the device.
+
+    Attributes:
+        labels: The right answer for each sample.
+    """
+
     labels: Tensor
-    """The classes to leave, or if ``targeted``, to reach."""
-    targeted: bool = False
+
     is_joint: ClassVar[bool] = False
-    """Success needs several leads to be positive at once."""
+    """Success needs several ``conditions`` to be positive at once."""
+    has_own_scores: ClassVar[bool] = False
+    """``own_score`` differs from the margins, and so is worth a search of its own."""
+
+    @property
+    @abstractmethod
+    def margin_count(self) -> int:
+        """K, the number of margins."""
+
+    @abstractmethod
+    def margins(self, logits: Tensor) -> Tensor:
+        """Return ``[..., B, K]`` margins. Those that are no ``candidates`` are minus infinity."""
+
+    @abstractmethod
+    def predict(self, scores: Tensor) -> Tensor:
+        """Return the model's answers, in the form of ``labels``, from its real output."""
+
+    def met(self, scores: Tensor) -> Tensor:
+        """Return where the model's real output is a success."""
+        return self.margin(scores) > 0
+
+    def is_defined(self, scores: Tensor) -> Tensor:
+        """Return where the model's real output is an answer at all, and not NaN or infinite."""
+        return scores.isfinite().all(-1)
+
+    @property
+    def candidates(self) -> Tensor:
+        """``[N, K]`` flags for the margins that can count."""
+        return self.labels.new_ones(len(self.labels), self.margin_count, dtype=torch.bool)
+
+    @property
+    def wins_ties(self) -> Tensor:
+        """``[N, K]`` flags for the margins that already count at zero."""
+        return torch.zeros_like(self.candidates)
+
+    @property
+    def is_possible(self) -> Tensor:
+        """Flags for the samples on which the goal can be met at all."""
+        return self.candidates.any(1)
 
     @property
     def needed(self) -> int:
-        """How many classes must lead."""
+        """How many margins must be positive at once."""
         return 1
 
-    @property
-    def is_possible(self) -> Tensor:
-        return torch.ones_like(self.labels, dtype=torch.bool)
-
-    def met(self, prediction: Tensor, scores: Tensor) -> Tensor:
-        """Both come from the model's real output."""
-        return (prediction == self.labels) == self.targeted
-
-    def leads(self, logits: Tensor) -> Tensor:
-        """How far each class is ahead of what it must beat. Minus infinity if it cannot count."""
-        return _without(logits - pick(logits, self.labels)[..., None], self.labels, -torch.inf)
+    def combine(self, margins: Tensor) -> Tensor:
+        """Return the one margin that decides success, from all K."""
+        return margins.amax(-1)
 
     def margin(self, logits: Tensor) -> Tensor:
-        """Positive where the goal is met."""
-        margin = self.leads(logits).amax(-1)
-        return -margin if self.targeted else margin
+        """Return ``[..., B]`` values that are positive where the goal is met."""
+        return self.combine(self.margins(logits))
 
     def loss(self, name: LossName, logits: Tensor) -> Tensor:
-        """The function that an attack without a target maximises."""
-        ranks = 4 if self.targeted else 3
-        if name == "ce":  # its softplus is cross-entropy: the same direction, but no underflow
-            loss = self.leads(logits).logsumexp(-1)
-            return -loss if self.targeted else loss
-        if name == "dlr" and logits.shape[-1] >= ranks:  # Croce and Hein's scale-free margin
-            top = logits.topk(ranks).values
-            return self.margin(logits) / (top[..., 0] - top[..., 2:].mean(-1) + 1e-12)
-        return self.margin(logits)
+        """Return what an attack without a target maximises.
+
+        "ce" is the soft maximum of the margins. For classes, its softplus is the cross-entropy,
+        so it has the same direction, but its gradient cannot underflow.
+        """
+        return self.margins(logits).logsumexp(-1) if name == "ce" else self.margin(logits)
 
     def conditions(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """``[B, M]`` differences of logits, which must all be positive for those targets to win."""
-        return self.leads(logits).gather(1, targets)
+        """Return ``[B, M]`` values that must all be positive for the ``[B, R]`` targets to win."""
+        return self.margins(logits).gather(1, targets)
+
+    def own_score(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Return the part of a margin that belongs to the target alone, or for -1 to the label."""
+        return pick(self.margins(logits), target.clamp_min(0))
+
+    def describe(self, class_name: Callable[[int], str]) -> str:
+        """Return words that follow "The attacker must", or none if any wrong answer will do."""
+        return ""
+
+
+@dataclass(frozen=True)
+class ClassGoal(Goal):
+    """A goal for a classifier. It has a margin for each class, and only their order matters.
+
+    Attributes:
+        classes: The number of classes.
+    """
+
+    classes: int
+
+    has_own_scores = True
+
+    @property
+    def margin_count(self) -> int:
+        return self.classes
+
+    @property
+    def candidates(self) -> Tensor:
+        return self._numbers != self.labels[:, None]
+
+    @property
+    def wins_ties(self) -> Tensor:
+        """A tie goes to the lower class, as it does in argmax."""
+        return self._numbers < self.labels[:, None]
+
+    @property
+    def _numbers(self) -> Tensor:
+        return torch.arange(self.classes, device=self.labels.device)
+
+    def margins(self, logits: Tensor) -> Tensor:
+        """Return how far each class is ahead of the label."""
+        return _without(logits - pick(logits, self.labels)[..., None], self.labels, -torch.inf)
+
+    def predict(self, scores: Tensor) -> Tensor:
+        return scores.argmax(-1)
+
+    def is_defined(self, scores: Tensor) -> Tensor:
+        # The maximum passes NaN on, and allows a class to be masked with minus infinity.
+        return scores.amax(-1).abs() < torch.inf
+
+    def loss(self, name: LossName, logits: Tensor) -> Tensor:
+        if name == "dlr" and self.classes >= 3:
+            return self.margin(logits) / _spread(logits, 3)
+        return super().loss(name, logits)
+
+    def own_score(self, logits: Tensor, target: Tensor) -> Tensor:
+        lowered = -pick(logits, self.labels)
+        return lowered.where(target < 0, pick(logits, target.clamp_min(0)))
+
+
+@dataclass(frozen=True)
+class Misclassify(ClassGoal):
+    """The prediction must become any class but the label."""
+
+    def met(self, scores: Tensor) -> Tensor:
+        return self.predict(scores) != self.labels
+
+
+@dataclass(frozen=True)
+class PredictLabel(ClassGoal):
+    """The prediction must become the label: a targeted attack, whose labels are its targets."""
+
+    def met(self, scores: Tensor) -> Tensor:
+        return self.predict(scores) == self.labels
+
+    def combine(self, margins: Tensor) -> Tensor:
+        return -margins.amax(-1)
+
+    def loss(self, name: LossName, logits: Tensor) -> Tensor:
+        if name == "ce":
+            return -self.margins(logits).logsumexp(-1)
+        if name == "dlr" and self.classes >= 4:
+            return self.margin(logits) / _spread(logits, 4)
+        return self.margin(logits)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReachClass(Goal):
-    """The prediction must become the chosen class. A sample of that class has nothing to fear."""
+class ReachClass(ClassGoal):
+    """The prediction must change from the label to a chosen class.
+
+    Attributes:
+        chosen: The class to reach, for each sample.
+    """
 
     chosen: Tensor
+
     is_joint = True
 
     @property
-    def is_possible(self) -> Tensor:
-        return self.chosen != self.labels
+    def candidates(self) -> Tensor:
+        return (self._numbers == self.chosen[:, None]) & super().candidates
 
-    def met(self, prediction: Tensor, scores: Tensor) -> Tensor:
-        return (prediction == self.chosen) & self.is_possible
+    def met(self, scores: Tensor) -> Tensor:
+        return (self.predict(scores) == self.chosen) & (self.chosen != self.labels)
 
-    def leads(self, logits: Tensor) -> Tensor:
+    def margins(self, logits: Tensor) -> Tensor:
         lead = pick(logits, self.chosen) - _without(logits, self.chosen, -torch.inf).amax(-1)
-        classes = torch.arange(logits.shape[-1], device=logits.device)
-        counts = (classes == self.chosen[:, None]) & (classes != self.labels[:, None])
-        return lead[..., None].where(counts, -torch.inf)
+        return lead[..., None].where(self.candidates, -torch.inf)
 
     def conditions(self, logits: Tensor, targets: Tensor) -> Tensor:
         return _without(pick(logits, self.chosen)[:, None] - logits, self.chosen, torch.inf)
 
+    def describe(self, class_name: Callable[[int], str]) -> str:
+        chosen = self.chosen.unique().tolist()
+        if len(chosen) == 1:
+            return f"reach class {class_name(chosen[0])}"
+        return "reach each sample's own target class"
+
 
 @dataclass(frozen=True, kw_only=True)
-class AvoidRejection(Goal):
-    """The prediction must be wrong, and not the class that means "rejected"."""
+class AvoidRejection(ClassGoal):
+    """The prediction must be wrong, and not the class that means "rejected".
+
+    Attributes:
+        reject: That class, for each sample.
+    """
 
     reject: Tensor
+
     is_joint = True
 
-    def met(self, prediction: Tensor, scores: Tensor) -> Tensor:
+    @property
+    def candidates(self) -> Tensor:
+        return (self._numbers != self.reject[:, None]) & super().candidates
+
+    def met(self, scores: Tensor) -> Tensor:
+        prediction = self.predict(scores)
         return (prediction != self.labels) & (prediction != self.reject)
 
-    def leads(self, logits: Tensor) -> Tensor:
+    def margins(self, logits: Tensor) -> Tensor:
         leads = logits - pick(logits, self.labels).maximum(pick(logits, self.reject))[..., None]
         return _without(_without(leads, self.labels, -torch.inf), self.reject, -torch.inf)
 
@@ -110,27 +256,56 @@ class AvoidRejection(Goal):
         rivals = torch.stack([self.labels, self.reject], 1)
         return logits.gather(1, targets[:, :1]) - logits.gather(1, rivals)
 
+    def describe(self, class_name: Callable[[int], str]) -> str:
+        return f"avoid the reject class {class_name(int(self.reject[0]))}"
+
 
 @dataclass(frozen=True, kw_only=True)
-class LeaveTop(Goal):
-    """``k`` other classes must all outrank the label."""
+class LeaveTop(ClassGoal):
+    """The label must drop out of the highest scores.
+
+    Attributes:
+        k: How many other classes must outrank it.
+    """
 
     k: int
+
     is_joint = True
 
     @property
     def needed(self) -> int:
         return self.k
 
-    def met(self, prediction: Tensor, scores: Tensor) -> Tensor:
-        # A tie goes to the lower class, as it does in argmax.
-        leads = self.leads(scores)
-        is_lower = torch.arange(leads.shape[-1], device=leads.device) < self.labels[:, None]
-        return ((leads > 0) | ((leads == 0) & is_lower)).sum(-1) >= self.k
+    def met(self, scores: Tensor) -> Tensor:
+        margins = self.margins(scores)
+        return ((margins > 0) | ((margins == 0) & self.wins_ties)).sum(-1) >= self.k
 
-    def margin(self, logits: Tensor) -> Tensor:
-        return self.leads(logits).topk(self.k).values[..., -1]
+    def combine(self, margins: Tensor) -> Tensor:
+        return margins.topk(self.k).values[..., -1]
 
     def loss(self, name: LossName, logits: Tensor) -> Tensor:
-        top = self.leads(logits).topk(self.k).values
+        top = self.margins(logits).topk(self.k).values
         return -(-top).logsumexp(-1) if name == "ce" else top[..., -1]
+
+    def describe(self, class_name: Callable[[int], str]) -> str:
+        return f"push the label out of the top {self.k}"
+
+
+def pick(values: Tensor, columns: Tensor) -> Tensor:
+    """Return each row's value in its own column."""
+    return values.gather(-1, columns.expand(values.shape[:-1])[..., None])[..., 0]
+
+
+def majority(votes: Tensor) -> Tensor:
+    """Return the most frequent of the ``[votes, ...]`` predictions."""
+    return votes.gather(0, (votes[:, None] == votes).sum(0).argmax(0, keepdim=True))[0]
+
+
+def _without(values: Tensor, columns: Tensor, fill: float) -> Tensor:
+    return values.scatter(-1, columns.expand(values.shape[:-1])[..., None], fill)
+
+
+def _spread(logits: Tensor, ranks: int) -> Tensor:
+    """Return the divisor that makes a margin the scale-free DLR loss (Croce and Hein, 2020)."""
+    top = logits.topk(ranks).values
+    return top[..., 0] - top[..., 2:].mean(-1) + 1e-12

@@ -8,14 +8,19 @@ from torch import Tensor
 
 
 class Grid(Protocol):
-    def nearest(self, values: Tensor) -> Tensor: ...
+    """A set of values that a feature can take."""
+
+    def nearest(self, values: Tensor) -> Tensor:
+        """Return the values of the grid that are nearest to these."""
 
     def farthest(self, origin: Tensor, limit: Tensor, reach: Tensor) -> Tensor:
-        """The last value from ``origin`` towards ``limit``, no farther than it or ``reach``."""
+        """Return the last value from ``origin`` towards ``limit``, not beyond it or ``reach``."""
 
 
 @dataclass(frozen=True)
 class FloatGrid:
+    """The values of a floating-point type."""
+
     dtype: torch.dtype
 
     def nearest(self, values: Tensor) -> Tensor:
@@ -29,7 +34,7 @@ class FloatGrid:
 
 @dataclass(frozen=True)
 class LevelGrid:
-    """``intervals + 1`` evenly spaced values from ``low`` to ``high``."""
+    """The ``intervals + 1`` evenly spaced values from ``low`` to ``high``."""
 
     low: Tensor
     high: Tensor

@@ -1,28 +1,48 @@
-"""The best verified example of every sample. Its one writer is the verifier, ``offer``."""
+"""The verifier: each sample's verdict and best example, and the only code that writes them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fw_plugins.core.checks import checked_labels
-from fw_plugins.core.rows import indices, select
+from fw_plugins.core.checks import as_tensor, checked_labels
+from fw_plugins.core.rows import indices, mapped, select
+from fw_plugins.core.transfers import HOST, download, upload
 from fw_plugins.errors import InputError
-from fw_plugins.models.model import Model, majority
-from fw_plugins.problem.feasible_set import FeasibleSet
-from fw_plugins.problem.goals import Goal
+from fw_plugins.problem.feasible_set import FeasibleBatch, FeasibleSet
+from fw_plugins.problem.goals import Goal, Misclassify, Output, PredictLabel, majority
 
 
 class UndefinedOutputError(InputError):
-    pass
+    """The model answers a clean sample with NaN or infinity."""
+
+
+class Judge(Protocol):
+    """The model, as far as the verifier needs it."""
+
+    batch_size: int
+
+    @property
+    def classes(self) -> int: ...
+
+    def verdicts(self, inputs: Tensor) -> Output:
+        """Return ``[votes, N, C]`` outputs of the unchanged model, at full precision."""
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        """Return the class of each input, on the host."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Samples under attack: where each may move, and what would be a success."""
+    """The samples under attack.
 
-    near: FeasibleSet
+    Attributes:
+        feasible: Where each may move.
+        goal: What would be a success. It lies on the host.
+    """
+
+    feasible: FeasibleSet
     goal: Goal
 
     def __len__(self) -> int:
@@ -30,96 +50,199 @@ class Problem:
 
     @property
     def samples(self) -> Tensor:
-        return torch.arange(len(self), device="cpu")
+        """The numbers of all the samples."""
+        return torch.arange(len(self), device=HOST)
 
 
-def goal_of(model: Model, x: Tensor, y: Any, *, targeted: bool) -> Goal:
-    """Without ``y``, the model's own predictions serve as labels."""
+def goal_of(model: Judge, x: Tensor, y: Any, *, targeted: bool) -> Goal:
+    """Return a classifier's usual goal. Without ``y``, its own predictions serve as labels."""
     if y is not None:
-        labels = checked_labels(y, len(x), model.classes)
+        labels = checked_labels(as_tensor("y", y).to(HOST), len(x), model.classes)
     elif targeted:
         raise InputError("A targeted attack needs targets: pass them as the labels.")
     else:
-        labels = majority(model.verdicts(x.to(model.device))).clamp_min(0)
-    # A clone, because autograd cannot keep a tensor made in inference mode.
-    return Goal(labels.to(model.device).clone(), targeted)
+        labels = model.predict(x).clamp_min(0)
+    return (PredictLabel if targeted else Misclassify)(labels.clone(), model.classes)
 
 
 @dataclass(frozen=True)
 class Verifier:
-    """The examples lie on the model's device. All else is on the host, as sample numbers are."""
+    """Each sample's verdict (broken, proved or open), and its best example.
+
+    No search is believed. An example counts only if it is feasible and the unchanged model, asked
+    afresh and without any graph or surrogate, gives the attacker's answer.
+
+    Attributes:
+        examples: The example that broke each sample, or else its closest call. They lie in the
+            feasible set's ``home``. All else is on the host.
+        fooled: The share of the model's draws that the example fools: 0 or 1 unless the model is
+            randomised.
+        margin: The goal's margin at the example.
+        distance: The norm of its perturbation.
+        prediction: The model's answer to it.
+        undefined: The model answered some candidate with NaN or infinity.
+        has_proof: An exact method has shown that no example exists.
+    """
 
     examples: Tensor
     fooled: Tensor
-    """The share of the model's draws that the example fools: 0 or 1 unless it is randomised."""
     margin: Tensor
-    """How far the attacker's class leads."""
     distance: Tensor
     prediction: Tensor
     undefined: Tensor
-    """The model answered some offer with NaN or infinity."""
+    has_proof: Tensor
 
     @classmethod
     def empty(cls, problem: Problem) -> "Verifier":
-        space, zeros = (
-            problem.near.space,
-            torch.zeros(len(problem), dtype=torch.float32, device="cpu"),
+        """Return a verifier that has seen nothing. Its examples are the clean samples."""
+        feasible = problem.feasible
+        zeros = torch.zeros(len(problem), dtype=torch.float32, device=HOST)
+        return cls(
+            examples=upload(feasible.x, feasible.home).to(
+                feasible.space.dtype, copy=True, memory_format=torch.contiguous_format
+            ),
+            fooled=zeros,
+            margin=zeros - torch.inf,
+            distance=zeros.clone(),
+            prediction=problem.goal.labels.clone(),
+            undefined=zeros.bool(),
+            has_proof=zeros.bool(),
         )
-        examples = problem.near.clean.to(space.dtype, copy=True).view(-1, *space.shape)
-        labels = problem.goal.labels.to("cpu", copy=True)
-        return cls(examples, zeros, zeros - torch.inf, zeros.clone(), labels, zeros.bool())
 
     @property
-    def success(self) -> Tensor:
+    def broken(self) -> Tensor:
+        """Flags for the samples that have a verified example."""
         return self.fooled > 0.5
 
-    def points(self, problem: Problem, samples: Tensor) -> Tensor:
-        """``problem`` holds the rows of ``samples`` alone."""
-        return problem.near.region.pull_inside(problem.near.point(select(self.examples, samples)))
+    @property
+    def proved(self) -> Tensor:
+        """Flags for the samples that have no example at all. An example overrules a proof."""
+        return self.has_proof & ~self.broken
 
-    def verify(self, model: Model, problem: Problem, samples: Tensor, points: Tensor) -> Tensor:
-        """Check a point for each of the distinct ``samples``. Returns which of them were kept.
+    @property
+    def open(self) -> Tensor:
+        """Flags for the samples that are neither broken nor proved."""
+        return ~self.broken & ~self.has_proof
 
-        The norm, the bounds and the mask must hold, and the unchanged model decides afresh.
+    def points(self, batch: FeasibleBatch, samples: Tensor) -> Tensor:
+        """Return the examples of ``samples`` as points of ``batch``, which holds just those."""
+        examples = upload(select(self.examples, samples), batch.space.device)
+        return batch.region.pull_inside(batch.point(examples))
+
+    def verify(self, model: Judge, problem: Problem, samples: Tensor, points: Tensor) -> Tensor:
+        """Check a candidate point for each of ``samples``, and keep those that are better.
+
+        A sample may come up more than once. Returns flags for the candidates that were kept.
         """
-        if len(samples) == 0:
-            return samples.bool()
-        part = problem if torch.equal(samples, problem.samples) else select(problem, samples)
-        near, goal = part.near, part.goal
-        examples = near.inputs(points, exact=True)
-        verdicts = model.verdicts(examples)
-        votes = torch.stack([verdict.prediction for verdict in verdicts])
-        undefined = (votes < 0).any(0)
-        valid = near.admits(examples) & ~undefined
-        fooled = (
-            goal.met(votes, torch.stack([v.real for v in verdicts])).float().mean(0) * valid
-        ).cpu()
-        margin = goal.margin(torch.stack([verdict.logits for verdict in verdicts])).mean(0)
-        margin = margin.float().where(valid, -torch.inf).cpu()
+        kept = [samples[:0].bool()]
+        for rows in _batches(model, problem, samples):
+            batch = problem.feasible.batch(samples[rows])
+            inputs = batch.inputs(upload(points[rows], batch.space.device), exact=True)
+            kept.append(self._verify(model, problem.goal, batch, samples[rows], inputs))
+        return torch.cat(kept)
 
-        now, before = fooled > 0.5, self.success[samples]
-        is_first = self.margin[samples].isneginf() & valid.cpu()
-        better = (now & ~before) | ((now == before) & ((margin > self.margin[samples]) | is_first))
-        rows, kept = indices(better), samples[better]
-        self.examples.index_copy_(0, kept.to(examples.device), select(examples, rows))
-        self.fooled[kept], self.margin[kept] = fooled[rows], margin[rows]
-        self.distance[kept] = near.region.norm(near.point(examples))[:, 0].float().cpu()[rows]
-        self.prediction[kept] = majority(verdicts).cpu()[rows]
-        self.undefined[samples] |= undefined.cpu()
-        return better
+    def verify_inputs(
+        self, model: Judge, problem: Problem, samples: Tensor, inputs: Tensor
+    ) -> Tensor:
+        """Do as ``verify`` does, for candidates that are the model's inputs to the last bit."""
+        kept = [samples[:0].bool()]
+        for rows in _batches(model, problem, samples):
+            batch = problem.feasible.batch(samples[rows])
+            stored = inputs[rows].to(batch.space.dtype).reshape(-1, *batch.space.shape)
+            stored = upload(stored, batch.space.device)
+            kept.append(self._verify(model, problem.goal, batch, samples[rows], stored))
+        return torch.cat(kept)
 
-    def start_over(self, model: Model, problem: Problem) -> None:
-        """Under another norm or goal, the closest calls so far say nothing. The examples stay."""
-        samples = indices(~self.success)
-        self.margin[samples] = -torch.inf
-        self.examples[samples] = select(Verifier.empty(problem).examples, samples)
-        self.verify(model, problem, samples, select(torch.zeros_like(problem.near.clean), samples))
+    def verify_clean(self, model: Judge, problem: Problem) -> None:
+        """Check the unperturbed samples, which breaks those that the model already gets wrong.
 
-    def verify_clean(self, model: Model, problem: Problem) -> None:
-        self.verify(model, problem, problem.samples, torch.zeros_like(problem.near.clean))
+        Raises:
+            UndefinedOutputError: If the model gives one of them no answer.
+        """
+        self._verify_origin(model, problem, problem.samples)
         if self.undefined.any():
             raise UndefinedOutputError(
                 f"The model returns NaN or infinity for clean sample "
                 f"{int(indices(self.undefined)[0])}, so it has no prediction to attack. "
                 "Check its weights, its precision and the scale of the inputs."
             )
+
+    def start_over(self, model: Judge, problem: Problem) -> None:
+        """Forget the closest calls and the proofs, which say nothing under another norm or goal."""
+        samples = indices(~self.broken)
+        self.margin[samples] = -torch.inf
+        self.has_proof.fill_(False)
+        self._verify_origin(model, problem, samples)
+
+    def prove(self, samples: Tensor) -> None:
+        """Record that an exact method has ruled out every example for these samples."""
+        self.has_proof[samples] = True
+
+    def adopt(self, samples: Tensor, source: "Verifier") -> None:
+        """Take over verdicts from another verifier, which has a row for each of ``samples``."""
+
+        def overwrite(own: Tensor, new: Tensor) -> Tensor:
+            return own.index_copy_(0, upload(samples, own.device), upload(new, own.device))
+
+        mapped(overwrite, self, source)
+
+    def merge(self, other: "Verifier") -> Tensor:
+        """Take over the better examples of a verifier of the same problem, and flag them."""
+        is_better = self._is_better(slice(None), other.broken, other.margin)
+        undefined, rows = self.undefined | other.undefined, indices(is_better)
+        self.adopt(rows, select(other, rows))
+        self.undefined.copy_(undefined)
+        return is_better
+
+    def _verify_origin(self, model: Judge, problem: Problem, samples: Tensor) -> None:
+        space = problem.feasible.space
+        origin = space.low.new_zeros(()).expand(len(samples), space.shape.numel())
+        self.verify(model, problem, samples, origin)
+
+    def _verify(
+        self, model: Judge, goal: Goal, batch: FeasibleBatch, samples: Tensor, inputs: Tensor
+    ) -> Tensor:
+        output = model.verdicts(inputs)
+        logits, scores, is_feasible, distance = download(
+            output.logits, output.real, batch.admits(inputs), batch.region.norm(batch.point(inputs))
+        )
+        goal = select(goal, samples)
+        is_defined = goal.is_defined(scores).all(0)
+        is_valid = is_feasible & is_defined
+        fooled = goal.met(scores).float().mean(0) * is_valid
+        margin = goal.margin(logits).mean(0).float().where(is_valid, -torch.inf)
+
+        is_first = self.margin[samples].isneginf() & ~self.broken[samples] & is_valid
+        is_kept = self._is_better(samples, fooled > 0.5, margin) | is_first
+        is_kept &= _is_best_of_its_sample(samples, fooled > 0.5, margin)
+        rows, kept = indices(is_kept), samples[is_kept]
+        if len(kept):
+            home = self.examples.device
+            chosen = inputs if len(rows) == len(inputs) else select(inputs, rows)
+            self.examples.index_copy_(0, upload(kept, home), chosen.to(home))
+        self.fooled[kept] = fooled[rows]
+        self.margin[kept] = margin[rows]
+        self.distance[kept] = distance[rows, 0].float()
+        self.prediction[kept] = majority(goal.predict(scores))[rows]
+        self.undefined[samples[~is_defined]] = True
+        return is_kept
+
+    def _is_better(self, samples: Tensor | slice, broken: Tensor, margin: Tensor) -> Tensor:
+        """A success beats a failure, and otherwise the higher margin wins."""
+        before = self.broken[samples]
+        return (broken & ~before) | ((broken == before) & (margin > self.margin[samples]))
+
+
+def _batches(model: Judge, problem: Problem, samples: Tensor) -> list[slice]:
+    """Small samples are checked all at once, which costs a single wait for the device."""
+    size = max(len(samples), 1) if problem.feasible.is_small else model.batch_size
+    return [slice(first, first + size) for first in range(0, len(samples), size)]
+
+
+def _is_best_of_its_sample(samples: Tensor, broken: Tensor, margin: Tensor) -> Tensor:
+    """Flag one candidate for each sample: its best, and of equal ones the first."""
+    order = margin.nan_to_num(-torch.inf).argsort(descending=True, stable=True)
+    order = order[broken[order].argsort(descending=True, stable=True)]
+    rank = order.argsort()
+    best = rank.new_full((int(samples.max()) + 1,), len(samples))
+    return rank == best.scatter_reduce(0, samples, rank, "amin")[samples]

@@ -21,7 +21,6 @@ from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import is_image
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.wrapping import UserModel, as_module
-from fw_plugins.problem.grids import LevelGrid
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.reports.formats import Table, as_csv
@@ -121,33 +120,26 @@ def _rounded(
             threat, labels = Threat(eps=eps, **settings), select(part.labels, rows)
             problem = _in_8_bits(problem_of(threat, model, select(clean, rows), labels))
             best = _verified(model, problem, select(part.adversarial, rows))
-            low, high = problem.near.space.low, problem.near.space.high
-            levels = ((best.examples.flatten(1) - low) / (high - low) * WHITE).round()
+            low, high = problem.feasible.space.bounds
+            levels = ((best.examples.flatten(1).cpu() - low) / (high - low) * WHITE).round()
             images = levels.byte().view_as(best.examples).cpu()
-            for n in indices(best.success).tolist():
+            for n in indices(best.broken).tolist():
                 left[rows[n]] = False
                 yield int(rows[n]), images[n], int(best.prediction[n]), eps, float(best.distance[n])
 
 
 def _in_8_bits(problem: Problem) -> Problem:
     """Unlike ``levels=256``, it takes clean inputs that lie between the levels."""
-    near, space = problem.near, problem.near.space
-    width = (space.high - space.low) * (1 if space.std is None else space.std)
-    space = space._replace(
-        grid=LevelGrid(space.low, space.high, WHITE),
-        slack=4 * torch.finfo(torch.float32).eps * float(width.max()),
-        dtype=near.clean.dtype,
-    )
-    return replace(problem, near=space.around(near.clean, near.region.eps, near.mask))
+    return replace(problem, feasible=problem.feasible.on_levels(WHITE + 1))
 
 
 def _verified(model: Model, problem: Problem, examples: Tensor) -> Verifier:
     """Where rounding undoes an example, a search among the 8-bit images looks for another."""
-    best, near = Verifier.empty(problem), problem.near
+    best, near = Verifier.empty(problem), problem.feasible.batch()
     best.verify(model, problem, problem.samples, near.region.pull_inside(near.point(examples)))
-    if len(rows := indices(~best.success)):
+    if len(rows := indices(~best.broken)):
         with suppress(NoGradientError):
             part = select(problem, rows)
             found = ASFW().solve(model, part).adversarial
-            best.verify(model, problem, rows, part.near.point(found))
+            best.verify_inputs(model, problem, rows, found)
     return best

@@ -65,7 +65,7 @@ def _attack(ensemble: Ensemble, model: Model, x: Tensor, y: Tensor) -> list[bool
     """On the scores as the model returns them, which is all that AutoAttack sees elsewhere."""
     from pyautoattack import AutoAttack  # slow to import, and rarely needed
 
-    scores = Wrapped(lambda inputs: parts_of(model.module(inputs))[model.key])
+    scores = Wrapped(lambda inputs: parts_of(model.module(inputs))[model.traits.key])
     x, y, eps = x.to(model.device), y.to(model.device), ensemble.radii[-1]
     with seeded(ensemble.seed, model.device):
         attack = AutoAttack(

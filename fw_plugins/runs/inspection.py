@@ -16,7 +16,6 @@ from fw_plugins.errors import InputTypeError, NoSamplesError
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import device_of
-from fw_plugins.problem.domain import Domain
 from fw_plugins.problem.threat import Threat
 from fw_plugins.runs.fingerprints import Digest
 
@@ -54,7 +53,7 @@ def inspect(
     with bar:
         for chunk in chunks(data, None, seed=seed, **loading):
             with counting_from(chunk.first):
-                Domain(threat, chunk.x, chunk.x.device, first=chunk.first)
+                threat.around(chunk.x, chunk.x.device, first=chunk.first)
                 if first is None:
                     first, classes = (
                         chunk.x[:KEPT_SAMPLES].clone(),

@@ -15,8 +15,8 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.aim import Aim
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.models.isolation import seeded
-from fw_plugins.models.model import Model, majority
-from fw_plugins.problem.goals import Goal
+from fw_plugins.models.model import Model
+from fw_plugins.problem.goals import Goal, Misclassify, majority
 
 # The shares by which the logits may shift on the same kind of device, and on another.
 SAME_DEVICE_TOLERANCE, OTHER_DEVICE_TOLERANCE = 0.002, 0.02
@@ -38,7 +38,7 @@ def first_answers(model: Model, x: Tensor) -> dict[str, Any]:
     """Some logits, under a fixed seed. They also tell one amount of noise from another."""
     with seeded(0, model.device):
         logits = model.scores(x.to(model.device)).logits[:, :16].nan_to_num(0, 0, 0).flatten()
-    values = logits.tolist() if model.obeys_seeds else []
+    values = logits.tolist() if model.traits.obeys_seeds else []
     return {"logits": values, "device": model.device.type, "randomised": model.randomised}
 
 
@@ -49,7 +49,7 @@ class Recheck:
         self.model, self.aim, self.then, self.now = model, aim, then, now
         self.is_same_device = then["device"] == now["device"]
         self.share = SAME_DEVICE_TOLERANCE if self.is_same_device else OTHER_DEVICE_TOLERANCE
-        self.share = max(self.share, 4 * model.noise, model.batch_noise)
+        self.share = max(self.share, 4 * model.noise, model.traits.batch_noise)
 
     def agrees_at_first(self) -> bool:
         if self.then["randomised"] and self.now["randomised"] and not self.is_same_device:
@@ -63,7 +63,7 @@ class Recheck:
     def agrees(self, chunk: Chunk, stored: Evaluation) -> bool:
         """On every clean input and every stored example."""
         clean, examples = chunk.x[: len(stored)], stored.adversarial
-        goal = self.aim.goal(stored.labels.cpu(), chunk.first)
+        goal = self.aim.goal(stored.labels.cpu(), self.model.classes, chunk.first)
         # A sample that was wrong from the start keeps the margin that made it so.
         margin = stored.margin.where(stored.correct | self.aim.is_plain, torch.nan)
         return (
@@ -76,12 +76,13 @@ class Recheck:
         self, inputs: Tensor, goal: Goal, prediction: Tensor, margin: Tensor | None
     ) -> bool:
         verdicts = self.model.verdicts(inputs.to(self.model.device))
-        logits = torch.stack([verdict.logits for verdict in verdicts]).cpu().float()
-        labels, now = goal.labels, majority(verdicts).cpu()
-        margins = Goal(labels).margin(logits)
+        logits = verdicts.logits.cpu().float()
+        scores = verdicts.real.cpu()
+        labels, now = goal.labels, majority(goal.predict(scores).where(goal.is_defined(scores), -1))
+        margins = Misclassify(labels, self.model.classes).margin(logits)
         allowed = self.share * logits.nan_to_num(0, 0, 0).abs().amax((0, 2))
         if self.model.randomised:
-            allowed += SAMPLING_TOLERANCE * margins.std(0).nan_to_num(0) / len(verdicts) ** 0.5
+            allowed += SAMPLING_TOLERANCE * margins.std(0).nan_to_num(0) / len(logits) ** 0.5
         is_clear = margins.mean(0).abs() > allowed
         differs = (now < 0) | (is_clear & ((now == labels) != (prediction.cpu() == labels)))
         if margin is not None:

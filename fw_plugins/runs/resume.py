@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from fw_plugins import __version__
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import loading_options
 from fw_plugins.data.chunks import Chunk, chunks, default_chunk_size
@@ -20,7 +19,6 @@ from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.reference import unit_radius
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.problem.domain import Domain
 from fw_plugins.runs import states
 from fw_plugins.runs.chunks import CHUNKS, chunk_path, is_finished, read_chunk, write_chunk
 from fw_plugins.runs.fingerprints import code_fingerprint, member_fingerprint, weights_fingerprint
@@ -28,6 +26,7 @@ from fw_plugins.runs.growth import before_growth, stored_identity
 from fw_plugins.runs.inspection import Inspection, inspect
 from fw_plugins.runs.recheck import OtherAnswersError, Recheck, first_answers
 from fw_plugins.runs.store import MANIFEST, lock, write_json
+from fw_plugins.version import __version__
 
 SECONDS_BETWEEN_SAVES = 60.0
 
@@ -126,7 +125,7 @@ def completed(
     begun = stored.get("samples", 0)
     seen = inspect(ensemble.threat, module, data, workers=workers, begun=begun, **options)
     if ensemble.effort == "reference":
-        unit_radius(Domain(ensemble.threat, seen.first, seen.first.device).around())
+        unit_radius(ensemble.threat.around(seen.first, seen.first.device).batch())
     size = ensemble.chunk_size or default_chunk_size(seen.first[0])
     identity = _identity(ensemble, module, seen, size)
     names = getattr(data, "class_names", dict(enumerate(getattr(data, "classes", ()))))

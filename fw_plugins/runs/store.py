@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 import torch
 from filelock import FileLock, Timeout
 
-from fw_plugins import __version__
 from fw_plugins.core import distributed
 from fw_plugins.errors import InputError
+from fw_plugins.version import __version__
 
 FORMAT_VERSION = 1
 MANIFEST, LOCK, PARTIAL = "run.json", ".lock", ".partial"

@@ -10,7 +10,7 @@ from fw_plugins.data.dataset import fitted
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.result import wilson_interval
-from fw_plugins.models.model import Model, majority
+from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.runs.revisit import Run, beside, opened, parts_of
 
@@ -88,4 +88,4 @@ def transfer(
 
 def _predictions(model: Model, inputs: Tensor) -> list[Tensor]:
     batches = (batch.to(model.device) for batch in inputs.split(model.batch_size))
-    return [majority(model.verdicts(batch)).cpu() for batch in batches]
+    return [model.predict(batch) for batch in batches]

@@ -19,12 +19,12 @@ def _extents(shape: torch.Size) -> list[int]:
 
 
 def _along(axis: int, values: Tensor, shape: torch.Size) -> Tensor:
-    """``[B, n]`` values, viewed so that they vary along one axis of ``[B, *shape]``."""
+    """View ``[B, n]`` values so that they vary along one axis of ``[B, *shape]``."""
     return values.view(len(values), *(-1 if index == axis else 1 for index in range(len(shape))))
 
 
 def random_blocks(shape: torch.Size, seed: Tensor) -> Tensor:
-    """``[*seed.shape, D]``: for each seed one block, +1 or -1 in each channel, and else 0."""
+    """Return ``[*seed.shape, D]``: one block for each seed, +1 or -1 by channel, else 0."""
     extents = _extents(shape)
     channels = [size if size <= MOST_CHANNELS else 1 for size in shape]
     draws = uniform(seed.flatten(), 1 + len(shape) + math.prod(channels))
@@ -43,13 +43,13 @@ def random_blocks(shape: torch.Size, seed: Tensor) -> Tensor:
 
 
 def cuts(shape: torch.Size, most: int) -> list[int]:
-    """The parts along each axis that cut an input into about ``most`` blocks, or fewer."""
+    """Return the parts along each axis that cut an input into at most about ``most`` blocks."""
     coarsening = min(most / shape.numel(), 1) ** (1 / max(len(_extents(shape)), 1))
     return [size if size <= MOST_CHANNELS else max(round(size * coarsening), 1) for size in shape]
 
 
 def partition(shape: torch.Size, most: int, device: torch.device) -> Tensor:
-    """Each feature's block."""
+    """Return the number of each feature's block."""
     labels = torch.zeros(1, *shape, dtype=torch.long, device=device)
     for axis, (size, parts) in enumerate(zip(shape, cuts(shape, most), strict=True)):
         position = torch.arange(size, device=device)[None] * parts // size
@@ -58,12 +58,12 @@ def partition(shape: torch.Size, most: int, device: torch.device) -> Tensor:
 
 
 def patchwork(shape: torch.Size, seed: Tensor) -> Tensor:
-    """``[B, D]`` noise that is constant on each block of a coarse partition."""
+    """Return ``[B, D]`` noise that is constant on each block of a coarse partition."""
     noise = symmetric(seed, math.prod(cuts(shape, PATCHES)))
     return noise.index_select(1, partition(shape, PATCHES, seed.device))
 
 
 def random_direction(shape: torch.Size, seed: Tensor) -> Tensor:
-    """Fine noise for half the seeds, and a patchwork for the others."""
+    """Return fine noise for half the seeds, and a patchwork for the others."""
     is_fine = derive(seed, -2)[:, None] % 2 == 0
     return symmetric(seed, shape.numel()).where(is_fine, patchwork(shape, seed))

@@ -4,80 +4,110 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from fw_plugins.core.random import derive, symmetric
+from fw_plugins.core.rows import copy_where
 from fw_plugins.search.search import Response, Search, State
 
 # The short move, as a share of the long one. Hardly a ReLU switches along it.
 SHORT = 1 / 128
 
 
-def _moves(state: State, count: int) -> Tensor:
-    """``[count, B, D]``: a short random move, the same at full length, and further long ones."""
-    region = state.near.region
-    keys = torch.arange(-1, count - 1, device=state.seed.device).clamp_min(0)[:, None]
-    signs = symmetric(derive(state.seed, keys[1:]), state.point.shape[1]).sign_().to(state.point)
-    moves = (signs * (region.eps / region.norm(signs))).clamp_(region.lower, region.upper)
+def _random_moves(state: State, count: int) -> Tensor:
+    """Return ``[count, B, D]``: a short random move, the same at full length, then others."""
+    region = state.feasible.region
+    keys = torch.arange(count - 1, device=state.seed.device)[:, None]
+    signs = symmetric(derive(state.seed, keys), state.point.shape[1]).sign_().to(state.point)
+    moves = region.along(signs)
     return torch.cat([SHORT * moves[:1], moves])
 
 
-@dataclass
-class Measured(State):
+@dataclass(frozen=True)
+class MeasuredState(State):
+    """The state of a search of one step, which fills in a table of ``values``."""
+
     values: Tensor
 
 
+@dataclass(frozen=True)
+class LinearModel:
+    """What ``Linearisation`` reports for each job and each of its R targets.
+
+    Attributes:
+        margin: ``[jobs, R]``, at the clean input.
+        gap: What the gradient promises to add to it, at the best vertex.
+        forecast: ``[jobs, R, 2]``: what it promises along the first two of ``Probes``.
+    """
+
+    margin: Tensor
+    gap: Tensor
+    forecast: Tensor
+
+
 @dataclass(frozen=True, kw_only=True)
-class Linearisation(Search[Measured]):
-    """One forward pass, and a backward pass for each target."""
+class Linearisation(Search[MeasuredState]):
+    """A linear model of each target's margin, for one forward pass and a backward pass each."""
 
     steps: int = 1
     is_exact = True
     has_gradient = True
 
-    def start(self, state: State) -> Measured:
-        return Measured(**state.shared(), values=state.point.new_zeros(*state.target.shape, 4))
+    def start(self, state: State) -> MeasuredState:
+        values = state.margin.new_zeros(*state.target.shape, 4)
+        return MeasuredState(**state.shared(), values=values)
 
-    def propose(self, state: Measured) -> Tensor:
+    def propose(self, state: MeasuredState) -> Tensor:
         return state.point[None]
 
-    def losses(self, state: Measured, logits: Tensor) -> Tensor:
-        return state.goal.leads(logits).gather(1, state.target)
+    def losses(self, state: MeasuredState, logits: Tensor) -> Tensor:
+        return state.goal.margins(logits).gather(1, state.target)
 
-    def update(self, state: Measured, points: Tensor, answer: Response) -> None:
-        moves = [state.near.point(state.near.inputs(move)) for move in _moves(state, 2)]
-        columns = []
-        for gradient in answer.gradients:
-            ends = state.near.region.vertex(gradient.nan_to_num_(0, 0, 0), state.point), *moves
-            columns.append(torch.stack([torch.linalg.vecdot(end, gradient) for end in ends], 1))
-        lead = self.losses(state, answer.logits[0])[..., None].to(points.dtype)
-        found = torch.cat([lead, torch.stack(columns, 1)], 2)
-        state.values = state.values.where(state.done[:, None, None], found)
-        state.count_step(state.done)
+    def update(self, state: MeasuredState, points: Tensor, response: Response) -> None:
+        feasible = state.feasible
+        moves = [feasible.point(feasible.inputs(move)) for move in _random_moves(state, 2)]
+        gains = []
+        for gradient in response.gradients:
+            vertex = feasible.region.vertex(gradient.nan_to_num_(0, 0, 0), state.point)
+            gains += [vecdot(move, gradient) for move in (vertex, *moves)]
+        margin = response.margins[0].gather(1, state.target)[..., None].to(points.dtype)
+        found = torch.cat([margin, torch.stack(gains, 1).unflatten(1, (-1, 3))], 2)
+        copy_where(~state.done, found, state.values)
+        state.count_step()
 
-    def measures(self, state: Measured) -> dict[str, Tensor]:
-        """Each target's lead and gap, and the forecast of its change along ``Probes``' moves."""
-        values = state.values
-        return {"lead": values[..., 0], "gap": values[..., 1], "forecast": values[..., 2:]}
+    def measures(self, state: MeasuredState) -> LinearModel:
+        return LinearModel(state.values[..., 0], state.values[..., 1], state.values[..., 2:])
+
+
+@dataclass(frozen=True)
+class MovedMargins:
+    """What ``Probes`` reports.
+
+    Attributes:
+        moved: ``[jobs, K, width]``: every margin after each move.
+    """
+
+    moved: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probes(Search[Measured]):
-    """Every class's lead after ``width`` random moves."""
+class Probes(Search[MeasuredState]):
+    """Every margin after ``width`` random moves: a short one, and then long ones."""
 
     steps: int = 1
     is_exact = True
 
-    def start(self, state: State) -> Measured:
-        return Measured(**state.shared(), values=state.leads[..., None].repeat(1, 1, self.width))
+    def start(self, state: State) -> MeasuredState:
+        values = state.margins[..., None].expand(-1, -1, self.width)
+        return MeasuredState(**state.shared(), values=values)
 
-    def propose(self, state: Measured) -> Tensor:
-        return _moves(state, self.width)
+    def propose(self, state: MeasuredState) -> Tensor:
+        return _random_moves(state, self.width)
 
-    def update(self, state: Measured, points: Tensor, answer: Response) -> None:
-        state.observe(points, answer)
-        found = state.goal.leads(answer.logits).permute(1, 2, 0).to(points.dtype)
-        state.values = state.values.where(state.done[:, None, None], found)
-        state.count_step(state.done)
+    def update(self, state: MeasuredState, points: Tensor, response: Response) -> None:
+        state.observe(points, response)
+        copy_where(~state.done, response.margins.permute(1, 2, 0).to(points.dtype), state.values)
+        state.count_step()
 
-    def measures(self, state: Measured) -> dict[str, Tensor]:
-        return {"moved": state.values}
+    def measures(self, state: MeasuredState) -> MovedMargins:
+        return MovedMargins(state.values)

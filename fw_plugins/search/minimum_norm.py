@@ -1,88 +1,97 @@
-"""The smallest perturbation: Frank-Wolfe steps, and Newton's rule on each job's own radius.
+"""The search for the smallest perturbation: Frank-Wolfe steps, and Newton's rule on the radius.
 
 The linear model of the loss peaks at the oracle's vertex, and that peak grows with the radius at
-a known rate. So each step also moves the radius to where the step will just reach the goal.
+a known rate. So each step also moves the job's radius to where the step will just reach the goal.
 """
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot, vector_norm
+from torch.linalg import vecdot
 
-from fw_plugins.core.regions import Region
 from fw_plugins.core.rows import copy_where
-from fw_plugins.problem.goals import pick
+from fw_plugins.core.step_rules import per_job
+from fw_plugins.problem.objectives import TargetMargin
+from fw_plugins.search.frank_wolfe import update_momentum
 from fw_plugins.search.search import Response, Search, State
 
-DUAL = {"Linf": 1, "L2": 2, "L1": torch.inf}
 # A step aims this share of the radius beyond the boundary, and a job ends with less to gain.
 OVERSHOOT = 3e-4
 # The last steps change only the radius, so that they end just beyond the boundary.
 LANDING_STEPS = 2
 
 
-@dataclass
-class Radial(State):
-    """``near`` is the largest ball to search, and ``best`` the nearest success."""
+@dataclass(frozen=True)
+class MinimumNormState(State):
+    """The state of such jobs. ``feasible`` is the widest ball, and ``best`` the nearest success.
+
+    Attributes:
+        distance: That of ``best``, or infinity.
+        direction: The running mean of the gradients.
+        thin_margin: Twice a margin that was too thin to be a success, as on a randomised model.
+    """
 
     distance: Tensor
-    """Of ``best``, or infinity."""
     direction: Tensor
-    extra: Tensor
-    """The lead that has proved too thin to be a success, as on a randomised model."""
+    thin_margin: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class MinimumNorm(Search[Radial]):
-    """Reaches each job's target class, or without one, any success."""
+class MinimumNorm(Search[MinimumNormState]):
+    """A search for the nearest point that reaches each job's target, or without one any success.
+
+    Attributes:
+        momentum: The weight of the earlier gradients in the direction.
+        first_size: The size of the first Frank-Wolfe step. It falls to zero over the run.
+        noise: A margin below this share of the logits may not survive the verifier.
+        accepts_thin: Try a tenth of that margin, where all of it would add much to the distance.
+    """
 
     momentum: float = 0.0
     first_size: float = 1.0
     noise: float = 0.0
-    """A lead below this share of the logits may not survive the verifier."""
     accepts_thin: bool = False
-    """Try a tenth of that lead, where all of it would add much to a small distance."""
 
     has_gradient = True
 
-    def start(self, state: State) -> Radial:
-        return Radial(
+    def start(self, state: State) -> MinimumNormState:
+        return MinimumNormState(
             **state.shared(),
-            distance=torch.full_like(state.margin, torch.inf),
+            distance=per_job(torch.inf, state.point),
             direction=torch.zeros_like(state.point),
-            extra=torch.zeros_like(state.margin),
+            thin_margin=per_job(0, state.point),
         )
 
-    def propose(self, state: Radial) -> Tensor:
+    def propose(self, state: MinimumNormState) -> Tensor:
         return state.point[None]
 
-    def losses(self, state: Radial, logits: Tensor) -> Tensor:
-        target = state.target[:, 0]
-        lead = pick(state.goal.leads(logits), target.clamp_min(0))
-        return state.goal.margin(logits).where(target < 0, lead)[:, None]
+    def losses(self, state: MinimumNormState, logits: Tensor) -> Tensor:
+        return TargetMargin().values(state, logits)[:, None]
 
-    def update(self, state: Radial, points: Tensor, answer: Response) -> None:
-        running, widest = ~state.done, state.near.region
+    def update(self, state: MinimumNormState, points: Tensor, response: Response) -> None:
+        running, widest, gradient = ~state.done, state.feasible.region, state.direction
         radius = widest.norm(state.point)[:, 0]
-        loss = self.losses(state, answer.logits[0])[:, 0].to(radius.dtype)
-        weight = (1 - self.momentum) / (1 - self.momentum ** (state.step + 1).to(radius.dtype))
-        gradient = state.direction.lerp_(answer.gradients[0].nan_to_num(0, 0, 0), weight[:, None])
+        loss = self.losses(state, response.logits[0])[:, 0].to(radius.dtype)
+        newest = response.gradients[0].nan_to_num(0, 0, 0)
+        update_momentum(gradient, newest, self.momentum, state.step)
         gained = vecdot(state.point, gradient)
-        noise = self.noise * answer.logits[0].amax(-1).abs().to(radius.dtype)
+        noise = self.noise * response.logits[0].amax(-1).abs().to(radius.dtype)
         if self.accepts_thin:
             noise = noise.minimum((OVERSHOOT * gained / 2).fmax(noise / 10))
-        fooled = self._keep_nearest(state, answer, noise)
-        state.extra = (2 * loss).where((loss > 0) & ~fooled, state.extra)
+        fooled = self._keep_nearest(state, response, noise)
+        copy_where((loss > 0) & ~fooled, 2 * loss, state.thin_margin)
 
-        vertex = _ball(widest, radius).vertex(gradient, state.point)
-        gap, rate = vecdot(vertex - state.point, gradient), _rate(widest, gradient, vertex, radius)
+        # What a Frank-Wolfe step at the present radius would still lack.
+        vertex = widest.resized(radius[:, None]).vertex(gradient, state.point)
+        gap = vecdot(vertex - state.point, gradient)
+        rate = widest.growth_rate(gradient, vertex, radius)
         size = self.first_size * (1 - state.step / (state.steps - 1 - LANDING_STEPS)).clamp_min(0)
         size = size.to(radius.dtype).masked_fill(radius == 0, 1.0)
-
-        # What is left of the old point is stretched with the ball, as far as the bounds allow.
-        aim = (OVERSHOOT * gained).fmax(1.5 * noise).fmax(state.extra)
+        aim = (OVERSHOOT * gained).fmax(1.5 * noise).fmax(state.thin_margin)
         lack = aim - loss - size * gap
+
+        # Newton's rule. The old point is stretched with the ball, as far as the bounds allow.
         is_free = (state.point > widest.lower) & (state.point < widest.upper)
         stretch = vecdot(state.point * is_free, gradient).where(lack > 0, gained) / radius
         slope = stretch.nan_to_num(0, 0, 0).clamp_min(0).lerp(rate, size)
@@ -91,7 +100,8 @@ class MinimumNorm(Search[Radial]):
         wanted = (radius + (lack / slope).nan_to_num(0.0)).maximum(radius / trust)
         wanted = wanted.minimum((radius * trust).where(radius > 0, ceiling)).minimum(ceiling)
 
-        ball = _ball(widest, wanted)
+        # The Frank-Wolfe step, at the new radius.
+        ball = widest.resized(wanted[:, None])
         point = state.point * (wanted / radius).nan_to_num(0, 0, 0)[:, None]
         point = point.clamp_(ball.lower, ball.upper)
         copy_where(running, point.lerp_(ball.vertex(gradient, point), size[:, None]), state.point)
@@ -102,30 +112,15 @@ class MinimumNorm(Search[Radial]):
         is_stuck = (rate == 0) & (radius == 0)
         state.count_step(is_hopeless | is_settled | is_stuck)
 
-    def _keep_nearest(self, state: Radial, answer: Response, noise: Tensor) -> Tensor:
-        near, running = state.near, ~state.done
-        margin = answer.margin[0].to(noise.dtype)
-        fooled = answer.fooled[0] | ((margin > noise) & self.accepts_thin)
-        distance = near.region.norm(near.point(near.inputs(state.point)))[:, 0]
-        nearer = fooled & running & (distance < state.distance)
-        copy_where(nearer, state.point, state.best)
-        state.distance = distance.where(nearer, state.distance)
-        state.margin, state.fooled = margin.where(nearer, state.margin), state.fooled | nearer
-        leads = state.goal.leads(answer.logits[0]).to(margin.dtype)
-        state.leads = state.leads.fmax(leads.where(running[:, None], -torch.inf))
-        state.undefined = state.undefined | (answer.undefined[0] & running)
+    def _keep_nearest(self, state: MinimumNormState, response: Response, noise: Tensor) -> Tensor:
+        """Keep the point if it is the nearest success so far. Return whether it is a success."""
+        feasible, margin = state.feasible, response.margin[0].to(noise.dtype)
+        fooled = response.fooled[0] | (margin > noise) if self.accepts_thin else response.fooled[0]
+        distance = feasible.region.norm(feasible.point(feasible.inputs(state.point)))[:, 0]
+        is_nearer = fooled & ~state.done & (distance < state.distance)
+        copy_where(is_nearer, state.point, state.best)
+        copy_where(is_nearer, distance, state.distance)
+        copy_where(is_nearer, margin, state.margin)
+        state.fooled.logical_or_(is_nearer)
+        state.note_margins(response, ignored=state.done)
         return fooled
-
-
-def _ball(widest: Region, radius: Tensor) -> Region:
-    return widest.within(radius[:, None], widest.lower, widest.upper)
-
-
-def _rate(widest: Region, gradient: Tensor, vertex: Tensor, radius: Tensor) -> Tensor:
-    """The gradient's dual norm over the coordinates that the bounds leave free."""
-    room = widest.upper.where(gradient > 0, -widest.lower)
-    is_free = (vertex.abs() < room) | (room >= widest.eps)  # the widest ball's side is no bound
-    rate: Tensor = vector_norm(gradient * is_free, DUAL[widest.name], dim=1)
-    if widest.name == "L2":  # the free coordinates get all that the radius gains
-        rate = rate * (radius / vector_norm(vertex * is_free, dim=1)).nan_to_num(1.0, 1.0)
-    return rate

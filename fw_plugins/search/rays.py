@@ -1,15 +1,18 @@
-"""A search that reads only the predicted class, after Chen and Gu's RayS.
+"""A search that reads only the model's decision, after RayS (Chen and Gu, 2020).
 
 It turns a ray of signs so that the ray meets the decision boundary ever sooner. Scores that are
 flat, or bent to mislead, make no difference to it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fw_plugins.core.random import derive
+from fw_plugins.core.rows import copy_where
+from fw_plugins.core.step_rules import per_job
+from fw_plugins.core.transfers import upload
 from fw_plugins.search.blocks import patchwork, random_blocks
 from fw_plugins.search.search import Response, Search, State
 
@@ -19,9 +22,15 @@ LONGEST_RAY = 128.0
 LEAST_STRIDE, MOST_STRIDE = 1e-3, 0.25
 
 
-@dataclass
-class Ray(State):
-    """``point`` holds the signs, and ``near`` reaches as far as the longest ray."""
+@dataclass(frozen=True)
+class RayState(State):
+    """The state of such jobs. ``point`` holds the signs, and ``feasible`` the longest ray.
+
+    Attributes:
+        unit: How far a coordinate moves on a ray of length eps.
+        length: The shortest length at which the ray has met the goal, in multiples of eps.
+        stride: The share by which the next query tries to shorten it.
+    """
 
     unit: Tensor
     length: Tensor
@@ -29,30 +38,34 @@ class Ray(State):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rays(Search[Ray]):
-    def start(self, state: State) -> Ray:
-        region = state.near.region
-        state.point = patchwork(state.near.space.shape, state.seed).sign().to(state.point.dtype)
-        state.near = state.near.widened(LONGEST_RAY)
-        length = torch.full_like(state.point[:, :1], LONGEST_RAY)
-        unit, stride = region.eps / region.norm(state.point), torch.full_like(length, LEAST_STRIDE)
-        return Ray(**state.shared(), unit=unit, length=length, stride=stride)
+class Rays(Search[RayState]):
+    """The search along rays. Only a ray that is no longer than eps counts as an example."""
 
-    def propose(self, state: Ray) -> Tensor:
-        region, (signs, length) = state.near.region, self._trial(state)
-        return (signs * state.unit * length).clamp(region.lower, region.upper)[None]
+    def start(self, state: State) -> RayState:
+        feasible, seed = state.feasible, upload(state.seed, state.point.device)
+        signs = patchwork(feasible.space.shape, seed).sign().to(state.point.dtype)
+        return RayState(
+            **replace(state, point=signs, feasible=feasible.widened(LONGEST_RAY)).shared(),
+            unit=feasible.region.eps / feasible.region.norm(signs),
+            length=per_job(LONGEST_RAY, signs),
+            stride=per_job(LEAST_STRIDE, signs),
+        )
 
-    def update(self, state: Ray, points: Tensor, answer: Response) -> None:
-        (signs, length), hit = self._trial(state), answer.fooled[0, :, None]
-        state.observe(points, answer, length[:, 0] <= 1)
-        state.point = signs.where(hit | (state.length == LONGEST_RAY), state.point)
-        state.length = length.where(hit, state.length)
+    def propose(self, state: RayState) -> Tensor:
+        region, (signs, length) = state.feasible.region, self._trial(state)
+        return (signs * state.unit * length[:, None]).clamp(region.lower, region.upper)[None]
+
+    def update(self, state: RayState, points: Tensor, response: Response) -> None:
+        (signs, length), hit = self._trial(state), response.fooled[0]
+        state.observe(points, response, length <= 1)
+        copy_where(hit | (state.length == LONGEST_RAY), signs, state.point)
+        copy_where(hit, length, state.length)
         stride = torch.where(hit, state.stride * 3, state.stride / 3)
-        state.stride = stride.clamp(LEAST_STRIDE, MOST_STRIDE)
+        state.stride.copy_(stride.clamp(LEAST_STRIDE, MOST_STRIDE))
         state.count_step(state.fooled)
 
-    def _trial(self, state: Ray) -> tuple[Tensor, Tensor]:
+    def _trial(self, state: RayState) -> tuple[Tensor, Tensor]:
         """After a hit, run down the same ray in longer strides. Turn it only once that fails."""
-        blocks = random_blocks(state.near.space.shape, derive(state.seed, state.step))
-        signs = (state.point + 2 * blocks * (state.stride <= LEAST_STRIDE)).sign()
+        blocks = random_blocks(state.feasible.space.shape, derive(state.seed, state.step))
+        signs = (state.point + 2 * blocks * (state.stride <= LEAST_STRIDE)[:, None]).sign()
         return signs, (state.length * (1 - state.stride)).clamp_min(1)

@@ -1,6 +1,8 @@
-"""What every search is: many small, independent problems that take steps in one batch.
+"""Searches: one step of one algorithm, taken by a batch of independent jobs.
 
-A step has fixed shapes, reads nothing back from the device, and knows nothing about models.
+A step proposes points, asks the model about them, and updates its state in place. It has fixed
+shapes, reads nothing back from the device and has no side effect in Python, so it can be replayed
+as a graph.
 """
 
 from abc import ABC, abstractmethod
@@ -12,37 +14,47 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from fw_plugins.core.rows import concatenate, copy_where
+from fw_plugins.core.rows import concatenate, copy_where, mapped
+from fw_plugins.core.step_rules import per_job
 from fw_plugins.models.bpda.intercept import Surrogate
 from fw_plugins.models.bpda.rules import Kind
 from fw_plugins.models.isolation import full_precision, new_seed, seeded
-from fw_plugins.models.model import Model, Output
-from fw_plugins.problem.feasible_set import FeasibleSet
-from fw_plugins.problem.goals import Goal, pick
-from fw_plugins.problem.verifier import Problem
+from fw_plugins.models.model import Model
+from fw_plugins.problem.feasible_set import FeasibleBatch
+from fw_plugins.problem.goals import Goal, Output, pick
 
 # Surrogates start at this width, which falls to zero over this share of the steps.
 SMOOTHING, SMOOTHED_SHARE = 0.15, 0.8
 
 Start = Literal["clean", "best", "vertex", "uniform"]
+"""Where a job begins: at the sample, its best example, a random vertex or a random point."""
 
 
 @dataclass(frozen=True)
 class Jobs:
-    """A table on the host, with a row for each run of ``search``."""
+    """A table on the host, with a row for each job: one run of a search on one sample.
+
+    Attributes:
+        search: The algorithm.
+        start: Where the jobs begin.
+        sample: The sample of each job.
+        target: ``[jobs, R]`` margins to aim at. -1 stands for any.
+        seed: The source of each job's randomness.
+        slack: A job with gradients ends once its loss stays negative even with this many times
+            its gap added.
+        smoothing: The first width of its surrogates, as a share of a tensor's root mean square.
+        claims_close_calls: Whether a better margin goes before the verifier, and not only a
+            success. That is not worth its pass if a better search follows.
+    """
 
     search: "Search[Any]"
     start: Start
     sample: Tensor
     target: Tensor
-    """``[jobs, R]`` classes to aim at. -1 stands for any."""
     seed: Tensor
     slack: Tensor
-    """A job with gradients ends once its loss stays negative even with this many times its gap."""
     smoothing: Tensor
-    """The first width of its surrogates, as a share of a tensor's root mean square."""
     claims_close_calls: bool = True
-    """Otherwise only successes go before the verifier, since a better search follows."""
 
     @classmethod
     def of(
@@ -54,6 +66,7 @@ class Jobs:
         target: Tensor | None = None,
         slack: Tensor | None = None,
     ) -> "Jobs":
+        """Return jobs that by default have no target, and never give up."""
         target = torch.full_like(sample, -1) if target is None else target
         slack = torch.full_like(sample, torch.inf, dtype=torch.float32) if slack is None else slack
         target = target if target.ndim == 2 else target[:, None]
@@ -65,22 +78,46 @@ class Jobs:
 
 @dataclass(frozen=True)
 class Response:
-    """The model at ``[W, B]`` points, averaged over its draws."""
+    """The model at ``[W, B]`` points, averaged over its draws.
+
+    Attributes:
+        logits: ``[W, B, C]``.
+        margins: ``[W, B, K]``, the goal's.
+        margin: The one that decides success. Minus infinity where the output is undefined.
+        fooled: Every draw's real output met the goal, by more than rounding can undo.
+        undefined: Some draw gave NaN or infinity.
+        gradients: ``[B, D]`` for each of the search's losses.
+    """
 
     logits: Tensor
+    margins: Tensor
     margin: Tensor
     fooled: Tensor
-    """Every draw's real prediction met the goal, by more than rounding can undo."""
     undefined: Tensor
     gradients: list[Tensor]
-    """``[B, D]`` for each of the search's losses."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class State:
-    """What every running job has. Each search adds its own fields, which share no memory."""
+    """What every running job has, with a row for each. A search adds its own fields.
 
-    near: FeasibleSet
+    A new state has its points on the device and its small fields on the host, where they are
+    cheap to make. Its fields may share memory. The engine copies it into buffers on the device,
+    and steps change those in place.
+
+    Attributes:
+        point: Where the job stands.
+        steps: How many steps it may take.
+        step: How many it has taken.
+        done: It has ended, and what it has found stays as it is.
+        best: The point with the highest margin so far.
+        margin: That margin.
+        fooled: The best point met the goal.
+        margins: The highest value of each of the goal's margins, at any feasible point.
+        undefined: The model answered some point with NaN or infinity.
+    """
+
+    feasible: FeasibleBatch
     goal: Goal
     target: Tensor
     seed: Tensor
@@ -92,53 +129,69 @@ class State:
     done: Tensor
     best: Tensor
     margin: Tensor
-    """At ``best``."""
     fooled: Tensor
-    leads: Tensor
-    """Each class's highest lead at any feasible point."""
+    margins: Tensor
     undefined: Tensor
 
     @classmethod
-    def at(cls, point: Tensor, problem: Problem, jobs: Jobs, classes: int) -> "State":
-        """``problem`` has a row for each of the ``jobs``."""
-        columns = jobs.target, jobs.seed, jobs.slack, jobs.smoothing
-        target, seed, slack, smoothing = (part.to(point.device, copy=True) for part in columns)
-        margin, no = torch.full_like(point[:, 0], -torch.inf), torch.zeros_like(seed).bool()
+    def at(cls, point: Tensor, feasible: FeasibleBatch, goal: Goal, jobs: Jobs) -> "State":
+        """Return the state of new jobs. All four arguments have a row for each."""
+        margin, no = per_job(-torch.inf, point), torch.zeros_like(jobs.seed, dtype=torch.bool)
         return State(
-            *(problem.near, problem.goal, target, seed, slack, smoothing, point),
-            steps=torch.full_like(seed, jobs.search.steps),
-            step=torch.zeros_like(seed),
+            feasible=feasible,
+            goal=goal,
+            target=jobs.target,
+            seed=jobs.seed,
+            slack=jobs.slack,
+            smoothing=jobs.smoothing,
+            point=point,
+            steps=torch.full_like(jobs.seed, jobs.search.steps),
+            step=torch.zeros_like(jobs.seed),
             done=no,
-            best=point.clone(),
+            best=point,
             margin=margin,
-            fooled=no.clone(),
-            leads=margin[:, None].repeat(1, classes),
-            undefined=no.clone(),
+            fooled=no,
+            margins=margin[:, None].expand(-1, goal.margin_count),
+            undefined=no,
         )
 
     def shared(self) -> dict[str, Any]:
+        """Return the fields that every search has, to build a subclass from."""
         return {field.name: getattr(self, field.name) for field in fields(State)}
 
-    def observe(self, points: Tensor, answer: Response, counts: Tensor | None = None) -> Tensor:
-        """Keep the best of the ``[W, B]`` points that ``counts``. Returns all their margins."""
-        counts = ~self.done if counts is None else counts & ~self.done
-        leads = self.goal.leads(answer.logits).to(self.leads.dtype)
-        margins = answer.margin.to(leads.dtype).nan_to_num(-torch.inf, neginf=-torch.inf)
-        self.leads = self.leads.fmax(leads.where(counts[..., None], -torch.inf).amax(0))
-        self.undefined = self.undefined | (answer.undefined & counts).any(0)
-        fooled = answer.fooled & counts
-        margin, top = margins.where(counts, -torch.inf).masked_fill(fooled, torch.inf).max(0)
-        better = (margin > self.margin) & ~self.fooled
-        if len(points) > 1:
-            points = points.gather(0, top[None, :, None].expand(1, *points.shape[1:]))
-        copy_where(better, points[0], self.best)
-        self.margin = pick(margins.T, top).where(better, self.margin)
-        self.fooled = self.fooled | fooled.any(0)
+    def observe(self, points: Tensor, response: Response, counts: Tensor | None = None) -> Tensor:
+        """Keep the best of the ``[W, B]`` points that ``counts`` flags. Return all the margins."""
+        ignored = self.done if counts is None else self.done | ~counts
+        self.note_margins(response, ignored)
+        margins = response.margin.to(self.margin.dtype).nan_to_num(-torch.inf, neginf=-torch.inf)
+        fooled = response.fooled & ~ignored
+        ranks = margins.masked_fill(ignored, -torch.inf).masked_fill_(fooled, torch.inf)
+        if len(points) == 1:
+            rank, point, margin, is_fooled = ranks[0], points[0], margins[0], fooled[0]
+        else:
+            rank, top = ranks.max(0)
+            point = points.gather(0, top[None, :, None].expand(1, *points.shape[1:]))[0]
+            margin, is_fooled = pick(margins.T, top), fooled.any(0)
+        is_better = (rank > self.margin) & ~self.fooled
+        copy_where(is_better, point, self.best)
+        copy_where(is_better, margin, self.margin)
+        self.fooled.logical_or_(is_fooled)
         return margins
 
-    def count_step(self, finished: Tensor) -> None:
-        self.step = self.step + ~self.done
-        self.done = self.done | finished | (self.step >= self.steps)
+    def note_margins(self, response: Response, ignored: Tensor) -> None:
+        """Raise ``margins`` and ``undefined`` by the points that are not ``ignored``."""
+        seen = response.margins.to(self.margins.dtype).masked_fill(ignored[..., None], -torch.inf)
+        undefined = response.undefined & ~ignored
+        is_single = len(seen) == 1
+        torch.fmax(self.margins, seen[0] if is_single else seen.amax(0), out=self.margins)
+        self.undefined.logical_or_(undefined[0] if is_single else undefined.any(0))
+
+    def count_step(self, finished: Tensor | None = None) -> None:
+        """Count a step for each running job, and end those that are finished or out of steps."""
+        self.step.add_(~self.done)
+        self.done.logical_or_(self.step >= self.steps)
+        if finished is not None:
+            self.done.logical_or_(finished)
 
 
 S = TypeVar("S", bound=State)
@@ -146,88 +199,122 @@ S = TypeVar("S", bound=State)
 
 @dataclass(frozen=True, kw_only=True)
 class Search(ABC, Generic[S]):
+    """An algorithm and its settings. All that changes while it runs lies in its state.
+
+    Attributes:
+        steps: The most steps of a job.
+        width: The points that a job proposes in each step.
+        surrogates: The kinds of operation whose gradients are replaced.
+        precision: The type of the model's autocast, or None for its own precision.
+    """
+
     steps: int
     width: int = 1
-    """Points per job and step."""
     surrogates: frozenset[Kind] = frozenset()
     precision: torch.dtype | None = None
+
     has_gradient: ClassVar[bool] = False
     is_exact: ClassVar[bool] = False
     """It measures changes so small that TF32 would hide them."""
     is_paired: ClassVar[bool] = False
     """Both halves of a step's points get the same random numbers, so that noise cancels."""
 
+    @property
+    def ends_early(self) -> bool:
+        """Whether a job may end before its last step."""
+        return True
+
     def shared_part(self) -> "Search[S]":
-        """Without the settings that ``start`` puts in the state. Equal parts share a model call."""
+        """Return the search without what ``start`` puts in the state. Equal ones share a batch."""
         return self
 
     @abstractmethod
-    def start(self, state: State) -> S: ...
+    def start(self, state: State) -> S:
+        """Return the state of new jobs, with this search's own fields added."""
 
     @abstractmethod
     def propose(self, state: S) -> Tensor:
-        """``[width, B, D]`` points of ``state.near``."""
+        """Return the ``[width, B, D]`` points at which to ask the model."""
 
     @abstractmethod
-    def update(self, state: S, points: Tensor, answer: Response) -> None:
-        """What a finished job has found must stay as it is."""
+    def update(self, state: S, points: Tensor, response: Response) -> None:
+        """Change the state in place. What a finished job has found must stay as it is."""
 
     def losses(self, state: S, logits: Tensor) -> Tensor:
-        """``[B, R]``, for a search with gradients."""
+        """Return the ``[B, R]`` losses whose gradients a search with gradients needs."""
         raise NotImplementedError
 
+    def measures(self, state: S) -> Any:
+        """Return a record of what finished jobs report besides their best points, or None.
+
+        The state's small fields are on the host here, and its points on the device.
+        """
+        return None
+
     def strength(self, state: S) -> Tensor:
-        """How strongly the surrogates smooth. They find the basin, and the true gradient ends."""
+        """Return how much the surrogates smooth. They find a basin, and the true gradient ends."""
         return state.smoothing * (1 - state.step / (SMOOTHED_SHARE * state.steps)).clamp_min(0)
 
-    def measures(self, state: S) -> dict[str, Tensor]:
-        """What a job reports besides its best point."""
-        return {}
+    def query(self, state: S, model: Model, inputs: Tensor) -> tuple[Output, list[Tensor]]:
+        """Return one draw of the model at the proposed inputs, and the gradients of the losses."""
+        if self.has_gradient:
+            kinds = self.surrogates
+            surrogate = Surrogate(kinds, self.strength(state)) if kinds else None
+            return model.gradients(inputs, partial(self.losses, state), surrogate)
+        if not (self.is_paired and model.randomised):
+            return _scores(model, inputs), []
+        seed, halves = new_seed(), []
+        for half in inputs.chunk(2):
+            with seeded(seed, model.device):
+                halves.append(_scores(model, half))
+        return concatenate(halves), []
 
 
 def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None:
-    draws = 1 if search.is_paired and model.obeys_seeds else draws
+    """Take one step for every job of the state, with the model averaged over ``draws`` calls."""
+    draws = 1 if search.is_paired and model.traits.obeys_seeds else draws
     points = search.propose(state)
-    inputs = state.near.inputs(points)
+    inputs = state.feasible.inputs(points)
     with model.lowered(search.precision), full_precision() if search.is_exact else nullcontext():
-        drawn = list(map(partial(_ask, search, state, model), [inputs] * draws))
-        answer = _answer(state, drawn, points.shape[:2], model.noise)
-    search.update(state, points, answer)
+        drawn = [search.query(state, model, inputs) for _ in range(draws)]
+        response = _response(state, drawn, points.shape[:2], model.noise)
+    search.update(state, points, response)
 
 
-def _ask(search: Search[S], state: S, model: Model, inputs: Tensor) -> tuple[Output, list[Tensor]]:
-    if search.has_gradient:
-        surrogate = (
-            Surrogate(search.surrogates, search.strength(state)) if search.surrogates else None
-        )
-        return model.gradients(inputs, partial(search.losses, state), surrogate)
-    if not (search.is_paired and model.randomised):
-        return model.scores(inputs), []
-    seed, halves = new_seed(), []
-    for half in inputs.chunk(2):
-        with seeded(seed, model.device):
-            halves.append(model.scores(half))
-    return concatenate(halves), []
+@torch.no_grad()
+def _scores(model: Model, inputs: Tensor) -> Output:
+    """Unlike ``model.scores``, this leaves it to the engine to recover from a lack of memory."""
+    return concatenate([model(batch) for batch in inputs.split(model.batch_size)])
 
 
-def _answer(
+def _response(
     state: State, drawn: list[tuple[Output, list[Tensor]]], shape: torch.Size, noise: float
 ) -> Response:
-    logits = torch.stack([scores.logits for scores, _ in drawn]).unflatten(1, shape)
-    prediction = torch.stack([scores.prediction for scores, _ in drawn]).unflatten(1, shape)
-    real = torch.stack([scores.real for scores, _ in drawn]).unflatten(1, shape)
-    margin = state.goal.margin(logits)
-    is_thin = (margin > 0) & (margin < noise * logits.amax(-1).abs())
-    gradients = [
-        state.near.pull_back(parts[0] if len(parts) == 1 else torch.stack(parts).mean(0))
-        for parts in zip(*(gradients for _, gradients in drawn), strict=True)
-    ]
-    undefined = (prediction < 0).any(0)
-    fooled = (state.goal.met(prediction, real) & ~is_thin).all(0) & ~undefined
+    goal = state.goal
+    outputs = [mapped(lambda part: part.unflatten(0, shape), output) for output, _ in drawn]
+    gradients = [_mean(parts) for parts in zip(*(found for _, found in drawn), strict=True)]
+    logits = _mean([output.logits for output in outputs])
+    margins = goal.margins(logits)
+    margin_by_draw = [goal.combine(margins)]
+    if len(outputs) > 1:
+        margin_by_draw = [goal.margin(output.logits) for output in outputs]
+
+    undefined, fooled = [], []
+    for output, margin in zip(outputs, margin_by_draw, strict=True):
+        is_defined = goal.is_defined(output.real)
+        is_thin = (margin > 0) & (margin < noise * output.logits.amax(-1).abs())
+        undefined.append(~is_defined)
+        fooled.append(goal.met(output.real) & is_defined & ~is_thin)
+    is_undefined = undefined[0] if len(drawn) == 1 else torch.stack(undefined).any(0)
     return Response(
-        logits.mean(0),
-        margin.mean(0).masked_fill(undefined, -torch.inf),
-        fooled,
-        undefined,
-        gradients,
+        logits=logits,
+        margins=margins,
+        margin=_mean(margin_by_draw).masked_fill(is_undefined, -torch.inf),
+        fooled=fooled[0] if len(drawn) == 1 else torch.stack(fooled).all(0),
+        undefined=is_undefined,
+        gradients=[state.feasible.pull_back(gradient) for gradient in gradients],
     )
+
+
+def _mean(draws: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
+    return draws[0] if len(draws) == 1 else torch.stack(draws).mean(0)

@@ -558,16 +558,16 @@ class AdversarialTrainer:
         self, attack: TrainingAttack, x: Tensor, y: Tensor, *, owns_weights: bool
     ) -> tuple[Tensor, Tensor]:
         """Check the batch without waiting, move it to the model's device, and augment it."""
-        domain = attack.domain
+        space = attack.feasible.space
         given = x, y
-        x, y = (part.to(domain.device, non_blocking=True) for part in given)
+        x, y = (part.to(space.device, non_blocking=True) for part in given)
         is_flawed = attack.is_flawed(x, y)
         if not (owns_weights and devices.is_free_to_read(is_flawed)):
             self._tally.add_flaw(is_flawed)
         elif is_flawed:
             attack.check(*given)
         if self.augment != "none":  # whose zeros may lie outside the bounds
-            flat = augmented(x, self.augment).flatten(1).clamp(domain.low, domain.high)
+            flat = augmented(x, self.augment).flatten(1).clamp(space.low, space.high)
             x = flat.to(x.dtype).view(x.shape)
         return x, y
 

@@ -1,4 +1,4 @@
-"""Both hosts keep each constructor argument as an attribute of the same name."""
+"""What the constructors in both hosts share."""
 
 from collections.abc import Callable, Mapping
 from functools import wraps
@@ -12,13 +12,8 @@ from fw_plugins.models.isolation import new_seed
 P = ParamSpec("P")
 
 
-def arguments(scope: dict[str, Any], *others: str) -> dict[str, Any]:
-    """The settings in a constructor's ``locals()``, taken before it defines anything else."""
-    skipped = ("self", "__class__", "model", "estimator", *others)
-    return {name: value for name, value in scope.items() if name not in skipped}
-
-
 def chosen_seed(seed: int | None) -> int:
+    """Return the seed, or for None a new one from torch's global generator."""
     return new_seed() if seed is None else seed
 
 

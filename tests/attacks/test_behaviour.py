@@ -9,9 +9,7 @@ from torch import nn
 
 from fw_plugins import ASFW, SFW
 from fw_plugins.models.probe import probe
-from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.feasible_set import FeasibleSet
-from fw_plugins.problem.goals import Goal
+from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 from models import Counter, Then, best_margin, digits_problem, distance, linear_problem
@@ -97,11 +95,11 @@ def test_without_labels_the_predictions_serve():
         ASFW(targeted=True)(model, x)
 
 
-def test_the_verifier_refuses_examples_that_break_a_rule(monkeypatch):
+def test_the_verifier_refuses_examples_that_break_a_rule():
     always_wrong = Then(nn.Identity(), lambda x: 2 / (x[:, 1] != 0.45))
     x, mask = torch.tensor([[0.95, 0.5, 0.5]]).repeat(7, 1), torch.tensor([1, 1, 0])
-    domain = Domain(Threat(norm="L2", eps=0.1), x, x.device, mask)
-    problem = Problem(domain.around(), Goal(torch.zeros(7, dtype=torch.long)))
+    feasible = Threat(norm="L2", eps=0.1).around(x, x.device, mask)
+    problem = Problem(feasible, Misclassify(torch.zeros(7, dtype=torch.long), 3))
     examples = torch.tensor(
         [
             [0.99, 0.55, 0.5],  # allowed
@@ -113,10 +111,9 @@ def test_the_verifier_refuses_examples_that_break_a_rule(monkeypatch):
             [0.95, 0.50, 0.5],  # allowed
         ]
     )
-    monkeypatch.setattr(FeasibleSet, "inputs", lambda *_, **__: examples)
     best = Verifier.empty(problem)
-    best.verify(probe(always_wrong, x, 8), problem, problem.samples, examples - x)
-    assert best.success.tolist() == [True, False, False, False, False, False, True]
+    best.verify_inputs(probe(always_wrong, x, 8), problem, problem.samples, examples)
+    assert best.broken.tolist() == [True, False, False, False, False, False, True]
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])

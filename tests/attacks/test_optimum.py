@@ -5,7 +5,7 @@ import torch
 from pyautoattack.autopgd_base import APGDAttack
 
 from fw_plugins import ASFW, SFW, steps
-from fw_plugins.problem.goals import Goal
+from fw_plugins.problem.goals import Misclassify
 from models import DUAL, best_margin, digits_problem, distance, linear_problem, standing
 
 RADII = {"Linf": 0.02, "L2": 0.1, "L1": 0.25}
@@ -108,7 +108,8 @@ def test_losses_agree_with_their_definitions():
     model, x, y = linear_problem(5)
     logits, labels = model(x), y.roll(1)
     expected = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
-    torch.testing.assert_close(Goal(labels).loss("ce", logits).exp().log1p(), expected)
+    torch.testing.assert_close(Misclassify(labels, 5).loss("ce", logits).exp().log1p(), expected)
     torch.testing.assert_close(
-        Goal(labels).loss("dlr", logits), APGDAttack(model, eps=1).dlr_loss(logits, labels)
+        Misclassify(labels, 5).loss("dlr", logits),
+        APGDAttack(model, eps=1).dlr_loss(logits, labels),
     )

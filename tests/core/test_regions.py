@@ -22,9 +22,15 @@ def make(norm, seed, width, eps, rows=1):
     return region, torch.tensor(direction), list(zip(sides[0][0], sides[1][0], strict=True))
 
 
+def is_member(region, point):
+    is_in_box = ((region.lower <= point) & (point <= region.upper)).all(1)
+    order = {"Linf": np.inf, "L2": 2, "L1": 1}[region.name]
+    return is_in_box & (point.norm(order, dim=1) <= region.eps[:, 0] * (1 + 1e-9))
+
+
 def gain(region, direction):
     vertex = region.vertex(direction, torch.zeros_like(direction))
-    assert region.contains(vertex).all()
+    assert is_member(region, vertex).all()
     return float((vertex * direction).sum())
 
 
@@ -101,6 +107,7 @@ def test_rows_are_independent_and_every_point_offered_is_a_member(norm, problem)
         region.farthest(torch.randn_like(region.lower)),
         region.pull_inside(9 * direction),
     ):
+        assert is_member(region, point).all()
         assert region.contains(point).all()
 
 
@@ -114,5 +121,5 @@ def test_a_zero_direction_stays_put(norm):
 @pytest.mark.parametrize("norm", REGIONS)
 def test_membership_refuses_outsiders(norm):
     region = REGIONS[norm].within(torch.ones(4, 1), torch.zeros(4, 2), torch.full((4, 2), 9.0))
-    points = torch.tensor([[0.5, 0.5], [1.01, 0], [-0.01, 0], [torch.nan, 0]])
+    points = torch.tensor([[0.5, 0.5], [1.01, 0], [0, -1.01], [torch.nan, 0]])
     assert region.contains(points).tolist() == [True, False, False, False]

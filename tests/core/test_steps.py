@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -17,7 +19,9 @@ from fw_plugins.core.step_rules import checkpoints
     ],
 )
 def test_schedules(rule, sizes):
-    assert [rule.size_at(step, 4) for step in range(4)] == pytest.approx(sizes)
+    point = torch.zeros(4, 1)
+    found = rule.start(4, point).advance(SimpleNamespace(step=torch.arange(4)), point[:, 0])
+    assert found.tolist() == pytest.approx(sizes)
 
 
 @pytest.mark.parametrize(
@@ -42,16 +46,17 @@ def test_checkpoints_are_those_of_apgd():
 
 def test_halving_conditions():
     # Rising; oscillating (i); rising, but below an earlier best (ii).
-    stepper = steps.Halving(0.5, first=1.0).start(100, torch.zeros(3))
-    best, history = torch.full((3,), -torch.inf), {}
+    point, done = torch.zeros(3, 1), torch.zeros(3, dtype=torch.bool)
+    rule, sizes, returned = steps.Halving(0.5, first=1.0).start(100, point.clone()), {}, {}
     for step in range(42):
-        value = torch.tensor([step, step % 2, step if step else 1000.0])
-        best = best.maximum(value)
-        history[step] = stepper.advance(torch.full((3,), step), value, best)
+        here = torch.full((3, 1), float(step))
+        jobs = SimpleNamespace(step=torch.full((3,), step), done=done, point=here, direction=point)
+        loss = torch.tensor([step, step % 2, step if step else 1000.0])
+        sizes[step], returned[step] = rule.advance(jobs, loss).tolist(), here[:, 0].tolist()
 
-    assert history[0][0].tolist() == [1, 1, 1]
-    assert history[21][0].tolist() == [0.5, 0.5, 0.5]
-    assert [step for step, (_, stalled) in history.items() if stalled.any()] == [22, 41]
-    assert history[22][1].tolist() == [False, True, True]
+    assert sizes[0] == [1, 1, 1]
+    assert sizes[21] == [0.5, 0.5, 0.5]
+    assert [step for step, points in returned.items() if points != [step] * 3] == [22, 41]
+    assert returned[22] == [22, 1, 0]
     # Condition (ii) does not fire twice running.
-    assert history[41][0].tolist() == [0.5, 0.125, 0.25]
+    assert sizes[41] == [0.5, 0.125, 0.25]

@@ -10,12 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import fw_plugins
 from defences import DEFENCES, Defended
 from fw_plugins.engine.engine import Engine
-from fw_plugins.engine.jobs import Task
+from fw_plugins.engine.jobs import Submission
 from fw_plugins.models.bpda.detect import obstacles
 from fw_plugins.models.bpda.intercept import Surrogate
 from fw_plugins.models.probe import probe
-from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goals import Goal
+from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.frank_wolfe import FrankWolfe
@@ -123,13 +122,13 @@ def test_a_gradient_that_smoothing_has_damped_rules_out_no_class_in_reach():
         return v
 
     model, x, y = linear_problem(2, count=30)
-    problem = Problem(Domain(Threat(eps=EPS), x, x.device).around(), Goal(y))
+    problem = Problem(Threat(eps=EPS).around(x, x.device), Misclassify(y, 2))
     search, rows = FrankWolfe(steps=16, surrogates=frozenset({"relu"})), problem.samples
     jobs = Jobs.of(search, "clean", rows, rows, 1 - y, torch.full((30,), 2.0))
     engine = Engine(probe(Then(model, before=idle_rectifiers), x, 30))
-    found = engine.run(Task(jobs, problem, Verifier.empty(problem))).found
-    assert torch.equal(found["fooled"], best_margin(model, x, y, EPS) > 0)
-    assert found["step"][~found["fooled"]].median() == 2
+    found = engine.run(Submission(jobs, problem, Verifier.empty(problem))).outcome
+    assert torch.equal(found.fooled, best_margin(model, x, y, EPS) > 0)
+    assert found.steps[~found.fooled].median() == 2
 
 
 def winners(z):

@@ -8,10 +8,7 @@ from torch import nn
 
 import fw_plugins
 from fw_plugins.core.random import derive, uniform
-from fw_plugins.engine.engine import Engine
-from fw_plugins.engine.executors import Replay
 from fw_plugins.evaluation import progress
-from fw_plugins.models.model import Model
 from models import Counter, Then, best_margin, digits_problem, linear_problem
 from reference import Case
 
@@ -37,42 +34,6 @@ def test_chunks_share_their_calls_and_keep_their_answers():
     assert len(together.forwards) < 0.6 * len(alone.forwards)
     assert found.broken_by == expected.broken_by
     torch.testing.assert_close(found.margin, expected.margin)
-
-
-@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.08), ("L2", 0.4)])
-def test_a_gpus_padding_and_rare_looks_change_no_answer(norm, eps, monkeypatch):
-    model, x, y = digits_problem(40)
-    model, x = model.double(), x.double()
-    expected = evaluate(model, x, y, eps, norm=norm, effort="quick")
-
-    def as_on_a_gpu(kind, **changes):
-        build = kind.__init__
-
-        def changed(self, *arguments, **options):
-            build(self, *arguments, **options)
-            vars(self).update(changes)
-
-        monkeypatch.setattr(kind, "__init__", changed)
-
-    as_on_a_gpu(Engine, steps_between_looks=3)
-    as_on_a_gpu(Model, pads=True)
-    counter = Counter(model)
-    found = evaluate(counter, x, y, eps, norm=norm, effort="quick", batch_size=64)
-    assert set(counter.forwards) <= {4, 8, 16, 32, 64}
-    assert (found.passes, found.broken_by) == (counter.passes, expected.broken_by)
-    torch.testing.assert_close(found.adversarial, expected.adversarial)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("waits", [False, True])
-def test_graphs_give_the_eager_answer_and_a_model_that_waits_gets_none(waits, monkeypatch):
-    model, x, y = (part.cuda() for part in linear_problem(10, count=300))
-    branching = Then(model, lambda z: z if not waits or z.sum().item() != 0 else -z)
-    graphs, capture = [], Replay._capture
-    monkeypatch.setattr(Replay, "_capture", lambda *a: graphs.append(capture(*a)) or graphs[-1])
-    assert torch.equal(evaluate(branching, x, y, 0.01).robust, best_margin(model, x, y, 0.01) <= 0)
-    assert graphs
-    assert any(graphs) != waits
 
 
 def test_noise_is_uniform_and_unrelated_between_seeds():

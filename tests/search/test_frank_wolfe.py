@@ -1,26 +1,28 @@
 import math
+from fractions import Fraction
 from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fw_plugins import steps
+from fw_plugins import ASFW, steps
 from fw_plugins.core.regions import REGIONS
-from fw_plugins.problem.domain import Domain
-from fw_plugins.problem.goals import Goal
+from fw_plugins.core.rows import mapped
+from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.verifier import Problem
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.search import Jobs, Response, State
+from fw_plugins.search.stopping import AllSteps, GapRule
 
 ROWS, WIDTH, EPS = 5, 30, 0.3
+GOAL = Misclassify(torch.zeros(ROWS, dtype=torch.long), 2)
 
 
 def near(norm="Linf"):
     x = torch.zeros(ROWS, WIDTH, dtype=torch.float64)
-    return Domain(Threat(norm=norm, eps=EPS, bounds=None), x, x.device).around()
+    return Threat(norm=norm, eps=EPS, bounds=None).around(x, x.device).batch()
 
 
 def ball(norm="Linf"):
@@ -46,7 +48,8 @@ class Recorded:
         self.values.append(value := value.detach())
         self.gradients.append(gradient)
         logits, fooled = torch.stack([0 * value, value], 1)[None], (value > self.goal)[None]
-        return Response(logits, value[None], fooled, torch.zeros_like(fooled), [gradient])
+        margins = GOAL.margins(logits)
+        return Response(logits, margins, value[None], fooled, torch.zeros_like(fooled), [gradient])
 
 
 def wavy(seed, **options):
@@ -54,17 +57,16 @@ def wavy(seed, **options):
     return Recorded(lambda p, rows: torch.sin(9 * p + p.roll(1, 1) + phase[rows]).sum(1), **options)
 
 
-def solve(objective, norm="Linf", rule=steps.Harmonic(), stops=False, **options):
-    search, rows = (
-        FrankWolfe(rule=rule, stops=stops, distortion=True, **options),
-        torch.arange(ROWS),
-    )
-    problem, jobs = Problem(near(norm), Goal(0 * rows)), Jobs.of(search, "clean", rows, rows)
-    state = search.start(State.at(torch.zeros_like(problem.near.clean), problem, jobs, 2))
+def solve(objective, norm="Linf", rule=steps.Harmonic(), stopping=AllSteps(), **options):  # noqa: B008
+    search = FrankWolfe(rule=rule, stopping=stopping, observes_distortion=True, **options)
+    batch, rows = near(norm), torch.arange(ROWS)
+    jobs = Jobs.of(search, "clean", rows, rows)
+    state = search.start(State.at(torch.zeros_like(batch.clean), batch, GOAL, jobs))
+    state = mapped(lambda field: field.contiguous().clone(), state)
     while not state.done.all():
         points = search.propose(state)
         search.update(state, points, objective(points))
-    return SimpleNamespace(**vars(state) | search.measures(state))
+    return SimpleNamespace(**vars(state) | vars(search.measures(state)))
 
 
 @given(st.integers(0, 999), st.integers(1, 12), st.floats(1, 5))
@@ -101,7 +103,7 @@ def test_distortion_ignores_zero_coordinates_and_reads_no_gradient_as_zero():
     slope[0] = 0
     solution = solve(Recorded(lambda p, rows: (p * slope).sum(1)), steps=4)
     assert solution.distortion.tolist() == pytest.approx([0, 1, 1, 1, 1])
-    assert solution.blind.tolist() == [True, False, False, False, False]
+    assert solution.no_gradient.tolist() == [True, False, False, False, False]
 
 
 def test_momentum_follows_algorithm_3():
@@ -122,7 +124,7 @@ def test_on_a_concave_problem_the_gap_bounds_the_shortfall_and_vanishes(norm):
         objective = Recorded(lambda p, rows: -(p - peak).square().sum(1))
         gaps.append(solve(objective, norm, steps=count).gap)
         assert (gaps[-1] >= -objective.values[-1]).all()
-        assert all(ball(norm).contains(point * (1 - 1e-12)).all() for point in objective.points)
+        assert all(ball(norm).contains(point).all() for point in objective.points)
     assert (gaps[1] < gaps[0] / 10).all()
 
 
@@ -139,7 +141,7 @@ def test_a_stalled_row_returns_to_its_best_point_with_that_points_gradient():
 
 
 def test_finished_rows_stay_as_they_are_and_the_others_do_not_notice():
-    options = {"steps": 20, "rule": steps.Halving(0.1), "momentum": 0.5, "stops": True}
+    options = {"steps": 20, "rule": steps.Halving(0.1), "momentum": 0.5, "stopping": GapRule()}
     whole = solve(wavy(4), **options)
     goal = float(whole.margin.median())
     objective = wavy(4, goal=goal)
@@ -152,3 +154,55 @@ def test_finished_rows_stay_as_they_are_and_the_others_do_not_notice():
     torch.testing.assert_close(thinned.best[unfinished], whole.best[unfinished])
     torch.testing.assert_close(thinned.gap[unfinished], whole.gap[unfinished])
     torch.testing.assert_close(objective.function(thinned.best, slice(None)), thinned.margin)
+
+
+def algorithm_4(loss, eps, count, size, rho, beta):
+    """The SFW paper's Algorithm 4 in an Linf ball, for one sample. Yields each point."""
+    checkpoints = [0, *apgd_checkpoints(count)]
+    x, direction, values = torch.zeros(WIDTH, dtype=torch.float64), 0, []
+    best, best_then, halved_then = (-math.inf, None, None), None, False
+    for k in range(count):
+        yield x
+        value, gradient = float(loss(x)), torch.func.grad(loss)(x)
+        direction = direction + (gradient - direction) * (1 - beta) / (1 - beta ** (k + 1))
+        values.append((value, values[-1][2] if k else math.inf, value))
+        if value > best[0]:
+            best = value, x, direction
+        if k in checkpoints[1:]:
+            since = values[checkpoints[checkpoints.index(k) - 1] + 1 :]
+            oscillates = sum(now > before for now, before, _ in since) < rho * len(since)
+            stagnates = not halved_then and best[0] == best_then
+            if halved_then := oscillates or stagnates:
+                size, (reached, x, direction) = size / 2, best
+                values[-1] = (*values[-1][:2], reached)
+        if k in checkpoints:
+            best_then = best[0]
+        x = x + size * (eps * direction.sign() - x)
+
+
+def apgd_checkpoints(count):
+    shares = [Fraction(0), Fraction(22, 100)]
+    while shares[-1] < 1:
+        shares.append(
+            shares[-1] + max(shares[-1] - shares[-2] - Fraction(3, 100), Fraction(6, 100))
+        )
+    return sorted({math.ceil(share * count) for share in shares[1:-1]})
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 999), st.integers(5, 60), st.floats(0.1, 1), st.sampled_from([0, 0.25, 0.9]))
+def test_asfw_follows_algorithm_4_at_every_step(seed, count, size, momentum):
+    phase, visited = noise(seed)[0], []
+
+    def loss(point):
+        return torch.sin(9 * point + point.roll(1, -1) + phase).sum(-1) - 2 * WIDTH
+
+    def model(inputs):
+        if inputs.requires_grad:
+            visited.append(inputs[0].detach().clone())
+        return torch.stack([torch.zeros_like(inputs[:, 0]), loss(inputs)], 1)
+
+    options = {"steps": count, "step_size": size, "momentum": momentum, "margin_share": 0}
+    ASFW(eps=EPS, bounds=None, **options)(model, 0 * phase[None], torch.tensor([0]))
+    expected = list(algorithm_4(loss, EPS, count, size, 0.75, momentum))
+    torch.testing.assert_close(torch.stack(visited), torch.stack(expected))

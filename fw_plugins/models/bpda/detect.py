@@ -11,8 +11,9 @@ from fw_plugins.models.bpda.intercept import Relaxation, Surrogate, with_gradien
 from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, Kind
 from fw_plugins.models.bpda.stand_ins import fit_stand_in
 from fw_plugins.models.isolation import full_precision, seeded
-from fw_plugins.models.model import Model, NoGradientError, Output
+from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.outputs import is_affine
+from fw_plugins.problem.goals import Output
 
 # Float rounding alone turns fewer of a gradient's signs than this share.
 TURNED_SIGNS = 0.01
@@ -116,7 +117,11 @@ def relax(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> Relaxation | 
     scales = {
         site: float(scale.float().nanmean()) for site, scale in seen.smoothing.measured.items()
     }
-    are_counts = model.returns == "logits" and model.columns > 1 and bool((output.real >= 0).all())
+    are_counts = (
+        model.traits.returns == "logits"
+        and model.traits.columns > 1
+        and bool((output.real >= 0).all())
+    )
     return Relaxation(
         scales,
         None if stand_in is None else stand_in.to(model.device),
@@ -135,7 +140,7 @@ def _kinds_met(model: Model, inputs: Tensor, allowed: frozenset[Kind]) -> frozen
             break  # nothing failed: there is just no way through
         if isinstance(outcome, Exception):
             continue
-        logits = outcome[0].logits[:, -model.columns :]
+        logits = outcome[0].logits[:, -model.traits.columns :]
         if seen.head is not None and not is_affine(seen.head[: len(inputs)], logits):
             seen.met.add("head")
         # Smoothing the model's own gradients would make it another model.

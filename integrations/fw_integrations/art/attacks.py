@@ -12,7 +12,7 @@ from torch import nn
 
 import fw_plugins
 from fw_integrations.art.base import HostAttack
-from fw_integrations.signatures import arguments, mistakable
+from fw_integrations.signatures import mistakable
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import (
     as_tensor,
@@ -55,7 +55,7 @@ class _GradientAttack(HostAttack):
         self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
     ) -> fw_plugins.AttackResult:
         attack: Attack = self._core(threat)
-        return attack(model, x, y, mask=mask)
+        return attack.call_with(self._cache, model, x, y, mask=mask)
 
 
 class StochasticFrankWolfe(_GradientAttack):
@@ -90,7 +90,26 @@ class StochasticFrankWolfe(_GradientAttack):
         eot_every: int = 10,
         seed: int | None = None,
     ) -> None:
-        super().__init__(estimator, **arguments(locals(), "summary_writer"))
+        super().__init__(
+            estimator,
+            norm=norm,
+            eps=eps,
+            eps_step=eps_step,
+            decay=decay,
+            max_iter=max_iter,
+            targeted=targeted,
+            num_random_init=num_random_init,
+            batch_size=batch_size,
+            random_eps=random_eps,
+            verbose=verbose,
+            momentum=momentum,
+            step_rule=step_rule,
+            loss_type=loss_type,
+            eot_iter=eot_iter,
+            eot_growth=eot_growth,
+            eot_every=eot_every,
+            seed=seed,
+        )
         if summary_writer:
             warnings.warn(
                 "Nothing is written to summary_writer. run() returns each margin and gap.",
@@ -159,7 +178,26 @@ class AutoStochasticFrankWolfe(_GradientAttack):
         eot_every: int = 10,
         seed: int | None = 0,
     ) -> None:
-        super().__init__(estimator, **arguments(locals()))
+        super().__init__(
+            estimator,
+            norm=norm,
+            eps=eps,
+            eps_step=eps_step,
+            max_iter=max_iter,
+            targeted=targeted,
+            nb_random_init=nb_random_init,
+            batch_size=batch_size,
+            loss_type=loss_type,
+            verbose=verbose,
+            momentum=momentum,
+            rho=rho,
+            step_size=step_size,
+            margin_share=margin_share,
+            eot_iter=eot_iter,
+            eot_growth=eot_growth,
+            eot_every=eot_every,
+            seed=seed,
+        )
 
     def _core(self, threat: dict[str, Any]) -> Attack:
         require_count("nb_random_init", self.nb_random_init, 0)

@@ -11,6 +11,8 @@ from torch import nn
 
 from fw_integrations.art.estimators import as_module
 from fw_plugins.core.checks import require_flag, require_number
+from fw_plugins.engine.cache import EngineCache
+from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError
 
 NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1"}
@@ -37,7 +39,7 @@ def threat_of(estimator: Any, norm: float | str, eps: Any) -> dict[str, Any]:
 
 
 class HostAttack(EvasionAttack):  # type: ignore[misc]
-    """Settings are plain attributes, read at each call."""
+    """The base of our attacks in ART. Settings are attributes, read at each call."""
 
     attack_params: ClassVar[list[str]] = [
         "norm",
@@ -51,7 +53,13 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
 
     def __init__(self, estimator: Any, **settings: Any) -> None:
         super().__init__(estimator=estimator)
+        self._cache = EngineCache()
         super().set_params(**settings)
+
+    @property
+    def execution(self) -> Execution | None:
+        """The last call's device, and how many of its steps were replayed or why none was."""
+        return self._cache.execution
 
     @abstractmethod
     def _run(self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any) -> Any: ...

@@ -10,7 +10,7 @@ from art.estimators.estimator import BaseEstimator
 from torch import Tensor, nn
 
 from fw_integrations.art.base import HostAttack, name_of_norm
-from fw_integrations.signatures import arguments, chosen_seed
+from fw_integrations.signatures import chosen_seed
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
@@ -46,7 +46,21 @@ class FrankWolfeAutoAttack(HostAttack):
         seed: int | None = 0,
         verbose: bool = False,
     ) -> None:
-        super().__init__(estimator, **arguments(locals()))
+        super().__init__(
+            estimator,
+            norm=norm,
+            eps=eps,
+            eps_step=eps_step,
+            attacks=attacks,
+            batch_size=batch_size,
+            estimator_orig=estimator_orig,
+            targeted=targeted,
+            parallel_pool_size=parallel_pool_size,
+            effort=effort,
+            precision=precision,
+            seed=seed,
+            verbose=verbose,
+        )
 
     def _core(self, threat: dict[str, Any]) -> Ensemble:
         if self.targeted:
@@ -67,6 +81,7 @@ class FrankWolfeAutoAttack(HostAttack):
             **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
             seed=chosen_seed(self.seed),
             members=[_member(attack) for attack in attacks],
+            cache=self._cache,
             progress=self.verbose,
         )
 

@@ -1,6 +1,6 @@
 """An ART classifier as a differentiable torch module on raw inputs."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.classification import PyTorchClassifier
 from art.estimators.estimator import LossGradientsMixin
+from art.preprocessing.standardisation_mean_std.pytorch import StandardisationMeanStdPyTorch
+from art.preprocessing.standardisation_mean_std.utils import broadcastable_mean_std
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
@@ -19,6 +21,7 @@ from fw_plugins.models.wrapping import Wrapped, unwrapped
 
 
 def as_module(estimator: Any) -> nn.Module:
+    """Return the classifier with its preprocessing and its defences, as one module."""
     defences = [d for d in estimator.postprocessing_defences or () if d.apply_predict]
     # Subclasses with their own predict, such as randomised smoothing, are more than their model.
     if type(estimator).predict is PyTorchClassifier.predict:
@@ -64,13 +67,27 @@ def _preprocess(estimator: Any, x: Tensor) -> Tensor:
     for operation in estimator.preprocessing_operations:
         if not operation.apply_predict:
             continue
-        if isinstance(operation, PreprocessorPyTorch):
+        if type(operation) is StandardisationMeanStdPyTorch:
+            x = _standardised(operation, x)
+        elif isinstance(operation, PreprocessorPyTorch):
             # EoT returns several draws of each sample. One will do, since attacks draw again.
             drawn, _ = operation.forward(x, None)
             x = drawn[:: len(drawn) // len(x)]
         else:
             x = _NumpyDefence.apply(x, operation)
     return x.to(dtype)
+
+
+def _standardised(operation: Any, x: Tensor) -> Tensor:
+    """ART's own forward sends the mean and std to the device in each call, which no graph can."""
+    parts = broadcastable_mean_std(x, operation.mean, operation.std)
+    mean, std = (_constant(tuple(part.flat), part.shape, x.device) for part in parts)
+    return (x - mean) / std
+
+
+@cache  # for good, since graphs go on reading these few numbers
+def _constant(values: tuple[float, ...], shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu").view(shape).to(device)
 
 
 @torch.no_grad()

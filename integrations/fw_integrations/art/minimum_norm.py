@@ -8,7 +8,7 @@ from art.estimators.estimator import BaseEstimator
 from torch import nn
 
 from fw_integrations.art.base import HostAttack
-from fw_integrations.signatures import arguments, chosen_seed
+from fw_integrations.signatures import chosen_seed
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
@@ -35,7 +35,17 @@ class FrankWolfeMinimumNorm(HostAttack):
         seed: int | None = 0,
         verbose: bool = False,
     ) -> None:
-        super().__init__(estimator, eps_step=None, **arguments(locals()))
+        super().__init__(
+            estimator,
+            eps_step=None,
+            norm=norm,
+            eps=eps,
+            targeted=targeted,
+            batch_size=batch_size,
+            effort=effort,
+            seed=seed,
+            verbose=verbose,
+        )
 
     def _core(self, threat: dict[str, Any]) -> DistanceSearch:
         if self.targeted:
@@ -49,6 +59,7 @@ class FrankWolfeMinimumNorm(HostAttack):
             max_eps=threat["eps"],
             bounds=threat["bounds"],
             effort=self.effort,
+            cache=self._cache,
             batch_size=self.batch_size,
             seed=chosen_seed(self.seed),
             progress=self.verbose,

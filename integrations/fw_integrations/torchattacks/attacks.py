@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 import fw_plugins
-from fw_integrations.signatures import arguments
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import require_flag, require_number
@@ -35,7 +34,7 @@ class _GradientAttack(HostAttack):
     def _run(
         self, model: nn.Module, images: Tensor, labels: Any, **options: Any
     ) -> fw_plugins.AttackResult:
-        return self._core()(model, images, labels, **options)
+        return self._core().call_with(self._cache, model, images, labels, **options)
 
 
 class SFW(_GradientAttack):
@@ -62,7 +61,26 @@ class SFW(_GradientAttack):
         batch_size: int = 128,
         verbose: bool = False,
     ) -> None:
-        super().__init__("SFW", model, **arguments(locals()))
+        super().__init__(
+            "SFW",
+            model,
+            eps=eps,
+            alpha=alpha,
+            steps=steps,
+            random_start=random_start,
+            norm=norm,
+            momentum=momentum,
+            step_rule=step_rule,
+            n_restarts=n_restarts,
+            seed=seed,
+            loss=loss,
+            eot_iter=eot_iter,
+            eot_growth=eot_growth,
+            eot_every=eot_every,
+            bounds=bounds,
+            batch_size=batch_size,
+            verbose=verbose,
+        )
 
     def _core(self) -> Attack:
         if self.alpha is not None:  # no step needs it: each goes towards a vertex of the ball
@@ -95,7 +113,26 @@ class ASFW(_GradientAttack):
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         batch_size: int = 128,
     ) -> None:
-        super().__init__("ASFW", model, **arguments(locals()))
+        super().__init__(
+            "ASFW",
+            model,
+            norm=norm,
+            eps=eps,
+            steps=steps,
+            n_restarts=n_restarts,
+            seed=seed,
+            loss=loss,
+            eot_iter=eot_iter,
+            rho=rho,
+            verbose=verbose,
+            momentum=momentum,
+            step_size=step_size,
+            margin_share=margin_share,
+            eot_growth=eot_growth,
+            eot_every=eot_every,
+            bounds=bounds,
+            batch_size=batch_size,
+        )
 
     def _core(self) -> Attack:
         return fw_plugins.ASFW(**self._settings("rho", "step_size", "margin_share"))

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torchattacks.attack import Attack
 
-from fw_plugins.core.checks import checked_inputs, checked_labels, require_flag
+from fw_plugins.core.checks import as_inputs, checked_labels, require_flag
+from fw_plugins.engine.cache import EngineCache
+from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputTypeError
 from fw_plugins.models.isolation import eval_mode, modes_restored
 from fw_plugins.models.probe import probe
@@ -17,7 +19,7 @@ from fw_plugins.models.wrapping import Wrapped, device_of
 
 
 class HostAttack(Attack, ABC):  # type: ignore[misc]
-    """Settings are plain attributes, read at each call."""
+    """The base of our attacks in torchattacks. Settings are attributes, read at each call."""
 
     _normalization_applied: bool | None
 
@@ -29,6 +31,7 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
             )
         super().__init__(name, model)
         self._levels: int | None = None
+        self._cache = EngineCache()
         for key, value in settings.items():
             setattr(self, key, value)
 
@@ -37,14 +40,33 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         """Call the core, with the model's modes set and the targets chosen."""
 
     def run(self, images: Tensor, labels: Tensor | None = None, **options: Any) -> Any:
-        """Like a call, but return the whole result instead of the examples alone."""
-        images = checked_inputs(images)
+        """Attack as a call does, but return the whole result instead of the examples alone.
+
+        Args:
+            images: The clean inputs.
+            labels: Their labels. None takes the model's own predictions.
+            **options: ``mask``, which is 0 where a value must not change.
+        """
+        images = as_inputs(images)
         images = images.to(device_of(self.model, self.device or images.device))
         with modes_restored(self.model):
             self._change_model_mode(self.model.training)
             if self.targeted and len(images):
                 labels = self._targets(images, labels)
-            return self._run(Wrapped(self.get_logits, self.model), images, labels, **options)
+            return self._run(self._attacked_model(), images, labels, **options)
+
+    @property
+    def execution(self) -> Execution | None:
+        """The last call's device, and how many of its steps were replayed or why none was."""
+        return self._cache.execution
+
+    def _attacked_model(self) -> nn.Module:
+        """The bare model where that will do, so that a new eps does not count as a new model."""
+        is_own = getattr(self.get_logits, "__func__", None) is HostAttack.get_logits
+        if is_own and self._normalization_applied is not False:
+            model: nn.Module = self.model
+            return model
+        return Wrapped(self.get_logits, self.model)
 
     def forward(self, images: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
         adversarial: Tensor = self.run(images, labels, **options).adversarial
@@ -99,8 +121,7 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
     def get_output_with_eval_nograd(self, inputs: Tensor) -> Tensor:
         model = Wrapped(self.get_logits, self.model)
         with eval_mode(model), torch.no_grad():
-            known = probe(model, inputs, len(inputs), pads=False)
-            return known(inputs.to(known.device)).logits
+            return probe(model, inputs, len(inputs), pads=False).scores(inputs).logits
 
     def save(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fw_integrations.signatures import arguments, chosen_seed
+from fw_integrations.signatures import chosen_seed
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.asfw import ASFW
 from fw_plugins.core.checks import require_choice, require_count
@@ -43,7 +43,21 @@ class FWAutoAttack(HostAttack):
         batch_size: int | None = None,
         precision: str = "model",
     ) -> None:
-        super().__init__("FWAutoAttack", model, **arguments(locals()))
+        super().__init__(
+            "FWAutoAttack",
+            model,
+            norm=norm,
+            eps=eps,
+            version=version,
+            n_classes=n_classes,
+            seed=seed,
+            verbose=verbose,
+            effort=effort,
+            members=members,
+            bounds=bounds,
+            batch_size=batch_size,
+            precision=precision,
+        )
         self._core()  # bad settings fail here, not at the first call
 
     def _core(self) -> Ensemble:
@@ -56,6 +70,7 @@ class FWAutoAttack(HostAttack):
             **self._manner(),
             **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
             members=self.members,
+            cache=self._cache,
         )
         shared |= {
             "keep_modes": ensemble.keep_modes,

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fw_integrations.signatures import arguments, chosen_seed
+from fw_integrations.signatures import chosen_seed
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
@@ -29,7 +29,17 @@ class FWMinimumNorm(HostAttack):
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         batch_size: int | None = None,
     ) -> None:
-        super().__init__("FWMinimumNorm", model, **arguments(locals()))
+        super().__init__(
+            "FWMinimumNorm",
+            model,
+            norm=norm,
+            eps=eps,
+            effort=effort,
+            seed=seed,
+            verbose=verbose,
+            bounds=bounds,
+            batch_size=batch_size,
+        )
         self._core()  # bad settings fail here, not at the first call
 
     def _core(self) -> DistanceSearch:
@@ -40,6 +50,7 @@ class FWMinimumNorm(HostAttack):
             **threat,
             **self._manner(),
             effort=self.effort,
+            cache=self._cache,
             seed=chosen_seed(self.seed),
             batch_size=self.batch_size,
         )

@@ -1,0 +1,226 @@
+"""The engine cache: what probing found, the buffers and the graphs, kept between calls.
+
+All of that holds only while the model stays the same, and two checks notice if it does not. A
+snapshot of its Python side shows swapped layers, modes, attributes and moved tensors. One forward
+pass on a few samples shows whatever else could change its answers.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fw_plugins.core.random import derive
+from fw_plugins.core.rows import pad
+from fw_plugins.core.transfers import HOST, upload
+from fw_plugins.engine.engine import Engine
+from fw_plugins.engine.executors import ATTEMPTS, FEWEST_RUNS, Execution, Executor, Step
+from fw_plugins.models.isolation import eval_mode, full_precision, tensors_restored
+from fw_plugins.models.model import Model
+from fw_plugins.models.probe import SAMPLES, differ, probe
+from fw_plugins.models.snapshot import Path, Snapshot
+from fw_plugins.models.wrapping import device_of
+from fw_plugins.problem.feasible_set import FeasibleSet
+
+# After so many calls in a row that each outdated the graphs, none are captured for a while.
+MOST_RECAPTURES = 2
+KEEPS_CHANGING = "the model keeps changing, or replacing its tensors, between calls"
+
+
+class ReferencePass:
+    """A forward pass on a few fixed samples, which tells whether the model is still the same.
+
+    Where it has a graph, that graph reads the weights as they are now, and the rest of the model
+    as it was. So it differs from an eager pass exactly if all other graphs are outdated too.
+    Without a graph the old answer is all there is, and moved weights count as a change.
+    """
+
+    def __init__(self, executor: Executor, sample: Tensor) -> None:
+        self.model = executor.model
+        self.sample = upload(pad(sample, 2)[: self.model.batch_size], self.model.device).clone()
+        self.answer = self._eager().clone()
+        self._step = Step(self._record, [self.answer], [self.answer])
+        for _ in range(ATTEMPTS + self.model.is_compiled):
+            if executor.may_capture and self._step.graph is None:
+                executor.run(self._step, runs_ahead=FEWEST_RUNS)
+        self._executor = executor
+
+    def has_changed(self) -> bool:
+        """Return whether the model now answers differently, which takes one wait."""
+        if self._step.graph is not None:
+            self._executor.run(self._step)
+        return differ(self._eager(), self.answer, 10 * self.model.exact_noise)
+
+    def _record(self) -> None:
+        self.answer.copy_(self._eager())
+
+    def _eager(self) -> Tensor:
+        # These few rows need no padding, unless a new shape would be compiled.
+        pads, self.model.pads = self.model.pads, self.model.pads and self.model.is_compiled
+        try:
+            with torch.no_grad(), full_precision():
+                return self.model(self.sample).real
+        finally:
+            self.model.pads = pads
+
+
+@dataclass
+class _Entry:
+    """An engine, and the model that it was made for.
+
+    Attributes:
+        settings: What the caller asked for.
+        snapshot: The model when it was probed.
+        written: The attributes that the model's own calls change, such as counters.
+    """
+
+    engine: Engine
+    settings: Hashable
+    snapshot: Snapshot
+    written: set[Path]
+    reference: ReferencePass | None = None
+
+    def is_outdated(self, settings: Hashable, now: Snapshot, *, may_wait: bool) -> bool:
+        """Return whether the model must be probed again. If only its graphs must go, drop them."""
+        if settings != self.settings or now.changes_since(self.snapshot, self.written):
+            return True
+        if not all(map(now.keeps_tensors_of, self.engine.executor.captured)):
+            self.engine, self.reference = Engine(self.engine.model), None
+        return may_wait and (self.reference is None or self.reference.has_changed())
+
+
+class _Backoff:
+    """A count of the calls whose graphs were outdated at once, and a growing pause after many."""
+
+    def __init__(self) -> None:
+        self.wasted = self.pause = 0
+
+    def note(self, *, had_graphs: bool, kept_them: bool) -> None:
+        self.pause = max(self.pause - 1, 0)
+        if had_graphs:
+            self.wasted = 0 if kept_them else self.wasted + 1
+            self.pause = 2**self.wasted if self.wasted > MOST_RECAPTURES else 0
+
+
+class EngineCache:
+    """The engine that an attack, an evaluation or a trainer used last, for its next call.
+
+    A copy or a pickle of a cache is empty.
+
+    Args:
+        pads: Whether batches may be padded to a few sizes.
+        reason: Why no graph may be used, if the owner knows of something.
+
+    Attributes:
+        execution: How the steps of the last call ran, or None before the first.
+    """
+
+    # Without a __dict__, a snapshot that comes upon a cache does not look inside.
+    __slots__ = ("_backoff", "_entry", "_in_use", "execution", "pads", "reason")
+
+    def __init__(self, *, pads: bool = True, reason: str | None = None) -> None:
+        self.pads, self.reason = pads, reason
+        self.execution: Execution | None = None
+        self._entry: _Entry | None = None
+        self._in_use: list[Engine] = []
+        self._backoff = _Backoff()
+
+    @property
+    def engine(self) -> Engine:
+        """The engine that ``engine_for`` has yielded, inside its ``with`` block."""
+        return self._in_use[-1]
+
+    def __reduce__(self) -> tuple[Callable[[], "EngineCache"], tuple[()]]:
+        return partial(EngineCache, pads=self.pads, reason=self.reason), ()
+
+    @contextmanager
+    def engine_for(
+        self,
+        module: nn.Module,
+        x: Tensor | FeasibleSet,
+        batch_size: int | None,
+        *,
+        keep_modes: bool = False,
+        randomised: bool = False,
+        may_wait: bool = True,
+    ) -> Iterator[Engine]:
+        """Hold the model in eval mode, and yield an engine for it whose counts start at zero.
+
+        Args:
+            module: The user's model.
+            x: Inputs that probing may show it. From a feasible set, it can add to too few.
+            batch_size: The most rows in one call, or None for the default.
+            keep_modes: Leave the model in its own train or eval modes.
+            randomised: Treat the model as randomised, whatever probing finds.
+            may_wait: Whether to take the reference pass, which waits for the device.
+        """
+        # While it is in use the entry is out of the cache, so an error leaves nothing half done.
+        entry, self._entry = self._entry, None
+        inputs = x.x if isinstance(x, FeasibleSet) else x
+        device = device_of(module, inputs.device)
+        settings = batch_size, randomised, inputs.shape[1:], inputs.dtype, device
+        with ExitStack() as stack:
+            stack.enter_context(eval_mode(module, keep_modes=keep_modes, restores_tensors=False))
+            now = Snapshot.of(module)
+            entry = self._if_current(entry, module, settings, now, may_wait=may_wait)
+            if entry is None:
+                with tensors_restored(module):
+                    model = probe(module, _samples(x), batch_size, pads=self.pads)
+                    written = Snapshot.of(module).changes_since(now)
+                if randomised:
+                    model.traits = replace(model.traits, randomised=True, uses_random_numbers=True)
+                entry = _Entry(Engine(model), settings, now, written)
+
+            engine, model = entry.engine, entry.engine.model
+            engine.executor.veto = self.reason or (KEEPS_CHANGING if self._backoff.pause else None)
+            if model.traits.writes_tensors:
+                stack.enter_context(tensors_restored(module))
+            if may_wait and entry.reference is None and _is_repeatable(model):
+                entry.reference = ReferencePass(engine.executor, inputs[:SAMPLES].detach())
+            model.probing_passes = model.passes
+            engine.executor.replayed = engine.executor.eager = 0
+            self._in_use.append(engine)
+            stack.callback(self._in_use.pop)
+            yield engine
+            self.execution = engine.execution
+        self._entry = entry
+
+    def _if_current(
+        self,
+        entry: _Entry | None,
+        module: nn.Module,
+        settings: Hashable,
+        now: Snapshot,
+        *,
+        may_wait: bool,
+    ) -> _Entry | None:
+        if entry is None:
+            return None
+        engine, model = entry.engine, entry.engine.model
+        model.module = module  # which may be a new wrapper of the same model
+        model.calls = model.passes = 0
+        is_outdated = entry.is_outdated(settings, now, may_wait=may_wait)
+        kept_them = entry.engine is engine and not is_outdated
+        self._backoff.note(had_graphs=bool(engine.executor.captured), kept_them=kept_them)
+        return None if is_outdated else entry
+
+
+def _is_repeatable(model: Model) -> bool:
+    """Other models are probed in every call, since a reference pass could tell nothing."""
+    return not (model.traits.uses_random_numbers or model.traits.writes_tensors)
+
+
+def _samples(x: Tensor | FeasibleSet) -> Tensor:
+    """Return the inputs. If they are too few to probe with, add feasible ones around the first."""
+    if not isinstance(x, FeasibleSet):
+        return x
+    missing = SAMPLES - len(x)
+    if missing <= 0:
+        return x.x
+    first = torch.zeros(missing, dtype=torch.long, device=HOST)
+    batch, seeds = x.batch(first), derive(first, torch.arange(missing, device=HOST))
+    nearby = batch.inputs(batch.region.random_point(upload(seeds, x.space.device)))
+    return torch.cat([upload(x.x, x.space.device), nearby])
