@@ -12,6 +12,7 @@ from fw_plugins.core.rows import indices
 from fw_plugins.evaluation.audit import audit
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.evidence import Evidence
+from fw_plugins.evaluation.exact import solve_exactly
 from fw_plugins.evaluation.methods import absolute_score_jobs
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
@@ -22,7 +23,6 @@ from fw_plugins.evaluation.targets import (
     break_easy_samples,
     measure_random_moves,
 )
-from fw_plugins.evaluation.trees import solve_exactly
 from fw_plugins.models.model import Model
 from fw_plugins.problem.verifier import Problem, Verifier
 

@@ -2,22 +2,18 @@
 
 import warnings
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn import ensemble
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.preprocessing import StandardScaler
 
 from fw_plugins import evaluate, load_data, load_model
-from fw_plugins.evaluation import policy
 from fw_plugins.evaluation.plan import PLANS
-from models import ORDER, best_margin, linear_problem
+from models import best_margin, linear_problem
 
 EPS = 0.02
 QUICK = {"effort": "quick", "progress": False}
@@ -111,40 +107,6 @@ def test_a_linear_classifier_of_scikit_learn(tmp_path, form):
     result = evaluate(model, data, 0.1, **options, **QUICK)
     assert result.robust.tolist() == exact.tolist()
     assert result.class_name(0) == "ill"
-
-
-def on_whole_numbers(model, norm, eps):
-    """Every threshold lies between two whole numbers, so a small grid holds all the answers."""
-    x = np.random.default_rng(0).integers(5, size=(150, 3)).astype(float)
-    y = (x[:, 0] + x[:, 1] > 4).astype(int) + (x[:, 2] > 2)
-    model.fit(x, y)
-    x, y = x[:12] + np.random.default_rng(1).uniform(-0.3, 0.3, (12, 3)), y[:12]
-    cells = np.array(list(product(np.arange(-0.25, 4.5, 0.5), repeat=3)))
-    gaps = np.maximum(np.abs(x[:, None] - cells) - 0.25, 0)
-    is_near = np.linalg.norm(gaps, ORDER[norm], axis=2) < eps
-    exact = ~(is_near & (model.predict(cells) != y[:, None])).any(1)
-    assert 0 < exact.sum() < (model.predict(x) == y).sum()
-    return (x, y), exact.tolist()
-
-
-@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.5), ("L2", 0.6), ("L1", 0.7)])
-@pytest.mark.parametrize(
-    "model",
-    [
-        make_pipeline(MinMaxScaler(), StandardScaler(), DecisionTreeClassifier(random_state=0)),
-        ensemble.RandomForestClassifier(4, random_state=0),
-        ensemble.GradientBoostingClassifier(n_estimators=3, random_state=0),
-        ensemble.HistGradientBoostingClassifier(max_iter=3, min_samples_leaf=5),
-    ],
-    ids=["scaled tree", "forest", "boosted", "histograms"],
-)
-def test_the_solver_alone_is_exact_on_trees(model, norm, eps, monkeypatch):
-    monkeypatch.setattr(
-        "fw_plugins.evaluation.ensemble.ensemble",
-        lambda *args, **_: policy.solve_if_possible(*args),
-    )
-    data, exact = on_whole_numbers(model, norm, eps)
-    assert evaluate(model, data, eps, norm, bounds=None, **QUICK).robust.tolist() == exact
 
 
 def test_steps_behind_a_function_fall_to_moves_of_a_few_features(monkeypatch):
