@@ -11,6 +11,7 @@ from fw_plugins.core.rows import indices
 
 # The most sample numbers that the sentence lists.
 MOST_LISTED = 10
+STANDARD_ATTACKS = ("apgd-ce", "apgd-t", "fab-t", "square")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class AutoAttackComparison:
         our_passes: The ensemble's passes. Samples share their batches, so where only a part of a
             chunk is compared, this is the part's share of the chunk's cost.
         our_seconds: The ensemble's time, shared out in the same way.
+        attacks: The attacks that AutoAttack consisted of. They are not the standard four if the
+            model is randomised, has no gradient, or has fewer than four classes.
     """
 
     robust: Tensor
@@ -35,6 +38,7 @@ class AutoAttackComparison:
     seconds: float
     our_passes: int
     our_seconds: float
+    attacks: tuple[str, ...] = STANDARD_ATTACKS
 
     def __len__(self) -> int:
         return len(self.robust)
@@ -62,16 +66,18 @@ class AutoAttackComparison:
             seconds=sum(part.seconds for part in known),
             our_passes=sum(part.our_passes for part in known),
             our_seconds=sum(part.our_seconds for part in known),
+            attacks=max((part.attacks for part in known), key=len),
         )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as values that JSON can hold."""
-        return vars(self) | {"robust": self.robust.tolist(), "ours": self.ours.tolist()}
+        lists = {"robust": self.robust.tolist(), "ours": self.ours.tolist()}
+        return vars(self) | lists | {"attacks": list(self.attacks)}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "AutoAttackComparison":
         """Undo ``to_dict``."""
-        fields = dict(stored)
+        fields = {**stored, "attacks": tuple(stored["attacks"])}
         for name in ("robust", "ours"):
             fields[name] = torch.tensor(stored[name], dtype=torch.bool, device="cpu")
         return cls(**fields)
@@ -83,8 +89,11 @@ class AutoAttackComparison:
             difference = f"Only AutoAttack broke {_listed(theirs)}. Only we broke {_listed(ours)}."
         if theirs:
             difference += " AutoAttack's examples count in the robust accuracy."
+        name = "AutoAttack"
+        if self.attacks not in ((), STANDARD_ATTACKS):
+            name += f" (as far as it applies: {', '.join(self.attacks)})"
         return (
-            f"Of the first {len(self):,} sample{'s' * (len(self) != 1)}, AutoAttack left "
+            f"Of the first {len(self):,} sample{'s' * (len(self) != 1)}, {name} left "
             f"{int(self.robust.sum()):,} unbroken in {self.passes:,} passes "
             f"({self.seconds:,.1f} s), and fw-plugins left {int(self.ours.sum()):,} in "
             f"{self.our_passes:,} passes ({self.our_seconds:,.1f} s). {difference}"

@@ -33,12 +33,18 @@ from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.aim import Aim, mark
 from fw_plugins.evaluation.chunk_run import ChunkRun, Setup
 from fw_plugins.evaluation.driver import drive
-from fw_plugins.evaluation.members import Member, check_members, name_of, run_member
+from fw_plugins.evaluation.external import (
+    Member,
+    autoattack_radius,
+    check_members,
+    name_of,
+    run_autoattack,
+    run_member,
+)
 from fw_plugins.evaluation.plan import PLANS, Effort, plan_for
 from fw_plugins.evaluation.policy import OutsideAttack, ensemble
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.radii import Listed, Radii
-from fw_plugins.evaluation.reference import run_autoattack, unit_radius
 from fw_plugins.evaluation.result import Evaluation, radius_text
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
@@ -242,7 +248,7 @@ class Ensemble:
                     self._feasible_set(threat, model, chunk, whole) for threat in self._union()
                 ]
             if self.effort == "reference":
-                unit_radius(feasible_sets[-1].batch())
+                autoattack_radius(feasible_sets[-1])
             run = ChunkRun(chunk, feasible_sets, setup)
             keeper.restore(run)
             return run

@@ -14,7 +14,7 @@ from fw_plugins.data.dataset import Bounds, Scale, bounds_for, fitted, scale_for
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.auto_radii import auto_radii
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.members import Member
+from fw_plugins.evaluation.external import Member
 from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.reported import ReportedEnsemble
 from fw_plugins.evaluation.result import Evaluation

@@ -13,7 +13,7 @@ from fw_plugins.data.chunks import Chunk
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.baselines import with_baselines
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.members import name_of
+from fw_plugins.evaluation.external import name_of
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import ClassNames, by_label, require_names_for
 from fw_plugins.models.model import Model

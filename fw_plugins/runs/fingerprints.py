@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.evaluation.members import Member, name_of
+from fw_plugins.evaluation.external import Member, name_of
 from fw_plugins.models.wrapping import all_modules, weights_of
 
 

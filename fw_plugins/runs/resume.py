@@ -16,8 +16,8 @@ from fw_plugins.data.chunks import Chunk, chunks, default_chunk_size
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.chunk_run import ChunkRun
 from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.external import autoattack_radius
 from fw_plugins.evaluation.progress import Progress
-from fw_plugins.evaluation.reference import unit_radius
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.runs import states
 from fw_plugins.runs.chunks import CHUNKS, chunk_path, is_finished, read_chunk, write_chunk
@@ -125,7 +125,7 @@ def completed(
     begun = stored.get("samples", 0)
     seen = inspect(ensemble.threat, module, data, workers=workers, begun=begun, **options)
     if ensemble.effort == "reference":
-        unit_radius(ensemble.threat.around(seen.first, seen.first.device).batch())
+        autoattack_radius(ensemble.threat.around(seen.first, seen.first.device))
     size = ensemble.chunk_size or default_chunk_size(seen.first[0])
     identity = _identity(ensemble, module, seen, size)
     names = getattr(data, "class_names", dict(enumerate(getattr(data, "classes", ()))))

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import fw_plugins
-from fw_plugins.evaluation.baselines import pgd, problem_of
+from fw_plugins.evaluation.baselines import pgd
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.runs.chunks import chunk_path, write_chunk
 from models import Counter, Then, best_margin, distance, linear_problem, standing
@@ -41,9 +41,11 @@ def test_baselines_are_those_of_torchattacks(norm, eps, one_step, twenty):
 
 def test_pgd_in_l1_stays_inside_and_gains():
     (module, x, y), norm, eps = linear_problem(), "L1", 0.2
-    ensemble = Ensemble.of(norm=norm, eps=eps).threat
+    ensemble = Ensemble.of(norm=norm, eps=eps)
     with ensemble.probing(module, x) as model:
-        point = pgd(model, problem_of(ensemble, model, x, y), torch.arange(len(x))).view_as(x)
+        point = pgd(
+            model, ensemble.threat.around(x, x.device).batch(), y, torch.arange(len(x))
+        ).view_as(x)
     assert (distance(x + point, x, norm) <= eps * 1.0001).all()
     assert (best_margin(module, x + point, y, 0) > best_margin(module, x, y, 0)).all()
 

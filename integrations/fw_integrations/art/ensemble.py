@@ -14,8 +14,8 @@ from fw_integrations.signatures import chosen_seed
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.external import Member
 from fw_plugins.evaluation.findings import warn_of
-from fw_plugins.evaluation.members import Member
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.problem.threat import Numbers
 
