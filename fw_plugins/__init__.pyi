@@ -13,6 +13,8 @@ from .diagnostics.result import Diagnosis as Diagnosis
 from .engine.executors import Execution as Execution
 from .errors import DivergedError as DivergedError
 from .errors import InputError as InputError
+from .evaluation.check_attack import AttackCheck as AttackCheck
+from .evaluation.check_attack import check_attack as check_attack
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.findings import FindingWarning as FindingWarning
 from .evaluation.result import Evaluation as Evaluation

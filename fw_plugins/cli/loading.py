@@ -12,7 +12,14 @@ from fw_plugins.data.named import NAMES, Split, load_data
 from fw_plugins.errors import InputError
 from fw_plugins.loading.models import load_model
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.settings.commands import Diagnose, Evaluate, Leaderboard, Sources, Train
+from fw_plugins.settings.commands import (
+    CheckAttack,
+    Diagnose,
+    Evaluate,
+    Leaderboard,
+    Sources,
+    Train,
+)
 from fw_plugins.settings.values import number, numbers
 
 
@@ -24,7 +31,7 @@ def require(name: str, value: Any, example: str) -> Any:
 
 
 def model_of(
-    settings: Evaluate | Train | Diagnose | Leaderboard, classes: int | None = None
+    settings: Evaluate | Train | Diagnose | CheckAttack | Leaderboard, classes: int | None = None
 ) -> LoadedModel:
     """Load the model that ``settings`` name. ``classes`` gives a hub's model a new head."""
     spec = require("model", settings.model, "timm:resnet18.a1_in1k")
@@ -85,7 +92,9 @@ def bounds_of(settings: Sources, data: Dataset) -> Any:
     return settings.bounds[0], settings.bounds[1]
 
 
-def threat_of(settings: Evaluate | Diagnose, model: LoadedModel, data: Dataset) -> dict[str, Any]:
+def threat_of(
+    settings: Evaluate | Diagnose | CheckAttack, model: LoadedModel, data: Dataset
+) -> dict[str, Any]:
     """Return the eps, the norm and the bounds. A benchmark's eps holds only in its own norm."""
     norm = settings.norm or model.norm
     own = model.eps if norm == model.norm else None

@@ -9,7 +9,15 @@ from typing import Any
 
 from fw_plugins.errors import DivergedError, InputError
 from fw_plugins.hosts import MissingHostError
-from fw_plugins.settings.commands import Demo, Diagnose, Evaluate, Leaderboard, Report, Train
+from fw_plugins.settings.commands import (
+    CheckAttack,
+    Demo,
+    Diagnose,
+    Evaluate,
+    Leaderboard,
+    Report,
+    Train,
+)
 from fw_plugins.settings.reading import Parser, flags_of, read_settings
 from fw_plugins.settings.values import suggestion
 from fw_plugins.version import __version__
@@ -19,6 +27,7 @@ COMMANDS: dict[str, Any] = {
     "evaluate": Evaluate,
     "train": Train,
     "diagnose": Diagnose,
+    "check-attack": CheckAttack,
     "leaderboard": Leaderboard,
     "report": Report,
 }
@@ -77,7 +86,7 @@ def _run(arguments: list[str]) -> int:
     given = parser.parse_args(flags, defaults=False)
     stored = vars(read_settings(kind, given.get("config") or {}))
     settings = kind(**{key: given.get(key, value) for key, value in stored.items()})
-    command = import_module(f"fw_plugins.cli.{name}").run
+    command = import_module(f"fw_plugins.cli.{name.replace('-', '_')}").run
     passed = command(settings, *given.get("runs", []))
     return BELOW_THRESHOLD if passed is False else 0
 
@@ -85,7 +94,7 @@ def _run(arguments: list[str]) -> int:
 def _overview(arguments: list[str]) -> int:
     parser = ArgumentParser(
         prog="fw-plugins",
-        description="\n".join(f"{name:<13}{kind.__doc__}" for name, kind in COMMANDS.items()),
+        description="\n".join(f"{name:<14}{kind.__doc__}" for name, kind in COMMANDS.items()),
         epilog="Exit codes: 0 done, 1 failed, 2 bad input, 3 below --fail-under.",
         formatter_class=RawDescriptionHelpFormatter,
     )

@@ -106,6 +106,21 @@ class Diagnose(Sources):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CheckAttack(Sources):
+    """Plant an example in each ball, and count how many an attack finds. Exits 3 if too few."""
+
+    n: int | None = setting(100, "use only this many samples")
+    eps: float | None = setting(None, "a radius such as 8/255", number)
+    norm: Literal["Linf", "L2", "L1"] | None = setting(None, "by default Linf, or the model's")
+    attack: str | None = setting(
+        None,
+        "by default our ensemble; or a class such as torchattacks:PGD or fw_plugins:ASFW; or "
+        "file.py:function, which is called with (model, x, y) and returns the examples",
+    )
+    batch_size: int | None = setting(None, "by default chosen by device and input size")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Leaderboard(Sources):
     """Write a RobustBench entry: the reference AutoAttack's figure on the standard images."""
 
