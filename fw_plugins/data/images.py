@@ -73,7 +73,8 @@ class ImageFiles:
         """Return an 8-bit image, or the values of a deeper one, which Pillow would clip."""
         path = self.root / self.files[row]
         try:
-            with Image.open(self.content(row) if self.content else path) as image:
+            # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is turned.
+            with self._file(row) as file, Image.open(file) as image:
                 is_deep_colour = any(";16" in str(tile[3]) for tile in image.tile)
                 is_deep_colour &= image.format in ("PNG", "TIFF")
                 if self.preprocessing.size and max(image.size) > LONGEST_STRIP * min(image.size):
@@ -90,6 +91,10 @@ class ImageFiles:
             ) from None
         # Pillow keeps only the upper byte of 16-bit colour.
         return np.asarray(colours).astype(np.uint16) * 257 if is_deep_colour else colours
+
+    def _file(self, row: int) -> IO[bytes]:
+        source = self.content(row) if self.content else self.root / self.files[row]
+        return source.open("rb") if isinstance(source, Path) else source
 
     @cached_property
     def _fills_16_bits(self) -> bool:

@@ -191,6 +191,8 @@ class ClassNames:
         values = np.asarray(y.cpu() if isinstance(y, Tensor) else y)
         if values.ndim > 1 and values.shape[1] > 1:
             return y
+        if values.size == 0:
+            return values.astype(np.int64)
         names = names or {}
         if self.agree_with([names.get(label, "") for label in range(len(names))]):
             return y

@@ -287,4 +287,6 @@ def _find_header(
                 if len(names) > 1 and wanted & {name_key(name).casefold() for name in names}:
                     return number, delimiter, header
                 widest = max(widest, names, key=len)
+    if not widest:
+        raise NoSamplesError
     raise _no_column(path, known_names[0], widest)

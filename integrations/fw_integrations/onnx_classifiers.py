@@ -86,25 +86,31 @@ class Classifier:
     Args:
         stored: A model for which ``classes_of`` finds classes.
         samples: Its outputs for a few batches of any inputs, on which to compare the readings.
+            If there are none, as when an encoder refuses them, the first real batch serves.
     """
 
     def __init__(self, stored: Any, samples: list[list[Any]]) -> None:
         self.classes = classes_of(stored) or []
+        writer = _writer(stored, stored.graph.output[-1].name)
+        self.is_support_vector_machine = writer is not None and writer.op_type == "SVMClassifier"
         self.gives_probabilities = False
-        self.reading: Reading | None = _as_they_are
-        if not samples:
-            return
+        self.reading: Reading | None = None
+        self.has_compared = False
+        if samples:
+            self._choose_reading(samples)
+
+    def _choose_reading(self, samples: list[list[Any]]) -> None:
+        self.has_compared = True
         predicted = np.vstack([self._predicted(outputs) for outputs in samples])
         scores = np.vstack([self._scores(outputs) for outputs in samples])
         self.gives_probabilities = bool(are_probabilities(torch.from_numpy(scores)).all())
         if self.gives_probabilities:
             # A calibration may overrule all inputs of one label, which then show no convention.
             if predicted.any(0).sum() == 1:
+                self.reading = _as_they_are
                 return
             readings = [_as_they_are, _negated]
-        elif (
-            getattr(_writer(stored, stored.graph.output[-1].name), "op_type", "") == "SVMClassifier"
-        ):
+        elif self.is_support_vector_machine:
             readings = [_by_pairs, _negated, _as_they_are]
         else:
             readings = [_as_they_are, _negated, _by_pairs]
@@ -114,6 +120,8 @@ class Classifier:
 
     def logits(self, outputs: list[Any]) -> Tensor:
         """Return a score for each class, of which the highest is that of the label."""
+        if not self.has_compared:
+            self._choose_reading([outputs])
         predicted = self._predicted(outputs)
         scores = self._scores(outputs)
         if self.gives_probabilities:

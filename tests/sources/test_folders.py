@@ -82,8 +82,8 @@ def test_12_bit_colour_is_not_black(tmp_path):
 def test_photos_are_upright(tmp_path, name, tag, turn):
     exif = Image.Exif()
     exif[274] = tag
-    save(tmp_path / "a" / name, turn((RAMP * 255).astype(np.uint8)), exif=exif, quality=100)
-    assert np.allclose(load_data(tmp_path)[0][0][0], RAMP, atol=0.02)
+    save(tmp_path / "a" / name, turn((RAMP[:6] * 255).astype(np.uint8)), exif=exif, quality=100)
+    assert np.allclose(load_data(tmp_path)[0][0][0], RAMP[:6], atol=0.02)
 
 
 @pytest.mark.parametrize(

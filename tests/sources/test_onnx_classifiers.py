@@ -6,6 +6,8 @@ import torch
 from sklearn.datasets import load_digits, load_iris
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import SVC, LinearSVC
 
 from fw_plugins import evaluate, load_model
@@ -40,6 +42,13 @@ def test_the_margin_of_two_classes_follows_the_decision_function(tmp_path, class
     model = converted(classifier.fit(x, y), x, tmp_path / "model.onnx")
     margin = model(torch.from_numpy(x)).diff()[:, 0]
     assert np.corrcoef(margin, classifier.decision_function(x))[0, 1] > 0.9999
+
+
+def test_a_model_that_refuses_random_inputs_is_read_on_real_ones(tmp_path):
+    x = np.array([[11, 21], [11, 22], [12, 21], [12, 22], [13, 21]] * 2, "f4")
+    pipeline = make_pipeline(OneHotEncoder(), SVC()).fit(x, x[:, 0] == 11)
+    margin = converted(pipeline, x, tmp_path / "model.onnx")(torch.from_numpy(x)).diff()[:, 0]
+    assert np.corrcoef(margin, pipeline.decision_function(x))[0, 1] > 0.9999
 
 
 def test_scores_for_pairs_of_classes_are_not_taken_for_those_of_classes(tmp_path):

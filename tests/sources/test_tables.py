@@ -41,6 +41,7 @@ def test_a_file_as_people_save_it(tmp_path, form):
     ("text", "message"),
     [
         (CLEAN.replace("kind", "kinds"), "Did you mean kinds"),
+        ("", "no samples"),
         (CLEAN.replace("0.25", ""), "'mass' has '' in line 3"),
         (CLEAN.replace("-20", "n/a"), "'width' has 'n/a' in line 2"),
         (CLEAN.replace("dog", ""), "label is missing in line 3"),
