@@ -1,8 +1,7 @@
 """Operations on records: dataclasses, also nested, whose tensors all have one row per sample."""
 
-import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,13 +13,18 @@ from fw_plugins.core.transfers import upload
 Record = TypeVar("Record")
 
 
+@cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
 def tensors(record: Any) -> Iterator[Tensor]:
     """Yield the record's tensors, in the order of its fields."""
     if isinstance(record, Tensor):
         yield record
     elif is_dataclass(record):
-        for value in vars(record).values():
-            yield from tensors(value)
+        for name in _field_names(type(record)):
+            yield from tensors(getattr(record, name))
 
 
 def mapped(function: Callable[..., Tensor], record: Record, *others: Record) -> Record:
@@ -29,10 +33,11 @@ def mapped(function: Callable[..., Tensor], record: Record, *others: Record) -> 
         return function(record, *others)  # type: ignore[return-value]
     if not is_dataclass(record):
         return record
-    changed = copy.copy(record)
-    for name, value in vars(record).items():
-        vars(changed)[name] = mapped(function, value, *(getattr(other, name) for other in others))
-    return changed
+    changed = object.__new__(type(record))  # without its checks, and without what it has cached
+    for name in _field_names(type(record)):
+        values = (getattr(one, name) for one in (record, *others))
+        object.__setattr__(changed, name, mapped(function, *values))
+    return changed  # type: ignore[return-value]
 
 
 def layout(record: Any) -> Hashable:
@@ -40,7 +45,8 @@ def layout(record: Any) -> Hashable:
     if isinstance(record, Tensor):
         return record.shape[1:], record.dtype
     if is_dataclass(record):
-        return type(record).__qualname__, *map(layout, vars(record).values())
+        values = (getattr(record, name) for name in _field_names(type(record)))
+        return type(record).__qualname__, *map(layout, values)
     key: Hashable = record
     return key
 

@@ -10,11 +10,6 @@ from fw_plugins.engine.jobs import Submission
 from fw_plugins.engine.slots import Slots
 from fw_plugins.models.model import Model, NoGradientError
 
-# Reading which jobs have ended stalls a device, but an ended job wastes its row until then. So a
-# device is read after this many steps, or after this share of the steps that the oldest job has
-# taken if that is more. A CPU is read after every step.
-STEPS_BETWEEN_READS, SHARE_BETWEEN_READS = 3, 1 / 4
-
 
 class Engine:
     """The runner of all searches on one model.
@@ -94,35 +89,27 @@ class Engine:
     def _unfinished(self) -> list[Submission]:
         return [submission for slots in self._slots.values() for submission in slots.submissions]
 
-    def _urgency(self, key: Hashable) -> tuple[bool, int]:
-        """A search that fills a batch goes first, and otherwise the shortest.
+    def _urgency(self, key: Hashable) -> tuple[bool, bool, int]:
+        """Rank a search: one under way goes on, then one that fills a batch, then the shortest.
 
-        So the chunks catch up with each other, and share their long searches.
+        So the chunks keep pace with each other, and share their searches.
         """
         slots = self._slots[key]
         longest = max(submission.jobs.search.steps for submission in slots.submissions)
-        return slots.rows < self.model.batch_size, longest
+        has_begun = any(0 < one.started < len(one.jobs) for one in slots.queue)
+        return not has_begun, slots.rows < self.model.batch_size, longest
 
     def _advance(self, slots: Slots) -> list[Submission]:
         began, passes = time.perf_counter(), self.model.passes
         slots.refill()
         shares, ahead, age = slots.shares, slots.steps_ahead, slots.age
         try:
-            for taken in range(self._steps_before_reading(slots)):
+            for taken in range(slots.steps_before_reading):
                 self.executor.run(slots.step(self.draws(age + taken)), ahead - taken - 1)
                 slots.steps_taken += 1
             return slots.retire()
         finally:
             _share_out(shares, self.model.passes - passes, time.perf_counter() - began)
-
-    def _steps_before_reading(self, slots: Slots) -> int:
-        if self.model.device.type == "cpu":
-            return 1
-        left = slots.steps_left
-        steps = max(STEPS_BETWEEN_READS, int(SHARE_BETWEEN_READS * slots.age))
-        # A read pays only if it can make room for other jobs, or spare more than a few steps.
-        is_nearly_over = not slots.queue and left < 2 * steps
-        return left if is_nearly_over or not slots.search.ends_early else min(steps, left)
 
 
 def _share_out(shares: Counter[Submission], passes: int, seconds: float) -> None:

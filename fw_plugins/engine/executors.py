@@ -18,7 +18,7 @@ from fw_plugins.models.model import Model
 from fw_plugins.models.snapshot import Snapshot
 
 # Capturing costs about two eager steps, so a step must be expected to run this often.
-FEWEST_RUNS = 4
+FEWEST_RUNS = 3
 # The first attempt may fail only because the model sets something up, such as a cache.
 ATTEMPTS = 2
 # A GPU adds in no fixed order, which turns the sign of a few tiny gradients. So a replay may

@@ -101,13 +101,13 @@ class Submission:
 
     def _first_points(self, jobs: Jobs, batch: FeasibleBatch) -> Tensor:
         if jobs.start == "clean":
-            return torch.zeros_like(batch.clean)
+            return batch.space.origin(len(jobs))
         if jobs.start == "best":
             return self.verifier.points(batch, jobs.sample)
-        seed = upload(jobs.seed, batch.space.device)
         if jobs.start == "uniform":
-            return batch.region.random_point(seed)
-        return batch.region.farthest(random_direction(batch.space.shape, seed).to(batch.clean))
+            return batch.region.random_point(upload(jobs.seed, batch.space.device))
+        direction = random_direction(batch.space.shape, jobs.seed, batch.space.device)
+        return batch.region.vertex(direction.to(batch.clean), batch.space.origin(len(jobs)))
 
     def collect(self, jobs: Tensor, slots: Tensor, state: State) -> None:
         """Take the results of finished ``jobs`` from those ``slots`` of a state that was read."""

@@ -6,17 +6,23 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fw_plugins.core.buffers import Buffers
 from fw_plugins.core.rows import tensors
 from fw_plugins.core.transfers import HOST
-from fw_plugins.engine.buffers import Buffers
 from fw_plugins.engine.executors import Step
 from fw_plugins.engine.jobs import Submission
 from fw_plugins.models.model import Model
 from fw_plugins.search.search import Search, State, take_step
 
-# A batch that has a graph already is used for fewer jobs too, if that wastes at most so many rows
-# over the steps ahead. Capturing a smaller one would cost about as much.
-SPARE_ROWS = 512
+# Reading which jobs have ended stalls a device, but an ended job wastes its row until then. So a
+# device is read after this many steps, or after this share of the steps that the oldest job has
+# taken if that is more. The last few steps of a batch run without a read.
+STEPS_BETWEEN_READS, SHARE_BETWEEN_READS, LAST_STEPS = 2, 1 / 2, 5
+# Capturing a graph costs about as much as so many rows through the model. A size of batch gets its
+# own graph only once the graphs of other sizes have wasted as much in its place.
+CAPTURE_ROWS = 1024
+# Buffers for small samples have room for a full batch at once, since enlarging ends their graphs.
+RESERVED_VALUES = 2**22
 
 
 class Running(NamedTuple):
@@ -44,7 +50,10 @@ class Slots:
         """The number of slots that a step runs on. Some may be padding."""
         self.steps_taken = 0
         self._buffers: Buffers[State] | None = None
+        self._reserved = 0
         self._steps: dict[int, Step] = {}
+        self._wasted: Counter[int] = Counter()
+        """For each size without a graph, the rows that other sizes have wasted in its place."""
 
     @property
     def waiting(self) -> int:
@@ -77,8 +86,18 @@ class Slots:
     @property
     def steps_ahead(self) -> int:
         """The most steps until all jobs have ended, if every batch is full."""
-        queued = sum((len(one.jobs) - one.started) * one.jobs.search.steps for one in self.queue)
-        return self.steps_left + -(-queued // self._most_jobs)
+        lengths = [one.jobs.search.steps for one in self.queue]
+        return self.steps_left + max(lengths, default=0) * -(-self.waiting // self._most_jobs)
+
+    @property
+    def steps_before_reading(self) -> int:
+        """How many steps to take before finding out which jobs have ended."""
+        if self.model.device.type == "cpu":
+            return 1
+        left = self.steps_left
+        if not self.search.ends_early or (left <= LAST_STEPS and not self.queue):
+            return left
+        return min(max(STEPS_BETWEEN_READS, int(SHARE_BETWEEN_READS * self.age)), left)
 
     @property
     def has_graphs(self) -> bool:
@@ -96,45 +115,60 @@ class Slots:
 
     def refill(self) -> None:
         """Choose the size of the batch, and start waiting jobs in its free slots."""
-        count = min(len(self.running) + self.waiting, self._most_jobs)
-        self._resize(self._size_for(count))
+        jobs = len(self.running) + self.waiting
+        self.size = self._size_for(min(jobs, self._most_jobs))
+        count = min(jobs, self.size)
+        self._gather_running()
         free = (slot for slot in range(self.size) if slot not in self.running)
+        slots, states = [], []
         while self.queue and len(self.running) < count:
             submission = self.queue[0]
             end = min(submission.started + count - len(self.running), len(submission.jobs))
             numbers = range(submission.started, end)
-            slots = [next(free) for _ in numbers]
-            state = submission.start(len(numbers))
-            if self._buffers is None:
-                self._buffers = Buffers(state, self.size, self.model.device)
-            self._buffers.write(slots, state)
-            for slot, number in zip(slots, numbers, strict=True):
-                self.running[slot] = Running(submission, number, self.steps_taken)
+            states.append(submission.start(len(numbers)))
+            for number in numbers:
+                slots.append(next(free))
+                self.running[slots[-1]] = Running(submission, number, self.steps_taken)
             if end == len(submission.jobs):
                 self.queue.popleft()
+        if self._buffers is None:
+            self._buffers = Buffers(states, self.model.device)
+            self._reserved, states = RESERVED_VALUES // states[0].point.shape[1], []
+        capacity = max(self.size, min(self._reserved, self._most_jobs) if self.model.pads else 0)
+        if self._buffers.capacity < capacity:
+            self._buffers.enlarge(capacity)
+            self._steps.clear()  # their graphs read the old memory
+        if states:
+            self._buffers.write(slots, states)
 
     def _size_for(self, count: int) -> int:
+        """Return the size of the batch for ``count`` jobs. If it is smaller, some have to wait."""
         if not self.model.pads:
             return count
         width = self.search.width
         size = max(self.model.padded(count * width) // width, count)
-        captured = [n for n, step in self._steps.items() if n >= count and step.graph is not None]
-        if captured and (min(captured) - size) * width * self.steps_ahead <= SPARE_ROWS:
-            return min(captured)
-        return size
+        usable = [
+            other
+            for other, step in self._steps.items()
+            if step.graph is not None and other >= len(self.running)
+        ]
+        if size in usable or not usable:
+            return size
+        # A larger batch wastes its padding. In a smaller one, the jobs that wait add steps.
+        waste = {other: other - size if other > size else count - other for other in usable}
+        nearest = min(waste, key=waste.__getitem__)
+        rows = waste[nearest] * width
+        if self._wasted[size] + rows * self.steps_ahead > CAPTURE_ROWS:
+            return size
+        self._wasted[size] += rows * min(self.steps_ahead, STEPS_BETWEEN_READS)
+        return nearest
 
-    def _resize(self, size: int) -> None:
-        """Move the running jobs into the first ``size`` slots, of larger buffers if need be."""
-        self.size, buffers = size, self._buffers
-        if buffers is None:
-            return
-        if size > buffers.capacity:
-            self._buffers, self._steps = None, {}
-            if self.running:
-                self._buffers = buffers.enlarged(size)
-        elif outside := [slot for slot in self.running if slot >= size]:
-            free = [slot for slot in range(size) if slot not in self.running][: len(outside)]
-            buffers.move_rows(outside, free)
+    def _gather_running(self) -> None:
+        """Move the running jobs that lie beyond the batch's size into its free slots."""
+        outside = [slot for slot in self.running if slot >= self.size]
+        if self._buffers is not None and outside:
+            free = [slot for slot in range(self.size) if slot not in self.running][: len(outside)]
+            self._buffers.move_rows(outside, free)
             for old, new in zip(outside, free, strict=True):
                 self.running[new] = self.running.pop(old)
 

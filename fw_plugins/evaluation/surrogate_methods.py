@@ -121,5 +121,5 @@ def _entries(evidence: Evidence, plan: Plan, present: frozenset[Kind]) -> list[E
 
 def _random_vertex(problem: Problem, samples: Tensor, seeds: Tensor) -> Tensor:
     near = problem.feasible.batch(samples)
-    direction = random_direction(near.space.shape, seeds.to(near.clean.device)).to(near.clean)
+    direction = random_direction(near.space.shape, seeds, near.space.device).to(near.clean)
     return near.inputs(near.region.farthest(direction), exact=True)

@@ -6,10 +6,12 @@ batch turns points into the model's *inputs* and back, and says which inputs are
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from fw_plugins.core.buffers import Buffers
 from fw_plugins.core.regions import Region
 from fw_plugins.core.rows import layout, select
 from fw_plugins.core.transfers import HOST, upload
@@ -70,6 +72,14 @@ class Space:
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+    @cached_property
+    def _zero(self) -> Tensor:
+        return torch.zeros_like(self.low)
+
+    def origin(self, count: int) -> Tensor:
+        """Return the point zero for ``count`` samples, as a view that must not be written to."""
+        return self._zero.expand(count, -1)
 
     def on_levels(self, levels: int) -> "Space":
         """Return the same space with only so many values for each feature, stored at full width."""
@@ -185,14 +195,12 @@ class FeasibleSet:
         x: The samples, as the user gave them. They are never written to.
         eps: ``[N, 1]``, or for a box the shape of ``x``.
         mask: The shape of ``x``, with 0 where a feature must not change, or None.
-        resident: All the samples as one batch on the device, if they are small enough for that.
     """
 
     space: Space
     x: Tensor
     eps: Tensor
     mask: Tensor | None
-    resident: FeasibleBatch | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -224,22 +232,23 @@ class FeasibleSet:
 
     def batch(self, samples: Tensor | None = None) -> FeasibleBatch:
         """Return the set for the given sample numbers, or for all, on the model's device."""
-        if self.resident is None and self.is_small:
-            # A cache, which is filled late because many sets are only checked and never searched.
-            object.__setattr__(self, "resident", self._on_device())
-        if self.resident is None:
+        if not self.is_small:
             return (self if samples is None else select(self, samples))._on_device()
         if samples is None or torch.equal(samples, torch.arange(len(self), device=HOST)):
-            return self.resident
-        return select(self.resident, samples)
+            return self._resident.rows(len(self))
+        return self._resident.select(samples)
 
     def with_radius(self, eps: Tensor) -> "FeasibleSet":
         """Return the set with another radius for each sample."""
-        return replace(self, eps=eps.reshape(len(self), 1), resident=None)
+        return replace(self, eps=eps.reshape(len(self), 1))
 
     def on_levels(self, levels: int) -> "FeasibleSet":
         """Return the part of the set that lies on evenly spaced levels, as 8-bit images do."""
-        return replace(self, space=self.space.on_levels(levels), resident=None)
+        return replace(self, space=self.space.on_levels(levels))
+
+    @cached_property
+    def _resident(self) -> Buffers[FeasibleBatch]:
+        return Buffers([self._on_device()], self.space.device)
 
     def _on_device(self) -> FeasibleBatch:
         def flat(values: Tensor) -> Tensor:

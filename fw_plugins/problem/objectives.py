@@ -30,6 +30,10 @@ class Objective(ABC):
         """Return the objective for these jobs, with whatever it remembers set up on the host."""
         return self
 
+    def shared_part(self) -> "Objective":
+        """Return the objective without what ``start`` remembers. Equal ones share a batch."""
+        return self
+
     @abstractmethod
     def values(self, jobs: Aimed, logits: Tensor) -> Tensor:
         """Return each job's value, ``[B]``."""
@@ -62,7 +66,7 @@ class TargetMargin(Objective):
     """The margin of each job's target, or without a target the one that decides success."""
 
     def start(self, jobs: Aimed, dtype: torch.dtype) -> Objective:
-        return WeakestCondition.at_first(jobs, dtype) if jobs.goal.is_joint else self
+        return _Signed.at_first(jobs, dtype, sign=1)
 
     def values(self, jobs: Aimed, logits: Tensor) -> Tensor:
         margins, target = jobs.goal.margins(logits), jobs.target[:, 0]
@@ -79,18 +83,35 @@ class OwnScore(Objective):
 
 @dataclass(frozen=True)
 class Reversed(Objective):
-    """The opposite of another objective, for a defence whose gradient points the wrong way."""
-
-    objective: Objective = TargetMargin()
+    """Minus the target's margin, for a defence whose gradient points the wrong way."""
 
     def start(self, jobs: Aimed, dtype: torch.dtype) -> Objective:
-        return Reversed(self.objective.start(jobs, dtype))
+        return _Signed.at_first(jobs, dtype, sign=-1)
+
+    def shared_part(self) -> Objective:
+        return TargetMargin()
 
     def values(self, jobs: Aimed, logits: Tensor) -> Tensor:
-        return -self.objective.values(jobs, logits)
+        return -TargetMargin().values(jobs, logits)
+
+
+@dataclass(frozen=True)
+class _Signed(Objective):
+    """The target's margin with a sign for each job, so that both directions share a batch."""
+
+    margin: Objective
+    sign: Tensor
+
+    @classmethod
+    def at_first(cls, jobs: Aimed, dtype: torch.dtype, sign: int) -> "_Signed":
+        margin = WeakestCondition.at_first(jobs, dtype) if jobs.goal.is_joint else TargetMargin()
+        return cls(margin, torch.full_like(jobs.step, sign, dtype=dtype))
+
+    def values(self, jobs: Aimed, logits: Tensor) -> Tensor:
+        return self.sign * self.margin.values(jobs, logits)
 
     def advance(self, jobs: Aimed, logits: Tensor, step_size: Tensor, gap: Tensor) -> None:
-        self.objective.advance(jobs, logits, step_size, gap)
+        self.margin.advance(jobs, logits, step_size, gap)
 
 
 # Conditions within this many steps' gain of the weakest share its weight.

@@ -195,9 +195,7 @@ class Verifier:
         return is_better
 
     def _verify_origin(self, model: Judge, problem: Problem, samples: Tensor) -> None:
-        space = problem.feasible.space
-        origin = space.low.new_zeros(()).expand(len(samples), space.shape.numel())
-        self.verify(model, problem, samples, origin)
+        self.verify(model, problem, samples, problem.feasible.space.origin(len(samples)))
 
     def _verify(
         self, model: Judge, goal: Goal, batch: FeasibleBatch, samples: Tensor, inputs: Tensor

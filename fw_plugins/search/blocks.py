@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.random import derive, symmetric, uniform
+from fw_plugins.core.transfers import HOST, upload
 
 # An axis this short holds channels, which are not each other's neighbours.
 MOST_CHANNELS = 4
@@ -57,13 +58,14 @@ def partition(shape: torch.Size, most: int, device: torch.device) -> Tensor:
     return labels.flatten()
 
 
-def patchwork(shape: torch.Size, seed: Tensor) -> Tensor:
+def patchwork(shape: torch.Size, seed: Tensor, device: torch.device) -> Tensor:
     """Return ``[B, D]`` noise that is constant on each block of a coarse partition."""
     noise = symmetric(seed, math.prod(cuts(shape, PATCHES)))
-    return noise.index_select(1, partition(shape, PATCHES, seed.device))
+    return upload(noise, device).index_select(1, upload(partition(shape, PATCHES, HOST), device))
 
 
-def random_direction(shape: torch.Size, seed: Tensor) -> Tensor:
-    """Return fine noise for half the seeds, and a patchwork for the others."""
-    is_fine = derive(seed, -2)[:, None] % 2 == 0
-    return symmetric(seed, shape.numel()).where(is_fine, patchwork(shape, seed))
+def random_direction(shape: torch.Size, seed: Tensor, device: torch.device) -> Tensor:
+    """Return fine noise for half the seeds, which lie on the host, and a patchwork for the rest."""
+    is_fine = upload(derive(seed, -2)[:, None] % 2 == 0, device)
+    fine = symmetric(upload(seed, device), shape.numel())
+    return fine.where(is_fine, patchwork(shape, seed, device))

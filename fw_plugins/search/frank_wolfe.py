@@ -129,10 +129,11 @@ class FrankWolfe(Search[FrankWolfeState]):
         return self.stopping.ends_early
 
     def shared_part(self) -> "FrankWolfe":
-        return replace(self, steps=0, rule=Linear()) if type(self.rule) is Linear else self
+        shared = replace(self, objective=self.objective.shared_part())
+        return replace(shared, steps=0, rule=Linear()) if type(self.rule) is Linear else shared
 
     def start(self, state: State) -> FrankWolfeState:
-        point, zeros, regions = state.point, torch.zeros_like(state.point), None
+        point, zeros, regions = state.point, state.feasible.space.origin(len(state.point)), None
         if radii := self.rule.radii(self.steps):
             regions = RegionSchedule(state.feasible, per_step(radii, point))
             state = replace(state, feasible=state.feasible.widened(radii[0]))

@@ -64,14 +64,12 @@ class Linearisation(Search[MeasuredState]):
         return state.goal.margins(logits).gather(1, state.target)
 
     def update(self, state: MeasuredState, points: Tensor, response: Response) -> None:
-        feasible = state.feasible
+        feasible, gradients = state.feasible, torch.stack(response.gradients).nan_to_num_(0, 0, 0)
+        vertices = feasible.region.vertex(gradients, state.point.expand_as(gradients))
         moves = [feasible.point(feasible.inputs(move)) for move in _random_moves(state, 2)]
-        gains = []
-        for gradient in response.gradients:
-            vertex = feasible.region.vertex(gradient.nan_to_num_(0, 0, 0), state.point)
-            gains += [vecdot(move, gradient) for move in (vertex, *moves)]
-        margin = response.margins[0].gather(1, state.target)[..., None].to(points.dtype)
-        found = torch.cat([margin, torch.stack(gains, 1).unflatten(1, (-1, 3))], 2)
+        gains = [vecdot(move, gradients).T for move in (vertices, *moves)]
+        margin = response.margins[0].gather(1, state.target).to(points.dtype)
+        found = torch.stack([margin, *gains], 2)
         copy_where(~state.done, found, state.values)
         state.count_step()
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import copy_where
 from fw_plugins.core.step_rules import per_job
-from fw_plugins.core.transfers import upload
 from fw_plugins.search.blocks import patchwork, random_blocks
 from fw_plugins.search.search import Response, Search, State
 
@@ -42,8 +41,8 @@ class Rays(Search[RayState]):
     """The search along rays. Only a ray that is no longer than eps counts as an example."""
 
     def start(self, state: State) -> RayState:
-        feasible, seed = state.feasible, upload(state.seed, state.point.device)
-        signs = patchwork(feasible.space.shape, seed).sign().to(state.point.dtype)
+        feasible, space = state.feasible, state.feasible.space
+        signs = patchwork(space.shape, state.seed, space.device).sign().to(state.point.dtype)
         return RayState(
             **replace(state, point=signs, feasible=feasible.widened(LONGEST_RAY)).shared(),
             unit=feasible.region.eps / feasible.region.norm(signs),

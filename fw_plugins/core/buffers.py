@@ -1,11 +1,11 @@
 """Buffers: a record's rows at fixed addresses, which a few large operations fill and read."""
 
-import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Generic
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fw_plugins.core.rows import Record, mapped, tensors
 from fw_plugins.core.transfers import HOST, as_bytes, upload
@@ -15,22 +15,20 @@ ALIGNMENT = 8
 
 
 class Buffers(Generic[Record]):
-    """Room on a device for ``capacity`` rows of a record.
+    """The rows of a record, in fixed memory on a device.
 
-    The record's tensors lie in a few blocks, each of shape ``[fields, capacity, ...]``. The fields
+    The record's tensors lie in a few blocks, each of shape ``[fields, rows, ...]``. The fields
     that arrive on the device share a block if they have one shape and type. Those that arrive on
     the host are all packed into one block of bytes, which takes one copy each way.
 
     Args:
-        first: A record of the right form. Its first row fills all rows, so that none is invalid.
-        capacity: The number of rows.
-        device: Where they lie.
+        records: Records of one form, whose rows the buffers begin with.
+        device: Where the rows lie.
     """
 
-    def __init__(self, first: Record, capacity: int, device: torch.device) -> None:
-        self.capacity, self.device = capacity, device
-        fields = list(tensors(first))
-        self._form = mapped(lambda field: field.new_empty(0, *field.shape[1:]), first)
+    def __init__(self, records: Sequence[Record], device: torch.device) -> None:
+        self.device, fields = device, list(tensors(records[0]))
+        self._form = mapped(lambda field: field.new_empty(0, *field.shape[1:]), records[0])
         groups: dict[Hashable, list[int]] = {}
         for number, field in enumerate(fields):
             if field.device.type == device.type:
@@ -39,13 +37,13 @@ class Buffers(Generic[Record]):
         packed = [n for n, field in enumerate(fields) if field.device.type != device.type]
         # The widest types come first, which keeps each field aligned.
         self._packed = sorted(packed, key=lambda n: -fields[n].element_size())
-        self.blocks = [
-            block.expand(-1, capacity, *block.shape[2:]).clone(
-                memory_format=torch.contiguous_format
-            )
-            for block in self._blocks_of(mapped(lambda field: field[:1], first))
-        ]
+        self.blocks = self._blocks_of(records)
         self._views: dict[int, Record] = {}
+
+    @property
+    def capacity(self) -> int:
+        """The number of rows."""
+        return self.blocks[0].shape[1]
 
     def rows(self, count: int) -> Record:
         """Return the first ``count`` rows, as a record of views."""
@@ -60,47 +58,45 @@ class Buffers(Generic[Record]):
         *stacked, packed = (block[:, :count] for block in self.blocks)
         return self._record_of([*stacked, packed.to(HOST)])
 
-    def write(self, rows: list[int], record: Record) -> None:
-        """Copy a record into the given rows."""
-        self._overwrite(rows, self._blocks_of(record))
+    def select(self, rows: Tensor) -> Record:
+        """Return a copy of the given rows."""
+        index = upload(rows, self.device)
+        return self._record_of([block.index_select(1, index) for block in self.blocks])
+
+    def write(self, rows: list[int], records: Sequence[Record]) -> None:
+        """Copy the rows of some records, one after the other, into the given rows."""
+        self._overwrite(self._index(rows), self._blocks_of(records))
 
     def move_rows(self, sources: list[int], targets: list[int]) -> None:
         """Copy some rows over others."""
-        index = self._index(sources)
-        self._overwrite(targets, [block.index_select(1, index) for block in self.blocks])
+        source, target = self._index([sources, targets])
+        self._overwrite(target, [block.index_select(1, source) for block in self.blocks])
 
-    def enlarged(self, capacity: int) -> "Buffers[Record]":
-        """Return new buffers that begin with these rows."""
-        larger, added = copy.copy(self), capacity - self.capacity
-        larger.capacity, larger._views = capacity, {}
-        larger.blocks = [
+    def enlarge(self, capacity: int) -> None:
+        """Move to larger blocks. The first row fills the new ones, so that none is invalid."""
+        added, self._views = capacity - self.capacity, {}
+        self.blocks = [
             torch.cat([block, block[:, :1].expand(-1, added, *block.shape[2:])], 1)
             for block in self.blocks
         ]
-        return larger
 
-    def _overwrite(self, rows: list[int], blocks: list[Tensor]) -> None:
-        first, count = rows[0], len(rows)
-        is_range = rows == list(range(first, first + count))
-        index = None if is_range else self._index(rows)
+    def _overwrite(self, rows: Tensor, blocks: list[Tensor]) -> None:
         for own, new in zip(self.blocks, blocks, strict=True):
-            if index is None:
-                own[:, first : first + count].copy_(new)
-            else:
-                own.index_copy_(1, index, new)
+            own.index_copy_(1, rows, new)
 
-    def _index(self, rows: list[int]) -> Tensor:
+    def _index(self, rows: list[int] | list[list[int]]) -> Tensor:
         return upload(torch.tensor(rows, dtype=torch.long, device=HOST), self.device)
 
-    def _blocks_of(self, record: Record) -> list[Tensor]:
-        fields = list(tensors(record))
+    def _blocks_of(self, records: Sequence[Record]) -> list[Tensor]:
+        """Return new blocks that hold the records' rows, for one operation each."""
+        parts = [list(tensors(record)) for record in records]
         blocks = [
-            torch.stack([fields[n] for n in group]) if len(group) > 1 else fields[group[0]][None]
+            torch.cat([fields[n] for n in group for fields in parts]).unflatten(0, (len(group), -1))
             for group in self._stacked
         ]
         if self._packed:
-            packed = torch.cat([as_bytes(fields[n]) for n in self._packed], 1)
-            packed = torch.nn.functional.pad(packed, (0, -packed.shape[1] % ALIGNMENT))
+            rows = [torch.cat([as_bytes(fields[n]) for n in self._packed], 1) for fields in parts]
+            packed = pad(torch.cat(rows), (0, -rows[0].shape[1] % ALIGNMENT))
             blocks.append(upload(packed[None], self.device))
         return blocks
 
