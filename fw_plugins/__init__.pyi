@@ -15,7 +15,6 @@ from .errors import DivergedError as DivergedError
 from .errors import InputError as InputError
 from .evaluation.check_attack import AttackCheck as AttackCheck
 from .evaluation.check_attack import check_attack as check_attack
-from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.findings import FindingWarning as FindingWarning
 from .evaluation.result import Evaluation as Evaluation
 from .evaluation.smallest_perturbation import SmallestPerturbation as SmallestPerturbation
@@ -25,6 +24,8 @@ from .loading.models import load_model as load_model
 from .loading.sources import ModelRequest as ModelRequest
 from .models.loaded import LoadedModel as LoadedModel
 from .models.loaded import Normalize as Normalize
+from .pipeline import evaluate as evaluate
+from .pipeline import load_evaluation as load_evaluation
 from .pipeline import run_evaluation as run_evaluation
 from .pipeline import save_evaluation as save_evaluation
 from .reports.building import compare_runs as compare_runs
@@ -32,7 +33,6 @@ from .reports.building import write_report as write_report
 from .reports.differences import paired_differences as paired_differences
 from .reports.export import export_images as export_images
 from .reports.pages import write_diagnosis as write_diagnosis
-from .runs.chunks import load_evaluation as load_evaluation
 from .runs.transfer import transfer as transfer
 from .training.finetuning import parameter_groups as parameter_groups
 from .training.trainer import AdversarialTrainer as AdversarialTrainer

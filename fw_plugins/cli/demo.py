@@ -1,4 +1,4 @@
-"""``fw-plugins demo``: the other commands, on data that needs no download."""
+"""The command ``fw-plugins demo``, which runs the others on data that needs no download."""
 
 from pathlib import Path
 
@@ -14,11 +14,13 @@ MODEL = f"{__name__}:digits_network"
 
 
 def digits_network() -> nn.Module:
+    """Return a small, untrained network for images of 8 x 8 pixels."""
     features = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
     return nn.Sequential(*features, nn.Flatten(), nn.Linear(512, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
 def run(settings: Demo) -> None:
+    """Train a plain and a robust model, evaluate both, and print their comparison."""
     evaluations = []
     for name, eps in {"plain": 0.0, "robust": EPS}.items():
         trained, evaluated = Path(settings.out, f"{name}-training"), Path(settings.out, name)
@@ -50,4 +52,5 @@ def run(settings: Demo) -> None:
             )
         )
         evaluations.append(evaluated)
-    print(f"\n{compare_runs(*evaluations)}\n\nOpen {evaluations[-1] / HTML} in a browser.")
+    table = compare_runs(*evaluations, labels=[folder.name for folder in evaluations])
+    print(f"\n{table}\n\nOpen {evaluations[-1] / HTML} in a browser.")

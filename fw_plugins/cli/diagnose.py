@@ -1,17 +1,17 @@
-"""``fw-plugins diagnose``."""
+"""The command ``fw-plugins diagnose``, which looks for gradient masking."""
 
 from pathlib import Path
 
 from fw_plugins.cli.loading import data_of, model_of, threat_of
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.diagnostics.diagnosis import diagnose
-from fw_plugins.reports.pages import write_diagnosis
+from fw_plugins.reports.pages import file_or_folder, write_diagnosis
 from fw_plugins.settings.commands import Diagnose
 
 
 def run(settings: Diagnose) -> None:
-    page = Path(settings.out)
-    page = page if page.suffix in (".html", ".htm") else page / Diagnose.out
+    """Diagnose the model, print the verdict, and write the page."""
+    page = file_or_folder(Path(settings.out), Diagnose.out)
     model = model_of(settings).to(chosen_device(settings.device))
     data = data_of(settings, model)
     threat = threat_of(settings, model, data)

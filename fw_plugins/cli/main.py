@@ -1,9 +1,12 @@
-"""Arguments in, exit code out. A command's module, and with it torch, loads only when it runs."""
+"""The entry point of the command line, which turns arguments into settings and an exit code.
+
+A command is a dataclass of settings in ``COMMANDS``, and a module of its name with a function
+``run``. That module, and with it torch, is imported only when the command runs.
+"""
 
 import sys
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib import import_module
 from typing import Any
 
@@ -18,8 +21,7 @@ from fw_plugins.settings.commands import (
     Report,
     Train,
 )
-from fw_plugins.settings.reading import Parser, flags_of, read_settings
-from fw_plugins.settings.values import suggestion
+from fw_plugins.settings.reading import Parser, read_settings
 from fw_plugins.version import __version__
 
 COMMANDS: dict[str, Any] = {
@@ -42,6 +44,11 @@ PATH_MISTAKES = (
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code. A user's mistake is printed as one line.
+
+    Args:
+        arguments: The command and its flags. None takes those of the process.
+    """
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except (InputError, MissingHostError) as error:
@@ -63,46 +70,38 @@ def _fail(message: str, code: int) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    if not arguments or arguments[0] not in COMMANDS:
-        return _overview(arguments)
-    name, *flags = arguments
-    kind = COMMANDS[name]
-    parser = Parser(prog=f"fw-plugins {name}", description=kind.__doc__, usage="%(prog)s [options]")
-    if kind is Report:
-        parser.add_argument("runs", nargs="+", help="run folders")
-    else:
-        parser.add_argument("--config", help="a YAML file with these settings; flags override it")
-    parser.add_settings(kind)
-    known = [flag for field in fields(kind) for flag in flags_of(field.name)]
-    known += ["--config", "--help"]
-    named = [flag.partition("=")[0] for flag in flags if flag.startswith("--")]
-    if named.count("--config") > 1:
-        raise InputError("--config is given twice, and only one would count. Merge the files.")
-    for flag in named:
-        if flag not in known:
-            raise InputError(
-                f"{name} has no option {flag}.{suggestion(flag, known) or ' See --help.'}"
-            )
-    given = parser.parse_args(flags, defaults=False)
-    stored = vars(read_settings(kind, given.get("config") or {}))
-    settings = kind(**{key: given.get(key, value) for key, value in stored.items()})
-    command = import_module(f"fw_plugins.cli.{name.replace('-', '_')}").run
-    passed = command(settings, *given.get("runs", []))
-    return BELOW_THRESHOLD if passed is False else 0
-
-
-def _overview(arguments: list[str]) -> int:
-    parser = ArgumentParser(
-        prog="fw-plugins",
-        description="\n".join(f"{name:<14}{kind.__doc__}" for name, kind in COMMANDS.items()),
-        epilog="Exit codes: 0 done, 1 failed, 2 bad input, 3 below --fail-under.",
-        formatter_class=RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("command", nargs="?", help="each has its own --help")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser = _parser()
     if not arguments:
         parser.print_help()
         return BAD_INPUT
-    parser.parse_known_args(arguments[:1])
-    hint = suggestion(arguments[0], COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
-    raise InputError(f"There is no command {arguments[0]!r}.{hint}")
+    parsed = parser.parse_args(arguments, defaults=False)
+    name, kind = parsed.command, COMMANDS[parsed.command]
+    given = parsed.get(name, {})
+    configs = given.get("config", [{}])
+    if len(configs) > 1:
+        raise InputError("--config is given twice, and only one would count. Merge the files.")
+    flags = {field.name: given[field.name] for field in fields(kind) if field.name in given}
+    settings = replace(read_settings(kind, configs[0]), **flags)
+    passed = import_module(f"fw_plugins.cli.{name.replace('-', '_')}").run(settings)
+    return BELOW_THRESHOLD if passed is False else 0
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="fw-plugins",
+        version=__version__,
+        epilog="Exit codes: 0 done, 1 failed, 2 bad input, 3 did not pass.",
+    )
+    commands = parser.add_subcommands(dest="command", title="commands")
+    for name, kind in COMMANDS.items():
+        command = Parser(description=kind.__doc__)
+        if kind is not Report:
+            command.add_argument(
+                "--config",
+                action="append",
+                help="a YAML file with these settings; flags override it",
+            )
+        command.add_settings(kind)
+        commands.add_subcommand(name, command, help=kind.__doc__)
+        command.usage = "%(prog)s [options]" + (" RUN..." if kind is Report else "")
+    return parser

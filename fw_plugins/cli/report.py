@@ -1,15 +1,24 @@
-"""``fw-plugins report``."""
+"""The command ``fw-plugins report``, which rebuilds reports and compares runs."""
 
 import sys
 from pathlib import Path
 
-from fw_plugins.reports.building import COMPARISON, compare_runs, page_path
+from fw_plugins.reports.building import COMPARISON, compare_runs, output_path
 from fw_plugins.settings.commands import Report
 
 
-def run(settings: Report, *runs: str) -> None:
-    out = settings.out or (COMPARISON if len(set(runs)) > 1 else None)
-    options = {name: getattr(settings, name) for name in ("format", "table", "eps")}
-    print(compare_runs(*runs, out=out, **options))
+def run(settings: Report) -> None:
+    """Print the table, and write the page, the figure or the table that ``out`` names."""
+    out = settings.out or (COMPARISON if len(set(settings.runs)) > 1 else None)
+    table = compare_runs(
+        *settings.runs,
+        format=settings.format,
+        table=settings.table,
+        eps=settings.eps,
+        labels=settings.labels,
+        threat_labels=settings.threat_labels,
+        out=out,
+    )
+    print(table)
     if out:  # apart from the table, which may be piped to a file
-        print(f"Page: {page_path(Path(out))}", file=sys.stderr)
+        print(f"Written: {output_path(Path(out))}", file=sys.stderr)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fw_plugins.evaluation.findings import near_chance
+from fw_plugins.evaluation.classification import near_chance
 from fw_plugins.evaluation.result import radius_text
 
 # Shares of the samples that the white-box attacks left standing. A search without gradients beats

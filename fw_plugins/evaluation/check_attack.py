@@ -25,7 +25,7 @@ from fw_plugins.core.transfers import HOST
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Bounds, counting_from
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
-from fw_plugins.evaluation.evaluate import evaluate
+from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import (
     checked_examples,
     is_torchattacks,
@@ -278,7 +278,7 @@ def _as_function(
     """Return any kind of attack as a function from a sample and its label to an example."""
 
     def ensemble(x: Tensor, y: Tensor) -> Tensor:
-        return evaluate(model, (x, y), **vars(threat), seed=seed, progress=False).adversarial
+        return Ensemble(threat=threat, seed=seed)(model, (x, y)).adversarial
 
     def built_on_the_model(x: Tensor, y: Tensor) -> Any:
         before = head.calls

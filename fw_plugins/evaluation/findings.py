@@ -1,25 +1,22 @@
-"""Reasons to doubt a figure, in plain words."""
+"""Findings, which are the reasons to doubt a figure, in plain words.
 
-import math
+The ensemble counts the samples to which each kind of doubt applies. This file words the counts.
+"""
+
 import warnings
 from collections.abc import Mapping
-from typing import Literal
 
-from torch import Tensor
+from fw_plugins.evaluation.wording import count_words
 
-from fw_plugins.models.bpda.rules import Kind
+Doubt = str
+"""A key of ``WORDING`` or ``OBSTACLES``, or ``UNSOLVED`` followed by the cause."""
 
-Doubt = (
-    Literal["no gradient", "zero gradient", "misleading gradient", "flat scores", "undefined"]
-    | Literal["stepped scores", "rough", "randomised"]
-    | Kind
-)
-
+UNSOLVED = "unsolved: "
 WORDING: dict[Doubt, str] = {
     "no gradient": (
-        "The model has no gradient with respect to its input: its forward pass leaves autograd. "
-        "Surrogate gradients, where they apply, and gradient-free searches took over. Remove any "
-        "detach(), no_grad() or NumPy step for a surer figure."
+        "The model gives no gradient with respect to its input, since it computes outside torch's "
+        "autograd. Surrogate gradients, where they apply, and gradient-free searches took over. "
+        "They can miss examples that a gradient would find."
     ),
     "zero gradient": (
         "The gradient was zero or not finite for {samples}. That is gradient masking, as rounding, "
@@ -34,12 +31,12 @@ WORDING: dict[Doubt, str] = {
     "flat scores": (
         "The scores did not respond to any change for {samples} counted as robust, so only the "
         "predicted class could guide the search, which is far weaker. Do not rely on this figure: "
-        "have the model return its logits."
+        "have the model return scores that vary, such as its logits."
     ),
     "stepped scores": (
         "The scores change in steps for {samples} counted as robust, and neither a proof nor a "
-        "surrogate gradient covers those steps. No bound is known on what another attack would "
-        "break. Do not rely on this figure: add an attack built for this model as a member."
+        "surrogate gradient covers those steps. Do not rely on this figure: pass a differentiable "
+        "surrogate of the model, or add an attack built for it as a member."
     ),
     "undefined": (
         "The model returned NaN within eps of {samples} counted as robust. NaN is no prediction, "
@@ -56,8 +53,10 @@ WORDING: dict[Doubt, str] = {
 }
 OBSTACLES: dict[Doubt, str] = {
     "rounding": "rounding, or a cast to whole numbers",
-    "threshold": "a sign, a threshold or a choice of the top values",
+    "threshold": "a sign, a threshold or a comparison",
+    "choice": "a choice, such as argmax or topk, as in a vote or among neighbours",
     "detach": "a step outside autograd, such as detach(), no_grad() or NumPy",
+    "function": "an autograd.Function whose backward pass is zero or wrong",
     "int8": "int8 layers",
     "singularity": "an infinite slope, as of a square root at zero",
     "preprocessing": "what the model does to its input before the first layer",
@@ -65,44 +64,37 @@ OBSTACLES: dict[Doubt, str] = {
     "softmax": "a confident softmax inside the model, as in an ensemble",
     "head": "what the model does to its logits after the last layer",
 }
-# With one of these, the figure passes no threshold.
+# With one of these, nothing bounds what another attack would break, and no gate is passed.
 VOIDING: tuple[Doubt, ...] = ("flat scores", "stepped scores", "undefined")
-FEWEST_TO_JUDGE = 10
 
 
 class FindingWarning(UserWarning):
-    """A finding, where a host's interface returns only the examples."""
+    """The warning that carries a finding, where a host's interface returns only the examples."""
 
 
 def warn_of(doubts: Mapping[Doubt, int]) -> None:
+    """Issue a ``FindingWarning`` for each finding, given the number of samples with each doubt."""
     for finding in describe(doubts):
         warnings.warn(finding, FindingWarning, stacklevel=3)
 
 
 def describe(doubts: Mapping[Doubt, int]) -> list[str]:
+    """Return the findings as sentences, given the number of samples with each doubt."""
     found = [
-        wording.format(samples=f"{count:,} sample{'s' * (count != 1)}")
+        wording.format(samples=count_words(count))
         for doubt, wording in WORDING.items()
         if (count := doubts.get(doubt))
     ]
+    for doubt, count in doubts.items():
+        if count and doubt.startswith(UNSOLVED):
+            found.append(
+                f"The trees were not solved exactly for {count_words(count)} counted as robust, "
+                f"because {doubt.removeprefix(UNSOLVED)}. Searches took over, which can miss "
+                "examples in a tree model."
+            )
     if obstacles := [words for doubt, words in OBSTACLES.items() if doubts.get(doubt)]:
         found.append(
             f"In the gradient's way: {'; '.join(obstacles)}. A surrogate gradient saw through "
             "this gradient masking, and the unchanged model confirmed every example."
         )
     return found
-
-
-def near_chance(labels: Tensor, prediction: Tensor, classes: int) -> list[str]:
-    """A model that guesses, or always says the same, holds its answer without being robust."""
-    if len(labels) < FEWEST_TO_JUDGE:
-        return []
-    accuracy, chance = float((prediction == labels).float().mean()), 1 / classes
-    noise = math.sqrt(chance * (1 - chance) / len(labels))
-    constant = len(prediction.unique()) == 1 < len(labels.unique())
-    if accuracy > chance + min(chance / 2, 0.05) + 2 * noise and not constant:
-        return []
-    return [
-        f"Clean accuracy is {accuracy:.1%}, near chance, so robust accuracy says little. "
-        "Check the weights, the normalisation and the order of the classes."
-    ]

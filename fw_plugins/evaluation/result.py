@@ -1,29 +1,41 @@
-"""What an evaluation returns."""
+"""The result of an evaluation: each sample's verdict, the figures, and how sure they are."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import reduce
+from operator import add
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-import fw_plugins
-from fw_plugins.core.rows import concatenate, indices
-from fw_plugins.evaluation.findings import Doubt, describe, near_chance
-from fw_plugins.evaluation.source import SHOWN, Source, digests_of
-from fw_plugins.evaluation.wording import notebook_html
-from fw_plugins.problem.threat import in_255ths
+from fw_plugins.core.rows import indices
+from fw_plugins.engine.executors import Execution
+from fw_plugins.errors import InputError
+from fw_plugins.evaluation.classification import ClassAccuracy, accuracy_per_class, near_chance
+from fw_plugins.evaluation.comparison import AutoAttackComparison
+from fw_plugins.evaluation.findings import VOIDING, Doubt, describe
+from fw_plugins.evaluation.source import SHOWN, Shown, Source, digests_of
+from fw_plugins.evaluation.wording import count_words, threat_label, threat_words, typed_radius
+from fw_plugins.evaluation.wording import radius_text as radius_text
+from fw_plugins.version import __version__
 
-Z_95 = 1.959964
 BASELINES = ("FGSM", "PGD-20")
+CONFIDENCE = 0.95
+
+Result = TypeVar("Result", bound="Evaluation")
 
 
 @dataclass(frozen=True)
 class Cost:
-    """One stage's account. A pass is one sample through the model, forward or backward."""
+    """What one stage cost, and what it achieved.
+
+    Attributes:
+        passes: The samples that it sent through the model, forward or backward.
+        seconds: The time that it took.
+        broken: The samples whose example it found.
+    """
 
     passes: int = 0
     seconds: float = 0.0
@@ -37,35 +49,23 @@ class Cost:
 
 @dataclass(frozen=True)
 class Audit:
-    """Counts for one chunk and norm, at the largest radius."""
+    """The outcome of giving the full effort to some unbroken samples of one chunk, in one norm.
+
+    Attributes:
+        survivors: The samples that were unbroken and unproved when the audit began.
+        sampled: Those of them that were drawn at random for the full effort.
+        broken: Those of the drawn samples that the full effort broke.
+        spared: The samples that remain unbroken without having met the full effort.
+    """
 
     survivors: int
     sampled: int
-    """Drawn from the survivors at random, for the full effort."""
     broken: int
     spared: int
-    """Those that stand without having met the full effort."""
-
-
-@dataclass(frozen=True)
-class AutoAttackComparison:
-    """The real AutoAttack beside the ensemble, on the first samples and at the largest radius.
-
-    Attributes:
-        ours: For each compared sample, whether the ensemble alone left it unbroken.
-        theirs: For each compared sample, whether AutoAttack alone left it unbroken.
-        our_cost: The ensemble's cost, in proportion to the number of compared samples.
-        their_cost: AutoAttack's cost.
-    """
-
-    ours: Tensor
-    theirs: Tensor
-    our_cost: Cost
-    their_cost: Cost
 
 
 def could_fall(audits: Sequence[Audit]) -> int:
-    """A 95% upper bound on how many of the spared samples the full effort would break.
+    """Return a 95% upper bound on how many of the spared samples the full effort would break.
 
     Each such sample had at least the smallest chunk's chance of being drawn, so the number that
     were missed for those that were found is at most negative binomial.
@@ -75,11 +75,13 @@ def could_fall(audits: Sequence[Audit]) -> int:
     spared = [audit for audit in audits if audit.spared]
     chance = min((audit.sampled / audit.survivors for audit in spared if audit.sampled), default=0)
     unsampled = sum(audit.spared for audit in spared if not audit.sampled)
-    missed = nbinom.ppf(0.95, 1 + sum(audit.broken for audit in audits), chance) if chance else 0
-    return min(int(missed) + unsampled, sum(audit.spared for audit in spared))
+    found = sum(audit.broken for audit in audits)
+    missed = int(nbinom.ppf(CONFIDENCE, 1 + found, chance)) if chance else 0
+    return min(missed + unsampled, sum(audit.spared for audit in spared))
 
 
 def add_costs(accounts: Sequence[dict[str, Cost]]) -> dict[str, Cost]:
+    """Return each stage's total cost over several accounts."""
     total: dict[str, Cost] = {}
     for account in accounts:
         for stage, cost in account.items():
@@ -88,48 +90,70 @@ def add_costs(accounts: Sequence[dict[str, Cost]]) -> dict[str, Cost]:
 
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:
-    """95% confidence in a share, from the sampling of the data alone."""
+    """Return Wilson's 95% interval for a share, which covers the choice of the samples alone."""
+    from scipy.stats import binomtest  # slow to import
+
     if count == 0:
         return 0.0, 1.0
-    middle = (successes + Z_95**2 / 2) / (count + Z_95**2)
-    spread = math.sqrt(successes * (count - successes) / count + Z_95**2 / 4)
-    half = Z_95 * spread / (count + Z_95**2)
-    return max(middle - half, 0.0), min(middle + half, 1.0)
+    low, high = binomtest(successes, count).proportion_ci(CONFIDENCE, "wilson")
+    return float(low), float(high)
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """Tensors have one row per sample. Given several radii, the figures are for the largest."""
+    """The verdict on each sample, and the figures that follow from the verdicts.
+
+    Tensors have one row per sample. Given several radii, the figures are for the largest.
+
+    Attributes:
+        norm: The norm of the radii. For a union, it is the last of its norms.
+        radii: The radii, in rising order.
+        classes: The number of the model's classes.
+        labels: The true classes.
+        prediction: The model's class for the clean input.
+        withstood: How many of the radii the sample withstood, or -1 if it was wrong to begin with.
+        broken_by: The stage that found the example: "clean" if none was needed, and None for a
+            sample that is unbroken.
+        adversarial: The verified example from the smallest radius that had one, or else the
+            closest call.
+        adversarial_prediction: The model's class for that input.
+        margin: The best wrong class's lead there, in logits. It is negative where the model holds.
+        distance: How far that input lies from the clean one.
+        stages: Each stage's cost, by its name.
+        doubts: The number of samples to which each reason for doubt applies.
+        audits: The outcome of each chunk's audit.
+        held_against: How many samples withstood each baseline at each radius.
+        source: The samples' names, and the settings of the run.
+        variant: What tells this threat from a plain ball. Figures can be compared only where it and
+            the norm are the same.
+        proved: Whether it is proved that the sample has no example within the largest radius.
+        counted: Whether the figures include the sample. They leave out those whose label is the
+            attacker's target, which have nothing to fear.
+        execution: The device, and how many steps were replayed from a graph or why none was.
+            It is None for a run of release 0.1 or 0.2.
+        autoattack: The comparison with the real AutoAttack, if it was asked for.
+    """
 
     norm: str
     radii: tuple[float, ...]
     classes: int
     labels: Tensor
     prediction: Tensor
-    """The model's class for the clean input."""
     withstood: Tensor
-    """How many of the radii the sample withstood, or -1 if it was misclassified to begin with."""
     broken_by: tuple[str | None, ...]
-    """The stage that found the example: "clean" if none was needed, None for a robust sample."""
     adversarial: Tensor
-    """The verified example, from the smallest radius that had one, or else the closest call."""
     adversarial_prediction: Tensor
     margin: Tensor
-    """The best wrong class's lead there, in logits: negative where the model holds."""
     distance: Tensor
     stages: dict[str, Cost]
     doubts: Counter[Doubt]
     audits: tuple[Audit, ...]
     held_against: dict[tuple[str, float], int] = field(default_factory=dict)
-    """How many samples withstood each baseline at each radius."""
     source: Source = field(default_factory=Source)
     variant: str = ""
-    """The words before ``norm`` in ``threat``."""
     proved: Tensor = None  # type: ignore[assignment]
-    """No example exists within the largest radius."""
     counted: Tensor = None  # type: ignore[assignment]
-    """False for a sample whose label is its target, which no figure includes."""
-    execution: Any = None
+    execution: Execution | None = None
     autoattack: AutoAttackComparison | None = None
 
     def __post_init__(self) -> None:
@@ -138,122 +162,226 @@ class Evaluation:
                 flags = torch.full_like(self.withstood, flag, dtype=torch.bool)
                 object.__setattr__(self, name, flags)
 
-    @staticmethod
-    def join(parts: Sequence["Evaluation"]) -> "Evaluation":
-        return replace(
-            concatenate(parts),
-            broken_by=tuple(stage for part in parts for stage in part.broken_by),
-            stages=add_costs([part.stages for part in parts]),
-            doubts=sum((part.doubts for part in parts), Counter()),
-            audits=tuple(audit for part in parts for audit in part.audits),
-            held_against={
-                key: sum(part.held_against[key] for part in parts)
-                for key in parts[0].held_against
-                if all(key in part.held_against for part in parts)
-            },
-            source=Source.join([part.source for part in parts]),
-        )
-
-    def with_inputs(
-        self, clean: Tensor, names: Sequence[str], record: Mapping[str, Any]
-    ) -> "Evaluation":
-        rows = indices(self.correct & ~self.robust)[:SHOWN].tolist()
-        shown = tuple((row, clean[row].clone(), self.adversarial[row].clone()) for row in rows)
-        digests, shape = digests_of(clean, self.labels), tuple(clean.shape[1:])
-        return replace(self, source=Source(tuple(names), digests, shape, shown, record))
-
     def __len__(self) -> int:
         return len(self.labels)
 
-    @property
-    def threat(self) -> str:
-        """All but the radius. Figures can be compared only where it is the same."""
-        return self.variant + self.norm
+    # Each sample's verdict
 
     @property
     def correct(self) -> Tensor:
-        return self.withstood >= 0
+        """Whether the sample is counted, and right without an attack."""
+        return self.counted & (self.withstood >= 0)
 
     @property
     def robust(self) -> Tensor:
-        return self.withstood == len(self.radii)
+        """Whether the sample is counted, and no attack broke it."""
+        return self.counted & (self.withstood == len(self.radii))
 
     @property
     def broken(self) -> Tensor:
+        """Whether the sample is right without an attack, and has a verified example."""
         return self.correct & ~self.robust
 
     @property
     def status(self) -> list[str]:
-        """ "misclassified", "broken" or "robust"."""
-        names = ("misclassified", "broken", "robust")
-        return [names[index] for index in (self.correct.long() + self.robust).tolist()]
+        """A word for each sample: "left out", "misclassified", "broken" or "robust"."""
+        words = ("left out", "misclassified", "broken", "robust")
+        levels = self.counted.long() + self.correct.long() + self.robust.long()
+        return [words[level] for level in levels.tolist()]
+
+    # The figures
+
+    @property
+    def samples(self) -> int:
+        """The number of samples that the figures count."""
+        return int(self.counted.sum())
 
     @property
     def clean_accuracy(self) -> float:
-        return _share(self.correct)
+        """The share of the samples that are right without an attack."""
+        return self._share(int(self.correct.sum()))
 
     @property
     def robust_accuracy(self) -> float:
-        return _share(self.robust)
+        """The share of the samples that no attack broke."""
+        return self._share(int(self.robust.sum()))
 
     @property
     def clean_interval(self) -> tuple[float, float]:
-        return wilson_interval(int(self.correct.sum()), len(self))
+        """The 95% interval of ``clean_accuracy``, for the choice of samples alone."""
+        return wilson_interval(int(self.correct.sum()), self.samples)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
-        return wilson_interval(int(self.robust.sum()), len(self))
-
-    @property
-    def could_fall(self) -> float:
-        """A 95% upper bound on the share of all samples that the full effort would still break."""
-        return (
-            min(could_fall(self.audits), int(self.robust.sum())) / len(self)
-            if len(self)
-            else torch.nan
-        )
+        """The 95% interval of ``robust_accuracy``, for the choice of samples alone."""
+        return wilson_interval(int(self.robust.sum()), self.samples)
 
     @property
     def curve(self) -> dict[float, float]:
-        """Robust accuracy at each radius."""
-        return {eps: _share(self.withstood > index) for index, eps in enumerate(self.radii)}
+        """The robust accuracy at each radius."""
+        return {eps: self._share(int(self.robust_at(eps).sum())) for eps in self.radii}
+
+    @property
+    def intervals(self) -> dict[float, tuple[float, float]]:
+        """The 95% interval of the robust accuracy at each radius."""
+        counts = {eps: int(self.robust_at(eps).sum()) for eps in self.radii}
+        return {eps: wilson_interval(count, self.samples) for eps, count in counts.items()}
 
     @property
     def baselines(self) -> dict[str, dict[float, float]]:
-        """Accuracy under FGSM and PGD-20 at each radius, if they were run."""
+        """The accuracy under FGSM and PGD-20 at each radius, if they were run."""
         return {
-            name: {eps: self.held_against[name, eps] / len(self) for eps in self.radii}
+            name: {eps: self._share(self.held_against[name, eps]) for eps in self.radii}
             for name in BASELINES
             if all((name, eps) in self.held_against for eps in self.radii)
         }
 
-    def shares(self) -> list[tuple[float, tuple[float, float]]]:
-        """Accuracy and its interval: clean, and then at each radius."""
-        flags = [self.withstood >= least for least in range(len(self.radii) + 1)]
-        return [(_share(held), wilson_interval(int(held.sum()), len(self))) for held in flags]
+    @property
+    def per_class(self) -> list[ClassAccuracy]:
+        """The clean and robust accuracy of each class that has counted samples."""
+        labels, correct, robust = (
+            column[self.counted] for column in (self.labels, self.correct, self.robust)
+        )
+        return accuracy_per_class(labels, correct, robust, self.source.setup.class_names)
 
     @property
     def passes(self) -> int:
+        """The samples that went through the model, forward or backward, in all stages."""
         return sum(cost.passes for cost in self.stages.values())
 
     @property
     def seconds(self) -> float:
+        """The time that all stages took."""
         return sum(cost.seconds for cost in self.stages.values())
+
+    def robust_at(self, eps: float) -> Tensor:
+        """Return whether each sample is counted and unbroken at ``eps``, one of the radii."""
+        return self.counted & (self.withstood > self.radii.index(eps))
+
+    def require_counted(self) -> None:
+        """Raise an ``InputError`` if there are samples, but the figures count none of them."""
+        if len(self) and not self.samples:
+            raise InputError(
+                "Every sample's label is the attacker's target, so there is nothing to attack. "
+                "Choose another target, or give samples of other classes."
+            )
+
+    def _share(self, count: int) -> float:
+        return count / self.samples if self.samples else torch.nan
+
+    # How sure the figures are
+
+    @property
+    def is_reliable(self) -> bool:
+        """Whether ``could_fall`` is a bound from a proof or an audit.
+
+        It is False if a finding says not to rely on a figure that proofs do not cover.
+        """
+        return not (self._unproved and any(self.doubts[doubt] for doubt in VOIDING))
+
+    @property
+    def could_fall(self) -> float:
+        """A 95% upper bound on the share of the samples that ``effort="thorough"`` would break.
+
+        It says nothing of other attacks. Where no bound is known, it is the share of all the
+        samples that are unbroken without a proof.
+        """
+        most = could_fall(self.audits) if self.is_reliable else self._unproved
+        return self._share(min(most, self._unproved))
 
     @property
     def findings(self) -> list[str]:
-        """Reasons for doubt. Empty on a smooth, sound model."""
+        """The reasons to doubt the figure, as sentences. A smooth, sound model has none."""
         return near_chance(self.labels, self.prediction, self.classes) + describe(self.doubts)
 
+    @property
+    def _unproved(self) -> int:
+        return int((self.robust & ~self.proved).sum())
+
+    # In words
+
+    @property
+    def threat(self) -> str:
+        """What the attacker may do at the largest radius, in plain words."""
+        return self.threat_at(self.radii[-1])
+
+    @property
+    def headline(self) -> str:
+        """One sentence that says how robust the model is."""
+        failing = self.samples - int(self.robust.sum())
+        wrong = self.samples - int(self.correct.sum())
+        total = self._count_words(self.samples)
+        if not failing:
+            return f"If {self.threat}, the attacks made none of {total} fail."
+        unchanged = f", {wrong:,} of them without any change" if wrong else ""
+        return f"If {self.threat}, {failing:,} of {total} can be made to fail{unchanged}."
+
+    @property
+    def certainty(self) -> str:
+        """A few sentences that say how much of the figure a longer search could still take."""
+        proved = int((self.robust & self.proved).sum())
+        if not self.robust.any():
+            return "The model itself confirmed every failure, and no attack can go below zero."
+        if not self._unproved:
+            return "The figure is exact: it is proved that no unbroken sample has an example."
+        proofs = f"It is proved that {self._count_words(proved)} cannot fail. " if proved else ""
+        return proofs + self._search_certainty()
+
+    @property
+    def remarks(self) -> list[str]:
+        """Sentences on the scales, the samples left out and the release, if there is any need."""
+        remarks = []
+        if words := self.source.setup.scale_words:
+            remarks.append(f"The scales: {words}.")
+        if left_out := len(self) - self.samples:
+            remarks.append(
+                f"Left out: {self._count_words(left_out)} whose label is the attacker's target."
+            )
+        if (release := self.source.setup.versions.get("fw-plugins", __version__)) != __version__:
+            remarks.append(
+                f"Release {release} of fw-plugins made this run. Repeat its command to have "
+                f"{__version__} search the unbroken samples again."
+            )
+        return remarks
+
+    def _search_certainty(self) -> str:
+        if not self.is_reliable:
+            return "No bound is known on what another attack would break: see the findings."
+        if not any(audit.spared for audit in self.audits):
+            return "Every unbroken sample met our full effort. Another attack may break more."
+        if not (sampled := sum(audit.sampled for audit in self.audits)):
+            return (
+                "No audit covers this figure, so no bound is known on what a longer search would "
+                "break. For one, evaluate at standard effort in a new folder."
+            )
+        return (
+            f"With 95% confidence, thorough effort would break at most another "
+            f"{self._count_words(round(self.could_fall * self.samples))}, or "
+            f"{100 * self.could_fall:.1f} points, by an audit of {sampled:,} drawn at random. "
+            "That bounds our own search, and not every attack."
+        )
+
+    def _count_words(self, count: int) -> str:
+        return count_words(count, self.source.shape)
+
     def class_name(self, label: int) -> str:
-        return str(self.source.record.get("class_names", {}).get(str(label), label))
+        """Return the name of the class with this label, or else the label as text."""
+        return self.source.setup.class_names.get(str(label), str(label))
 
     def eps_text(self, eps: float) -> str:
-        """As it was typed."""
-        return str(self.source.record.get("eps_texts", {}).get(repr(eps)) or radius_text(eps))
+        """Return a radius as it was typed, or else as people write it."""
+        return typed_radius(self.source, eps)
+
+    def threat_at(self, eps: float) -> str:
+        """Return what the attacker may do at radius ``eps``, in plain words."""
+        return threat_words(self.source, self.norm, eps)
+
+    def threat_label(self, eps: float | None) -> str:
+        """Return the threat at radius ``eps`` in a few words, or with None that of the curve."""
+        return threat_label(self.source, self.norm, eps)
 
     def table(self) -> dict[str, list[Any]]:
-        """A row per sample, as columns of plain values: ``pandas.DataFrame(result.table())``."""
+        """Return a row per sample, as columns of plain values for ``pandas.DataFrame``."""
         labels, classes = self.labels.tolist(), self.adversarial_prediction.tolist()
         radii = dict(enumerate(self.radii))
         return {
@@ -269,34 +397,111 @@ class Evaluation:
             "margin": self.margin.tolist(),
             "distance": self.distance.tolist(),
             "adversarial_class": list(map(self.class_name, classes)),
+            "proved": self.proved.tolist(),
         }
 
-    def save(self, folder: str | Path, *, about: Mapping[str, str] | None = None) -> None:
-        """Short for ``fw_plugins.save_evaluation``."""
-        fw_plugins.save_evaluation(self, folder, about=about)
-
-    def _repr_html_(self) -> str:
-        return notebook_html(self)
-
     def __repr__(self) -> str:
-        lines = [f"{len(self):,} samples, {self.threat}", f"{'':<22}accuracy   95% interval"]
-        names = ["clean", *(f"robust at {self.eps_text(eps)}" for eps in self.radii)]
-        for name, (share, (low, high)) in zip(names, self.shares(), strict=True):
-            lines.append(f"{name:<22}{share:8.2%}   {low:.1%} to {high:.1%}")
+        lines = [f"{self.samples:,} samples. Threat: {self.threat}.", *self.remarks]
+        lines.append(f"{'':<22}accuracy   95% interval")
+        rows = {"clean": (self.clean_accuracy, self.clean_interval)}
+        is_union = bool(self.source.setup.identity.get("other norms"))
+        for eps, interval in self.intervals.items():
+            name = "robust" if is_union else f"robust at {self.eps_text(eps)}"
+            rows[name] = self.curve[eps], interval
+        for name, (share, (low, high)) in rows.items():
+            lines.append(f"{name:<21} {share:8.2%}   {low:.1%} to {high:.1%}")
         for name, curve in self.baselines.items():
-            lines += [f"{f'{name} at {self.eps_text(e)}':<22}{curve[e]:8.2%}" for e in curve]
-        if any(audit.sampled for audit in self.audits) and (points := 100 * self.could_fall):
-            lines.append(f"effort thorough would take off at most {points:.1f} points (95% sure)")
+            lines += [f"{f'{name} at {self.eps_text(e)}':<21} {curve[e]:8.2%}" for e in curve]
+        lines.append(self.certainty)
+        if self.autoattack is not None:
+            lines.append(str(self.autoattack))
         lines += ["", f"{'stage':<22}{'broke':>8}{'passes':>13}{'seconds':>10}"]
         for name, cost in self.stages.items():
             lines.append(f"{name:<22}{cost.broken:8,}{cost.passes:13,}{cost.seconds:10.1f}")
+        if self.execution is not None:
+            lines.append(f"Execution: {self.execution}")
         return "\n".join(lines + [f"\nFinding: {finding}" for finding in self.findings])
 
+    # From one result to another
 
-def radius_text(eps: float) -> str:
-    levels = in_255ths(eps) or (in_255ths(4 * eps) or 0) / 4  # such as 0.5/255
-    return f"{levels:g}/255" if levels else f"{eps:g}"
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the fields that have one row per sample, by name."""
+        values = {part.name: getattr(self, part.name) for part in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
+    @staticmethod
+    def join(parts: Sequence[Result]) -> Result:
+        """Return the result of consecutive chunks, taken together."""
+        first = parts[0]
+        columns: dict[str, Any] = {
+            name: torch.cat([getattr(part, name) for part in parts]) for name in first.tensors()
+        }
+        executions = [part.execution for part in parts if part.execution is not None]
+        # AutoAttack meets the first samples, so its comparison ends with the first gap.
+        compared = []
+        for part in parts:
+            if part.autoattack is None:
+                break
+            compared.append(part.autoattack)
+            if len(part.autoattack) < len(part):
+                break
+        return replace(
+            first,
+            **columns,
+            broken_by=tuple(stage for part in parts for stage in part.broken_by),
+            stages=add_costs([part.stages for part in parts]),
+            doubts=sum((part.doubts for part in parts), Counter()),
+            audits=tuple(audit for part in parts for audit in part.audits),
+            held_against={
+                key: sum(part.held_against[key] for part in parts)
+                for key in first.held_against
+                if all(key in part.held_against for part in parts)
+            },
+            source=Source.join([part.source for part in parts]),
+            execution=reduce(add, executions) if executions else None,
+            autoattack=AutoAttackComparison.join(compared),
+        )
 
-def _share(flags: Tensor) -> float:
-    return int(flags.sum()) / len(flags) if len(flags) else torch.nan
+    def with_inputs(self: Result, clean: Tensor, names: Sequence[str]) -> Result:
+        """Return a chunk's result with what reports need of its clean inputs and their names."""
+        rows = indices(self.broken)[:SHOWN].tolist()
+        source = replace(
+            self.source,
+            names=tuple(names),
+            digests=digests_of(clean, self.labels),
+            shape=tuple(clean.shape[1:]),
+            shown=tuple(
+                Shown(row, clean[row].clone(), self.adversarial[row].clone()) for row in rows
+            ),
+        )
+        return replace(self, source=source)
+
+    def at_radii(self: Result, radii: tuple[float, ...]) -> Result:
+        """Return the result at some of its radii. It must have been loaded without examples."""
+        if radii == self.radii:
+            return self
+        places = torch.tensor([self.radii.index(eps) for eps in radii], device="cpu")
+        withstood = (self.withstood[:, None] > places).sum(1).where(self.withstood >= 0, -1)
+        # These broke only beyond the radii, so no closest call is known, and no audit covers them.
+        beyond = (withstood == len(radii)) & self.broken
+        count = int(beyond.sum())
+        broken_by = tuple(
+            None if is_beyond else stage
+            for stage, is_beyond in zip(self.broken_by, beyond.tolist(), strict=True)
+        )
+        broken = Counter(broken_by)
+        shown = tuple(sample for sample in self.source.shown if not beyond[sample.row])
+        return replace(
+            self,
+            radii=radii,
+            withstood=withstood,
+            broken_by=broken_by,
+            adversarial_prediction=self.prediction.where(beyond, self.adversarial_prediction),
+            margin=self.margin.masked_fill(beyond, torch.nan),
+            distance=self.distance.masked_fill(beyond, torch.nan),
+            stages={name: replace(cost, broken=broken[name]) for name, cost in self.stages.items()},
+            audits=(*self.audits, Audit(count, 0, 0, count)),
+            held_against={key: held for key, held in self.held_against.items() if key[1] in radii},
+            source=replace(self.source, shown=shown),
+            autoattack=self.autoattack if radii[-1] == self.radii[-1] else None,
+        )

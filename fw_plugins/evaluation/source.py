@@ -1,41 +1,84 @@
 """What a result keeps of its data and its settings, so that it can be shown, saved and compared."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fw_plugins.errors import InputError, InputTypeError
-
-# The broken samples whose clean inputs are kept, for the report's gallery.
+# The number of broken samples whose clean inputs are kept, for the report's gallery.
 SHOWN = 8
 
-ClassNames = Sequence[str] | Mapping[int, str]
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What was run, in plain values. A run folder keeps it in ``run.json``.
+
+    Attributes:
+        identity: The settings and fingerprints that the figures depend on.
+        about: The user's own words for the model and the data.
+        class_names: Each class's name, by its label as text.
+        eps_texts: Radii as they were typed, such as "1/10", by the ``repr`` of their value.
+        goal_words: What the attacker must achieve, if not just any wrong answer.
+        scale_words: How far each feature may move, if the features have scales.
+        scales: For a table, each column's scale by its name.
+        versions: The releases of fw-plugins and torch that did the work.
+        device: The name of the device that did the work.
+    """
+
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    about: Mapping[str, str] = field(default_factory=dict)
+    class_names: Mapping[str, str] = field(default_factory=dict)
+    eps_texts: Mapping[str, str] = field(default_factory=dict)
+    goal_words: str = ""
+    scale_words: str = ""
+    scales: Mapping[str, float] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    device: str = ""
+
+    # The fields that no figure depends on, and that a later start may therefore change.
+    WORDS: ClassVar = ("about", "class_names", "eps_texts", "goal_words")
 
 
-class Source(NamedTuple):
+class Shown(NamedTuple):
+    """A broken sample for the report's gallery: its row, its clean input and its example."""
+
+    row: int
+    clean: Tensor
+    example: Tensor
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a result's samples came from.
+
+    Attributes:
+        names: Each sample's file, or its row in the data.
+        digests: A digest of each sample's input and label. Runs of release 0.1 have none.
+        shape: The shape of one input.
+        shown: The first few broken samples.
+        setup: The run's settings. It is empty for the result of a host's attack class.
+    """
+
     names: tuple[str, ...] = ()
-    """Each sample's file, or its row in the data."""
     digests: tuple[str, ...] = ()
-    """Of each sample's input and label. Runs of release 0.1 have none."""
     shape: tuple[int, ...] = ()
-    shown: tuple[tuple[int, Tensor, Tensor], ...] = ()
-    """The first broken samples: each one's row, its clean input and its example."""
-    record: Mapping[str, Any] = {}
-    """As in ``run.json``."""
+    shown: tuple[Shown, ...] = ()
+    setup: Setup = field(default_factory=Setup)
 
     @staticmethod
     def join(parts: Sequence["Source"]) -> "Source":
+        """Return the source of consecutive chunks, taken together."""
         names: list[str] = []
-        shown: list[tuple[int, Tensor, Tensor]] = []
+        shown: list[Shown] = []
         for part in parts:
-            shown += [(len(names) + row, *pair) for row, *pair in part.shown]  # type: ignore[misc]
+            shown += [sample._replace(row=len(names) + sample.row) for sample in part.shown]
             names += part.names
         digests = tuple(digest for part in parts for digest in part.digests)
-        return parts[0]._replace(
+        return replace(
+            parts[0],
             names=tuple(names),
             digests=digests if len(digests) == len(names) else (),
             shown=tuple(shown[:SHOWN]),
@@ -43,6 +86,7 @@ class Source(NamedTuple):
 
 
 def digests_of(clean: Tensor, labels: Tensor) -> tuple[str, ...]:
+    """Return a digest of each sample's input and label, by which two runs find shared samples."""
     rows = clean.detach().cpu().contiguous().view(-1).view(torch.uint8).view(len(clean), -1).numpy()
     return tuple(
         hashlib.sha256(row.tobytes() + str(label).encode()).hexdigest()[:16]
@@ -51,30 +95,5 @@ def digests_of(clean: Tensor, labels: Tensor) -> tuple[str, ...]:
 
 
 def is_image(shape: Sequence[int]) -> bool:
+    """Return whether one input of this shape is a grey or colour image."""
     return len(shape) == 3 and shape[0] in (1, 3)
-
-
-def by_label(names: Any) -> dict[str, str]:
-    """Class names as ``run.json`` holds them."""
-    if isinstance(names, str | set) or not isinstance(names, Collection):
-        raise InputTypeError(
-            f"class_names is {names!r:.60}. Pass a list of names in the order of the model's "
-            "outputs, or a dict from label to name."
-        )
-    pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
-    return {str(label): str(name) for label, name in pairs}
-
-
-def require_names_for(classes: int, names: ClassNames) -> None:
-    count = len(by_label(names))
-    if not isinstance(names, Mapping):
-        if count != classes:
-            raise InputError(
-                f"class_names has {count} names, but the model has {classes} classes. Give one "
-                "for each, or a dict from label to name."
-            )
-    elif not all(isinstance(label, Integral) and 0 <= label < classes for label in names):
-        raise InputError(
-            f"The keys of class_names must be labels from 0 to {classes - 1}, and its values the "
-            f"names, but it is {names!r:.60}."
-        )

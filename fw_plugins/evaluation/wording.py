@@ -1,87 +1,88 @@
-"""A result in plain words, for the report and for notebooks."""
+"""Radii, threats and stages in plain words, the same wherever they are printed."""
 
-from html import escape
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-from fw_plugins.evaluation.source import is_image
-
-if TYPE_CHECKING:
-    from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.core.regions import REGIONS
+from fw_plugins.evaluation.source import Source, is_image
+from fw_plugins.problem.threat import in_255ths
 
 STAGES = {
     "clean": "No attack: the model was wrong to begin with",
-    "opening": "A few quick steps along the gradient",
-    "pairs": "A search towards each wrong class within reach",
-    "surrogates": "The gradient, with the steps that block it smoothed out",
-    "restarts": "Longer searches from random starting points",
-    "reversal": "A search that first goes against the gradient, in case it misleads",
+    "cross-entropy": "A few quick steps along the gradient",
+    "targeted": "A search towards each wrong class within reach",
+    "surrogate gradient": "The gradient, with the steps that block it smoothed out",
+    "relaxed model": "The gradient of the model with its discrete steps relaxed, or of a surrogate",
+    "random restarts": "Longer searches from random starting points",
+    "reversed gradient": "A search that first goes against the gradient, in case it misleads",
     "finite differences": "The gradient, estimated from the model's scores",
-    "square": "Random patches, kept if they help; needs no gradient",
-    "coordinates": "Random moves of a few features at a time; needs no gradient",
-    "rays": "A search that sees only the predicted class",
-    "trees": "A solver that reads the thresholds of decision trees",
-    "audit": "The full effort on a random sample of those left",
-    "autoattack": "The field's reference attack, on those left",
+    "square search": "Random patches, kept if they help; needs no gradient",
+    "coordinate search": "Random moves of a few features at a time; needs no gradient",
+    "label-only search": "A search that sees only the predicted class",
+    "tree solver": "A solver that reads the thresholds of decision trees",
+    "full ASFW": "100 steps of ASFW on the cross-entropy, where the gap cannot be trusted",
+    "autoattack": "The field's reference attack",
     "smallest perturbation": "A search for the smallest change that makes each one fail",
     "FGSM": "For comparison: the standard attack of one step",
     "PGD-20": "For comparison: the standard attack of 20 steps",
 }
-STAGES["secants"] = STAGES["finite differences"]  # its name in release 0.1
 
 
 def stage_words(name: str) -> str:
+    """Return what the stage of this name does."""
     return STAGES.get(name, "An attack that was added to this evaluation")
 
 
-def _counted(result: "Evaluation", count: int) -> str:
-    return f"{count:,} {'image' if is_image(result.source.shape) else 'sample'}{'s' * (count != 1)}"
+def radius_text(eps: float) -> str:
+    """Return a radius as people write it: "8/255" or "0.5/255" where that fits, or else "0.1"."""
+    levels = in_255ths(eps) or (in_255ths(4 * eps) or 0) / 4
+    return f"{levels:g}/255" if levels else f"{eps:g}"
 
 
-def headline(result: "Evaluation") -> str:
-    """How robust the model is."""
-    failing, wrong = int((~result.robust).sum()), int((~result.correct).sum())
-    threat = f"{result.threat} " if result.variant else ""
-    start = f"At {threat}{result.eps_text(result.radii[-1])}"
-    total = _counted(result, len(result))
-    if not failing:
-        return f"{start}, the attacks made none of {total} fail."
-    unchanged = f", {wrong:,} of them without any change" if wrong else ""
-    return f"{start}, {failing:,} of {total} can be made to fail{unchanged}."
+def typed_radius(source: Source, eps: float) -> str:
+    """Return a radius as it was typed on the command line, or else as ``radius_text`` gives it."""
+    return source.setup.eps_texts.get(repr(eps)) or radius_text(eps)
 
 
-def certainty(result: "Evaluation") -> str:
-    """How much of the figure a longer search could still take."""
-    if not result.robust.any():
-        return "The model itself confirmed every failure, and no attack can go below zero."
-    if not any(audit.spared for audit in result.audits):
-        return "Every sample that held was given the full effort."
-    if not (sampled := sum(audit.sampled for audit in result.audits)):
-        is_quick = result.source.record.get("identity", {}).get("effort") == "quick"
-        cause = "Quick effort includes" if is_quick else "The release that made this run had"
-        return (
-            f"{cause} no audit, so there is no bound on what a longer search would break. "
-            "For one, evaluate again at standard effort."
-        )
-    return (
-        f"An audit gave the full effort to {sampled:,} of those that held, drawn at random. With "
-        "95% confidence, thorough effort would break at most another "
-        f"{_counted(result, round(result.could_fall * len(result)))}, or "
-        f"{100 * result.could_fall:.1f} points of robust accuracy."
-    )
+def count_words(count: int, shape: Sequence[int] = ()) -> str:
+    """Return "1 image" or "2,000 samples", for inputs of the given shape."""
+    noun = "image" if is_image(shape) else "sample"
+    return f"{count:,} {noun if count == 1 else noun + 's'}"
 
 
-def notebook_html(result: "Evaluation") -> str:
-    """Without styles, so that it takes the notebook's own."""
-    baselines = result.baselines
-    rows = [[f"eps ({result.threat})", "Accuracy", "95% interval", *baselines]]
-    for eps, (share, (low, high)) in zip((None, *result.radii), result.shares(), strict=True):
-        others = [f"{curve[eps]:.2%}" if eps in curve else "" for curve in baselines.values()]
-        name = "clean" if eps is None else result.eps_text(eps)
-        rows.append([name, f"{share:.2%}", f"{low:.1%} to {high:.1%}", *others])
-    table = "".join(
-        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in zip(["th"] + ["td"] * (len(rows) - 1), rows, strict=True)
-    )
-    notes = [certainty(result), *(f"Finding: {finding}" for finding in result.findings)]
-    below = "".join(f"<p>{escape(note)}</p>" for note in notes)
-    return f"<p><b>{escape(headline(result))}</b></p><table>{table}</table>{below}"
+def limit_words(norm: str, eps: str, shape: Sequence[int] = ()) -> str:
+    """Return what one ball allows, such as "each pixel may change by at most 8/255 (Linf)".
+
+    A stored run may name a region of the user's own, which this process need not know.
+    """
+    template = REGIONS[norm].limit_in_words if norm in REGIONS else "the change may reach {eps}"
+    return f"{template.format(eps=eps, value='pixel' if is_image(shape) else 'feature')} ({norm})"
+
+
+def threat_words(source: Source, norm: str, eps: float) -> str:
+    """Return the whole threat at radius ``eps``, as a clause that can follow "If"."""
+    setup = source.setup
+    limits = [limit_words(name, text, source.shape) for name, text in _balls(source, norm, eps)]
+    words = ", or else ".join(limits)
+    if setup.scale_words:
+        words += ", in units of each feature's scale"
+    if setup.goal_words:
+        words += f", and the attacker must {setup.goal_words}"
+    return words
+
+
+def threat_label(source: Source, norm: str, eps: float | None) -> str:
+    """Return the threat in a few words, for a column's title, such as "Linf 4/255 or L2 0.5".
+
+    Without ``eps``, the label names the whole curve.
+    """
+    setup = source.setup
+    words = " or ".join(f"{name} {text}".strip() for name, text in _balls(source, norm, eps))
+    if setup.scale_words:
+        words += " scaled"
+    return f"{words}, must {setup.goal_words}" if setup.goal_words else words
+
+
+def _balls(source: Source, norm: str, eps: float | None) -> list[tuple[str, str]]:
+    """Return each norm of a union, or the only one, with its radius as text."""
+    balls = [*(source.setup.identity.get("other norms") or ()), (norm, eps)]
+    return [(name, "" if size is None else typed_radius(source, size)) for name, size in balls]

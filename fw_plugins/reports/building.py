@@ -1,6 +1,9 @@
-"""Every report of a run folder, from the folder alone."""
+"""The calls that write reports and comparisons, from run folders alone."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 from jinja2 import UndefinedError
@@ -8,53 +11,32 @@ from jinja2 import UndefinedError
 from fw_plugins.core.checks import as_tensor, require_choice
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.reports import tables
+from fw_plugins.reports import pages, pictures, tables
+from fw_plugins.reports.comparison import Comparison, Run
 from fw_plugins.reports.formats import FORMATS, Table, as_csv
-from fw_plugins.reports.pages import gallery, write_comparison, write_page
 from fw_plugins.reports.summaries import Summary, evaluation_summary, training_summary
-from fw_plugins.runs.chunks import load_evaluation
-from fw_plugins.runs.store import MANIFEST, read_json, read_manifest, write_json, write_text
+from fw_plugins.runs.folder import RunFolder
+from fw_plugins.runs.format import write_json, write_text
 
 JSON, HTML, CSV, COMPARISON = "report.json", "report.html", "samples.csv", "comparison.html"
+TABLES = ("accuracy", "differences", "runs")
+TABLE_SUFFIXES = {".tex": "latex", ".md": "markdown", ".csv": "csv"}
+FIGURE_SUFFIXES = (".pdf", ".svg", ".png")
 
 
 def write_report(folder: str | Path) -> Summary:
-    """Write the reports of an evaluation or a training run. Returns what ``report.json`` holds."""
-    return _rebuilt(Path(folder))[0]
+    """Write the reports of an evaluation or a training run into its folder.
 
+    Args:
+        folder: A run folder of this or any earlier release.
 
-def _rebuilt(folder: Path) -> tuple[Summary, Evaluation | None]:
-    try:
-        manifest, result = read_manifest(folder), None
-        if manifest["identity"]["kind"] == "training":
-            summary = training_summary(manifest, folder)
-        else:
-            result = load_evaluation(folder, examples=False)
-            summary = evaluation_summary(manifest, result)
-            write_text(folder / CSV, as_csv(_samples(result)) + "\n")
-        write_json(folder / JSON, summary)
-        stored = read_json(folder / JSON)
-        write_page(folder / HTML, stored, [] if result is None else list(gallery(result)))
-    except (KeyError, UndefinedError) as error:
-        raise InputError(
-            f"A file in {folder} lacks an entry ({error}). Restore it from a copy, or repeat the "
-            "run in a new folder."
-        ) from error
-    return stored, result
+    Returns:
+        The content of ``report.json``.
 
-
-def _samples(result: Evaluation) -> Table:
-    columns = result.table()
-    for name in ("margin", "distance"):
-        columns[name] = [float(f"{value:.6g}") for value in columns[name]]
-    return Table(list(columns), list(zip(*columns.values(), strict=True)))
-
-
-def page_path(out: Path) -> Path:
-    page = out if out.suffix in (".html", ".htm") else out / COMPARISON
-    if page.name == HTML and (page.parent / MANIFEST).exists():
-        raise InputError(f"{page} is that run's own report. Choose another name for the page.")
-    return page
+    Raises:
+        InputError: If the folder holds no finished run, or a file in it is damaged.
+    """
+    return _rebuilt(folder).summary
 
 
 def compare_runs(
@@ -62,42 +44,123 @@ def compare_runs(
     format: str = "markdown",
     table: str | None = None,
     eps: float | Sequence[float] | None = None,
+    labels: Sequence[str] | None = None,
+    threat_labels: Sequence[str] | None = None,
     out: str | Path | None = None,
 ) -> str:
-    """Rebuild each run's reports, and return their comparison in Markdown, LaTeX or CSV.
+    """Rebuild the reports of some runs, and compare the runs in a table.
 
-    ``table`` is "accuracy", "differences" or "runs". None gives the first two (in CSV the first),
-    or "runs" if one is a training run. ``eps`` chooses radii, and ``out`` names a page to write.
+    Evaluations of one model on the same data share a row, and each threat gets a column.
+
+    Args:
+        *folders: The run folders.
+        format: The form of the returned table: "markdown", "latex" or "csv".
+        table: "accuracy", "differences" or "runs". None means "runs" if one is a training run, and
+            else "accuracy", which in Markdown is followed by "differences".
+        eps: The radii to show. None shows all.
+        labels: A name for the model of each folder. None takes the names that the runs recorded.
+        threat_labels: A title for each threat's column. None takes the threat's own words.
+        out: A file to write, whose suffix says what it holds: the page (.html), the figure of the
+            curves (.pdf, .svg, .png) or the table (.tex, .md, .csv). A folder gets the page.
+
+    Returns:
+        The table as text.
+
+    Raises:
+        InputError: If a folder holds no finished run, or an argument does not fit the runs.
     """
     require_choice("format", format, FORMATS)
     if table is not None:
-        require_choice("table", table, ("accuracy", "differences", "runs"))
+        require_choice("table", table, TABLES)
     if not folders or not all(isinstance(folder, str | Path) for folder in folders):
         raise InputTypeError(
             "compare_runs takes run folders, one argument each. For a result in memory, call "
             "result.save(folder) first."
         )
-    page = None if out is None else page_path(Path(out))
-    radii = None if eps is None else as_tensor("eps", eps).flatten().tolist()
-    rebuilt = {str(folder): _rebuilt(Path(folder)) for folder in folders}
-    runs = {name: summary for name, (summary, _) in rebuilt.items()}
-    results = {name: result for name, (_, result) in rebuilt.items() if result is not None}
-    evaluations = {name: runs[name] for name in results}
-    if len(results) < len(runs) and (radii or table not in (None, "runs")):
+    if labels is not None and (isinstance(labels, str) or len(labels) != len(folders)):
         raise InputError(
-            f"{next(name for name in runs if name not in results)} is a training run, which only "
-            "the table 'runs' lists, at its own eps. Evaluate its checkpoint, or leave it out."
+            f"labels needs a name for each of the {len(folders)} runs, but is {labels!r:.80}. "
+            "Repeat a name for the runs of one model."
         )
-    tables.require_radii(runs, radii or ())
-    pairs = tables.pairs_of(results, radii)
-    built = {
-        "accuracy": tables.accuracy_table(evaluations, radii),
-        "differences": tables.differences_table(evaluations, pairs),
-        "runs": tables.runs_table(runs),
-    }
-    if page is not None:
-        write_comparison(page, evaluations, pairs, built)
-    chosen = [table or ("runs" if len(results) < len(runs) else "accuracy")]
-    if table is None and chosen == ["accuracy"] and format != "csv" and any(pairs.values()):
-        chosen.append("differences")
-    return "\n\n".join(FORMATS[format](built[name]) for name in chosen)
+    path = None if out is None else output_path(Path(out))
+    radii = None if eps is None else as_tensor("eps", eps).flatten().tolist()
+    named = dict(zip_longest(map(str, folders), labels or ()))
+    runs = [replace(_rebuilt(folder), label=label) for folder, label in named.items()]
+    is_figure = path is not None and path.suffix.lower() in FIGURE_SUFFIXES
+    for run in runs:
+        if run.result is None:
+            if radii or is_figure or table not in (None, "runs"):
+                raise InputError(
+                    f"{run.folder} is a training run, which only the table 'runs' lists, at its "
+                    "own eps. Evaluate its checkpoint, or leave it out."
+                )
+            table = "runs"
+    comparison = Comparison(runs, radii, threat_labels)
+    if path is not None:
+        _write(path, comparison, table)
+    return _as_text(comparison, table, format)
+
+
+def output_path(out: Path) -> Path:
+    """Return the file that ``compare_runs`` writes for ``out``.
+
+    Raises:
+        InputError: If the suffix is unknown, or the file is a run's own.
+    """
+    path = pages.file_or_folder(out, COMPARISON, (*FIGURE_SUFFIXES, *TABLE_SUFFIXES))
+    if path.name in (HTML, CSV) and RunFolder(path.parent).exists:
+        raise InputError(f"{path} is that run's own report. Choose another name.")
+    return path
+
+
+def _write(path: Path, comparison: Comparison, table: str | None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    suffix = path.suffix.lower()
+    if suffix in FIGURE_SUFFIXES:
+        pictures.write_curves(path, comparison)
+    elif suffix in TABLE_SUFFIXES:
+        write_text(path, _as_text(comparison, table, TABLE_SUFFIXES[suffix]) + "\n")
+    else:
+        pages.write_comparison(path, comparison)
+
+
+def _as_text(comparison: Comparison, table: str | None, format: str) -> str:
+    if table == "runs":
+        chosen = [tables.runs_table(comparison)]
+    elif table == "differences":
+        chosen = [tables.differences_table(comparison)]
+    else:
+        chosen = [tables.accuracy_table(comparison, with_folders=format == "csv")]
+        if table is None and format == "markdown" and any(comparison.differences.values()):
+            chosen.append(tables.differences_table(comparison))
+    return "\n\n".join(map(FORMATS[format], chosen))
+
+
+def _rebuilt(path: str | Path) -> Run:
+    """Write a run's reports again, and return the run."""
+    folder = RunFolder(path)
+    manifest, result = folder.manifest(), None
+    try:
+        if manifest.identity["kind"] == "training":
+            summary = training_summary(manifest, folder.load_history())
+        else:
+            result = folder.load_evaluation(examples=False)
+            summary = evaluation_summary(manifest, result)
+            write_text(folder.path / CSV, as_csv(_samples(result)) + "\n")
+        write_json(folder.path / JSON, summary)
+        summary = json.loads((folder.path / JSON).read_bytes())
+        run = Run(str(path), summary, result, (manifest.search or {}).get("model"))
+        pages.write_page(folder.path / HTML, run)
+    except (KeyError, UndefinedError) as error:
+        raise InputError(
+            f"A file in {path} lacks an entry ({error}). Restore it from a copy, or repeat the "
+            "run in a new folder."
+        ) from error
+    return run
+
+
+def _samples(result: Evaluation) -> Table:
+    columns = result.table()
+    for name in ("margin", "distance"):
+        columns[name] = [float(f"{value:.6g}") for value in columns[name]]
+    return Table(list(columns), list(zip(*columns.values(), strict=True)))

@@ -1,63 +1,85 @@
-"""Is one model better than another? Judged on the samples that both were given."""
+"""The difference in accuracy between two models, on the samples that both were given."""
 
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from scipy.stats import binomtest, norm
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.result import Z_95, Evaluation
+from fw_plugins.evaluation.result import CONFIDENCE, Evaluation
 from fw_plugins.reports.summaries import radius_key
 from fw_plugins.runs.revisit import Run, opened
 
 
 @dataclass(frozen=True)
 class Difference:
-    """The first model's accuracy minus the second's."""
+    """The first model's accuracy minus the second's, at one radius.
+
+    Attributes:
+        eps: The radius, or None for clean accuracy.
+        samples: The number of samples that both runs have.
+        only_first: Those on which only the first model holds.
+        only_second: Those on which only the second model holds.
+    """
 
     eps: float | None
-    """None for clean accuracy."""
     samples: int
     only_first: int
     only_second: int
-    """The samples on which that model alone holds."""
 
     @property
     def difference(self) -> float:
+        """The difference, as a share of the samples."""
         return (self.only_first - self.only_second) / self.samples
 
     @property
     def interval(self) -> tuple[float, float]:
-        """95%, by Bonett and Price: Wald's, with one more sample of each discordant kind."""
+        """Bonett and Price's 95% interval: Wald's, with one more sample of each discordant kind."""
         count = self.samples + 2
         first, second = (self.only_first + 1) / count, (self.only_second + 1) / count
-        half = Z_95 * math.sqrt((first + second - (first - second) ** 2) / count)
+        half = float(norm.isf((1 - CONFIDENCE) / 2)) * math.sqrt(
+            (first + second - (first - second) ** 2) / count
+        )
         return max(first - second - half, -1.0), min(first - second + half, 1.0)
 
     @property
     def p_value(self) -> float:
-        """McNemar's exact test, two-sided."""
-        from scipy.stats import binomtest  # slow to import
-
+        """The p-value of McNemar's exact test, two-sided."""
         discordant = self.only_first + self.only_second
         return float(binomtest(self.only_first, discordant).pvalue) if discordant else 1.0
 
 
 def paired_differences(first: Run, second: Run) -> list[Difference]:
-    """For two results or run folders: clean, and then at each radius that both have."""
+    """Compare two models on the samples that both runs have, in any order.
+
+    Args:
+        first: A result or a run folder.
+        second: Another.
+
+    Returns:
+        The difference in clean accuracy, and then that at each radius of both runs, if their
+        threats are otherwise the same.
+
+    Raises:
+        InputError: If the runs share no samples.
+    """
     if not (found := differences(opened(first), opened(second))):
         raise InputError("The two runs share no samples. Evaluate both on the same data.")
     return found
 
 
 def differences(first: Evaluation, second: Evaluation) -> list[Difference]:
+    """Return what ``paired_differences`` does, or nothing if the runs share no samples."""
     ours, theirs = _shared_rows(first, second)
     places = {radius_key(eps): index + 1 for index, eps in enumerate(second.radii)}
     steps: list[tuple[float | None, int, int]] = [(None, 0, 0)]
     for index, eps in enumerate(first.radii):
-        if first.threat == second.threat and radius_key(eps) in places:
+        if (first.variant, first.norm) == (second.variant, second.norm) and radius_key(
+            eps
+        ) in places:
             steps.append((eps, index + 1, places[radius_key(eps)]))
     return [
         _difference(eps, first.withstood[ours].cpu() >= a, second.withstood[theirs].cpu() >= b)
@@ -71,10 +93,12 @@ def _difference(eps: float | None, first: Tensor, second: Tensor) -> Difference:
 
 
 def _shared_rows(first: Evaluation, second: Evaluation) -> tuple[list[int], list[int]]:
-    """By content, or else by what the two runs record of their data."""
+    """Return the rows of the shared samples, by content or else by what the runs record."""
+    counted = first.counted.tolist(), second.counted.tolist()
     for keys in (_by_content, _by_position, _by_file):
         ours, theirs = _numbered(keys(first)), _numbered(keys(second))
         if shared := [key for key in ours if key in theirs]:
+            shared = [key for key in shared if counted[0][ours[key]] and counted[1][theirs[key]]]
             return [ours[key] for key in shared], [theirs[key] for key in shared]
     return [], []
 
@@ -84,20 +108,20 @@ def _by_content(result: Evaluation) -> Iterable[Hashable]:
 
 
 def _by_position(result: Evaluation) -> Iterable[Hashable]:
-    data = result.source.record.get("identity", {}).get("data")
+    data = result.source.setup.identity.get("data")
     return [data] * len(result) if data else ()
 
 
 def _by_file(result: Evaluation) -> Iterable[Hashable]:
-    """Each model may resize the same images in its own way."""
-    data, names = result.source.record.get("about", {}).get("data"), result.source.names
+    """Return each sample's file, since two models may resize the same image differently."""
+    data, names = result.source.setup.about.get("data"), result.source.names
     if data is None or all(map(str.isdigit, names)):
         return ()
     return [(data, *pair) for pair in zip(names, result.labels.tolist(), strict=True)]
 
 
 def _numbered(keys: Iterable[Hashable]) -> dict[Hashable, int]:
-    """Each key's row. Equal samples are paired in their order."""
+    """Return each key's row. Equal samples are paired in their order."""
     seen = Counter[Hashable]()
     rows: dict[Hashable, int] = {}
     for row, key in enumerate(keys):

@@ -13,7 +13,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from fw_plugins.attacks.asfw import ASFW
 from fw_plugins.core.rows import indices, select
-from fw_plugins.data.dataset import fitted
+from fw_plugins.data.convert import as_dataset
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.baselines import problem_of
 from fw_plugins.evaluation.ensemble import Ensemble
@@ -24,9 +24,9 @@ from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.reports.formats import Table, as_csv
-from fw_plugins.runs.fingerprints import weights_fingerprint
-from fw_plugins.runs.revisit import Run, beside, opened
-from fw_plugins.runs.store import atomic, write_text
+from fw_plugins.runs.fingerprint import weights_fingerprint
+from fw_plugins.runs.format import atomic, write_text
+from fw_plugins.runs.revisit import Run, opened, with_data
 
 EXAMPLES, INDEX, WHITE = "examples", "examples.csv", 255
 PLAIN_ONLY = (
@@ -38,18 +38,25 @@ COLUMNS = ["file", "index", "name", "class", "adversarial_class", "eps", "distan
 
 @dataclass(frozen=True)
 class Export:
+    """The PNG files that ``export_images`` wrote.
+
+    Attributes:
+        folder: The folder that holds them.
+        files: Each file, by its sample's position in the data.
+        lost: The broken samples for which no 8-bit example was found.
+    """
+
     folder: Path
     files: dict[int, Path]
-    """By the sample's position in the data."""
     lost: list[int]
-    """The broken samples for which no 8-bit example was found."""
 
     def __repr__(self) -> str:
-        lost = f" For {len(self.lost):,} more, no 8-bit example was found." * bool(self.lost)
+        lost = f" For {len(self.lost):,} more, no 8-bit example was found." if self.lost else ""
         return f"{len(self.files):,} examples are in {self.folder}, verified after rounding.{lost}"
 
 
 def require_images(shape: Sequence[int], bounds: Any) -> None:
+    """Raise an ``InputError`` unless inputs of this shape and range fit in a PNG file."""
     if not is_image(shape):
         raise InputError(
             f"A PNG file holds 1 or 3 channels of rows and columns, but the inputs have shape "
@@ -67,12 +74,24 @@ def export_images(
     *,
     batch_size: int | None = None,
 ) -> Export:
-    """Write a file for each broken sample of a result or a run folder, given its model and data.
+    """Write an 8-bit PNG file for each broken sample, verified by the model after rounding.
 
-    ``out`` is a new folder. Without it, the run folder's own ``examples`` are written afresh.
+    Args:
+        run: A result with its examples, or a run folder.
+        model: The run's model.
+        data: The run's data.
+        out: A new folder. None writes the run folder's own ``examples`` afresh.
+        batch_size: The samples in one call of the model. None chooses it by the device.
+
+    Returns:
+        The files, and the samples for which rounding left no example.
+
+    Raises:
+        InputError: If the inputs are no images, the threat is no plain ball, or the model or the
+            data is not that of the run.
     """
     result, module = opened(run), as_module(model)
-    identity = result.source.record.get("identity", {})
+    identity = result.source.setup.identity
     if result.variant:
         raise InputError(PLAIN_ONLY)
     require_images(result.source.shape, identity.get("bounds"))
@@ -80,7 +99,7 @@ def export_images(
         raise InputError("The model is not that of the run. To score it on them, use transfer.")
     folder = _folder(run, out)
     files, rows = {}, []
-    for part, chunk in beside(run, fitted(data, model)):
+    for part, chunk in with_data(run, as_dataset(data, model)):
         folder.mkdir(parents=True, exist_ok=True)
         with Ensemble(batch_size=batch_size).probing(module, chunk.x) as known:
             for row, levels, prediction, *figures in _rounded(known, part, chunk.x):
@@ -94,7 +113,7 @@ def export_images(
     write_text(folder / INDEX, as_csv(Table(COLUMNS, sorted(rows))) + "\n")
     for stale in set(folder.glob("[0-9]" * 6 + "*_as_*.png")) - set(files.values()):
         stale.unlink()
-    broken = indices(result.correct & ~result.robust).tolist()
+    broken = indices(result.broken).tolist()
     return Export(folder, files, [index for index in broken if index not in files])
 
 
@@ -111,8 +130,8 @@ def _folder(run: Run, out: str | Path | None) -> Path:
 def _rounded(
     model: Model, part: Evaluation, clean: Tensor
 ) -> Iterator[tuple[int, Tensor, int, float, float]]:
-    """Row, 8-bit image, prediction, eps and distance, at the smallest radius that has one."""
-    settings = {k: part.source.record["identity"][k] for k in ("norm", "bounds", "normalization")}
+    """Yield each sample's row, 8-bit image, prediction, eps and distance, at its least radius."""
+    settings = {k: part.source.setup.identity[k] for k in ("norm", "bounds", "normalization")}
     withstood, left = part.withstood.cpu(), part.correct.cpu().clone()
     for index, eps in enumerate(part.radii):
         wanted = indices(left & (withstood <= index))
@@ -129,12 +148,12 @@ def _rounded(
 
 
 def _in_8_bits(problem: Problem) -> Problem:
-    """Unlike ``levels=256``, it takes clean inputs that lie between the levels."""
+    """Return the problem on 256 levels. Unlike with ``levels``, clean inputs may lie between."""
     return replace(problem, feasible=problem.feasible.on_levels(WHITE + 1))
 
 
 def _verified(model: Model, problem: Problem, examples: Tensor) -> Verifier:
-    """Where rounding undoes an example, a search among the 8-bit images looks for another."""
+    """Verify the rounded examples. Where rounding undoes one, ASFW looks for another."""
     best, near = Verifier.empty(problem), problem.feasible.batch()
     best.verify(model, problem, problem.samples, near.region.pull_inside(near.point(examples)))
     if len(rows := indices(~best.broken)):

@@ -1,21 +1,30 @@
-"""Plots and images as data URIs, so that a page needs no other file."""
+"""Plots and images: as data URIs, so that a page needs no other file, and as a paper's figure."""
 
 import base64
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from fw_plugins.diagnostics.result import Diagnosis
+from fw_plugins.reports.comparison import Column, Comparison
 from fw_plugins.reports.summaries import Summary
+from fw_plugins.runs.format import atomic
 
 CLEAN, ROBUST = "#8a94a3", "#1f6fd0"
 COLOURS = (ROBUST, "#e08a00", "#009e73", "#cc79a7", "#d1402f", "#56b4e9", "#6a4c93", "#1b2330")
+# Each model has a marker of its own too, so that a figure can be read in black and white.
+MARKERS = "os^Dv<>P"
+# The panels in one row of a figure, and the most labelled radii on a panel.
+PANELS_PER_ROW, MOST_TICKS = 3, 6
 
 
 def _png(save: Callable[..., object]) -> str:
@@ -25,7 +34,7 @@ def _png(save: Callable[..., object]) -> str:
 
 
 def image(unit: Tensor) -> str:
-    """``unit`` is ``[channels, height, width]``, from 0 to 1."""
+    """Return an image of shape ``[channels, height, width]``, with values from 0 to 1."""
     return _png(to_pil_image((unit.float().clamp(0, 1) * 255).round().byte()).save)
 
 
@@ -38,36 +47,72 @@ def _panels(count: int, height: float, width: float = 9) -> tuple[Figure, Any]:
 
 
 def colour(number: int) -> str:
+    """Return the colour of the model in this row of a comparison."""
     return COLOURS[number % len(COLOURS)]
 
 
-def curves(runs: Mapping[str, Summary], threat: str) -> str:
-    """Without a legend: the page has one, in which any name stays text."""
-    figure, (axes,) = _panels(1, 3.0, width=5.5)
+def curves(comparison: Comparison) -> str:
+    """Return the plot of accuracy against eps for a page, which has a legend of its own."""
+    return _png(partial(_curves_figure(comparison).savefig, dpi=220))
+
+
+def write_curves(path: Path, comparison: Comparison) -> None:
+    """Write the plot of accuracy against eps with its legend, in the format of the suffix."""
+    figure, rows = _curves_figure(comparison), comparison.rows
+    handles = [Line2D([], [], **_style(number)) for number in range(len(rows))]
+    legend = figure.legend(
+        handles, ["."] * len(rows), loc="outside upper center", ncols=3, frameon=False
+    )
+    for text, row in zip(legend.get_texts(), rows, strict=True):
+        text.set(text=row.label, parse_math=False)  # so that "$" and a leading "_" stay text
+    # Publishers refuse the Type 3 fonts that are matplotlib's default.
+    with rc_context({"pdf.fonttype": 42}), atomic(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=300, bbox_inches="tight")
+
+
+def _style(number: int) -> dict[str, Any]:
+    line = "--" if number >= len(COLOURS) else "-"
+    return {"color": colour(number), "marker": MARKERS[number % len(MARKERS)], "ls": line, "ms": 4}
+
+
+def _curves_figure(comparison: Comparison) -> Figure:
+    """Return a figure with a panel for each kind of threat, and a line for each model."""
+    count = len(comparison.curves)
+    across, down = min(count, PANELS_PER_ROW), -(-count // PANELS_PER_ROW)
+    figure = Figure(figsize=(max(5, 2.8 * across), 2.9 * down), layout="constrained")
+    for place, columns in enumerate(comparison.curves):
+        axes = figure.add_subplot(down, across, place + 1)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set(ylabel="" if place % across else "accuracy", ylim=(0, 1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _draw_curves(axes, comparison, columns)
+    return figure
+
+
+def _draw_curves(axes: Any, comparison: Comparison, columns: list[Column]) -> None:
     ticks = {0.0: "0"}
-    for number, run in enumerate(runs.values()):
-        if run["threat"] != threat:
+    for number, row in enumerate(comparison.rows):
+        cells = {column.radius: row.cells[column] for column in columns if column in row.cells}
+        if not cells:
             continue
-        radii = [0, *(point["eps"] for point in run["curve"])]
-        shares = [run["clean_accuracy"], *(point["robust_accuracy"] for point in run["curve"])]
-        intervals = [run["clean_interval"], *(point["interval"] for point in run["curve"])]
-        ends = zip(*intervals, strict=True)
-        axes.fill_between(radii, *ends, color=colour(number), alpha=0.12, lw=0)
-        line = "--" if number // len(COLOURS) else "-"
-        axes.plot(radii, shares, "o", ls=line, ms=4, color=colour(number), clip_on=False)
-        ticks = dict(zip(radii[1:], run["eps_texts"], strict=True)) | ticks
+        first, _ = cells[min(cells)]
+        points = {0.0: (first.clean_accuracy, *first.clean_interval)}
+        for radius, (result, eps) in cells.items():
+            points[radius] = result.curve[eps], *result.intervals[eps]
+            ticks.setdefault(radius, result.eps_text(eps))
+        shares, lows, highs = zip(*points.values(), strict=True)
+        axes.fill_between(list(points), lows, highs, color=colour(number), alpha=0.12, lw=0)
+        axes.plot(list(points), shares, clip_on=False, **_style(number))
+        axes.set_xlabel(f"eps ({first.threat_label(None)})", parse_math=False)
     kept: list[float] = []
-    for eps in sorted(ticks, reverse=True):  # as many as have room
-        if not kept or kept[-1] - eps >= kept[0] / 8.5:
-            kept.append(eps)
-    axes.set_xticks(kept, [ticks[eps] for eps in kept], parse_math=False)
-    axes.set_xlabel(f"eps ({threat})", parse_math=False)
-    axes.set(ylabel="accuracy", ylim=(0, 1))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return _png(partial(figure.savefig, dpi=220))
+    for radius in sorted(ticks, reverse=True):  # as many as have room
+        if not kept or kept[-1] - radius >= kept[0] / MOST_TICKS:
+            kept.append(radius)
+    axes.set_xticks(kept, [ticks[radius] for radius in kept], parse_math=False)
 
 
 def training(run: Summary) -> str:
+    """Return the plots of a training run's accuracy, loss, distortion and steps by epoch."""
     figure, panels = _panels(4, 2.5)
     numbers = [epoch["epoch"] for epoch in run["epochs"]]
     titles = {"robust_accuracy": "clean and robust accuracy", "loss": "loss"}
@@ -83,6 +128,7 @@ def training(run: Summary) -> str:
 
 
 def distortion(found: Diagnosis) -> str:
+    """Return the histogram of the samples' distortion."""
     figure, (axes,) = _panels(1, 2.5)
     axes.hist(found.distortion.clamp(0, 1).numpy(), bins=50, range=(0, 1), color=ROBUST)
     axes.set(xlabel="FW(20) distortion", ylabel="samples")
@@ -90,6 +136,7 @@ def distortion(found: Diagnosis) -> str:
 
 
 def surfaces(found: Diagnosis) -> str:
+    """Return the pictures of the loss around a few samples."""
     figure, panels = _panels(len(found.surfaces), 2.7)
     for axes, surface in zip(panels, found.surfaces, strict=True):
         offsets = surface.offsets.numpy()
@@ -101,6 +148,7 @@ def surfaces(found: Diagnosis) -> str:
 
 
 def margins(found: Diagnosis) -> str:
+    """Return the scatter plot of each sample's white-box margin against that of Square."""
     figure, (axes,) = _panels(1, 3.6)
     colours = ["#d1402f" if won else ROBUST for won in found.square_won.tolist()]
     axes.scatter(

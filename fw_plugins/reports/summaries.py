@@ -1,105 +1,112 @@
-"""The content of ``report.json``."""
+"""The content of ``report.json``, for an evaluation and for a training run."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.wording import certainty, headline
-from fw_plugins.runs.fingerprints import Digest
-from fw_plugins.runs.store import read_json
-from fw_plugins.training.checkpoints import HISTORY
+from fw_plugins.evaluation.wording import limit_words, radius_text
+from fw_plugins.runs.fingerprint import Digest
+from fw_plugins.runs.format import Manifest
 
 Summary = dict[str, Any]
 
 FINGERPRINTS = ("model weights", "model code", "data")
 
 
-def _provenance(manifest: dict[str, Any]) -> Summary:
-    identity = manifest["identity"]
-    return {
-        "kind": identity["kind"],
-        "about": manifest.get("about", {}),
-        "settings": {k: v for k, v in identity.items() if k not in ("kind", *FINGERPRINTS)},
-        "fingerprints": {key: identity[key] for key in FINGERPRINTS if key in identity},
-        "versions": manifest["versions"],
-        "device": manifest["device"],
-    }
-
-
 def radius_key(eps: float) -> float:
-    """8/255 is one radius, whether it came as a float32 or a float64."""
-    return float(f"{eps:.6g}")
+    """Return a radius rounded so that 8/255 is one key, as a float32 and as a float64."""
+    return float(np.float32(eps))
 
 
-def _samples_fingerprint(result: Evaluation) -> str | None:
-    """A result that was saved from memory has this, and no fingerprint of its data."""
-    digest = Digest()
-    digest.add_text("".join(result.source.digests))
-    return str(digest) if result.source.digests else None
-
-
-def evaluation_summary(manifest: dict[str, Any], result: Evaluation) -> Summary:
-    totals, correct, robust = (
-        torch.bincount(result.labels[rows], minlength=result.classes).tolist()
-        for rows in (torch.ones_like(result.correct), result.correct, result.robust)
-    )
+def evaluation_summary(manifest: Manifest, result: Evaluation) -> Summary:
+    """Return the figures and the words of a finished evaluation."""
+    result.require_counted()
+    digests, curve = result.source.digests, result.curve
     return {
         "clean_accuracy": result.clean_accuracy,
         "robust_accuracy": result.robust_accuracy,
         "clean_interval": result.clean_interval,
         "robust_interval": result.robust_interval,
-        "samples": len(result),
+        "samples": result.samples,
+        "left_out": len(result) - result.samples,
+        "proved": int((result.robust & result.proved).sum()),
         "norm": result.norm,
         "eps": result.radii[-1],
+        "threat": result.threat,
+        "threat_label": result.threat_label(result.radii[-1]),
+        "scales": dict(manifest.scales),
+        "headline": result.headline,
+        "remarks": result.remarks,
         "findings": result.findings,
-        "headline": headline(result),
-        "certainty": certainty(result),
+        "certainty": result.certainty,
+        "reliable": result.is_reliable,
         "could_fall": result.could_fall,
         "audited": sum(audit.sampled for audit in result.audits),
-        "threat": result.threat,
         "eps_texts": list(map(result.eps_text, result.radii)),
-        "baselines": {name: list(curve.values()) for name, curve in result.baselines.items()},
-        "samples_fingerprint": _samples_fingerprint(result),
+        "baselines": {name: list(shares.values()) for name, shares in result.baselines.items()},
+        "autoattack": _autoattack(result),
         "passes": result.passes,
         "seconds": result.seconds,
+        "execution": None if result.execution is None else asdict(result.execution),
+        # A result that was saved from memory has this, and no fingerprint of its data.
+        "samples_fingerprint": Digest.of(digests) if digests else None,
         **_provenance(manifest),
         "curve": [
-            {"eps": eps, "robust_accuracy": share, "interval": interval}
-            for eps, (share, interval) in zip(result.radii, result.shares()[1:], strict=True)
+            {"eps": eps, "robust_accuracy": curve[eps], "interval": interval}
+            for eps, interval in result.intervals.items()
         ],
         "stages": {name: asdict(cost) for name, cost in result.stages.items()},
-        "classes": [
-            {
-                "label": label,
-                "name": result.class_name(label),
-                "samples": total,
-                "clean_accuracy": correct[label] / total,
-                "robust_accuracy": robust[label] / total,
-            }
-            for label, total in enumerate(totals)
-            if total
-        ],
+        "classes": [asdict(one) for one in result.per_class],
     }
 
 
-def training_summary(manifest: dict[str, Any], folder: Path) -> Summary:
-    """The accuracies are the best epoch's, on the held-out data, by the quick ensemble."""
-    is_begun = (folder / HISTORY).exists()
-    history = read_json(folder / HISTORY) if is_begun else {"epochs": [], "best_epoch": None}
-    epochs, number = history["epochs"], history["best_epoch"]
+def training_summary(manifest: Manifest, history: dict[str, Any] | None) -> Summary:
+    """Return the record of a training run. Its accuracies are those of the best epoch."""
+    epochs, number = (history["epochs"], history["best_epoch"]) if history else ([], None)
     best = epochs[number - 1] if number else {}
+    norm, eps = manifest.identity["norm"], manifest.identity["eps"]
     return {
         "clean_accuracy": best.get("clean_accuracy"),
         "robust_accuracy": best.get("robust_accuracy"),
         "best_epoch": number,
-        "norm": manifest["identity"]["norm"],
-        "eps": manifest["identity"]["eps"],
+        "norm": norm,
+        "eps": eps,
+        "threat": limit_words(norm, radius_text(eps)),
+        "threat_label": f"{norm} {radius_text(eps)}",
         "findings": best.get("findings", []),
         "passes": sum(epoch["passes"] for epoch in epochs),
         "seconds": sum(epoch["seconds"] for epoch in epochs),
         **_provenance(manifest),
         "epochs": epochs,
+    }
+
+
+def _autoattack(result: Evaluation) -> Summary | None:
+    if (compared := result.autoattack) is None:
+        return None
+    return {
+        "samples": len(compared),
+        "unbroken": int(compared.robust.sum()),
+        "our_unbroken": int(compared.ours.sum()),
+        "only_autoattack_broke": compared.only_autoattack_broke,
+        "only_we_broke": compared.only_we_broke,
+        "passes": compared.passes,
+        "our_passes": compared.our_passes,
+        "seconds": compared.seconds,
+        "our_seconds": compared.our_seconds,
+        "sentence": str(compared),
+    }
+
+
+def _provenance(manifest: Manifest) -> Summary:
+    identity = manifest.identity
+    return {
+        "kind": identity["kind"],
+        "about": manifest.about,
+        "settings": {k: v for k, v in identity.items() if k not in ("kind", *FINGERPRINTS)},
+        "fingerprints": {key: identity[key] for key in FINGERPRINTS if key in identity},
+        "versions": manifest.versions,
+        "device": manifest.device,
     }

@@ -1,18 +1,13 @@
-"""The tables that compare runs."""
+"""The three tables of a comparison: the accuracies, the paired differences, and the runs."""
 
-from collections.abc import Mapping, Sequence
-from itertools import combinations
+from collections.abc import Sequence
 from typing import Any
 
-from fw_plugins.errors import InputError
-from fw_plugins.evaluation.result import BASELINES, Evaluation, radius_text
-from fw_plugins.reports.differences import Difference, differences
-from fw_plugins.reports.formats import Number, Table, share_cell
-from fw_plugins.reports.summaries import Summary, radius_key
+from fw_plugins.evaluation.result import BASELINES, Evaluation, wilson_interval
+from fw_plugins.reports.comparison import Comparison, Run
+from fw_plugins.reports.formats import MISSING, Number, Share, Table
 
-Runs = Mapping[str, Summary]
-Pairs = dict[tuple[str, str], list[Difference]]
-
+ATTACKS = (*BASELINES, "AutoAttack", "Robust")
 DIFFERENT_DATA = (
     "These runs were measured on different data, or with different preprocessing. "
     "Compare only those with the same data number."
@@ -23,147 +18,132 @@ PAIRED = (
 )
 
 
-def _is_same_data(one: Summary, other: Summary) -> bool:
-    ours, theirs = (
-        {run["fingerprints"].get("data"), run.get("samples_fingerprint")} - {None}
-        for run in (one, other)
-    )
-    kinds = [(run["kind"], run["settings"].get("held out")) for run in (one, other)]
-    return one is other or (kinds[0] == kinds[1] and bool(ours & theirs))
+def accuracy_table(comparison: Comparison, *, with_folders: bool = False) -> Table:
+    """Return the table for a paper, with a row for each model and a column for each threat.
+
+    Args:
+        comparison: The runs.
+        with_folders: Whether each row also names its folders and its number of samples, as a table
+            without notes must.
+    """
+    rows, marks = comparison.rows, comparison.data_marks
+    words: dict[str, Sequence[Any]] = {}
+    if with_folders:
+        words["Run"] = [", ".join(run.folder for run in row.runs) for row in rows]
+    words["Model"] = [row.label for row in rows]
+    if marks:
+        words["Data"] = [marks[row.runs[0]] for row in rows]
+    columns: dict[tuple[str, str], Sequence[Any]] = {(title, ""): words[title] for title in words}
+    counts = {row.whole.samples for row in rows}
+    if with_folders or len(counts) > 1:
+        columns["Samples", ""] = [_count(row.whole.samples) for row in rows]
+    columns["Clean", ""] = [Share(r.whole.clean_accuracy, r.whole.clean_interval) for r in rows]
+    titles, groups = (list(part) for part in zip(*columns, strict=True))
+    cells = list(columns.values())
+    for column, threat in comparison.columns.items():
+        figures = [_figures(*row.cells[column]) if column in row.cells else {} for row in rows]
+        for attack in ATTACKS:
+            if any(attack in found for found in figures):
+                titles.append(attack)
+                groups.append(threat)
+                cells.append([found.get(attack, Share(None)) for found in figures])
+    size = f" on {min(counts):,} samples" if len(counts) == 1 else ""
+    notes = [f"Accuracy in %{size}, with 95% Wilson intervals.", *_accuracy_notes(comparison)]
+    return Table(titles, list(zip(*cells, strict=True)), len(words), notes, groups)
 
 
-def _data_marks(runs: Runs) -> dict[str, str]:
-    """A number for each set of inputs and labels, if the runs have several."""
-    firsts = {n: next(m for m in runs if _is_same_data(runs[m], run)) for n, run in runs.items()}
-    kinds = list(dict.fromkeys(firsts.values()))
-    return {
-        name: f"data {kinds.index(first) + 1} ({runs[name]['about'].get('data', 'unnamed')})"
-        for name, first in firsts.items()
-        if len(kinds) > 1
-    }
+def _figures(result: Evaluation, eps: float) -> dict[str, Share]:
+    figures = {name: Share(curve[eps]) for name, curve in result.baselines.items()}
+    if (compared := result.autoattack) is not None and eps == result.radii[-1]:
+        unbroken = int(compared.robust.sum())
+        # On fewer samples than its neighbours, it needs an interval of its own.
+        is_part = len(compared) < len(result)
+        interval = wilson_interval(unbroken, len(compared)) if is_part else None
+        figures["AutoAttack"] = Share(unbroken / len(compared), interval)
+    return figures | {"Robust": Share(result.curve[eps], result.intervals[eps])}
 
 
-def _notes(runs: Runs) -> list[str]:
-    notes = [DIFFERENT_DATA] if _data_marks(runs) else []
-    for name, run in runs.items():
-        if "published" in run["about"]:
-            notes.append(f"{name}: {run['about']['published']}")
-        if run["findings"]:
-            notes.append(f"{name}: its report has findings. Read them before quoting the figure.")
+def _accuracy_notes(comparison: Comparison) -> list[str]:
+    notes = [DIFFERENT_DATA] if comparison.data_marks else []
+    partly: dict[int, list[str]] = {}
+    for row in comparison.rows:
+        notes += [f"{row.label}: {note}" for run in row.runs for note in _notes_on(run)]
+        for column, threat in comparison.columns.items():
+            result, eps = row.cells.get(column, (row.whole, None))
+            compared = result.autoattack
+            if compared is not None and eps == result.radii[-1] and len(compared) < len(result):
+                ours = 100 * int(compared.ours.sum()) / len(compared)
+                partly.setdefault(len(compared), []).append(f"{ours:.1f} ({row.label}, {threat})")
+    for count, figures in partly.items():
+        notes.append(
+            f"AutoAttack ran on the first {count:,} samples. On those, fw-plugins alone leaves "
+            f"{'; '.join(figures)}."
+        )
+    return list(dict.fromkeys(notes))
+
+
+def _notes_on(run: Run) -> list[str]:
+    summary = run.summary
+    notes = list(summary.get("remarks", ()))
+    if "published" in summary["about"]:
+        notes.append(summary["about"]["published"])
+    if not summary.get("reliable", True):
+        notes.append(f"Do not rely on its figure at {summary['threat_label']}: no bound is known.")
+    elif summary["findings"]:
+        notes.append("Its report has findings. Read them before quoting the figure.")
+    if summary["settings"].get("effort") == "quick":
+        notes.append("Quick effort may overstate robustness.")
     return notes
 
 
-def require_radii(runs: Runs, eps: Sequence[float]) -> None:
-    known = {radius_key(p["eps"]): p["eps"] for run in runs.values() for p in run.get("curve", ())}
-    for radius in (radius for radius in eps if radius_key(radius) not in known):
-        raise InputError(
-            f"No run was evaluated at eps {radius_text(radius)}. Choose among "
-            f"{', '.join(map(radius_text, sorted(known.values())))}."
-        )
-
-
-def _is_chosen(radius: float, eps: Sequence[float] | None) -> bool:
-    return eps is None or radius_key(radius) in map(radius_key, eps)
-
-
-def accuracy_table(runs: Runs, eps: Sequence[float] | None) -> Table:
-    """As papers print it. A column holds one attack, under one threat, at one radius."""
-    texts: dict[tuple[str, float], str] = {}
-    figures: dict[tuple[str, float], dict[str, dict[str, float]]] = {}
-    for name, run in runs.items():
-        for index, point in enumerate(run["curve"]):
-            if _is_chosen(point["eps"], eps):
-                key = (run["threat"], radius_key(point["eps"]))
-                texts.setdefault(key, run["eps_texts"][index])
-                found = {attack: curve[index] for attack, curve in run["baselines"].items()}
-                for attack, share in (found | {"Robust": point["robust_accuracy"]}).items():
-                    figures.setdefault(key, {}).setdefault(attack, {})[name] = share
-    columns = {
-        f"{attack} {key[0]} {texts[key]}": figures[key][attack]
-        for key in sorted(figures)
-        for attack in (*BASELINES, "Robust")
-        if attack in figures[key]
-    }
-    words = {
-        "Run": {name: name for name in runs},
-        "Model": {n: str(r["about"]["model"]) for n, r in runs.items() if "model" in r["about"]},
-        "Data": _data_marks(runs),
-    }
-    words = {title: cells for title, cells in words.items() if cells}
-    rows = [
-        [
-            *(cells.get(name, "") for cells in words.values()),
-            _count(run["samples"]),
-            share_cell(run["clean_accuracy"]),
-            *(share_cell(shares.get(name)) for shares in columns.values()),
-        ]
-        for name, run in runs.items()
-    ]
-    quick = [name for name, run in runs.items() if run["settings"]["effort"] == "quick"]
-    notes = [f"Quick effort may overstate robustness: {', '.join(quick)}."] * bool(quick)
-    return Table([*words, "Samples", "Clean", *columns], rows, len(words), _notes(runs) + notes)
-
-
-def pairs_of(results: Mapping[str, Evaluation], eps: Sequence[float] | None) -> Pairs:
-    return {
-        (a, b): [
-            d
-            for d in differences(results[a], results[b])
-            if d.eps is None or _is_chosen(d.eps, eps)
-        ]
-        for a, b in combinations(results, 2)
-    }
-
-
-def measured_at(run: Summary, eps: float | None) -> str:
-    if eps is None:
-        return "clean"
-    return f"{run['threat']} {run['eps_texts'][[p['eps'] for p in run['curve']].index(eps)]}"
-
-
-def differences_table(runs: Runs, pairs: Pairs) -> Table:
+def differences_table(comparison: Comparison) -> Table:
+    """Return the difference between each pair of models, when clean and under each threat."""
     titles = ["A", "B", "At", "Shared samples", "Only A holds", "Only B holds", "Difference"]
-    rows = [
-        [
-            *(a, b, measured_at(runs[a], found.eps)),
-            *map(_count, (found.samples, found.only_first, found.only_second)),
-            *(Number(x, f"{100 * x:+.2f}") for x in (found.difference, *found.interval)),
-            Number(found.p_value, f"{found.p_value:.2g}"),
-        ]
-        for (a, b), all_found in pairs.items()
-        for found in all_found
-    ]
-    apart = "; ".join(f"{a} and {b}" for (a, b), found in pairs.items() if not found)
-    notes = [PAIRED] * bool(rows) + [f"These share no samples: {apart}."] * bool(apart)
+    rows, apart = [], []
+    for (a, b), differences in comparison.differences.items():
+        if not differences:
+            apart.append(f"{a.label} and {b.label}")
+        for column, found in differences.items():
+            rows.append(
+                [
+                    *(a.label, b.label, "clean" if column is None else comparison.columns[column]),
+                    *map(_count, (found.samples, found.only_first, found.only_second)),
+                    *(Number(x, f"{100 * x:+.2f}") for x in (found.difference, *found.interval)),
+                    Number(found.p_value, f"{found.p_value:.2g}"),
+                ]
+            )
+    notes = [PAIRED] if rows else []
+    if apart:
+        notes.append(f"These share no samples: {'; '.join(apart)}.")
     return Table([*titles, "Low", "High", "p"], rows, 3, notes)
 
 
-def runs_table(runs: Runs) -> Table:
-    """Training runs too, each at its largest radius and with its cost."""
+def runs_table(comparison: Comparison) -> Table:
+    """Return a row for each run, training runs too, at its largest radius and with its cost."""
     titles = ["Run", "Model", "Measured on", "Threat", "Clean", "Robust", "95% interval"]
-    marks = _data_marks(runs)
-    rows = [_cells(name, run, marks.get(name)) for name, run in runs.items()]
-    return Table([*titles, "Passes", "Seconds", "Findings"], rows, 4, _notes(runs))
+    marks = comparison.data_marks
+    rows = [_run_cells(run, marks.get(run)) for run in comparison.runs]
+    notes = [DIFFERENT_DATA] if marks else []
+    notes += [f"{run.folder}: {note}" for run in comparison.runs for note in _notes_on(run)]
+    return Table([*titles, "Passes", "Seconds", "Findings"], rows, 4, notes)
 
 
-def _cells(name: str, run: Summary, mark: str | None) -> list[Any]:
-    is_training, interval = run["kind"] == "training", run.get("robust_interval")
-    measured = (
-        "training, held-out data"
-        if is_training
-        else f"{run['samples']:,} samples, {run['settings']['effort']}"
-    )
+def _run_cells(run: Run, mark: str | None) -> list[Any]:
+    summary, measured, interval = run.summary, "training, held-out data", MISSING
+    if run.result is not None:
+        measured = f"{summary['samples']:,} samples, {summary['settings']['effort']}"
+        interval = "{:.1%} to {:.1%}".format(*summary["robust_interval"])
     return [
-        name,
-        str(run["about"].get("model", "")),
+        run.folder,
+        run.label or str(summary["about"].get("model", "")),
         f"{mark}: {measured}" if mark else measured,
-        f"{run['norm']} {radius_text(run['eps'])}" if is_training else measured_at(run, run["eps"]),
-        share_cell(run["clean_accuracy"]),
-        share_cell(run["robust_accuracy"]),
-        f"{interval[0]:.1%} to {interval[1]:.1%}" if interval else "n/a",
-        _count(run["passes"]),
-        Number(run["seconds"], f"{run['seconds']:,.1f}"),
-        len(run["findings"]),
+        summary["threat_label"],
+        Share(summary["clean_accuracy"]),
+        Share(summary["robust_accuracy"]),
+        interval,
+        _count(summary["passes"]),
+        Number(summary["seconds"], f"{summary['seconds']:,.1f}"),
+        len(summary["findings"]),
     ]
 
 

@@ -1,17 +1,15 @@
 """Stored verdicts, checked against the model at hand.
 
-Fingerprints see a model's weights and its layers' own code. Only running it shows a change to a
-helper function, a library or a file that it reads.
+A fingerprint cannot see a library that the model calls, or a file that it reads. Running it can.
 """
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fw_plugins.data.chunks import Chunk
-from fw_plugins.errors import InputError
+from fw_plugins.data.dataset import Chunk
 from fw_plugins.evaluation.aim import Aim
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.models.isolation import seeded
@@ -24,44 +22,51 @@ SAME_DEVICE_TOLERANCE, OTHER_DEVICE_TOLERANCE = 0.002, 0.02
 SAMPLING_TOLERANCE = 8.0
 # On this share of the samples, a rare draw may be among the votes of only one of the two runs.
 RARE_DRAWS = 0.05
-
-
-class OtherAnswersError(InputError):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(
-            f"{folder} holds a different run: the model now gives other answers. "
-            "Restore that model to resume the run, or choose another folder."
-        )
+# The number of logits that a manifest keeps of each of the first samples.
+KEPT_LOGITS = 16
 
 
 def first_answers(model: Model, x: Tensor) -> dict[str, Any]:
-    """Some logits, under a fixed seed. They also tell one amount of noise from another."""
+    """Return some logits under a fixed seed, which also tell one amount of noise from another."""
     with seeded(0, model.device):
-        logits = model.scores(x.to(model.device)).logits[:, :16].nan_to_num(0, 0, 0).flatten()
-    values = logits.tolist() if model.traits.obeys_seeds else []
+        logits = model.scores(x.to(model.device)).logits[:, :KEPT_LOGITS]
+    values = logits.nan_to_num(0, 0, 0).flatten().tolist() if model.traits.obeys_seeds else []
     return {"logits": values, "device": model.device.type, "randomised": model.randomised}
 
 
 class Recheck:
-    """``then`` and ``now`` are the ``first_answers`` of the run's first start, and of this one."""
+    """Tests whether a model repeats the answers that a run folder holds.
 
-    def __init__(self, model: Model, aim: Aim, then: dict[str, Any], now: dict[str, Any]) -> None:
-        self.model, self.aim, self.then, self.now = model, aim, then, now
-        self.is_same_device = then["device"] == now["device"]
-        self.share = SAME_DEVICE_TOLERANCE if self.is_same_device else OTHER_DEVICE_TOLERANCE
-        self.share = max(self.share, 4 * model.noise, model.traits.batch_noise)
+    Args:
+        model: The model at hand.
+        aim: What the attacker wants.
+        then: The ``first_answers`` of the run's first start.
+    """
 
-    def agrees_at_first(self) -> bool:
-        if self.then["randomised"] and self.now["randomised"] and not self.is_same_device:
+    def __init__(self, model: Model, aim: Aim, then: Mapping[str, Any]) -> None:
+        self.model, self.aim, self.then = model, aim, then
+        self.is_same_device = then["device"] == model.device.type
+        tolerance = SAME_DEVICE_TOLERANCE if self.is_same_device else OTHER_DEVICE_TOLERANCE
+        self.tolerance = max(tolerance, 4 * model.noise, model.traits.batch_noise)
+
+    def repeats_first_answers(self, x: Tensor) -> bool:
+        """Return whether the model gives the stored logits for the first samples, ``x``."""
+        if self.then["randomised"] and self.model.randomised and not self.is_same_device:
             return True  # each kind of device has its own random numbers
-        before, after = self.then["logits"], self.now["logits"]
-        allowed = self.share * max(map(abs, before), default=0.0)
+        before, after = self.then["logits"], first_answers(self.model, x)["logits"]
+        allowed = self.tolerance * max(map(abs, before), default=0.0)
         return len(before) == len(after) and all(
-            abs(a - b) <= allowed for a, b in zip(before, after, strict=True)
+            abs(one - other) <= allowed for one, other in zip(before, after, strict=True)
         )
 
-    def agrees(self, chunk: Chunk, stored: Evaluation) -> bool:
-        """On every clean input and every stored example."""
+    def repeats(self, chunk: Chunk, stored: Evaluation, *, margins: bool) -> bool:
+        """Return whether the model answers as before on each clean input and each stored example.
+
+        Args:
+            chunk: The samples, of which ``stored`` may hold only the first.
+            stored: Their stored result, with its examples.
+            margins: Whether the margins must be the same too, and not only the verdicts.
+        """
         clean, examples = chunk.x[: len(stored)], stored.adversarial
         goal = self.aim.goal(stored.labels.cpu(), self.model.classes, chunk.first)
         # A sample that was wrong from the start keeps the margin that made it so.
@@ -69,22 +74,23 @@ class Recheck:
         return (
             clean.shape == examples.shape
             and self._repeats(clean, goal, stored.prediction, None)
-            and self._repeats(examples, goal, stored.adversarial_prediction, margin)
+            and self._repeats(
+                examples, goal, stored.adversarial_prediction, margin if margins else None
+            )
         )
 
     def _repeats(
         self, inputs: Tensor, goal: Goal, prediction: Tensor, margin: Tensor | None
     ) -> bool:
         verdicts = self.model.verdicts(inputs.to(self.model.device))
-        logits = verdicts.logits.cpu().float()
-        scores = verdicts.real.cpu()
-        labels, now = goal.labels, majority(goal.predict(scores).where(goal.is_defined(scores), -1))
+        logits, scores, labels = verdicts.logits.cpu().float(), verdicts.real.cpu(), goal.labels
+        now = majority(goal.predict(scores).where(goal.is_defined(scores), -1))
         margins = Misclassify(labels, self.model.classes).margin(logits)
-        allowed = self.share * logits.nan_to_num(0, 0, 0).abs().amax((0, 2))
+        allowed = self.tolerance * logits.nan_to_num(0, 0, 0).abs().amax((0, 2))
         if self.model.randomised:
             allowed += SAMPLING_TOLERANCE * margins.std(0).nan_to_num(0) / len(logits) ** 0.5
         is_clear = margins.mean(0).abs() > allowed
         differs = (now < 0) | (is_clear & ((now == labels) != (prediction.cpu() == labels)))
         if margin is not None:
             differs |= (goal.margin(logits).mean(0) - margin.cpu()).abs() > allowed
-        return bool(differs.float().mean() <= RARE_DRAWS * self.model.randomised)
+        return bool(differs.float().mean() <= (RARE_DRAWS if self.model.randomised else 0))

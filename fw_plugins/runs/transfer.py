@@ -1,4 +1,4 @@
-"""One run's examples, scored on another model."""
+"""Transfer: how the examples of one run do on another model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,25 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.data.dataset import fitted
+from fw_plugins.data.convert import as_dataset
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.result import wilson_interval
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module
-from fw_plugins.runs.revisit import Run, beside, opened, parts_of
+from fw_plugins.runs.revisit import Run, opened, parts_of, with_data
 
 
 @dataclass(frozen=True, repr=False)
 class Transfer:
-    """Tensors have one row per sample of the run."""
+    """A second model's answers to a run's examples. Tensors have one row per sample of the run.
+
+    Attributes:
+        labels: The true classes.
+        broken: Whether the example made the run's own model fail.
+        adversarial_prediction: The second model's class for the example.
+        prediction: Its class for the clean input, if the data was given.
+    """
 
     labels: Tensor
     broken: Tensor
-    """Where the example made the run's own model fail."""
     adversarial_prediction: Tensor
     prediction: Tensor | None
-    """For the clean input, if the data was given."""
 
     def _flags(self) -> dict[str, Tensor]:
         right = self.adversarial_prediction == self.labels
@@ -40,10 +45,12 @@ class Transfer:
 
     @property
     def accuracy(self) -> float:
+        """The second model's accuracy on the examples."""
         return float(self._flags()["accuracy on the examples"].double().mean())
 
     @property
     def clean_accuracy(self) -> float | None:
+        """Its accuracy on the clean inputs, or None if the data was not given."""
         correct = self._flags().get("clean accuracy")
         return None if correct is None else float(correct.double().mean())
 
@@ -68,10 +75,24 @@ class Transfer:
 def transfer(
     run: Run, model: UserModel, data: Any = None, *, batch_size: int | None = None
 ) -> Transfer:
-    """Score the examples of a result or a run folder. The run's ``data`` adds clean accuracy."""
+    """Score a run's examples on another model, without attacking it.
+
+    Args:
+        run: A result with its examples, or a run folder.
+        model: A model with the same inputs and classes as that of the run.
+        data: The run's data. It adds the clean accuracy, and limits the success rate to the samples
+            that ``model`` gets right.
+        batch_size: The samples in one call of the model. None chooses it by the device.
+
+    Returns:
+        The model's answers, with its accuracy and the examples' success rate.
+
+    Raises:
+        InputError: If the model has other classes, or the data is not that of the run.
+    """
     result, module = opened(run), as_module(model)
-    data = None if data is None else fitted(data, model)
-    pairs = ((part, None) for part in parts_of(run)) if data is None else beside(run, data)
+    data = None if data is None else as_dataset(data, model)
+    pairs = ((part, None) for part in parts_of(run)) if data is None else with_data(run, data)
     on_examples, on_clean = [], []
     for part, chunk in pairs:
         with Ensemble(batch_size=batch_size).probing(module, part.adversarial) as other:
@@ -82,8 +103,8 @@ def transfer(
                 )
             on_examples += _predictions(other, part.adversarial)
             on_clean += [] if chunk is None else _predictions(other, chunk.x)
-    broken, clean = result.correct & ~result.robust, torch.cat(on_clean) if on_clean else None
-    return Transfer(result.labels.cpu(), broken.cpu(), torch.cat(on_examples), clean)
+    clean = torch.cat(on_clean) if on_clean else None
+    return Transfer(result.labels.cpu(), result.broken.cpu(), torch.cat(on_examples), clean)
 
 
 def _predictions(model: Model, inputs: Tensor) -> list[Tensor]:

@@ -1,14 +1,25 @@
-"""The settings of each command."""
+"""The settings of each command. A field gives a flag, a key in a config and a line of help."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from fw_plugins.settings.recipe import Recipe
-from fw_plugins.settings.values import any_eps, names, number, numbers, radii, setting, share
+from fw_plugins.settings.values import (
+    any_eps,
+    names,
+    number,
+    numbers,
+    radii,
+    setting,
+    share,
+    text_or_mapping,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sources:
+    """The settings that name a model and its data, which most commands share."""
+
     model: str | None = setting(
         None,
         "timm:NAME, hf:NAME, robustbench:NAME, an .onnx file, program:FILE for torch.export and "
@@ -22,6 +33,9 @@ class Sources:
     )
     std: tuple[float, ...] | None = setting(None, "see mean", numbers)
     size: int | None = setting(None, "resize and crop images to this side; by default the model's")
+    preprocessing: Literal["Res256Crop224", "BicubicRes256Crop224", "Res224", "Crop288"] | None = (
+        setting(None, "resize and crop images as RobustBench does under this name")
+    )
     data: str | None = setting(
         None,
         "cifar10, cifar100, mnist, imagenet, digits, an image folder, an .npz, CSV or Parquet "
@@ -32,8 +46,10 @@ class Sources:
     images: str | None = setting(None, "the folder of the images that it names; by default its own")
     data_dir: str = setting("data", "where the named data sets lie, or are downloaded to")
     n: int | None = setting(None, "use only this many samples; under torchrun, write --samples")
-    class_order: Literal["numeric", "alphabetical"] | None = setting(
-        None, "whether folder 2 comes before folder 10; by default as the model answers"
+    class_order: Literal["numeric", "alphabetical", "names"] | None = setting(
+        None,
+        "whether class 2 comes before class 10, or names if such numbers are the model's class "
+        "names; by default as the model answers",
     )
     white: float | None = setting(None, "white in images of more than 8 bits, such as 4095", number)
     bounds: tuple[float, ...] | None = setting(
@@ -58,13 +74,14 @@ class Evaluate(Sources):
         "thorough gives all survivors the full effort, and reference AutoAttack",
     )
     levels: int | None = setting(None, "256 keeps examples to values that 8-bit images can hold")
-    targets: str | None = setting(None, "the class to reach, or an .npy file with one per sample")
+    targets: str | None = setting(None, "the class to reach, or an .npy file with one for each row")
     top_k: int = setting(1, "a sample is right while its label is among so many top classes")
     reject: int | None = setting(None, "pushing a sample into this class is no success")
-    scale: str | None = setting(
+    scale: str | dict[str, Any] | None = setting(
         None,
-        "a feature may move by eps times its scale: numbers with commas, an .npy file, or range "
-        "for the range of each column of a table",
+        "a feature may move by eps times its scale: numbers with commas, an .npy file, or for a "
+        "table months=3,amount=500, or range for each column's range, or range:FILE",
+        text_or_mapping,
     )
     batch_size: int | None = setting(None, "by default chosen by device and input size")
     chunk_size: int | None = setting(None, "samples per unit of work: 512, or 128 large images")
@@ -75,6 +92,8 @@ class Evaluate(Sources):
     fail_under: float | None = setting(
         None, "exit with 3 if robust accuracy is below this share, such as 0.4", share
     )
+    per_class: bool = setting(False, "hold each class to fail_under too")
+    autoattack: int = setting(0, "also run the real AutoAttack on so many samples, and compare")
     baselines: bool = setting(False, "also run FGSM and PGD-20, in a finished run too")
     png: bool = setting(False, "write the examples as verified 8-bit images, under out/examples")
     transfer: str | None = setting(None, "do not attack, but score this run folder's examples")
@@ -134,14 +153,21 @@ class Leaderboard(Sources):
 class Report:
     """Rebuild the reports of runs, and compare the runs in a table and on a page."""
 
-    format: Literal["markdown", "latex", "csv"] = setting("markdown", "the table's form")
+    runs: tuple[str, ...] = field(default=(), metadata={"help": "run folders", "positional": True})
+    format: Literal["markdown", "latex", "csv"] = setting("markdown", "the printed table's form")
     table: Literal["accuracy", "differences", "runs"] | None = setting(
-        None,
-        "by default the first two, or runs if one is a training run; evaluate --baselines adds "
-        "FGSM and PGD-20 to accuracy",
+        None, "by default accuracy, with differences in Markdown; or runs if one is a training run"
     )
     eps: tuple[float, ...] | None = setting(None, "the radii to list; by default all", radii)
-    out: str | None = setting(None, "the page to write; for several runs, comparison.html")
+    labels: tuple[str, ...] | None = setting(
+        None, "the name of each run's model, with commas; repeat it for runs of one model", names
+    )
+    threat_labels: tuple[str, ...] | None = setting(None, "a title for each threat's column", names)
+    out: str | None = setting(
+        None,
+        "a page (.html), the figure of the curves (.pdf, .svg, .png) or the table (.tex, .md, "
+        ".csv); for several runs, comparison.html",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

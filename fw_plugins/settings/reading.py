@@ -1,5 +1,9 @@
-"""From a YAML file, a mapping and flags to one of the settings' dataclasses."""
+"""Reading a dataclass of settings from flags, from a YAML file or from a mapping.
 
+Each value is read by its field's own reader, so a flag and a config mean exactly the same.
+"""
+
+import re
 from argparse import Action, ArgumentTypeError
 from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
@@ -46,7 +50,7 @@ def _choice(choices: tuple[str, ...], value: object) -> str:
 
 
 def _explaining(field: Field[Any], read: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """argparse replaces the message of any other kind of error."""
+    """Return a reader that raises argparse's own error, since it hides any other's message."""
 
     def checked(value: Any) -> Any:
         if value == "null" and field.default is None and field.name != "fail_under":
@@ -63,28 +67,43 @@ def _explaining(field: Field[Any], read: Callable[[Any], Any]) -> Callable[[Any]
 
 
 def flags_of(name: str) -> list[str]:
+    """Return a setting's flag, and then those of its synonyms."""
     names = [name, *(synonym for synonym, meant in SYNONYMS.items() if meant == name)]
     return [f"--{word.replace('_', '-')}" for word in names]
 
 
 class _PlainHelp(DefaultHelpFormatter):
     def _get_help_string(self, action: Action) -> str:
-        """Without Python's type names."""
-        is_shown = action.default is not None and action.dest != "help"
+        """Return a flag's help with its default, and without Python's type names."""
+        is_shown = action.default is not None and action.dest not in ("help", "version")
         return f"{action.help}{f' (default: {action.default})' * is_shown}"
 
 
 class Parser(ArgumentParser):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **{"formatter_class": _PlainHelp, **options})
+    """A jsonargparse parser whose flags are a dataclass's fields, and which raises InputError."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"formatter_class": _PlainHelp, "allow_abbrev": False, **options})
+        self.flags = ["--config", "--help"]
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        is_spacing = message.lower().startswith("unrecognized") or "expected one arg" in message
-        hint = ". Write several or negative numbers like --bounds=-1,1." * is_spacing
-        raise InputError(" ".join(message.split()) + hint)
+        """Raise an ``InputError`` with a remedy, in place of printing the usage and exiting."""
+        message = " ".join(message.split())
+        is_extra = message.lower().startswith("unrecognized")
+        if is_extra and (flag := re.search(r" (--[^\s=]+)", message)):
+            hint = suggestion(flag[1], self.flags) or " See --help."
+            raise InputError(f"There is no option {flag[1]}.{hint}")
+        if is_extra or "expected one arg" in message:
+            message += ". Write several or negative numbers like --bounds=-1,1."
+        raise InputError(message)
 
     def add_settings(self, kind: type[Record]) -> None:
+        """Add a flag for each field of ``kind``, or for a positional field its words."""
         for field in fields(kind):
+            if field.metadata.get("positional"):
+                self.add_argument(field.name, nargs="+", help=field.metadata["help"])
+                continue
+            self.flags += flags_of(field.name)
             form: dict[str, Any] = {}
             if field.type is bool:  # the flag alone means true
                 form = {"nargs": "?", "const": True, "metavar": "true|false"}
@@ -100,7 +119,7 @@ class Parser(ArgumentParser):
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves each value to its setting's reader. YAML 1.1 would make 010 eight, and no false."""
+    """A YAML loader that leaves scalars as text. YAML 1.1 would make 010 eight, and no false."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
@@ -126,6 +145,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def read_mapping(config: Config) -> Mapping[str, Any]:
+    """Return the keys and values of a YAML file, with the values still as text."""
     if isinstance(config, Mapping):
         return config
     try:
@@ -141,7 +161,15 @@ def read_mapping(config: Config) -> Mapping[str, Any]:
 
 
 def read_settings(kind: type[Record], config: Config) -> Record:
-    """A key that is null keeps its default."""
+    """Return the settings that a config gives. A key that is absent or null keeps its default.
+
+    Args:
+        kind: The dataclass of the settings.
+        config: The path of a YAML file, or a mapping.
+
+    Raises:
+        InputError: If a key is unknown or set twice, or a value cannot be read.
+    """
     known = [field.name for field in fields(kind)]
     values: dict[str, Any] = {}
     keys: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Numbers as people write them: 0.5, 1e-3, 8/255, 40%."""
+"""Readers for values as people write them, such as 0.5, 1e-3, 8/255 and 40%."""
 
 import math
 import re
@@ -21,17 +21,25 @@ SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", 
 
 
 def setting(default: T, meaning: str, read: Callable[[Any], Any] | None = None) -> T:
-    """A dataclass field with its help text, and a reader where its type alone is not enough."""
+    """Declare a setting, which gives it a flag, a key in a config and a line of help.
+
+    Args:
+        default: Its value where none is given.
+        meaning: Its help text.
+        read: Turns what was written into its value, where the field's type is not enough.
+    """
     return field(default=default, metadata={"help": meaning, "read": read})
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" for a misspelt name, or nothing if none is near."""
     by_lower_case = {other.lower(): other for other in known}
     near = get_close_matches(name.lower(), by_lower_case, cutoff=0.6)
     return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
 
 
 def number(value: object) -> float:
+    """Read a finite number, a fraction or a percentage."""
     written = str(value).strip()
     above, is_fraction, below = re.sub("%$", "/100", written).partition("/")
     try:
@@ -44,11 +52,13 @@ def number(value: object) -> float:
 
 
 def numbers(value: object, read: Callable[[object], float] = number) -> tuple[float, ...]:
+    """Read a list of numbers, or numbers with commas between them."""
     parts = value if isinstance(value, list | tuple) else str(value).strip("[]").split(",")
     return tuple(map(read, parts))
 
 
 def names(value: object) -> tuple[str, ...]:
+    """Read a list of names, or names with commas between them."""
     parts = value if isinstance(value, list | tuple) else str(value).split(",")
     return tuple(text(part).strip() for part in parts)
 
@@ -68,6 +78,7 @@ class Typed(float):
 
 
 def radii(value: object) -> tuple[float, ...]:
+    """Read one or more radii, which remember how they were typed."""
     if re.fullmatch(r"0,\d+", written := str(value)):
         raise InputError(
             f"{written} may be one number or two. Write 0.{written[2:]}, or [0, {written[2:]}]."
@@ -76,7 +87,7 @@ def radii(value: object) -> tuple[float, ...]:
 
 
 def any_eps(value: object) -> tuple[float, ...] | dict[str, float] | str:
-    """Radii, auto, or a union such as Linf=8/255,L2=0.5."""
+    """Read radii, auto, or a union such as Linf=8/255,L2=0.5."""
     if not (isinstance(value, dict) or "=" in str(value)):
         return "auto" if value == "auto" else radii(value)
     parts = [part.partition("=")[::2] for part in str(value).split(",")]
@@ -88,7 +99,7 @@ def any_eps(value: object) -> tuple[float, ...] | dict[str, float] | str:
 
 
 def whole(value: object) -> int:
-    """Always decimal, so 010 is ten."""
+    """Read a whole number. It is always decimal, so 010 is ten."""
     with suppress(ValueError):
         return int(str(value))
     with suppress(ValueError):
@@ -98,23 +109,34 @@ def whole(value: object) -> int:
 
 
 def switch(value: object) -> bool:
+    """Read true or false, also as yes, no, on or off."""
     if str(value).lower() not in SWITCHES:
         raise InputError(f"{value!r} is neither true nor false.")
     return SWITCHES[str(value).lower()]
 
 
 def text(value: object) -> str:
+    """Read a text or a path."""
     if not isinstance(value, str | PathLike):
         raise InputError(f"{value!r} is not text. Put it in quotes.")
     return str(value)
 
 
+def text_or_mapping(value: object) -> str | dict[str, Any]:
+    """Read a value that its command parses, once it knows the data: a text, list or mapping."""
+    if isinstance(value, dict):
+        return value
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def require_plausible(name: str, count: int) -> None:
+    """Raise an ``InputError`` if a count is too large to have been meant."""
     if count > (most := MOST.get(name, MOST_OF_ANY)):
         raise InputError(f"{name} is {count:,}, which is too large. Give at most {most:,}.")
 
 
 def share(value: object) -> float:
+    """Read a share from 0 to 1, or a percentage."""
     if not 0 <= (result := number(value)) <= 1:
         raise InputError(f"{value} is not a share from 0 to 1. For a percentage, write {value}%.")
     return result

@@ -91,7 +91,7 @@ def test_reports_say_what_differs(command, monkeypatch):
     for form in ("markdown", "latex"):
         same, mixed = (command("report", "a", run, "--format", form)[1] for run in "bc")
         assert "different data" not in same
-        assert "b: The published figure is at Linf 0.031" in same
+        assert "published: The published figure is at Linf 0.031" in same
         assert "different data" in mixed
         assert "data 2 (other.npz)" in mixed
 

@@ -1,7 +1,6 @@
 """Baselines, transfer, images and saving, against torchattacks and closed forms."""
 
 import csv
-import json
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fw_plugins
 from fw_plugins.evaluation.baselines import pgd
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.runs.chunks import chunk_path, write_chunk
+from fw_plugins.runs.folder import RunFolder
 from models import Counter, Then, best_margin, distance, linear_problem, standing
 
 QUICK = {"effort": "quick", "progress": False}
@@ -53,12 +52,11 @@ def test_pgd_in_l1_stays_inside_and_gains():
 def test_baselines_join_a_finished_folder_and_lower_a_figure_that_was_too_high(tmp_path):
     model, x, y = linear_problem(count=20)
     counter, radii = Counter(model), [0.02, 0.04]
-    true = fw_plugins.run_evaluation(counter, (x, y), tmp_path, radii, **QUICK)
+    fw_plugins.run_evaluation(counter, (x, y), tmp_path, radii, **QUICK)
     # The folder of an ensemble that missed every example.
     missed = fw_plugins.evaluate(model, (x, y), [0, 1e-9], **QUICK)
     vars(missed)["radii"] = tuple(radii)
-    run = json.loads((tmp_path / "run.json").read_text())["id"]
-    write_chunk(chunk_path(tmp_path, 0), run, missed, x, list(true.source.names))
+    RunFolder(tmp_path).save_chunk(RunFolder(tmp_path).manifest(), 0, missed)
     assert fw_plugins.load_evaluation(tmp_path).robust_accuracy == 1
 
     fw_plugins.run_evaluation(counter, (x, y), tmp_path, radii, baselines=True, **QUICK)
@@ -80,7 +78,7 @@ def test_a_saved_result_opens_as_a_run_does(tmp_path):
     frame = pd.DataFrame(result.table())
     assert frame["class"].tolist() == [names[label] for label in y]
     assert (frame.status == "robust").tolist() == (best_margin(model, x, y, 0.02) < 0).tolist()
-    assert f"At 0.02, {(~result.robust).sum()} of 24 images can be" in result._repr_html_()
+    assert f"0.02 (Linf), {(~result.robust).sum()} of 24 images can be" in result._repr_html_()
 
     for _ in range(2):
         result.save(tmp_path / "saved")
@@ -161,7 +159,9 @@ def test_the_command_adds_baselines_and_images_and_transfers(command):
     assert command(*flags, "--out", "run")[0] == 0
     code, printed, _ = command(*flags, "--baselines", "--png", "--out", "run")
     assert (code, "PGD-20 at 2/100" in printed, "robust at 2/100" in printed) == (0, True, True)
-    assert "<h1>At 2/100, " in Path("run/report.html").read_text("utf-8")
+    assert "<h1>If each pixel may change by at most 2/100 (Linf), " in Path(
+        "run/report.html"
+    ).read_text("utf-8")
     assert list(Path("run/examples").glob("*.png"))
     assert "success rate               100.00%" in command(*source, "--transfer", "run")[1]
     assert "--out is missing" in command(*flags, "--png")[2]

@@ -16,7 +16,7 @@ from fw_plugins.reports.differences import Difference
 from models import Then, best_margin, linear_problem
 
 QUICK = {"effort": "quick", "progress": False}
-STORED = Path(__file__).parents[1] / "stored" / "format1"
+STORED = Path(__file__).parents[1] / "stored" / "0.1.0"
 
 
 def models():
@@ -59,9 +59,9 @@ def test_a_column_holds_one_radius_and_names_stay_text(command):
     a.save("a", about={"model": name})
     b.save("-b & $c")
     code, printed, error = command("report", "a", "./-b & $c", "--format", "csv")
-    assert (code, error) == (0, "Page: comparison.html\n")
+    assert (code, error) == (0, "Written: comparison.html\n")
     one, other = csv.DictReader(io.StringIO(printed))
-    assert list(one)[3:] == ["Clean"] + [
+    assert list(one)[3:10] == ["Clean"] + [
         f"{attack} Linf {eps}/255" for eps in (0.5, 8) for attack in ("FGSM", "PGD-20", "Robust")
     ]
     assert (one["Model"], other["Robust Linf 0.5/255"]) == ("'" + name, "")
@@ -70,7 +70,7 @@ def test_a_column_holds_one_radius_and_names_stay_text(command):
     assert ("<script" in page, page.count("<img"), "McNemar" in page) == (False, 1, True)
 
     latex = fw_plugins.compare_runs("a", "-b & $c", format="latex", eps=8 / 255)
-    assert (latex.count(r"\begin{tabular}"), "0.5/255" in latex) == (2, False)
+    assert (latex.count(r"\begin{tabular}"), "0.5/255" in latex) == (1, False)
     assert r"-b \& \$c" in latex
     assert "Choose among 8/255" in command("report", "./-b & $c", "--eps", "0.1")[2]
     assert "own report" in command("report", "a", "--out", "a/report.html")[2]
@@ -81,15 +81,17 @@ def test_a_page_keeps_how_robust_apart_from_how_sure(tmp_path):
     flat = Then(model, before=lambda v: v.view(-1, 3, 4, 4))
     fw_plugins.evaluate(flat, (x.flatten(1), y), 0.25, **QUICK).save(tmp_path)
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert "<h1>At 0.25, 10 of 10 samples can be made to fail.</h1>" in page
+    assert "at most 0.25 (Linf), 10 of 10 samples can be made to fail.</h1>" in page
     assert "No findings" not in page
 
 
 def test_runs_of_the_last_release_compare_and_admit_that_they_had_no_audit(command):
     for name, kind in {"a": "evaluation", "b": "evaluation", "t": "training"}.items():
         shutil.copytree(STORED / kind, name)
-    assert "| a | b | Linf 0.1 | 12 | 0 | 0 | +0.00 |" in command("report", "a", "b")[1]
-    assert "had no audit" in Path("a/report.html").read_text("utf-8")
+    printed = command("report", "a", "b")[1]
+    assert "(a) | networks:linear (b) | Linf 0.1 | 12 | 0 | 0 | +0.00 |" in printed
+    assert "(a): Release 0.1.0 of fw-plugins made this run" in printed
+    assert "No audit covers" in Path("a/report.html").read_text("utf-8")
     assert "training, held-out data" in fw_plugins.compare_runs("t")
     assert "is a training run" in command("report", "t", "--table", "accuracy")[2]
 

@@ -1,27 +1,21 @@
 """More samples, other radii or a higher effort, in the folder of a finished run."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 import fw_plugins
-from fw_plugins import pipeline
 from fw_plugins.runs import resume
+from fw_plugins.runs.folder import RunFolder
 from models import Counter, Fragile, Then, best_margin, digits_problem, linear_problem
+
+pytestmark = pytest.mark.usefixtures("without_pages")
 
 
 def run(model, x, y, out, eps, **settings):
     settings = {"chunk_size": 16, "effort": "quick", "progress": False, **settings}
     return fw_plugins.run_evaluation(model, (x, y), out, eps, **settings)
-
-
-@pytest.fixture(autouse=True)
-def without_pages(request, monkeypatch):
-    """Drawing them takes longer than these runs."""
-    if "command" not in request.fixturenames:
-        monkeypatch.setattr(pipeline, "write_report", lambda folder: None)
 
 
 def exact(model, x, y, radii):
@@ -90,33 +84,70 @@ def test_what_is_no_growth_is_refused_and_changes_nothing(tmp_path):
     assert files == {path: path.read_bytes() for path in files}
 
 
-def test_a_growth_that_is_stopped_resumes(tmp_path, monkeypatch):
+def test_a_stopped_growth_leaves_the_run_readable_and_resumes(tmp_path, monkeypatch):
     model, x, y = linear_problem(3, count=20)
-    run(Fragile(model), x[:18], y[:18], tmp_path / "first", 0.01)
-    radii, whole = [0.005, 0.01, 0.02], Fragile(model)
-    run(whole, x, y, shutil.copytree(tmp_path / "first", tmp_path / "whole"), radii)
-    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0.05)
-    fragile, folder = Fragile(model), tmp_path / "first"
-    fragile.stop_at = len(whole.forwards) // 3
-    for _ in range(2):
-        fragile.forwards.clear()
+    folder, radii = tmp_path / "stopped", [0.005, 0.01, 0.02]
+    run(Fragile(model), x[:18], y[:18], folder, 0.01)
+    first, whole = fw_plugins.load_evaluation(folder), Fragile(model)
+    run(whole, x, y, shutil.copytree(folder, tmp_path / "whole"), radii)
+    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
+    for share in (0.4, 0.5):
+        fragile = Fragile(model)
+        fragile.stop_at = int(share * len(whole.forwards))
         with pytest.raises(KeyboardInterrupt):
             run(fragile, x, y, folder, radii)
-        with pytest.raises(ValueError, match="of 2 chunks"):
-            fw_plugins.load_evaluation(folder)
-    run(Fragile(model), x, y, folder, radii)
+        assert fw_plugins.load_evaluation(folder).table() == first.table()
+    again = Fragile(model)
+    assert run(again, x[:18], y[:18], folder, 0.01).table() == first.table()
+    assert again.backwards == []
+    run(again, x, y, folder, radii)
     resumed, unbroken = map(fw_plugins.load_evaluation, (folder, tmp_path / "whole"))
     assert torch.equal(resumed.adversarial, unbroken.adversarial)
     assert (resumed.curve, resumed.passes) == (unbroken.curve, unbroken.passes)
+    assert len(again.forwards) < len(whole.forwards)
 
 
-def test_a_folder_of_the_last_release_grows(command):
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "format1", ".", dirs_exist_ok=True)
-    before = fw_plugins.load_evaluation("evaluation")
-    flags = "evaluate --model networks:linear --weights training/best.pt --data digits --n 15"
-    more = "--eps 0.02 --effort thorough --chunk-size 6 --device cpu --out evaluation"
-    code, _, error = command(*flags.split(), *more.split())
-    assert code == 0, error
-    after = fw_plugins.load_evaluation("evaluation")
-    assert (len(after), after.radii, after.could_fall) == (15, (0.02, 0.05, 0.1), 0)
-    assert torch.equal(after.robust[:12], before.robust)
+def test_a_stopped_growth_lends_nothing_to_one_by_other_samples(tmp_path, monkeypatch):
+    model, x, y = linear_problem(3, count=12)
+    run(model, x[:4], y[:4], tmp_path, 0.02, chunk_size=4)
+    with monkeypatch.context() as patch:
+        saved = RunFolder.save_chunk
+
+        def stop_after(*arguments, **options):
+            saved(*arguments, **options)
+            raise KeyboardInterrupt
+
+        patch.setattr(RunFolder, "save_chunk", stop_after)
+        with pytest.raises(KeyboardInterrupt):
+            run(model, x[:8], y[:8], tmp_path, 0.02, chunk_size=4)
+    rows = [0, 1, 2, 3, 8, 9, 10, 11]
+    result = run(model, x[rows], y[rows], tmp_path, 0.02, chunk_size=4)
+    assert torch.allclose(
+        result.margin[result.robust], best_margin(model, x, y, 0.02)[rows][result.robust], atol=1e-4
+    )
+    assert torch.equal(result.withstood, exact(model, x[rows], y[rows], [0.02]))
+    assert torch.equal(result.labels, y[rows])
+
+
+def test_a_kill_while_a_growth_moves_into_place_loses_nothing(tmp_path, monkeypatch):
+    model, x, y = linear_problem(3, count=20)
+    run(model, x, y, tmp_path, 0.01)
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "settle", lambda folder, manifest: None)
+        grown = run(model, x, y, tmp_path, [0.01, 0.02])
+    (tmp_path / "growth/000000.safetensors").replace(tmp_path / "chunks/000000.safetensors")
+    assert fw_plugins.load_evaluation(tmp_path).table() == grown.table()
+    assert run(model, x, y, tmp_path, [0.01, 0.02]).passes == grown.passes
+    assert not (tmp_path / "growth").exists()
+
+
+def test_a_union_grows_by_samples_and_effort_but_not_by_radii(tmp_path):
+    model, x, y = linear_problem(3, count=20)
+    eps = {"Linf": 0.015, "L2": 0.07}
+    unbroken = torch.stack([best_margin(model, x, y, eps[norm], norm) < 0 for norm in eps])
+    assert not torch.equal(*unbroken)
+    run(model, x[:10], y[:10], tmp_path, eps)
+    for effort in ("quick", "standard"):
+        assert torch.equal(run(model, x, y, tmp_path, eps, effort=effort).robust, unbroken.all(0))
+    with pytest.raises(ValueError, match="union of norms can grow by samples and by effort"):
+        run(model, x, y, tmp_path, eps | {"L2": 0.1}, effort="standard")

@@ -1,0 +1,175 @@
+"""The one place that knows older formats. Whatever is read from disk passes through ``migrated``.
+
+Releases 0.1 and 0.2 both wrote format 1, and the files of 0.1 lack some of its entries. A change
+to any format raises ``FORMAT_VERSION``, and adds a step for each kind of file that it touches.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from fw_plugins.errors import InputError
+from fw_plugins.evaluation.source import Setup
+from fw_plugins.settings.values import number
+
+FORMAT_VERSION = 2
+
+Kind = Literal["manifest", "chunk", "state", "checkpoint", "history"]
+Content = dict[str, Any]
+
+STAGES_OF_FORMAT_1 = {
+    "opening": "cross-entropy",
+    "pairs": "targeted",
+    "restarts": "random restarts",
+    "reversal": "reversed gradient",
+    "surrogates": "surrogate gradient",
+    "square": "square search",
+    "coordinates": "coordinate search",
+    "rays": "label-only search",
+    "trees": "tree solver",
+    "secants": "finite differences",
+}
+
+
+def migrated(kind: Kind, content: Mapping[str, Any], name: object = "This state") -> Content:
+    """Return the content of a stored file in today's format.
+
+    Args:
+        kind: What the file is. A "state" is that of a chunk which was still being attacked.
+        content: Its content. Without a ``format_version`` it is taken to be in today's format.
+        name: The file's path, for the error.
+
+    Raises:
+        InputError: If a newer release wrote the file.
+    """
+    version = content.get("format_version", FORMAT_VERSION)
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{name} has the newer format {version}. Upgrade fw-plugins to open it.")
+    result = dict(content)
+    for step in STEPS[kind][int(version) - 1 :]:
+        result = step(result)
+    return result | {"format_version": FORMAT_VERSION}
+
+
+def migrated_setup(setup: Setup, variant: str) -> Setup:
+    """Return a run's setup with its whole threat, given the ``variant`` of one of its chunks.
+
+    A result that release 0.2 saved from memory names its threat only in its chunk.
+    """
+    if not variant or "threat" in setup.identity:
+        return setup
+    others = [[norm, number(eps)] for norm, eps in re.findall(r"(\w+) (\S+) and ", variant)]
+    identity = {**setup.identity, "threat": variant, "other norms": others or None}
+    return replace(setup, identity=identity, **_threat_words_from_1(variant))
+
+
+def _manifest_from_1(manifest: Content) -> Content:
+    """Format 1 names no search, so none of its unbroken samples is taken for granted again."""
+    absent: Content = {"id": None, "about": {}, "class_names": {}, "eps_texts": {}, "probe": None}
+    manifest = absent | manifest | {"search": None, "growth": None, "scales": {}}
+    manifest.pop("first_effort", None)
+    if manifest["identity"]["kind"] == "training":
+        return _training_manifest_from_1(manifest | {"goal_words": "", "scale_words": ""})
+    return manifest | _threat_words_from_1(manifest["identity"].get("threat") or "")
+
+
+def _threat_words_from_1(variant: str) -> Content:
+    """Release 0.2 recorded the goal and the scale only as words such as "top-2, scale #1f, "."""
+    goals = {
+        r"top-(\d+)": r"push the label out of the top \1",
+        r"towards class (\d+)": r"reach class \1",
+        r"chosen targets": "reach each sample's own target class",
+        r"class (\d+) rejects": r"avoid the reject class \1",
+    }
+    found = [
+        match.expand(words) for old, words in goals.items() if (match := re.search(old, variant))
+    ]
+    scale = "release 0.2 did not record them" if "scale #" in variant else ""
+    return {"goal_words": " and ".join(found), "scale_words": scale}
+
+
+def _chunk_from_1(chunk: Content) -> Content:
+    """Release 0.1 had no audit, so each of its unbroken samples counts as spared."""
+    tensors = chunk["tensors"]
+    unbroken = int((tensors["withstood"] == len(chunk["radii"])).sum())
+    absent: Content = {
+        "run": None,
+        "variant": "",
+        "digests": [],
+        "held_against": [],
+        "effort": None,
+    }
+    chunk = absent | {"audits": [[unbroken, 0, 0, unbroken]]} | chunk
+    # A sample whose label is its target had no margin, and was counted as robust.
+    counted = ~tensors["margin"].isneginf()
+    if target := re.search(r"towards class (\d+)", chunk["variant"]):
+        counted = tensors["labels"] != int(target[1])
+    elif "chosen targets" not in chunk["variant"]:
+        counted = torch.ones_like(counted)
+    return chunk | {
+        "run": chunk["run"] and chunk["run"].split()[0],
+        "number": chunk["run"] and int(chunk["run"].split()[1]),
+        "search": None,
+        "execution": None,
+        "autoattack": None,
+        "broken_by": [STAGES_OF_FORMAT_1.get(name, name) for name in chunk["broken_by"]],
+        "stages": {STAGES_OF_FORMAT_1.get(n, n): cost for n, cost in chunk["stages"].items()},
+        "tensors": tensors | {"counted": counted, "proved": torch.zeros_like(counted)},
+    }
+
+
+def _state_from_1(state: Content) -> Content:
+    """Keep the verified examples of a chunk that release 0.2 was attacking, and drop its search."""
+    run, place, _, _, radii, effort = state["owner"]
+    group = state["group"]
+    best, labels = group["nearest"], group["known"]["labels"]
+    is_broken = best["fooled"] > 0.5
+    tensors = {
+        "labels": labels,
+        "prediction": group["prediction"],
+        "withstood": torch.where(is_broken, group["withstood"].clamp_max(0), len(radii)),
+        "adversarial": best["examples"],
+        "adversarial_prediction": best["prediction"],
+        "margin": best["margin"],
+        "distance": best["distance"],
+        "shown": labels[:0],
+        "shown_clean": best["examples"][:0],
+    }
+    chunk = {
+        "run": run and f"{run} {place}",
+        "norm": group["known"]["norm"],
+        "radii": radii,
+        "effort": effort,
+        "classes": group["known"]["leads"].shape[1],
+        "broken_by": group["broken_by"],
+        "stages": group["costs"],
+        "doubts": group["doubts"],
+        "names": [""] * len(labels),
+        "tensors": tensors,
+    }
+    return _chunk_from_1(chunk) | {"state": None}
+
+
+def _training_manifest_from_1(manifest: Content) -> Content:
+    return manifest
+
+
+def _checkpoint_from_1(checkpoint: Content) -> Content:
+    return checkpoint
+
+
+def _history_from_1(history: Content) -> Content:
+    return history
+
+
+# For each kind of file, the step from format 1 to 2, then that from 2 to 3, and so on.
+STEPS: dict[Kind, list[Callable[[Content], Content]]] = {
+    "manifest": [_manifest_from_1],
+    "chunk": [_chunk_from_1],
+    "state": [_state_from_1],
+    "checkpoint": [_checkpoint_from_1],
+    "history": [_history_from_1],
+}

@@ -1,0 +1,94 @@
+"""The table and the figure that go into a paper, and the threat in plain words."""
+
+import csv
+import io
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from scipy.stats import binomtest
+
+import fw_plugins
+from models import best_margin, linear_problem
+
+QUICK = {"effort": "quick", "progress": False}
+THREATS = {"Linf": 4 / 255, "L2": 0.1, "L1": 0.25}
+LABELS = ["Plain_net & 100%"] * 3 + ["_$Ours"] * 3
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Two models under three threats, with each one's exact count of unbroken samples."""
+    root, counts = tmp_path_factory.mktemp("runs"), {}
+    for shift in (0, 0.5):
+        model, x, y = linear_problem(count=30)
+        model[1].bias.data[0] += shift
+        for norm, eps in THREATS.items():
+            folder = root / f"{norm}-{shift}"
+            about = {"model": f"net {shift}"}
+            fw_plugins.run_evaluation(model, (x, y), folder, eps, norm=norm, about=about, **QUICK)
+            counts[folder] = int((best_margin(model, x, y, eps, norm) < 0).sum())
+    return counts
+
+
+def test_a_model_has_one_row_and_a_threat_one_column(runs):
+    one, other = csv.DictReader(io.StringIO(fw_plugins.compare_runs(*runs, format="csv")))
+    titles = ["Robust Linf 4/255", "Robust L2 0.1", "Robust L1 0.25"]
+    assert list(one)[1:7] == ["Model", "Samples", "Clean", *titles]
+    assert (one["Model"], other["Model"]) == ("net 0", "net 0.5")
+    cells = [(row, title) for row in (one, other) for title in titles]
+    for (row, title), count in zip(cells, runs.values(), strict=True):
+        interval = binomtest(count, 30).proportion_ci(method="wilson")
+        found = [float(row[title + end]) for end in ("", " low", " high")]
+        assert found == pytest.approx([count / 30, *interval])
+
+
+def test_the_latex_table_has_the_users_labels_and_compiles(runs, tmp_path):
+    labels = {"labels": LABELS, "threat_labels": ["Linf box", "Ball #2", "Sparse"]}
+    fw_plugins.compare_runs(*runs, out=tmp_path / "table.tex", **labels)
+    table = (tmp_path / "table.tex").read_text("utf-8")
+    assert r"Model & Clean & $\ell_\infty$ box & Ball \#2 & Sparse \\" in table
+    assert r"Plain\_net \& 100\% & $100.0^{+0.0}_{-11.4}$ & " in table
+    assert (table.count(r"\begin{tabular}"), "--" in table) == (1, False)
+    if shutil.which("pdflatex") is None:
+        pytest.skip("LaTeX is not installed")
+    paper = r"\documentclass{article}\begin{document}\input{table}\end{document}"
+    done = subprocess.run(["pdflatex", "-halt-on-error", paper], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, b"Overfull" in done.stdout) == (0, False)
+
+
+def test_out_writes_what_its_suffix_says(runs, command):
+    assert command("report", *runs, "--labels", ",".join(LABELS), "--out", "curve.pdf")[0] == 0
+    figure = Path("curve.pdf").read_bytes()
+    assert (figure[:4], b"/Type3" in figure) == (b"%PDF", False)
+    first = next(iter(runs))
+    assert "cannot be written as .docx" in command("report", first, "--out", "curve.docx")[2]
+    assert not Path("curve.docx").exists()
+    assert "each of the 1 runs" in command("report", first, "--labels", "a,b")[2]
+    assert "for each of: Linf 4/255" in command("report", first, "--threat-labels", "a,b")[2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words", "label"),
+    [
+        ({"eps": 0.5, "norm": "L2"}, "a Euclidean length of at most 0.5 (L2)", "L2 0.5"),
+        (
+            {"eps": {"Linf": 4 / 255, "L2": 0.5}},
+            "each pixel may change by at most 4/255 (Linf), or else the change",
+            "Linf 4/255 or L2 0.5",
+        ),
+        (
+            {"eps": 0.1, "targets": 0, "scale": [1, 0, 1], "class_names": ["cat", "dog"]},
+            "0.1 (Linf), in units of each feature's scale, and the attacker must reach class cat",
+            "Linf 0.1 scaled, must reach class cat",
+        ),
+    ],
+)
+def test_the_threat_is_said_in_plain_words(settings, words, label):
+    model, x, y = linear_problem(count=8)
+    result = fw_plugins.evaluate(model, (x, y), **settings, **QUICK)
+    assert words in result.headline
+    assert words in repr(result)
+    assert result.threat_label(result.radii[-1]) == label
+    assert "#" not in repr(result)
