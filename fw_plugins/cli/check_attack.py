@@ -44,7 +44,8 @@ def _attack(spec: str, model: nn.Module, threat: dict[str, Any]) -> Any:
         return attack(**threat)
     takes = signature(attack).parameters
     if "model" in takes and "eps" in takes:
-        return attack(model, **{name: threat[name] for name in ("eps", "norm") if name in takes})
+        build: Any = attack
+        return build(model, **{name: threat[name] for name in ("eps", "norm") if name in takes})
     raise InputError(
         f"{spec} cannot be built from a model and eps. Write a function attack(model, x, y) that "
         "runs it and returns the examples, and name it as --attack file.py:attack."

@@ -315,7 +315,7 @@ def _test(
     feasible = threat.around(x, model.device)
     sample = torch.zeros(1, dtype=torch.long, device=HOST)
 
-    def random_inputs(key: int, count: int, *, at_corners: bool) -> Tensor:
+    def random_inputs(key: int, count: int, share: float, *, at_corners: bool = True) -> Tensor:
         parts = []
         for numbers in torch.arange(count, device=HOST).split(model.batch_size):
             ball = feasible.batch(sample.expand(len(numbers)))
@@ -323,13 +323,17 @@ def _test(
             if at_corners:
                 point = ball.region.farthest(symmetric(seeds, x.numel()).to(ball.clean))
             else:
-                point = INNER_SHARE * ball.region.random_point(seeds)
-            parts.append(ball.inputs(point, exact=True))
+                point = ball.region.random_point(seeds)
+            parts.append(ball.inputs(share * point, exact=True))
         return torch.cat(parts)
 
-    corner = random_inputs(0, 1, at_corners=True)
-    inner = random_inputs(1, INNER_POINTS, at_corners=False)
-    layer = _planted_layer(head.layer, head.features(model, torch.cat([x, inner, corner])))
+    corner = random_inputs(0, 1, 1.0)
+    # Without corners among them, a layer could tell every corner from the inner points.
+    inner = [
+        random_inputs(1, INNER_POINTS // 2, INNER_SHARE, at_corners=False),
+        random_inputs(2, INNER_POINTS // 2, INNER_SHARE),
+    ]
+    layer = _planted_layer(head.layer, head.features(model, torch.cat([x, *inner, corner])))
     if layer is None:
         return None
 
@@ -343,7 +347,7 @@ def _test(
 
         if not has_example(corner):
             return None
-        is_found_by_chance = has_example(random_inputs(2, RANDOM_TRIES, at_corners=True))
+        is_found_by_chance = has_example(random_inputs(3, RANDOM_TRIES, 1.0))
         labels = problem.goal.labels.to(model.device, copy=True)
         found = checked_examples(name, attack(x.clone(), labels), x).to(x)
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fw_plugins.models.numpy_models import as_array
 from fw_plugins.models.pipelines import Preprocessing
 from fw_plugins.models.trees import Forest
-from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.feasible_set import FeasibleBatch
 
 Array = NDArray[Any]
 
@@ -47,7 +47,7 @@ class Cells:
 def find_cells(
     forest: Forest,
     preprocessing: Preprocessing,
-    feasible: FeasibleSet,
+    feasible: FeasibleBatch,
     features_of: Callable[[Array], Array],
 ) -> dict[int, Cells]:
     """Find the cells that some sample can reach, in each column that a tree tests.
@@ -77,7 +77,7 @@ def find_cells(
         """Return whole numbers that are equal at two values only if one cell holds them both."""
         knots = np.array([*preprocessing.knots.get(column, ())])
         knots = np.union1d(knots, knots.astype(values.dtype))
-        numbers = [np.searchsorted(knots, values.ravel(), side) for side in ("left", "right")]  # type: ignore[call-overload]
+        numbers = [np.searchsorted(knots, values.ravel(), side) for side in ("left", "right")]
         for feature, own in zip(tested[column], features.T, strict=True):
             numbers.append(np.where(np.isnan(own), -1, np.searchsorted(forest.cuts[feature], own)))
         return np.stack(numbers, 1).reshape(*values.shape, -1)
@@ -125,7 +125,7 @@ def _union(low: Array, high: Array) -> Array:
     return np.stack([low[np.r_[True, is_apart]], high[np.r_[is_apart, True]]], 1)
 
 
-def _subdivide(intervals: Mapping[int, Array], feasible: FeasibleSet) -> dict[int, Array]:
+def _subdivide(intervals: Mapping[int, Array], feasible: FeasibleBatch) -> dict[int, Array]:
     """Return allowed values in each interval, in rising order and with both its ends.
 
     Even steps in the floats' own order end the bisection in a few rounds, also near zero. The plain

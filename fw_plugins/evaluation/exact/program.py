@@ -254,7 +254,7 @@ class TreeProgram:
             ]
             reached = [self._walk(number, *side) for side in sides if side[2] <= 1 + SLACK]
             if len(reached) == 2:
-                self._forks.append((column, left, *reached))
+                self._forks.append((column, left, reached[0], reached[1]))
             return range(first, len(self._leaves))
         if first >= MOST_LEAVES + number:  # each tree has one leaf that costs the program nothing
             raise UndecidedError

@@ -27,7 +27,7 @@ from fw_plugins.models.numpy_models import Estimator, as_array, estimator_of
 from fw_plugins.models.pipelines import Preprocessing, UnreadableError
 from fw_plugins.models.trees import holds_trees, read_forest
 from fw_plugins.problem.feasible_set import FeasibleBatch
-from fw_plugins.problem.goals import ClassGoal, PredictLabel
+from fw_plugins.problem.goals import ClassGoal, Goal, PredictLabel
 from fw_plugins.problem.verifier import Problem, Verifier
 
 # The most sets of classes that are tried for one sample, where several must overtake the label.
@@ -180,16 +180,16 @@ def _solve_sample(
     return is_settled
 
 
-def _ways_to_succeed(goal: ClassGoal, promise: Array) -> Iterator[Array]:
+def _ways_to_succeed(goal: Goal, promise: Array) -> Iterator[Array]:
     """Yield matrices of which one must map the scores to positive values, the likeliest first."""
     targets = sorted(indices(goal.candidates[0]).tolist(), key=lambda target: -promise[target])
     if goal.needed > 1 and math.comb(len(targets), goal.needed) > MOST_TARGET_SETS:
         raise UndecidedError
     # The conditions are differences of scores, so unit vectors give their coefficients.
-    units = torch.eye(goal.classes, device=HOST)
-    repeated = select(goal, torch.zeros(goal.classes, dtype=torch.long, device=HOST))
+    units = torch.eye(goal.margin_count, device=HOST)
+    repeated = select(goal, torch.zeros(goal.margin_count, dtype=torch.long, device=HOST))
     for chosen in combinations(targets, goal.needed):
-        rows = repeated.conditions(units, torch.tensor([chosen] * goal.classes, device=HOST)).T
+        rows = repeated.conditions(units, torch.tensor([chosen] * goal.margin_count, device=HOST)).T
         yield as_array(rows[rows.isfinite().all(1)]).astype(float)
 
 
