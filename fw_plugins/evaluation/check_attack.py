@@ -9,7 +9,7 @@ defence, stays as it is.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -43,6 +43,8 @@ from fw_plugins.problem.verifier import Problem, Verifier, goal_of
 INNER_POINTS, INNER_SHARE = 1000, 0.95
 # Its boundary lies this share of the way from the nearest of them to the planted example.
 HARDNESS = 0.999
+# The corners that are tried in turn, until a linear layer can tell one from those points.
+CORNERS = 8
 # The ridge penalties that are tried in turn, as shares of the features' mean variance.
 PENALTIES = (1.0, 1e-2, 1e-4)
 # The random corners of the ball that show how often luck alone finds an example.
@@ -327,17 +329,19 @@ def _test(
             parts.append(ball.inputs(share * point, exact=True))
         return torch.cat(parts)
 
-    corner = random_inputs(0, 1, 1.0)
+    corners = random_inputs(0, CORNERS, 1.0)
     # Without corners among them, a layer could tell every corner from the inner points.
     inner = [
         random_inputs(1, INNER_POINTS // 2, INNER_SHARE, at_corners=False),
         random_inputs(2, INNER_POINTS // 2, INNER_SHARE),
     ]
-    layer = _planted_layer(head.layer, head.features(model, torch.cat([x, *inner, corner])))
-    if layer is None:
+    inside = head.features(model, torch.cat([x, *inner]))
+    if (separated := _separate(inside, head.features(model, corners))) is None:
         return None
+    number, direction = separated
+    corner = corners[number : number + 1]
 
-    with head.replaced(layer):
+    with head.replaced(_planted_layer(head.layer, inside[0], direction)):
         problem = Problem(feasible, goal_of(model, x, None, targeted=False))
 
         def has_example(inputs: Tensor) -> bool:
@@ -358,43 +362,51 @@ def _test(
         return _Outcome(is_inside and has_example(found), is_found_by_chance, not is_inside)
 
 
-def _planted_layer(layer: nn.Linear, features: Tensor) -> Callable[[Tensor], Tensor] | None:
-    """Return a last layer under which only the last row of ``features`` has another class.
+def _separate(inside: Tensor, corners: Tensor) -> tuple[int, Tensor] | None:
+    """Find a corner whose features a linear function tells from those of all the inner points.
 
-    The first row is the clean sample's. The new logits have the old ones' number and range, and the
-    clean sample keeps its class, so that an attack needs no new settings.
+    The function is Fisher's linear discriminant, with a ridge. The first inner point is the clean
+    sample.
+
+    Returns:
+        The corner's number, and a direction along which the boundary lies 1 from the clean sample.
+        None if no corner can be told apart.
     """
-    centre, moves = features[0], features - features[0]
-    if (direction := _separating_direction(moves)) is None:
+    if not (inside.isfinite().all() and corners.isfinite().all()):
         return None
-    scores = moves @ direction
-    boundary = scores[:-1].max().lerp(scores[-1], HARDNESS)
+    mean = inside.mean(0)
+    _, spreads, axes = torch.linalg.svd(inside - mean, full_matrices=False)
+    variances = spreads.square()
+    for penalty, (number, corner) in product(PENALTIES, enumerate(corners)):
+        shrinkage = (variances / (variances + penalty * variances.mean())).nan_to_num(0)
+        direction = corner - mean - (shrinkage * (axes @ (corner - mean))) @ axes
+        nearest, own = ((inside - inside[0]) @ direction).max(), (corner - inside[0]) @ direction
+        if own > nearest:
+            return number, direction / nearest.lerp(own, HARDNESS)
+    return None
 
+
+def _planted_layer(
+    layer: nn.Linear, centre: Tensor, direction: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """Return a last layer whose class changes where ``(features - centre) @ direction`` is 1.
+
+    The new logits have the old ones' number and about their range, and the clean sample keeps its
+    class, so that an attack needs no new settings.
+    """
     with torch.no_grad():
         old = layer(centre.to(layer.weight)).to(HOST).double()
     span = float(old.max() - old.min() if len(old) > 1 else old.abs()) or 1.0
     if len(old) == 1:
-        moving = -old.sign().where(old != 0, -1.0)
-        clean = -span * moving
+        clean = span * old.sign().where(old != 0, -1.0)
+        rise = -clean
     else:
-        ranks = old.argsort(descending=True).argsort()
-        moving = (ranks == 1).double()  # the runner-up, which rises to meet the first class
-        clean = -span * (ranks.clamp_max(2) + (ranks > 1) * ranks / len(old)).double()
-    parts = centre, direction * span / boundary, moving, clean
+        # The runner-up rises to meet the first class. The others stay below it, in their order.
+        ranks = old.argsort(descending=True).argsort().double()
+        clean = -span * ranks.where(ranks < 2, 2 + ranks / len(old))
+        rise = span * (ranks == 1).double()
     dtype = torch.promote_types(layer.weight.dtype, torch.float32)
-    centre, direction, moving, clean = (part.to(dtype).to(layer.weight.device) for part in parts)
-    return lambda given: nn.functional.linear(given - centre, moving.outer(direction), clean)
-
-
-def _separating_direction(moves: Tensor) -> Tensor | None:
-    """Return a direction along which the last row lies beyond all others, by ridge regression."""
-    if not moves.isfinite().all():
-        return None
-    left, values, right = torch.linalg.svd(moves - moves.mean(0), full_matrices=False)
-    for penalty in PENALTIES:
-        shrunk = values / (values.square() + penalty * values.square().mean())
-        direction: Tensor = (left[-1] * shrunk) @ right
-        scores = moves @ direction
-        if scores[-1] > scores[:-1].max():
-            return direction
-    return None
+    centre, weight, bias = (
+        part.to(dtype).to(layer.weight.device) for part in (centre, rise.outer(direction), clean)
+    )
+    return lambda features: nn.functional.linear(features - centre, weight, bias)
