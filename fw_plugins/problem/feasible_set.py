@@ -38,6 +38,7 @@ class Space:
         std: ``[1, D]`` factors from the model's units to those of eps, or None if they are equal.
         levels: The number of values that each feature can take, or None for any float.
         device: The model's.
+        options: What else the region needs to know of the threat. See ``Region.around``.
     """
 
     def __init__(
@@ -50,8 +51,10 @@ class Space:
         std: Tensor | None,
         levels: int | None,
         device: torch.device,
+        options: Hashable = None,
     ) -> None:
         self.kind, self.shape, self.dtype, self.device = kind, shape, dtype, device
+        self.options = options
         self.low, self.high = upload(low, device), upload(high, device)
         self.std = None if std is None else upload(std, device)
         self.bounds = low, high
@@ -65,7 +68,7 @@ class Space:
             self.grid = LevelGrid(self.low, self.high, levels - 1)
             self.slack = 4 * torch.finfo(torch.float32).eps * float(self.widths.max())
         values = torch.cat([low, high] if std is None else [low, high, std])
-        self._key = kind, shape, dtype, levels, device, values.numpy().tobytes()
+        self._key = kind, shape, dtype, levels, device, options, values.numpy().tobytes()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Space) and self._key == other._key
@@ -84,7 +87,9 @@ class Space:
     def on_levels(self, levels: int) -> "Space":
         """Return the same space with only so many values for each feature, stored at full width."""
         (low, high), std = self.bounds, None if self.std is None else self.std.to(HOST)
-        return Space(self.kind, self.shape, low.dtype, low, high, std, levels, self.device)
+        return Space(
+            self.kind, self.shape, low.dtype, low, high, std, levels, self.device, self.options
+        )
 
     def around(self, clean: Tensor, eps: Tensor, mask: Tensor | None = None) -> "FeasibleBatch":
         """Return the feasible inputs around ``[B, D]`` samples. All lie on the device."""
@@ -97,10 +102,13 @@ class Space:
         highest = (clean + reach).clamp_(max=self.high).clamp_(min=clean)
         floor = self.grid.farthest(clean, lowest, reach)
         ceiling = self.grid.farthest(clean, highest, reach)
+        if not self.kind.is_convex:  # a feature may stay as it is, even a hair off the grid
+            floor, ceiling = floor.minimum(clean), ceiling.maximum(clean)
         lower, upper = (floor - clean).clamp_max_(0), (ceiling - clean).clamp_min_(0)
         if self.std is not None:
             lower, upper = lower * self.std, upper * self.std
-        return FeasibleBatch(self, self.kind.within(eps, lower, upper), clean, floor, ceiling, mask)
+        region = self.kind.around(clean, eps, lower, upper, self.shape, self.options)
+        return FeasibleBatch(self, region, clean, floor, ceiling, mask)
 
     def tolerated_bounds(self) -> tuple[Tensor, Tensor]:
         """Return the bounds on the host, widened by the few roundings that normalising leaves."""
@@ -139,7 +147,13 @@ class FeasibleBatch:
 
         Rounding can take a move beyond eps, unless the region is a box. With floats of full width
         that is so rare that, on a device, only an ``exact`` call waits to find out.
+
+        If the region is not convex, the point is first rounded to a member. So the model sees
+        members only, and a search that works in the hull must widen its batch.
         """
+        if not self.region.is_convex:
+            member = self.region.pull_inside(point)
+            return self._stored(self._round(member).where(member != 0, self.clean))
         flat = self._round(point)
         is_coarse = self.space.grid != FloatGrid(flat.dtype)
         may_wait = exact or self.region.may_wait
@@ -147,7 +161,7 @@ class FeasibleBatch:
             fits = self._is_within_eps(flat)
             if not (may_wait and fits.all()):
                 flat = self._shrink(point, fits)
-        return flat.to(self.space.dtype).view(-1, *self.space.shape)
+        return self._stored(flat)
 
     def point(self, inputs: Tensor) -> Tensor:
         """Return the points at which these inputs lie."""
@@ -163,6 +177,9 @@ class FeasibleBatch:
         flat = inputs.flatten(1).to(self.clean)
         is_in_box = (flat.clamp(self.floor, self.ceiling) == flat).all(1)
         return is_in_box & self._is_within_eps(flat)
+
+    def _stored(self, flat: Tensor) -> Tensor:
+        return flat.to(self.space.dtype).view(-1, *self.space.shape)
 
     def _move(self, flat: Tensor) -> Tensor:
         moved = flat - self.clean

@@ -11,11 +11,10 @@ from torch import Tensor
 from fw_plugins.core.checks import (
     as_tensor,
     broadcast,
-    require_choice,
     require_count,
     require_finite,
 )
-from fw_plugins.core.regions import REGIONS, Norm, Region
+from fw_plugins.core.regions import Norm, Region, region_named
 from fw_plugins.core.transfers import HOST
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.feasible_set import FeasibleSet, Space
@@ -53,7 +52,7 @@ class Threat:
     scale: Numbers | None = None
 
     def __post_init__(self) -> None:
-        require_choice("norm", self.norm, REGIONS)
+        kind = self.kind  # which checks the name
         eps = as_tensor("eps", self.eps)
         if eps.dtype == torch.bool or not ((eps >= 0) & eps.isfinite()).all():
             raise InputError(
@@ -66,7 +65,8 @@ class Threat:
         scale = as_tensor("scale", 1.0 if self.scale is None else self.scale)
         if not ((scale >= 0).all() and scale.isfinite().all() and scale.any()):
             raise InputError("scale must be finite and not negative, and above 0 for some feature.")
-        if self.kind.is_box:
+        kind.require_settings(eps, width)
+        if kind.is_box:
             self._require_plausible_units(eps, float(scale.max()), width)
         if self.normalization is not None:
             mean, std = pair("normalization", self.normalization)
@@ -95,7 +95,7 @@ class Threat:
     @property
     def kind(self) -> type[Region]:
         """The geometry that ``norm`` names."""
-        return REGIONS[self.norm]
+        return region_named(self.norm)
 
     def around(
         self, x: Tensor, device: torch.device, mask: Any = None, first: int = 0
@@ -111,6 +111,7 @@ class Threat:
         Raises:
             InputError: If a setting does not fit the shape of ``x``, or ``x`` is not feasible.
         """
+        self.kind.require_shape(x.shape[1:])
         eps = self._radii(x)
         movable = None if mask is None else _checked_mask(mask, x)
         low, high = (_per_feature("bounds", limit, x) for limit in self.limits())

@@ -1,0 +1,23 @@
+"""Regions: the geometry of a threat. This is the only code that knows a norm.
+
+A region is a set of perturbations around zero, cut by a box. It holds one such set for each row
+of a ``[B, D]`` batch. Points may also be ``[W, B, D]``: several for each set.
+
+To add a norm, subclass ``Region`` with a ``name``, a ``norm``, a ``vertex`` and, if one coordinate
+can move farther than eps, a ``reach``. The other methods have defaults that hold for any norm.
+A set that is not convex also says so, and rounds to a member in ``pull_inside``.
+"""
+
+from fw_plugins.core.regions.balls import L1Region, L2Region, LinfRegion
+from fw_plugins.core.regions.region import NORM_TOLERANCE, REGIONS, Norm, Region, region_named
+
+__all__ = [
+    "NORM_TOLERANCE",
+    "REGIONS",
+    "L1Region",
+    "L2Region",
+    "LinfRegion",
+    "Norm",
+    "Region",
+    "region_named",
+]
