@@ -6,6 +6,7 @@ from fw_plugins.core.random import derive
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.evidence import AuditRecord, Evidence, highest
 from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.result import Audit
 from fw_plugins.evaluation.stage import Stage, once
 
@@ -22,9 +23,11 @@ def audit(evidence: Evidence, plan: Plan) -> Stage[None]:
         drawn = highest(derive(evidence.seeds, DRAW), survivors, count)
         evidence.audit = AuditRecord(survivors=survivors, drawn=drawn)
         evidence.full_effort |= drawn
+    yield from attack_through_guides(evidence, plan)
     yield from escalate(evidence, plan)
     if (evidence.audit.drawn & ~evidence.unbroken).any():
         evidence.full_effort |= evidence.unbroken
+        yield from attack_through_guides(evidence, plan)
         yield from escalate(evidence, plan)
 
 

@@ -24,7 +24,14 @@ from fw_plugins.evaluation.distances import (
     search_radii,
 )
 from fw_plugins.evaluation.doubts import doubts
-from fw_plugins.evaluation.evidence import AuditRecord, Evidence, LinearModel, MethodRecord, Traits
+from fw_plugins.evaluation.evidence import (
+    AuditRecord,
+    Evidence,
+    GuidedRecord,
+    LinearModel,
+    MethodRecord,
+    Traits,
+)
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.radii import Radii
@@ -330,7 +337,7 @@ _RECORDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         *(ChunkState, Ledger, Cost, Audit, Verifier, RadiusRecord, SweepRecord),
-        *(Evidence, Traits, LinearModel, MethodRecord, AuditRecord),
+        *(Evidence, Traits, LinearModel, MethodRecord, GuidedRecord, AuditRecord),
     )
 }
 

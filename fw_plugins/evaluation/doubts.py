@@ -7,6 +7,7 @@ from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.methods import applicable_methods
 from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.relaxation import seen_through
 from fw_plugins.evaluation.surrogate_methods import gradient_methods
 
 
@@ -27,6 +28,7 @@ def doubts(evidence: Evidence, plan: Plan) -> Counter[Doubt]:
         if method.finding != "rough":  # a missing gradient has a finding of its own
             gained &= ~evidence.no_gradient
         found[method.finding] = max(found[method.finding], int(gained.sum()))
+    found |= Counter[Doubt](seen_through(evidence))
     if all_suspect:
         mismatches = int(evidence.gradient_mismatch.sum())
         found["misleading gradient"] = max(found["misleading gradient"], mismatches)

@@ -46,6 +46,7 @@ from fw_plugins.evaluation.policy import OutsideAttack, ensemble
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.radii import Listed, Radii
 from fw_plugins.evaluation.result import Evaluation, radius_text
+from fw_plugins.models.bpda.guide import guided_by
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
@@ -99,6 +100,8 @@ class Ensemble:
     seed: int = 0
     members: Sequence[Member] = ()
     """More attacks, for the samples that are left."""
+    surrogate: UserModel | None = None
+    """A differentiable imitation of the model, which guides a search and judges nothing."""
     batch_size: int | None = None
     """None chooses by device and input size. It halves when a GPU runs out of memory."""
     chunk_size: int | None = None
@@ -216,7 +219,8 @@ class Ensemble:
                     "example can be verified. Give BatchNorm running statistics and eval mode, or "
                     "set batch_size=1 if the model is meant to see one sample at a time."
                 )
-            yield model
+            with guided_by(model, self.surrogate, x):
+                yield model
 
     def run(
         self,

@@ -28,6 +28,8 @@ class Traits:
     noise: float = 0.0
     """The share by which rounding moves the model's scores."""
     returns_logits: bool = True
+    has_surrogate: bool = False
+    """Whether the user gave a surrogate model."""
     needed: int = 1
     """The number of margins that must be positive at once."""
     wins_ties: Tensor | None = None
@@ -76,6 +78,26 @@ class MethodRecord:
         row = self.gains[number]
         row[samples] = row[samples].nan_to_num(0)
         row.scatter_reduce_(0, samples, gains.nan_to_num(0, 0, 0), "amax")
+
+
+@dataclass(kw_only=True)
+class GuidedRecord:
+    """What the searches that follow one guide have done. All margins are the guide's own."""
+
+    blurred: Tensor
+    """Each target's clean margin with the steps relaxed widely, which ranks the targets."""
+    clean: Tensor
+    """The same with the steps nearly sharp."""
+    reached: Tensor
+    """The highest margin at the end of a run, or NaN before the first."""
+    attempts: Tensor
+    """How many runs each target has had."""
+    searches: list[int] = field(default_factory=list)
+    """The numbers of the searches that are worth running, the best first."""
+    confirmed: int = 0
+    """The runs that fooled the real model."""
+    refuted: int = 0
+    """The runs that fooled the guide, on samples that stayed unbroken."""
 
 
 @dataclass(kw_only=True)
@@ -132,6 +154,7 @@ class Evidence:
     """The kinds of operation in the model for which a surrogate gradient exists."""
     has_working_surrogate: bool = False
     """Whether a relaxed model has been shown to see through the model's discrete steps."""
+    guided: dict[str, GuidedRecord] = field(default_factory=dict)
     methods: dict[str, MethodRecord] = field(default_factory=dict)
     audit: AuditRecord | None = None
     finished: list[str] = field(default_factory=list)

@@ -15,6 +15,7 @@ from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.exact import solve_exactly
 from fw_plugins.evaluation.methods import absolute_score_jobs
 from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
 from fw_plugins.evaluation.surrogate_methods import find_obstacles
 from fw_plugins.evaluation.targets import (
@@ -46,6 +47,7 @@ def ensemble(
     yield from attack_targets_in_reach(evidence, plan)
     yield from attack_sets_of_targets(evidence, plan)
     yield from find_obstacles(evidence, plan)
+    yield from attack_through_guides(evidence, plan)
     yield from escalate(evidence, plan)
     yield from attack_absolute_scores(evidence, plan)
     yield from audit(evidence, plan)

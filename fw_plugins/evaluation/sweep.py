@@ -141,6 +141,7 @@ def first_evidence(
         obeys_seeds=model.traits.obeys_seeds,
         noise=model.exact_noise,
         returns_logits=model.traits.returns == "logits",
+        has_surrogate=model.surrogate is not None,
         needed=goal.needed,
         wins_ties=goal.wins_ties,
     )

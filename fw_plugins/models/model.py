@@ -83,6 +83,7 @@ class Model:
         calls: How often the module was called.
         passes: How many samples went through it, forward or backward.
         probing_passes: Those of them that probing took.
+        surrogate: The user's differentiable imitation of the model, while one is in use.
     """
 
     def __init__(self, module: nn.Module, x: Tensor, batch_size: int, *, pads: bool) -> None:
@@ -96,6 +97,7 @@ class Model:
         self.pads = pads and (self.is_compiled or self.device.type != "cpu")
         self.layout = torch.contiguous_format
         self.calls = self.passes = self.probing_passes = 0
+        self.surrogate: Model | None = None
         self._autocast: torch.dtype | None = None
         # By the kinds of surrogate in use: the hand-written backward passes that autograd meets.
         self._custom_nodes: dict[frozenset[str], set[str]] = {}

@@ -53,7 +53,7 @@ BEFORE = {
         lambda v: (v[..., None] - torch.linspace(0, 1, 1001)).sign().mean(-1) / 2 + 0.5,
         "sign",
     ),
-    "tanh": (staircase, "saturated"),
+    "tanh": (staircase, "before the first layer"),
     "numpy": (lambda v: torch.from_numpy(np.round(v.detach().numpy(), 4)), "NumPy"),
     "no_grad": (without_grad, "no_grad"),
     "sqrt": (lambda v: v + (0 * v).sqrt(), "square root"),
@@ -68,7 +68,8 @@ def test_the_obstacle_is_seen_through_cheaply_and_named(name):
     optimum = best_margin(model, x, y, EPS)
     assert not result.robust[optimum > 0.03].any()
     assert result.robust[optimum < -0.03].all()
-    assert result.stages["surrogate gradient"].broken >= 0.8 * (optimum > 0).sum() > 3
+    stages = [result.stages.get(name) for name in ("surrogate gradient", "relaxed model")]
+    assert sum(stage.broken for stage in stages if stage) >= 0.8 * (optimum > 0).sum() > 3
     assert words in result.findings[-1]
 
 

@@ -1,15 +1,19 @@
 """Finding out which surrogates a model needs, by running it on a few inputs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from fw_plugins.core.rows import pad
+from fw_plugins.models.bpda.filters import Identity, fit_filter
 from fw_plugins.models.bpda.intercept import Relaxation, Surrogate, with_gradient_of
 from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, Kind
-from fw_plugins.models.bpda.stand_ins import fit_stand_in
+from fw_plugins.models.bpda.smoothing import Site
+from fw_plugins.models.bpda.staircase import Staircase
+from fw_plugins.models.bpda.stand_in import Shapes, StandIn
 from fw_plugins.models.isolation import full_precision, seeded
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.outputs import is_affine
@@ -94,40 +98,86 @@ def relax(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> Relaxation | 
     Returns:
         What a ``Surrogate`` needs to relax the forward pass, or None if there is nothing to relax.
     """
-    inputs = inputs[: model.batch_size].detach().requires_grad_()
-    seen = Inspection(kinds & BLOCKING, inputs)
-    with seeded(0, model.device), torch.enable_grad(), full_precision():
-        output = model(inputs, seen)
-
-    def on_host(tensor: Tensor) -> Tensor:
-        return tensor[: len(inputs)].detach().float().cpu()
-
-    stand_in, starts_at_exit = None, False
-    if seen.outside is not None and seen.outside[1] is not seen.first_entry:
-        left, returned = seen.outside
-        if len(left) == len(returned):
-            stand_in = fit_stand_in(on_host(left), on_host(returned), filters=True)
-            starts_at_exit = stand_in is not None
-    if stand_in is None and seen.first_entry is not None:
+    passes = [_inspected(model, kinds, batch) for batch in inputs.split(model.batch_size)]
+    first = passes[0]
+    stand_in = _stand_in([one.around_exit for one in passes], filters=True)
+    starts_at_exit = stand_in is not None
+    if stand_in is None:
         # Steps that are written in torch have exact smooth forms, which no filter could beat.
-        is_hidden = seen.outside or not (seen.first_entry.requires_grad and kinds & DISCRETE)
-        stand_in = fit_stand_in(on_host(inputs), on_host(seen.first_entry), filters=bool(is_hidden))
+        filters = first.is_hidden or not kinds & DISCRETE
+        stand_in = _stand_in([one.around_entry for one in passes], filters=filters)
     if stand_in is None and not kinds & DISCRETE:
         return None
-    scales = {
-        site: float(scale.float().nanmean()) for site, scale in seen.smoothing.measured.items()
-    }
-    are_counts = (
-        model.traits.returns == "logits"
-        and model.traits.columns > 1
-        and bool((output.real >= 0).all())
+    scores = torch.cat([one.scores for one in passes])
+    are_counts = model.traits.returns == "logits" and model.traits.columns > 1 and scores.min() == 0
+    stand_in = None if stand_in is None else stand_in.to(model.device)
+    return Relaxation(first.scales, stand_in, starts_at_exit, bool(are_counts))
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """What one forward pass showed, on the host.
+
+    Attributes:
+        scores: The model's answers.
+        scales: The scale at each of its steps.
+        around_entry: Its inputs, and the first tensor that its network took up.
+        around_exit: What left torch from inside the network, and what came back.
+        is_hidden: Some of its preprocessing could not be followed.
+    """
+
+    scores: Tensor
+    scales: dict[Site, float]
+    around_entry: tuple[Tensor, Tensor] | None
+    around_exit: tuple[Tensor, Tensor] | None
+    is_hidden: bool
+
+
+def _inspected(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> _Pass:
+    seen = Inspection(kinds & BLOCKING, inputs)
+    with seeded(0, model.device), torch.enable_grad(), full_precision():
+        output = model(inputs.detach().requires_grad_(), seen)
+
+    def on_host(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+        return before[: len(inputs)].detach().float().cpu(), after[
+            : len(inputs)
+        ].detach().float().cpu()
+
+    entry, outside = seen.first_entry, seen.outside
+    is_inner = (
+        outside is not None
+        and outside[1] is not entry
+        and outside[0].shape[:1] == outside[1].shape[:1]
     )
-    return Relaxation(
-        scales,
-        None if stand_in is None else stand_in.to(model.device),
-        starts_at_exit,
-        counts=are_counts and bool((output.real == 0).any()),
+    return _Pass(
+        scores=output.real.cpu(),
+        scales={site: float(scale.nanmean()) for site, scale in seen.smoothing.measured.items()},
+        around_entry=None if entry is None else on_host(inputs, entry),
+        around_exit=on_host(*outside) if outside is not None and is_inner else None,
+        is_hidden=outside is not None or (entry is not None and not entry.requires_grad),
     )
+
+
+def _stand_in(pairs: list[tuple[Tensor, Tensor] | None], *, filters: bool) -> StandIn | None:
+    """Return the stand-in that predicts a step's outputs best, or None if the identity does."""
+    if pairs[0] is None:
+        return None
+    sizes = [part.shape[1:] for part in pairs[0]]
+    alike = [pair for pair in pairs if pair and [part.shape[1:] for part in pair] == sizes]
+    inputs, outputs = (torch.cat(parts) for parts in zip(*alike, strict=True))
+    if min(inputs.ndim, outputs.ndim) < 2:
+        return None
+    orders = (False, True) if inputs.ndim == 4 else (False,)
+    layouts = [Shapes(sizes[0], sizes[1], channels_last) for channels_last in orders]
+    for shapes in layouts:
+        if (staircase := Staircase.fit(shapes, inputs, outputs)) is not None:
+            return staircase
+    for shapes in layouts if filters else ():
+        if (best := fit_filter(shapes, inputs, outputs)) is not None:
+            # The surrogate's own identity would mix up the axes of channels that lie last.
+            is_needed = shapes.channels_last or not isinstance(best.inner, Identity)
+            return best if is_needed else None
+    return None
 
 
 def _kinds_met(model: Model, inputs: Tensor, allowed: frozenset[Kind]) -> frozenset[Kind]:

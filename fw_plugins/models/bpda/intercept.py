@@ -19,7 +19,7 @@ from fw_plugins.core.rows import pad
 from fw_plugins.models.bpda.choices import Choice
 from fw_plugins.models.bpda.rules import DISCRETE, RULES, Kind, truncated
 from fw_plugins.models.bpda.smoothing import Site, Smoothing
-from fw_plugins.models.bpda.stand_ins import StandIn
+from fw_plugins.models.bpda.stand_in import StandIn
 from fw_plugins.models.bpda.twins import CASTS, Twin, Twins
 from fw_plugins.models.outputs import LAYERS, log_probabilities, operation_name
 
@@ -268,7 +268,9 @@ class Surrogate(TorchFunctionMode):
             return None
         stand_in = self.relaxation.stand_in
         source = self._exit if self.relaxation.starts_at_exit else self._inputs
-        if source is None or tensor.shape[1:] != stand_in.output_shape:
+        if source is None or tensor.shape[1:] != stand_in.shapes.output:
+            return None
+        if source.shape[1:] != stand_in.shapes.input:
             return None
         imitation: Tensor = stand_in(source.float(), self.smoothing).to(tensor.dtype)
         if not stand_in.is_stepped:  # its gradient is all that it adds

@@ -35,7 +35,6 @@ DISCRETE: frozenset[Kind] = frozenset({"rounding", "threshold", "choice"})
 """The kinds of operation that make the scores a step function of the input."""
 BLOCKING: frozenset[Kind] = DISCRETE | {"detach", "function", "int8", "singularity"}
 """The kinds that leave no gradient at all. The others only weaken or roughen it."""
-CUTS = BLOCKING
 
 # In a window of a max pooling, an entry this many widths below the largest still gets a share.
 EXPONENT_LIMIT = 60.0

@@ -7,16 +7,19 @@ are written in torch or not. The fit shows where the steps are, which a search c
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from fw_plugins.models.bpda.smoothing import Smoothing, soft_step
+from fw_plugins.models.bpda.stand_in import Shapes, StandIn
 
 MOST_STEPS = 512
 # A function is a staircase if it changes between at most this share of neighbouring inputs.
 CHANGING_SHARE = 0.5
 # Outputs that differ by less than this share of their range count as equal.
 TOLERANCE = 1e-5
+# A value is put this share of a level's width beyond a step, so that rounding cannot undo it.
+CLEARANCE = 1e-5
 # Inputs and outputs are fitted on at most about this many values.
 MOST_VALUES = 2**22
 
@@ -38,7 +41,7 @@ class _Arrangement:
         )
 
 
-class Staircase(nn.Module):
+class Staircase(StandIn):
     """A fitted staircase for each group of input values, such as each channel.
 
     A group with fewer steps than the others has steps of no height, far beyond its values.
@@ -59,8 +62,10 @@ class Staircase(nn.Module):
     levels: Tensor
     sides: Tensor
 
-    def __init__(self, arrangement: _Arrangement, groups: list[tuple[Tensor, ...]]) -> None:
-        super().__init__()
+    def __init__(
+        self, shapes: Shapes, arrangement: _Arrangement, groups: list[tuple[Tensor, ...]]
+    ) -> None:
+        super().__init__(shapes)
         self._arrangement = arrangement
         steps = max(len(below) for below, *_ in groups)
         parts = zip(*(_extended(steps, *group) for group in groups), strict=True)
@@ -68,13 +73,13 @@ class Staircase(nn.Module):
             self.register_buffer(name, torch.stack(values))
 
     @classmethod
-    def fit(cls, inputs: Tensor, outputs: Tensor) -> "Staircase | None":
+    def fit(cls, shapes: Shapes, inputs: Tensor, outputs: Tensor) -> "Staircase | None":
         """Return the staircase that gives exactly these outputs, or None if there is none."""
         codes, rest = divmod(outputs.numel(), inputs.numel())
         if rest or not outputs.isfinite().all():
             return None
         count = max(MOST_VALUES // outputs[0].numel(), 2)
-        inputs, outputs = inputs[:count], outputs[:count]
+        inputs, outputs = shapes.channels_first(inputs[:count]), outputs[:count]
         orders = [(0, 1, 2, 3), (0, 1, 3, 2), (0, 3, 1, 2)][: 3 if codes > 1 else 1]
         for groups in dict.fromkeys((1, inputs.shape[1])):
             values = inputs.reshape(len(inputs), groups, -1)
@@ -87,34 +92,67 @@ class Staircase(nn.Module):
                         break
                     found.append(steps)
                 if len(found) == groups and any(len(below) for below, *_ in found):
-                    return cls(arrangement, found)
+                    return cls(shapes, arrangement, found)
         return None
 
-    def grouped(self, inputs: Tensor) -> Tensor:
-        """Return a batch of inputs as ``[groups, B * values]``."""
-        return (
-            inputs.reshape(len(inputs), len(self.below), -1).transpose(0, 1).flatten(1).contiguous()
-        )
-
-    def ungrouped(self, values: Tensor, count: int) -> Tensor:
-        """Return ``[groups, count * values, ...]`` as ``[count, groups, values, ...]``."""
-        return torch.unflatten(values, 1, (count, -1)).transpose(0, 1)
-
     def forward(self, inputs: Tensor, smoothing: Smoothing) -> Tensor:
-        values, places = self.grouped(inputs), (self.below + self.above) / 2
-        middles = (places[:, :-1] + places[:, 1:]) / 2
-        nearest = torch.searchsorted(middles, values.detach())
-        offset = values - places.gather(1, nearest)
+        values = self._grouped(inputs)
+        nearest = self._nearest_step(values.detach())
+        offset = values - self._places.gather(1, nearest)
         if self.is_straight:
             share = (offset > 0) + (values - values.detach())
         else:
-            width = self.grouped(smoothing.strength_for(inputs).expand_as(inputs))
+            width = self._grouped(smoothing.strength_for(inputs).expand_as(inputs))
             share = soft_step(offset / self.sides.gather(1, nearest + (offset > 0)), width)
-        group = torch.arange(len(places), device=values.device)[:, None]
-        outputs = self.levels[group, nearest].lerp(
-            self.levels[group, nearest + 1], share[..., None]
+        group = torch.arange(len(values), device=values.device)[:, None]
+        before, after = self.levels[group, nearest], self.levels[group, nearest + 1]
+        outputs = self._by_sample(before.lerp(after, share[..., None]), len(inputs))
+        return outputs.permute(self._arrangement.order).reshape(-1, *self.shapes.output)
+
+    def level_of(self, inputs: Tensor) -> Tensor:
+        """Return how many steps lie below each of the ``[B, D]`` values."""
+        return self._flat(torch.searchsorted(self._places, self._grouped(inputs).float()), inputs)
+
+    def nearest_on(self, level: Tensor, inputs: Tensor) -> Tensor:
+        """Return the values on the given levels that are nearest to the ``[B, D]`` inputs.
+
+        The value on a level that does not exist is NaN.
+        """
+        clearance, count = CLEARANCE * self.sides, self.sides.shape[1]
+        lowest = functional.pad(self.above, (1, 0), value=-torch.inf) + clearance
+        highest = functional.pad(self.below, (0, 1), value=torch.inf) - clearance
+        known = self._grouped(level).clamp(0, count - 1)
+        edges = (self._flat(edge.gather(1, known), inputs).to(inputs) for edge in (lowest, highest))
+        values = inputs.where(level == self.level_of(inputs), inputs.clamp(*edges))
+        return values.where((level >= 0) & (level < count), torch.nan)
+
+    def within_nearest_step(self, inputs: Tensor, shares: Tensor) -> Tensor:
+        """Return values that lie ``shares`` of the way through each input's nearest step."""
+        nearest = self._nearest_step(self._grouped(inputs).float())
+        below, above = (
+            self._flat(end.gather(1, nearest), inputs) for end in (self.below, self.above)
         )
-        return self.ungrouped(outputs, len(inputs)).permute(self._arrangement.order)
+        return below.to(shares).lerp(above.to(shares), shares)
+
+    @property
+    def _places(self) -> Tensor:
+        return (self.below + self.above) / 2
+
+    def _nearest_step(self, values: Tensor) -> Tensor:
+        places = self._places
+        return torch.searchsorted((places[:, :-1] + places[:, 1:]) / 2, values)
+
+    def _grouped(self, inputs: Tensor) -> Tensor:
+        """Return a batch of inputs as ``[groups, B * values]``."""
+        values = self.shapes.channels_first(inputs).reshape(len(inputs), len(self.below), -1)
+        return values.transpose(0, 1).flatten(1).contiguous()
+
+    def _by_sample(self, grouped: Tensor, count: int) -> Tensor:
+        """Return ``[groups, count * values, ...]`` as ``[count, groups, values, ...]``."""
+        return torch.unflatten(grouped, 1, (count, -1)).transpose(0, 1)
+
+    def _flat(self, grouped: Tensor, like: Tensor) -> Tensor:
+        return self.shapes.flattened(self._by_sample(grouped, len(like)))
 
 
 def _steps(inputs: Tensor, outputs: Tensor) -> tuple[Tensor, ...] | None:

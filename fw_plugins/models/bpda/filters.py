@@ -1,8 +1,8 @@
-"""Differentiable stand-ins for a preprocessing step that cannot be looked into.
+"""Stand-ins for a step that mixes an image's pixels outside torch, such as JPEG or a median.
 
-Such a step is known only by its inputs and outputs. Each family of stand-ins is fitted to those,
-and the one that predicts the outputs best takes the step's place. A new family is one more
-``Filter`` in ``_filters``.
+Such a step is known only by its inputs and outputs. Each family of filters is fitted to those, and
+the one that predicts the outputs best takes the step's place. A new family is one more ``Filter``
+in ``_filters``.
 """
 
 import io
@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fw_plugins.models.bpda.smoothing import Smoothing, soft_round
-from fw_plugins.models.bpda.staircase import Staircase
+from fw_plugins.models.bpda.stand_in import Shapes, StandIn
 
 # Filters are compared on a corner of this size, of this many images.
 CORNER, IMAGES = 64, 4
 # A filter replaces a simpler one only if it leaves at most this share of that one's error.
 CLEAR_GAIN = 0.5
 # The identity leaves at most this share of the variance where only float rounding is in the way.
-EXACT = 1e-8
+EXACT = 1e-6
 MEDIAN_WINDOWS = range(2, 8)
 KERNEL_SIZE = 7
 # From RGB to JPEG's YCbCr, as JFIF defines it.
@@ -144,84 +144,51 @@ class Jpeg(Filter):
         return torch.reshape(blocks.transpose(3, 4), planes.shape)
 
 
-class Filtered(nn.Module):
-    """A filter, followed by the normalisation of each channel that best matches the real step."""
+class Filtered(StandIn):
+    """A filter, followed by the normalisation of each channel that best matches the real step.
+
+    Attributes:
+        error: The share of the outputs' variance that it failed to predict.
+    """
 
     slope: Tensor
     shift: Tensor
 
-    def __init__(self, inner: Filter, images: Tensor, outputs: Tensor) -> None:
-        super().__init__()
+    def __init__(self, shapes: Shapes, inner: Filter, images: Tensor, outputs: Tensor) -> None:
+        super().__init__(shapes)
         self.inner, self.is_stepped = inner, inner.is_stepped
         predicted, axes = inner(images), (0, 2, 3)
-        slope = (_standardised(predicted) * _standardised(outputs)).mean(axes, keepdim=True)
-        self.error = float((1 - slope.square()).mean())
-        """The share of the outputs' variance that it fails to predict."""
-        slope = slope * _deviation(outputs) / _deviation(predicted)
-        self.register_buffer("slope", slope)
-        self.register_buffer("shift", (outputs - slope * predicted).mean(axes, keepdim=True))
+        correlation = (_standardised(predicted) * _standardised(outputs)).mean(axes, keepdim=True)
+        self.error = float((1 - correlation.square()).mean())
+        self.register_buffer("slope", correlation * _deviation(outputs) / _deviation(predicted))
+        self.register_buffer("shift", (outputs - self.slope * predicted).mean(axes, keepdim=True))
 
-    def forward(self, images: Tensor, smoothing: Smoothing) -> Tensor:
-        return torch.addcmul(self.shift, self.slope, self.inner(images, smoothing))
-
-
-class StandIn(nn.Module):
-    """A fitted imitation of one step, from the step's input to its output, in their own shapes.
-
-    Attributes:
-        inner: The imitation itself, which takes channels first.
-        channels_last: The step's input has its channels last.
-        output_shape: The shape of one sample's output.
-    """
-
-    def __init__(
-        self, inner: Staircase | Filtered, output_shape: torch.Size, *, channels_last: bool
-    ) -> None:
-        super().__init__()
-        self.inner, self.output_shape, self.channels_last = inner, output_shape, channels_last
-
-    @property
-    def is_stepped(self) -> bool:
-        """Whether it has steps of its own, and so replaces the real step's values too."""
-        return self.inner.is_stepped
-
-    def forward(self, source: Tensor, smoothing: Smoothing) -> Tensor:
-        source = source.movedim(-1, 1) if self.channels_last else source
-        imitation: Tensor = self.inner(source, smoothing)
-        return imitation.reshape(len(source), *self.output_shape)
+    def forward(self, inputs: Tensor, smoothing: Smoothing) -> Tensor:
+        filtered = self.inner(self.shapes.channels_first(inputs), smoothing)
+        return torch.addcmul(self.shift, self.slope, filtered).reshape(-1, *self.shapes.output)
 
 
-def fit_stand_in(inputs: Tensor, outputs: Tensor, *, filters: bool) -> StandIn | None:
-    """Return the stand-in that predicts a step's outputs best, or None if the identity does.
+def fit_filter(shapes: Shapes, inputs: Tensor, outputs: Tensor) -> Filtered | None:
+    """Return the filter that predicts a step's outputs best, or None if they are no images.
 
     Args:
-        inputs: A batch of the step's inputs, on the host.
-        outputs: What the step made of them.
-        filters: Also try the stand-ins that mix pixels. Otherwise only a staircase is tried.
+        shapes: How the step's input and output are laid out.
+        inputs: A batch of its inputs, on the host.
+        outputs: What it made of them.
     """
-    layouts = {False: inputs, True: inputs.movedim(-1, 1)} if inputs.ndim == 4 else {False: inputs}
-    for channels_last, source in layouts.items():
-        if (staircase := Staircase.fit(source, outputs)) is not None:
-            return StandIn(staircase, outputs.shape[1:], channels_last=channels_last)
-    for channels_last, source in layouts.items():
-        is_flat = outputs.ndim == 2 and outputs.numel() == source.numel() and source.shape[1] <= 4
-        if filters and source.ndim == 4 and (source.shape == outputs.shape or is_flat):
-            best = _best_filter(source, outputs.reshape(source.shape))
-            if channels_last or not isinstance(best.inner, Identity):
-                return StandIn(best, outputs.shape[1:], channels_last=channels_last)
-    return None
-
-
-def _best_filter(images: Tensor, outputs: Tensor) -> Filtered:
+    images = shapes.channels_first(inputs)
+    is_flattened = outputs.shape[1:] == (images[0].numel(),) and images.shape[1] in (1, 3)
+    if images.ndim != 4 or not (images.shape == outputs.shape or is_flattened):
+        return None
     peak = 255.0 if images.max() > 2 else 1.0
+    outputs = outputs.reshape(images.shape)
     images, outputs = (part[:IMAGES, :, :CORNER, :CORNER] for part in (images, outputs))
-    fitted = partial(Filtered, images=images, outputs=outputs)
+    fitted = partial(Filtered, shapes, images=images, outputs=outputs)
     best = fitted(Identity())
-    for candidate in _filters(images, outputs, peak, lambda inner: fitted(inner).error):
-        if best.error < EXACT:
-            break
-        if (other := fitted(candidate)).error < CLEAR_GAIN * best.error:
-            best = other
+    if best.error > EXACT:
+        for candidate in _filters(images, outputs, peak, lambda inner: fitted(inner).error):
+            if (other := fitted(candidate)).error < CLEAR_GAIN * best.error:
+                best = other
     return best
 
 

@@ -1,0 +1,113 @@
+"""A search for a model that rounds each input value, under a budget that all values share.
+
+A value that moves without crossing a step gains nothing. So each value either stays or moves just
+across a step, and choosing the crossings is a knapsack problem, which is solved greedily by gain
+per cost (Dantzig, 1957).
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.random import uniform
+from fw_plugins.core.rows import copy_where
+from fw_plugins.models.bpda.staircase import Staircase
+from fw_plugins.problem.feasible_set import FeasibleBatch
+from fw_plugins.search.frank_wolfe import FrankWolfeState, update_momentum
+from fw_plugins.search.relaxed import RelaxedFrankWolfe
+
+# The budget grows to its full size over this share of the steps, with a new gradient each time.
+GROWING_SHARE = 0.5
+# After the first item that does not fit, the knapsack is filled up this often with smaller ones.
+REFILLS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crossings(RelaxedFrankWolfe):
+    """Chooses at each step the crossings that gain most within the budget.
+
+    Every step decides anew on each value's outermost crossing and on its next one, so a crossing
+    that has stopped paying is given up for a better one. The region must have a ``power``, and
+    the guide a straight staircase, whose gradient is the gain of a crossing.
+    """
+
+    def step(
+        self, state: FrankWolfeState, loss: Tensor, gradient: Tensor, running: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        staircase, feasible = self.guide.staircase, state.feasible
+        assert staircase is not None
+        update_momentum(state.direction, gradient, self.momentum, state.step)
+        self._check_direction(state, running)
+
+        def move_to(level: Tensor) -> Tensor:
+            return feasible.point(staircase.nearest_on(level, feasible.clean))
+
+        home = staircase.level_of(feasible.clean)
+        level = staircase.level_of(feasible.inputs(state.point).flatten(1))
+        outward, wanted = (level - home).sign(), state.direction.sign().long()
+        inner = level - outward
+        inner_cost, cost, next_cost = (
+            _cost(feasible, move_to(one)) for one in (inner, level, level + wanted)
+        )
+        keeping = (cost - inner_cost).where(wanted * outward > 0, torch.inf)
+        advancing = (next_cost - cost).where((wanted != 0) & (wanted * outward >= 0), torch.inf)
+
+        share = ((state.step + 1) / (GROWING_SHARE * state.steps)).clamp_max(1)[:, None]
+        whole = _budget(feasible)
+        budget = (share * whole).maximum(cost.sum(1, keepdim=True)).minimum(whole)
+        taken = knapsack(
+            state.direction.abs().repeat(1, 2),
+            torch.cat([keeping, advancing], 1),
+            budget - inner_cost.sum(1, keepdim=True),
+        )
+        crossed = taken.view(len(taken), 2, -1).sum(1)
+        point = feasible.region.pull_inside(move_to(inner + wanted * crossed))
+        gap = torch.linalg.vecdot(point - state.point, state.direction)
+        copy_where(running, point, state.point)
+        return running / (state.step + 1.0), gap
+
+    def _is_finished(
+        self, state: FrankWolfeState, loss: Tensor, is_feasible: Tensor | None
+    ) -> Tensor:
+        return state.stopping.is_finished(state, loss)  # a step that changes nothing is no end
+
+
+def knapsack(gain: Tensor, cost: Tensor, budget: Tensor) -> Tensor:
+    """Return a mask of the items to take: those with the most gain per cost that fit.
+
+    Args:
+        gain: ``[B, items]``, not negative.
+        cost: The same shape. Infinity or NaN rules an item out.
+        budget: ``[B, 1]``.
+    """
+    cost = cost.nan_to_num(torch.inf, torch.inf).clamp_min(torch.finfo(cost.dtype).tiny ** 0.5)
+    order = (gain / cost).argsort(dim=1, descending=True, stable=True)
+    cost = cost.gather(1, order)
+    taken = torch.zeros_like(cost, dtype=torch.bool)
+    for _ in range(1 + REFILLS):
+        left = budget - cost.where(taken, 0).sum(1, keepdim=True)
+        fits = ~taken & (cost <= left)
+        taken = taken | (fits & (cost.where(fits, 0).cumsum(1) <= left))
+    return torch.zeros_like(taken).scatter(1, order, taken)
+
+
+def points_at_steps(staircase: Staircase, feasible: FeasibleBatch, seed: Tensor) -> Tensor:
+    """Return feasible points with many values where a step may be, to locate the steps exactly."""
+    shares = uniform(seed, feasible.clean.shape[1]).to(feasible.clean)
+    move = feasible.point(staircase.within_nearest_step(feasible.clean, shares))
+    taken = knapsack(torch.ones_like(move), _cost(feasible, move), _budget(feasible))
+    return feasible.region.pull_inside(move.where(taken, 0))
+
+
+def _cost(feasible: FeasibleBatch, move: Tensor) -> Tensor:
+    """Return what each coordinate's move takes of the budget, or infinity outside the box."""
+    region = feasible.region
+    assert region.power is not None
+    is_allowed = (region.lower <= move) & (move <= region.upper)
+    return move.abs().pow(region.power).where(is_allowed, torch.inf)
+
+
+def _budget(feasible: FeasibleBatch) -> Tensor:
+    assert feasible.region.power is not None
+    return feasible.region.radius.pow(feasible.region.power)
