@@ -103,5 +103,5 @@ def _parser() -> Parser:
             )
         command.add_settings(kind)
         commands.add_subcommand(name, command, help=kind.__doc__)
-        command.usage = "%(prog)s [options]" + (" RUN..." if kind is Report else "")
+        command.usage = f"fw-plugins {name} {'RUN... ' if kind is Report else ''}[options]"
     return parser

@@ -350,9 +350,11 @@ class Evaluation:
         if not any(audit.spared for audit in self.audits):
             return "Every unbroken sample met our full effort. Another attack may break more."
         if not (sampled := sum(audit.sampled for audit in self.audits)):
+            is_quick = self.source.setup.identity.get("effort") == "quick"
+            remedy = "at standard effort" if is_quick else "in a new folder"
             return (
                 "No audit covers this figure, so no bound is known on what a longer search would "
-                "break. For one, evaluate at standard effort in a new folder."
+                f"break. For one, evaluate {remedy}."
             )
         return (
             f"With 95% confidence, thorough effort would break at most another "

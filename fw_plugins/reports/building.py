@@ -130,7 +130,7 @@ def _as_text(comparison: Comparison, table: str | None, format: str) -> str:
     elif table == "differences":
         chosen = [tables.differences_table(comparison)]
     else:
-        chosen = [tables.accuracy_table(comparison, with_folders=format == "csv")]
+        chosen = [tables.accuracy_table(comparison, without_notes=format == "csv")]
         if table is None and format == "markdown" and any(comparison.differences.values()):
             chosen.append(tables.differences_table(comparison))
     return "\n\n".join(map(FORMATS[format], chosen))

@@ -24,12 +24,21 @@ class Number(NamedTuple):
 
 
 class Share(NamedTuple):
-    """A cell with an accuracy, which may be missing, and perhaps with its 95% interval."""
+    """A cell with an accuracy.
+
+    Attributes:
+        value: The accuracy, or None if it was not measured.
+        interval: Its 95% interval.
+        beside: In place of an interval, a second accuracy to show in parentheses.
+    """
 
     value: float | None
     interval: Sequence[float] | None = None
+    beside: float | None = None
 
     def __str__(self) -> str:
+        if self.beside is not None:
+            return f"{percent(self.value)} ({percent(self.beside)})"
         if self.interval is None:
             return percent(self.value)
         low, high = self.interval
@@ -162,6 +171,8 @@ def _latex_cell(cell: object) -> str:
     if cell.value is None:
         return "--"
     figure = f"{100 * cell.value:.1f}"
+    if cell.beside is not None:
+        return f"${figure}$ (${100 * cell.beside:.1f}$)"
     if cell.interval is None:
         return f"${figure}$"
     below, above = (100 * abs(end - cell.value) for end in cell.interval)

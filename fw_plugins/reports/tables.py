@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fw_plugins.evaluation.result import BASELINES, Evaluation, wilson_interval
+from fw_plugins.evaluation.result import BASELINES, Evaluation
 from fw_plugins.reports.comparison import Comparison, Run
 from fw_plugins.reports.formats import MISSING, Number, Share, Table
 
 ATTACKS = (*BASELINES, "AutoAttack", "Robust")
+IN_PLACE_OF_NOTES = ("AutoAttack samples", "Ours on those")
 DIFFERENT_DATA = (
     "These runs were measured on different data, or with different preprocessing. "
     "Compare only those with the same data number."
@@ -18,31 +19,30 @@ PAIRED = (
 )
 
 
-def accuracy_table(comparison: Comparison, *, with_folders: bool = False) -> Table:
+def accuracy_table(comparison: Comparison, *, without_notes: bool = False) -> Table:
     """Return the table for a paper, with a row for each model and a column for each threat.
 
     Args:
         comparison: The runs.
-        with_folders: Whether each row also names its folders and its number of samples, as a table
-            without notes must.
+        without_notes: Whether the table gets columns for what its notes say, and for the folders.
     """
     rows, marks = comparison.rows, comparison.data_marks
     words: dict[str, Sequence[Any]] = {}
-    if with_folders:
+    if without_notes:
         words["Run"] = [", ".join(run.folder for run in row.runs) for row in rows]
     words["Model"] = [row.label for row in rows]
     if marks:
         words["Data"] = [marks[row.runs[0]] for row in rows]
     columns: dict[tuple[str, str], Sequence[Any]] = {(title, ""): words[title] for title in words}
     counts = {row.whole.samples for row in rows}
-    if with_folders or len(counts) > 1:
+    if without_notes or len(counts) > 1:
         columns["Samples", ""] = [_count(row.whole.samples) for row in rows]
     columns["Clean", ""] = [Share(r.whole.clean_accuracy, r.whole.clean_interval) for r in rows]
     titles, groups = (list(part) for part in zip(*columns, strict=True))
     cells = list(columns.values())
     for column, threat in comparison.columns.items():
         figures = [_figures(*row.cells[column]) if column in row.cells else {} for row in rows]
-        for attack in ATTACKS:
+        for attack in (*ATTACKS, *IN_PLACE_OF_NOTES) if without_notes else ATTACKS:
             if any(attack in found for found in figures):
                 titles.append(attack)
                 groups.append(threat)
@@ -52,34 +52,36 @@ def accuracy_table(comparison: Comparison, *, with_folders: bool = False) -> Tab
     return Table(titles, list(zip(*cells, strict=True)), len(words), notes, groups)
 
 
-def _figures(result: Evaluation, eps: float) -> dict[str, Share]:
-    figures = {name: Share(curve[eps]) for name, curve in result.baselines.items()}
+def _figures(result: Evaluation, eps: float) -> dict[str, Share | Number]:
+    figures: dict[str, Share | Number] = {"Robust": Share(result.curve[eps], result.intervals[eps])}
+    figures |= {name: Share(curve[eps]) for name, curve in result.baselines.items()}
     if (compared := result.autoattack) is not None and eps == result.radii[-1]:
-        unbroken = int(compared.robust.sum())
-        # On fewer samples than its neighbours, it needs an interval of its own.
-        is_part = len(compared) < len(result)
-        interval = wilson_interval(unbroken, len(compared)) if is_part else None
-        figures["AutoAttack"] = Share(unbroken / len(compared), interval)
-    return figures | {"Robust": Share(result.curve[eps], result.intervals[eps])}
+        count = len(compared)
+        theirs, ours = int(compared.robust.sum()) / count, int(compared.ours.sum()) / count
+        # A figure on fewer samples than its neighbours has meaning only beside ours on the same.
+        figures["AutoAttack"] = Share(theirs, beside=ours if count < len(result) else None)
+        figures |= dict(zip(IN_PLACE_OF_NOTES, (_count(count), Share(ours)), strict=True))
+    return figures
 
 
 def _accuracy_notes(comparison: Comparison) -> list[str]:
-    notes = [DIFFERENT_DATA] if comparison.data_marks else []
-    partly: dict[int, list[str]] = {}
+    """Return each note once, with the models that it is about unless it is about all."""
+    labels: dict[str, list[str]] = {}
     for row in comparison.rows:
-        notes += [f"{row.label}: {note}" for run in row.runs for note in _notes_on(run)]
-        for column, threat in comparison.columns.items():
-            result, eps = row.cells.get(column, (row.whole, None))
-            compared = result.autoattack
-            if compared is not None and eps == result.radii[-1] and len(compared) < len(result):
-                ours = 100 * int(compared.ours.sum()) / len(compared)
-                partly.setdefault(len(compared), []).append(f"{ours:.1f} ({row.label}, {threat})")
-    for count, figures in partly.items():
-        notes.append(
-            f"AutoAttack ran on the first {count:,} samples. On those, fw-plugins alone leaves "
-            f"{'; '.join(figures)}."
-        )
-    return list(dict.fromkeys(notes))
+        notes = [note for run in row.runs for note in _notes_on(run)]
+        for result in row.results:
+            if 0 < (count := len(result.autoattack or ())) < len(result):
+                notes.append(
+                    f"AutoAttack ran on the first {count:,} samples, and fw-plugins' own figure on "
+                    "those is in parentheses."
+                )
+        for note in dict.fromkeys(notes):
+            labels.setdefault(note, []).append(row.label)
+    notes = [DIFFERENT_DATA] if comparison.data_marks else []
+    for note, named in labels.items():
+        is_general = len(named) == len(comparison.rows) > 1
+        notes.append(note if is_general else f"{', '.join(named)}: {note}")
+    return notes
 
 
 def _notes_on(run: Run) -> list[str]:
@@ -88,9 +90,9 @@ def _notes_on(run: Run) -> list[str]:
     if "published" in summary["about"]:
         notes.append(summary["about"]["published"])
     if not summary.get("reliable", True):
-        notes.append(f"Do not rely on its figure at {summary['threat_label']}: no bound is known.")
+        notes.append(f"Do not rely on the figure at {summary['threat_label']}: no bound is known.")
     elif summary["findings"]:
-        notes.append("Its report has findings. Read them before quoting the figure.")
+        notes.append("The report has findings. Read them before quoting the figure.")
     if summary["settings"].get("effort") == "quick":
         notes.append("Quick effort may overstate robustness.")
     return notes

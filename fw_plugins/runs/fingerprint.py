@@ -177,8 +177,8 @@ class _Contents:
         self._seen: dict[int, object] = {id(tensor): tensor for tensor in skipped}
         try:
             self._read(root, "")
-        except RecursionError:
-            raise _UnreadableError from None
+        except Exception as error:  # each library refuses to be read with an error of its own
+            raise _UnreadableError from error
 
     def _read(self, value: Any, place: str) -> None:
         if _is_plain(value):
@@ -235,6 +235,9 @@ class _Contents:
             self._read(value, f"{place}.{name}")
 
     def _read_function(self, function: FunctionType, place: str) -> None:
+        if hasattr(function, "_torchdynamo_orig_callable"):  # without the compiler's caches
+            self._read(function._torchdynamo_orig_callable, place)
+            return
         self.parts[place] = function.__qualname__
         cells = []
         for cell in function.__closure__ or ():
@@ -257,7 +260,7 @@ class _Contents:
                 if isinstance(found := scope.get(name), ModuleType) and _is_users(found):
                     scopes += [] if any(vars(found) is one for one in scopes) else [vars(found)]
                 elif name in scope:
-                    self._read(found, f"{place}.{scope['__name__']}.{name}")
+                    self._read(found, f"{place}.{scope.get('__name__')}.{name}")
 
     def _read_module(self, module: nn.Module, place: str) -> None:
         """Read a layer, with its weights and what its forward pass refers to."""
@@ -265,6 +268,8 @@ class _Contents:
             self.parts[place] = digest
             return
         self._read_all(module.named_children(), place)
+        if hasattr(module, "_orig_mod"):  # which torch.compile wraps
+            return
         self._read_all(module.named_parameters(recurse=False), place)
         self._read_all(module.named_buffers(recurse=False), place)
         if isinstance(module, torch.jit.ScriptModule):  # its operations bypass the recorder
@@ -288,11 +293,8 @@ class _Contents:
                 self._read(value, f"{place}.{name}")
 
     def _read_reduced(self, value: object, place: str) -> None:
-        try:
-            reduce = copyreg.dispatch_table.get(type(value))
-            reduced = reduce(value) if reduce else value.__reduce_ex__(4)
-        except Exception as error:  # each library refuses pickling with an error of its own
-            raise _UnreadableError from error
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
         self._read(type(value), f"{place}.type")
         if isinstance(reduced, str):
             self.parts[place] = reduced

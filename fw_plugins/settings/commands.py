@@ -41,9 +41,18 @@ class Sources:
         "cifar10, cifar100, mnist, imagenet, digits, an image folder, an .npz, CSV or Parquet "
         "file, or a saved Hugging Face data set",
     )
-    label: str | None = setting(None, "a table's column of labels")
+    label: str | None = setting(None, "a table's column of labels, or several with commas")
     ignore: tuple[str, ...] | None = setting(None, "its columns that are no features", names)
     images: str | None = setting(None, "the folder of the images that it names; by default its own")
+    masks: str | None = setting(
+        None, "the folder of the masks, for --task segmentation; by default masks/ beside images/"
+    )
+    column_types: str | dict[str, Any] | None = setting(
+        None,
+        "how to take a table's columns, such as age=number,zip=category; the types are number, "
+        "whole and category",
+        text_or_mapping,
+    )
     data_dir: str = setting("data", "where the named data sets lie, or are downloaded to")
     n: int | None = setting(None, "use only this many samples; under torchrun, write --samples")
     class_order: Literal["numeric", "alphabetical", "names"] | None = setting(

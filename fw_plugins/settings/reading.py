@@ -75,8 +75,9 @@ def flags_of(name: str) -> list[str]:
 class _PlainHelp(DefaultHelpFormatter):
     def _get_help_string(self, action: Action) -> str:
         """Return a flag's help with its default, and without Python's type names."""
-        is_shown = action.default is not None and action.dest not in ("help", "version")
-        return f"{action.help}{f' (default: {action.default})' * is_shown}"
+        if action.default is None or action.dest in ("help", "version"):
+            return action.help or ""
+        return f"{action.help} (default: {action.default})"
 
 
 class Parser(ArgumentParser):

@@ -90,7 +90,7 @@ def test_runs_of_the_last_release_compare_and_admit_that_they_had_no_audit(comma
         shutil.copytree(STORED / kind, name)
     printed = command("report", "a", "b")[1]
     assert "(a) | networks:linear (b) | Linf 0.1 | 12 | 0 | 0 | +0.00 |" in printed
-    assert "(a): Release 0.1.0 of fw-plugins made this run" in printed
+    assert "Note: Release 0.1.0 of fw-plugins made this run" in printed
     assert "No audit covers" in Path("a/report.html").read_text("utf-8")
     assert "training, held-out data" in fw_plugins.compare_runs("t")
     assert "is a training run" in command("report", "t", "--table", "accuracy")[2]

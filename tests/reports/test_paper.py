@@ -2,14 +2,18 @@
 
 import csv
 import io
+import json
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from scipy.stats import binomtest
 
 import fw_plugins
+from fw_plugins.evaluation.comparison import AutoAttackComparison
 from models import best_margin, linear_problem
 
 QUICK = {"effort": "quick", "progress": False}
@@ -56,6 +60,18 @@ def test_the_latex_table_has_the_users_labels_and_compiles(runs, tmp_path):
     paper = r"\documentclass{article}\begin{document}\input{table}\end{document}"
     done = subprocess.run(["pdflatex", "-halt-on-error", paper], cwd=tmp_path, capture_output=True)
     assert (done.returncode, b"Overfull" in done.stdout) == (0, False)
+
+
+def test_autoattack_on_fewer_samples_stands_beside_our_figure_on_those(tmp_path):
+    model, x, y = linear_problem(count=10)
+    result = fw_plugins.evaluate(model, (x.flatten(1), y), 0.01, **QUICK)
+    theirs, ours = torch.tensor([True, True, True, False]), torch.tensor([True, False] * 2)
+    compared = AutoAttackComparison(theirs, ours, 900, 9.0, 10, 0.1)
+    replace(result, autoattack=compared).save(tmp_path)
+    assert "$75.0$ ($50.0$)" in fw_plugins.compare_runs(tmp_path, format="latex")
+    report = json.loads((tmp_path / "report.json").read_text())["autoattack"]
+    assert (report["unbroken"], report["our_unbroken"], report["only_we_broke"]) == (3, 2, [1])
+    assert "left 3 unbroken in 900 passes" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_out_writes_what_its_suffix_says(runs, command):

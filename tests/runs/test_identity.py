@@ -92,6 +92,7 @@ KINDS = {
     "plain tensor": lambda edge: Step(torch.tensor(100 * edge)),
     "library layer": lambda edge: nn.Threshold(edge, 0.0),
     "held tree": lambda edge: Holder(fitted(DecisionTreeClassifier(random_state=0), edge)),
+    "fx graph": lambda edge: torch.fx.symbolic_trace(nn.Threshold(edge, 0.0)),
     "traced": lambda edge: torch.jit.trace(Step(100 * edge), torch.from_numpy(X)),
 }
 
