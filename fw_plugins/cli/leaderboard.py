@@ -12,7 +12,6 @@ from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.loading.leaderboard import OPEN_FIELDS, RADII, Board
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.loaded import LoadedModel
@@ -20,7 +19,6 @@ from fw_plugins.models.model import NoGradientError
 from fw_plugins.models.probe import probe
 from fw_plugins.pipeline import run_evaluation
 from fw_plugins.reports.building import HTML
-from fw_plugins.runs.autoattack import withstood
 from fw_plugins.runs.store import write_text
 from fw_plugins.settings.commands import Leaderboard
 
@@ -48,17 +46,17 @@ def run(settings: Leaderboard) -> None:
             "norm": board.norm,
             "seed": settings.seed,
             "batch_size": settings.batch_size,
+            "autoattack": len(data),
         }
         facts = about(settings, model, data)
         result = run_evaluation(model, data, out, about=facts, workers=settings.workers, **options)
         say(result)
-        alone = withstood(Ensemble.of(**options, progress=True), model, data, out)
-        alone &= result.correct.cpu()
+        assert result.autoattack is not None
         entry = board.entry(
             len(result),
             clean=int(result.correct.sum()),
-            autoattack=int(alone.sum()),
-            all_attacks=int((alone & result.robust.cpu()).sum()),
+            autoattack=int(result.autoattack.robust.sum()),
+            all_attacks=int(result.robust.sum()),
         )
         if distributed.rank() == 0:
             path.parent.mkdir(parents=True, exist_ok=True)

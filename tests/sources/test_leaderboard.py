@@ -12,7 +12,6 @@ from fw_plugins.data.folders import BENCHMARK_IDS
 from fw_plugins.data.labels import imagenet_ids
 from fw_plugins.hosts import MissingHostError
 from fw_plugins.loading.leaderboard import Board
-from fw_plugins.runs import autoattack
 
 # Class 0 wins while the mean is above a half, and class 1 otherwise.
 MODEL = """
@@ -70,7 +69,7 @@ def test_an_entry_has_autoattacks_figure_and_is_resumed(imagenet, command, monke
     assert "first 3 of the 5,000" in entry["footnote"]
 
     path.write_text(json.dumps(entry | {"authors": "Doe", "clean_acc": "99"}))
-    monkeypatch.delattr(autoattack, "_attack")
+    monkeypatch.delattr(pyautoattack, "AutoAttack")
     assert command(*FLAGS, "--model", "net.py:build")[0] == 0
     assert json.loads(path.read_text()) == entry | {"authors": "Doe"}
 
