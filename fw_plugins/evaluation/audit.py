@@ -12,6 +12,8 @@ from fw_plugins.evaluation.stage import Stage, once
 
 # The key that sets the audit's random numbers apart from those of the searches.
 DRAW = -4
+# The chance with which ``could_fall`` may be too small.
+RISK = 0.05
 
 
 @once
@@ -19,16 +21,30 @@ def audit(evidence: Evidence, plan: Plan) -> Stage[None]:
     """Give the full effort to a random sample of the survivors, and to all if one breaks."""
     if evidence.audit is None:
         survivors = evidence.unbroken.clone()
-        count = max(plan.audited, math.ceil(plan.audited_share * int(survivors.sum())))
+        count = sample_size(int(survivors.sum()), len(survivors), plan)
         drawn = highest(derive(evidence.seeds, DRAW), survivors, count)
         evidence.audit = AuditRecord(survivors=survivors, drawn=drawn)
-        evidence.full_effort |= drawn
+        # On a plateau no gain can say who is safe. An effort without an audit spares them too.
+        evidence.full_effort |= drawn | (evidence.plateau & (count > 0))
     yield from attack_through_guides(evidence, plan)
     yield from escalate(evidence, plan)
     if (evidence.audit.drawn & ~evidence.unbroken).any():
         evidence.full_effort |= evidence.unbroken
         yield from attack_through_guides(evidence, plan)
         yield from escalate(evidence, plan)
+
+
+def sample_size(survivors: int, samples: int, plan: Plan) -> int:
+    """Return how many of the ``survivors`` among a chunk's ``samples`` the audit draws.
+
+    If each is drawn with the chance p and none breaks, m more could break only with the chance
+    ``(1 - p) ** m``. So the bound is a number of samples, and a small set needs a larger share.
+    """
+    count = max(plan.audited, math.ceil(plan.audited_share * survivors))
+    if plan.audited_bound is None:
+        return count
+    share = 1 - RISK ** (1 / (math.floor(plan.audited_bound * samples) + 1))
+    return max(count, min(math.ceil(share * survivors), plan.most_audited_for_bound))
 
 
 def audit_counts(evidence: Evidence) -> Audit:

@@ -207,6 +207,8 @@ class ChunkRun:
     def _attack(self, state: ChunkState, feasible: FeasibleSet) -> Work[None]:
         """Run the ensemble at the largest radius of one norm."""
         model, plan, verifier = self._setup.model, self._setup.plan, state.verifier
+        if self.chunk.number > 0:
+            plan = replace(plan, audited_bound=None)
         problem = self._problem(feasible, state.labels)
         is_settled = self._is_settled(state)
         if state.evidence is None:

@@ -307,9 +307,7 @@ class RadiusSearch:
         plan = replace(self.plan, telling_shortfall=torch.inf)
         if plan.audited_share == 1:
             return plan
-        plan = replace(
-            plan, audited=0, audited_share=0.0
-        )  # an audit bounds the largest radius only
+        plan = plan.without_audit()  # an audit bounds only the figure at the largest radius
         if self.radii.is_exact or not self.record.is_rough:  # Square must earn its rounds
             return replace(plan, carried_roughness=0.0)
         return plan

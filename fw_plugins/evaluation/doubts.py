@@ -2,13 +2,20 @@
 
 from collections import Counter
 
+import torch
+from torch import Tensor
+
 from fw_plugins.evaluation.estimates import is_surprising
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.findings import Doubt
-from fw_plugins.evaluation.methods import applicable_methods
+from fw_plugins.evaluation.methods import RESTORING, applicable_methods
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import seen_through
 from fw_plugins.evaluation.surrogate_methods import gradient_methods
+from fw_plugins.models.bpda.rules import DISCRETE
+
+# A margin that a short move changes by less than this share has not responded to it.
+UNCHANGED = 1e-6
 
 
 def doubts(evidence: Evidence, plan: Plan) -> Counter[Doubt]:
@@ -35,7 +42,26 @@ def doubts(evidence: Evidence, plan: Plan) -> Counter[Doubt]:
     missing: Doubt = "zero gradient" if evidence.has_gradient else "no gradient"
     found[missing] = int(evidence.no_gradient.sum())
     found["flat scores"] = int((evidence.unmoved & evidence.unbroken).sum())
+    if not (
+        evidence.has_working_surrogate or any(m.pays and m.adds & RESTORING for m in gradients)
+    ):
+        found["stepped scores"] = int((_is_stepped(evidence) & ~evidence.unmoved).sum())
     found["undefined"] = int((evidence.undefined & evidence.unbroken).sum())
     if evidence.unsolved is not None:
         found[f"unsolved: {evidence.unsolved}"] = int(evidence.unbroken.sum())
     return +found
+
+
+def _is_stepped(evidence: Evidence) -> Tensor:
+    """Return the survivors whose scores have no gradient because they change in steps.
+
+    Inside torch the steps can be seen. Outside it, they show where a short move leaves most of
+    the margins as they were, which a model that is merely cut off from autograd does not do.
+    """
+    survivors = evidence.unbroken & evidence.no_gradient
+    if DISCRETE.intersection(evidence.obstacles):
+        return survivors
+    moved = evidence.linear.moved[..., 0].topk(evidence.traits.needed).values[:, -1]
+    is_unchanged = torch.isclose(moved, evidence.clean_margin, rtol=UNCHANGED, atol=0)
+    is_usual = bool(is_unchanged[survivors].float().mean() > 0.5)
+    return survivors & (is_usual and not evidence.traits.has_grid)

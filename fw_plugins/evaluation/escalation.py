@@ -128,7 +128,7 @@ def _closest_calls(evidence: Evidence, plan: Plan, method: Method) -> Tensor:
     tried, suspect = evidence.of(method.name).has_run(0), evidence.suspect
     wanted = torch.zeros_like(tried)
     for alike in (suspect, ~suspect):
-        if (count := plan.closest - int((tried & alike).sum())) > 0:
+        if (count := (method.closest or plan.closest) - int((tried & alike).sum())) > 0:
             wanted |= evidence.closest(alike & method.tried_on & ~tried, count)
     return wanted
 
@@ -153,8 +153,7 @@ def _further_targets(evidence: Evidence, plan: Plan, method: Method, reach: Tens
         required = method.required_for | evidence.full_effort
         is_open |= evidence.full_effort
     is_open &= evidence.unbroken
-    aims_at_one = method.has_gradient and not method.continues and evidence.traits.needed == 1
-    if not (aims_at_one and is_open.any()):
+    if not (method.aims_at_one and evidence.traits.needed == 1 and is_open.any()):
         return torch.zeros_like(aimed)
     is_due = worth_running(evidence.estimate, reach[:, None]) | required[:, None]
     if method.trusts_first_gap:
@@ -197,6 +196,8 @@ def _jobs(evidence: Evidence, plan: Plan, trial: Trial) -> Jobs:
 def _targets_by_turn(
     evidence: Evidence, plan: Plan, trial: Trial, samples: Tensor, turn: Tensor
 ) -> Tensor:
+    if not trial.method.has_targets:
+        return torch.full_like(samples, -1)
     ranked = likely_targets(evidence, plan)
     if not trial.method.has_gradient:
         return ranked[samples]
@@ -218,7 +219,7 @@ def _record(
     """Write down a trial's outcome. ``before`` is each sample's best estimate before the round."""
     method, samples = trial.method, jobs.sample
     record = evidence.of(method.name)
-    if method.has_gradient and jobs.start == "clean":
+    if method.aims_at_one and jobs.start == "clean":
         record.aimed[samples, jobs.target[:, 0]] = True
         record.no_gradient[
             samples if outcome is None else samples[outcome.measures.no_gradient]
@@ -233,6 +234,8 @@ def _record(
     if isinstance(outcome.measures, DifferencesMeasures):
         evidence.flat[samples] = outcome.measures.flat
     margin, mark = outcome.margin.float(), before[samples]
+    if evidence.traits.draws > 1:  # a job's best is its luckiest draw, so the verifier must agree
+        margin = margin.minimum(evidence.margin[samples])
     if not method.continues:  # restarts that ran side by side share one gain
         mark = mark.maximum(evidence.restart_margin[samples].clamp_max(0))
         evidence.restart_margin.scatter_reduce_(0, samples, margin, "amax")

@@ -32,6 +32,10 @@ class Traits:
     """Whether the user gave a surrogate model."""
     needed: int = 1
     """The number of margins that must be positive at once."""
+    is_joint: bool = False
+    """Whether a success needs several conditions to hold at once."""
+    has_grid: bool = False
+    """Whether inputs are rounded so coarsely that a short move may leave them as they are."""
     wins_ties: Tensor | None = None
     """The targets that succeed at a margin of zero. None if the goal compares no scores."""
 
@@ -134,6 +138,8 @@ class Evidence:
     """The samples whose gradient was absent, zero or not finite."""
     gradient_mismatch: Tensor
     """The samples whose gradient did not forecast what the model does."""
+    plateau: Tensor
+    """The samples whose margins levelled off far short of what their gaps promised."""
     flat: Tensor
     """The samples whose scores did not respond to finite differences."""
     undefined: Tensor
@@ -185,6 +191,7 @@ class Evidence:
             attacked=torch.zeros_like(candidates),
             no_gradient=torch.zeros_like(unbroken),
             gradient_mismatch=torch.zeros_like(unbroken),
+            plateau=torch.zeros_like(unbroken),
             flat=torch.zeros_like(unbroken),
             undefined=torch.zeros_like(unbroken),
             full_effort=torch.zeros_like(unbroken),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.rows import indices
-from fw_plugins.core.step_rules import Linear, Shrinking
+from fw_plugins.core.step_rules import Halving, Linear, Shrinking
 from fw_plugins.evaluation.estimates import is_surprising, pays, surprise, typical_gain
 from fw_plugins.evaluation.evidence import Evidence, Traits
 from fw_plugins.evaluation.plan import Plan
@@ -26,6 +26,8 @@ from fw_plugins.search.square import Square
 
 # These surrogates give a gradient where the model has none.
 RESTORING = BLOCKING | {"preprocessing"}
+# These operations go flat for large or small inputs.
+SATURATING: frozenset[Kind] = frozenset({"softmax", "saturation", "relu"})
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,10 +42,14 @@ class Method:
     """One search for each round."""
     tried_on: Tensor
     """The closest calls among these samples meet it, so that its gain is measured."""
+    closest: int | None = None
+    """The number of those closest calls, if it is not the plan's."""
     required_for: Tensor | None = None
     """All of these samples get its first round, on every likely target."""
     audited_rounds: int = 1
     """The number of its rounds that belong to the full effort."""
+    has_targets: bool = True
+    """Its jobs aim at targets. Otherwise they raise the goal's own loss."""
     continues: bool = False
     """It goes on from the best point. Otherwise it restarts, more often in each round."""
     prior: Tensor | None = None
@@ -67,8 +73,13 @@ class Method:
 
     @property
     def has_gradient(self) -> bool:
-        """Whether its searches follow a gradient, and so aim at one target each."""
+        """Whether its searches follow a gradient."""
         return self.searches[0].has_gradient
+
+    @property
+    def aims_at_one(self) -> bool:
+        """Whether each of its jobs goes all the way towards one target."""
+        return self.has_gradient and self.has_targets and not self.continues
 
 
 def opening_search(plan: Plan) -> FrankWolfe:
@@ -104,16 +115,46 @@ def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) 
     roughness = torch.zeros_like(evidence.margin)
     if gauges:
         roughness = typical_gain(evidence, evidence.of(gauges[-1].name).gain(0))
+    is_unmasked = any(method.pays and method.adds for method in gradients)
     methods = [
         best,
+        _untargeted(evidence, plan, kinds),
         _polish(evidence, plan, kinds, roughness),
         _reversal(evidence, plan, kinds),
-        _finite_differences(evidence, plan),
+        _finite_differences(evidence, plan, is_unmasked=is_unmasked),
         _square(evidence, plan, gradients, roughness),
         _coordinates(evidence, plan),
-        _rays(evidence, plan),
+        _rays(evidence, plan, is_unmasked=is_unmasked),
     ]
     return [method for method in methods if method is not None]
+
+
+def full_asfw_jobs(evidence: Evidence, plan: Plan, gradients: list[Method]) -> Jobs | None:
+    """Return a full run of ASFW on cross-entropy for each survivor whose gap cannot be trusted.
+
+    It is the counterpart of APGD (Croce and Hein, 2020), and no gap cuts it short. A gap is not
+    trusted on a plateau, for a suspect gradient, or where a surrogate shows that the model
+    saturates. A surrogate that pays and keeps the scores' units has a sound gap of its own.
+    """
+    unmasking = [one for one in gradients if one.pays and one.finding != "rough"]
+    is_restored = evidence.has_working_surrogate or (bool(unmasking) and unmasking[-1].stops_by_gap)
+    saturates = any(method.adds & SATURATING for method in unmasking)
+    is_masked = (evidence.suspect | saturates) & (not is_restored)
+    samples = indices(evidence.unbroken & (evidence.plateau | is_masked))
+    kinds = frozenset[Kind]()
+    if unmasking and evidence.no_gradient.any():
+        kinds = unmasking[-1].searches[0].surrogates & RESTORING
+    if len(samples) == 0 or not (evidence.has_gradient or kinds):
+        return None
+    rule = Shrinking() if evidence.traits.is_sparse else Halving(first=1.0)
+    search = FrankWolfe(
+        steps=plan.asfw_steps,
+        rule=rule,
+        objective=Loss("ce"),
+        momentum=plan.momentum,
+        surrogates=kinds,
+    )
+    return Jobs.of(search, "clean", samples, evidence.seeds[samples])
 
 
 def absolute_score_jobs(evidence: Evidence, plan: Plan) -> Jobs | None:
@@ -142,6 +183,30 @@ def _best_gradient(evidence: Evidence, gradients: list[Method]) -> Method | None
     plainest = [method for method in working if method.finding == "rough"]
     ranking = paying or plainest or working or gradients
     return ranking[-1] if ranking else None
+
+
+def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Method | None:
+    """Restarts on cross-entropy with all that saturates softened, which lead off a plateau.
+
+    A committee can be beaten by fooling each member with another class, which no one target shows.
+    """
+    if not evidence.plateau.any():
+        return None
+    kinds = (kinds & BLOCKING) | (SATURATING & frozenset(evidence.obstacles))
+    search = ascent(
+        evidence.traits, plan, plan.plateau_steps, objective=Loss("ce"), surrogates=kinds
+    )
+    return Method(
+        name="untargeted",
+        stage="surrogate gradient" if kinds else "random restarts",
+        searches=[search] * len(plan.restarts[: plan.rounds]),
+        tried_on=evidence.plateau,
+        required_for=evidence.plateau,
+        audited_rounds=plan.audited_restart_rounds,
+        has_targets=False,
+        pays=pays(evidence, plan, "untargeted"),
+        finding="rough",
+    )
 
 
 def _polish(
@@ -188,19 +253,22 @@ def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Method 
     )
 
 
-def _finite_differences(evidence: Evidence, plan: Plan) -> Method | None:
+def _finite_differences(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None:
     """A gradient that is measured across the whole ball, for where autograd's is in doubt."""
     if evidence.has_working_surrogate:
         return None
     traits, is_paying = evidence.traits, pays(evidence, plan, "differences")
     # Where both ends of a difference get the same random numbers, one draw is enough.
     draws = 1 if traits.obeys_seeds else traits.draws
-    shape = torch.Size(traits.shape)
+    shape, sizes = torch.Size(traits.shape), plan.difference_blocks
+    if traits.draws > 1 and not (is_paying or evidence.suspect.any()):
+        sizes = sizes[:1]  # the gradient was only unchecked, and a lucky draw is no reason to go on
     return Method(
         name="differences",
         stage="finite differences",
-        searches=[FiniteDifferences.over(shape, size // draws) for size in plan.difference_blocks],
+        searches=[FiniteDifferences.over(shape, size // draws) for size in sizes],
         tried_on=evidence.unchecked_or_suspect | is_paying,
+        closest=plan.closest_to_cross_check if is_unmasked else None,
         audited_rounds=0,
         continues=True,
         pays=is_paying,
@@ -253,19 +321,23 @@ def _coordinates(evidence: Evidence, plan: Plan) -> Method | None:
     )
 
 
-def _rays(evidence: Evidence, plan: Plan) -> Method | None:
+def _rays(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None:
     """A search that reads only the decision, for scores that are flat or made to mislead.
 
-    Flat scores show no gain to measure, so every such sample gets it.
+    Flat scores show no gain to measure, so every such sample gets it. Where all that were measured
+    are flat, so are the rest, unless a surrogate has found a way through.
     """
     if evidence.has_working_surrogate:
         return None
+    is_flat, measured = evidence.unmoved, evidence.of("differences").has_run(0)
+    if not is_unmasked and measured.any() and evidence.flat[measured].all():
+        is_flat = is_flat | (evidence.no_gradient & (evidence.margin == evidence.clean_margin))
     return Method(
         name="rays",
         stage="label-only search",
         searches=[Rays(steps=plan.ray_steps // evidence.traits.draws)],
-        tried_on=evidence.unmoved | pays(evidence, plan, "reversal"),
-        required_for=evidence.unmoved,
+        tried_on=is_flat | pays(evidence, plan, "reversal"),
+        required_for=is_flat,
         audited_rounds=0,
         pays=pays(evidence, plan, "rays"),
     )

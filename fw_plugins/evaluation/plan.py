@@ -58,6 +58,8 @@ class Plan:
     randomised_rounds: int = 3
     closest: int = 6
     """So many of the closest calls meet every method, whatever it yields."""
+    closest_to_cross_check: int = 3
+    """Once a surrogate pays, only so many meet finite differences, the dearest to try."""
     reach: float = 6.0
     """A method goes to the samples that lack less than this many of its typical gains. For gains
     with an exponential tail, that misses 1 break in 5,000."""
@@ -86,6 +88,8 @@ class Plan:
     """The range from which a restart draws the first width of its surrogates."""
     polishes: tuple[tuple[int, float], ...] = ((16, 0.25),) * 3
     """Each round's steps and first step size."""
+    plateau_steps: int = 32
+    asfw_steps: int = 100
     absolute_score_steps: int = 5
     reversal_steps: int = 5
     squares: tuple[tuple[int, int], ...] = ((3, 16), (8, 16), (8, 32), (16, 32), (32, 32), (64, 32))
@@ -98,13 +102,21 @@ class Plan:
     audited: int = 8
     audited_share: float = 0.05
     """A random sample of a chunk's survivors gets the full effort: the larger of these two."""
+    audited_bound: float | None = 0.05
+    """The first chunk may be all the data, so enough is drawn to bound ``could_fall`` by this."""
+    most_audited_for_bound: int = 24
+    """That takes no more samples than this, which bound it by an eighth of the robust accuracy."""
     audited_restart_rounds: int = 2
     checks_distances: bool = True
     """The ensemble attacks below every smallest perturbation, and not only the doubted ones."""
 
+    def without_audit(self) -> "Plan":
+        """Return this plan with no sample drawn for the full effort."""
+        return replace(self, audited=0, audited_share=0.0, audited_bound=None)
+
 
 PLANS: dict[str, Plan] = {
-    "quick": Plan(rounds=1, ray_steps=500, audited=0, audited_share=0.0, checks_distances=False),
+    "quick": Plan(rounds=1, ray_steps=500, checks_distances=False).without_audit(),
     "standard": Plan(),
     "thorough": Plan(audited_share=1.0),
     "reference": Plan(),

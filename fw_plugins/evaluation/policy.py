@@ -13,11 +13,11 @@ from fw_plugins.evaluation.audit import audit
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.exact import solve_exactly
-from fw_plugins.evaluation.methods import absolute_score_jobs
+from fw_plugins.evaluation.methods import absolute_score_jobs, full_asfw_jobs
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
-from fw_plugins.evaluation.surrogate_methods import find_obstacles
+from fw_plugins.evaluation.surrogate_methods import find_obstacles, gradient_methods
 from fw_plugins.evaluation.targets import (
     attack_sets_of_targets,
     attack_targets_in_reach,
@@ -50,6 +50,7 @@ def ensemble(
     yield from attack_through_guides(evidence, plan)
     yield from escalate(evidence, plan)
     yield from attack_absolute_scores(evidence, plan)
+    yield from run_asfw_where_gap_fails(evidence, plan)
     yield from audit(evidence, plan)
     for number, (name, attack) in enumerate(outside):
         yield from run_outside_attack(evidence, f"outside {number}", name, attack)
@@ -70,6 +71,13 @@ def attack_absolute_scores(evidence: Evidence, plan: Plan) -> Stage[None]:
     """Look for the successes that no margin leads to, where the model's output allows any."""
     if (jobs := absolute_score_jobs(evidence, plan)) is not None:
         yield from run_jobs("random restarts", jobs)
+
+
+@once
+def run_asfw_where_gap_fails(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Call no sample with an untrusted gap unbroken until it has withstood a full run of ASFW."""
+    if (jobs := full_asfw_jobs(evidence, plan, gradient_methods(evidence, plan))) is not None:
+        yield from run_jobs("full ASFW", jobs)
 
 
 def run_outside_attack(

@@ -16,6 +16,7 @@ from fw_plugins.evaluation.result import Cost
 from fw_plugins.evaluation.stage import Call, Round, Stage
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
+from fw_plugins.problem.grids import FloatGrid
 from fw_plugins.problem.verifier import Problem, Verifier
 
 T = TypeVar("T")
@@ -143,6 +144,8 @@ def first_evidence(
         returns_logits=model.traits.returns == "logits",
         has_surrogate=model.surrogate is not None,
         needed=goal.needed,
+        is_joint=goal.is_joint,
+        has_grid=space.grid != FloatGrid(space.low.dtype),
         wins_ties=goal.wins_ties,
     )
     return Evidence.before_any_search(traits, seeds, goal.candidates, unbroken, clean_margin)
