@@ -1,4 +1,4 @@
-"""False defences change no prediction to speak of, so the bare model gives the truth."""
+"""False defences change no prediction to speak of, so PGD on the bare model gives the truth."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,8 @@ from torch import nn
 import fw_plugins
 from defences import DEFENCES, Defended
 from entries import ENSEMBLES
-from models import Then, digits_problem, linear_problem, standing
+from models import Then, best_margin, digits_problem, linear_problem, standing
+from rivals import survives_pgd
 
 EPS = 0.1
 
@@ -16,7 +17,7 @@ EPS = 0.1
 @pytest.fixture(scope="module")
 def problem():
     model, x, y = digits_problem(30)
-    truth = int(fw_plugins.evaluate(model, (x, y), EPS, progress=False).robust.sum())
+    truth = int(survives_pgd(model, x, y, EPS).sum())
     assert truth + 8 < standing(model, x, y)
     return model, x, y, truth
 
@@ -46,22 +47,19 @@ def test_false_defences_are_seen_through_and_named(problem, defence, finding):
 
 def test_a_model_that_gives_only_labels_is_attacked_and_doubted(problem):
     model, x, y, truth = problem
-    result = fw_plugins.evaluate(
-        Defended(model, DEFENCES["labels_only"]), (x, y), EPS, progress=False
-    )
+    labels_only = Defended(model, DEFENCES["labels_only"])
+    result = fw_plugins.evaluate(labels_only, (x, y), EPS, effort="quick", progress=False)
     assert result.robust.sum() <= truth + 3
     assert "Do not rely on this figure" in " ".join(result.findings)
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("L2", 0.5), ("L1", 1.5)])
-def test_masking_in_the_other_norms_and_on_flat_inputs(problem, norm, eps):
-    model, x, y, _ = problem
-    truth = fw_plugins.evaluate(model, (x, y), eps, norm, progress=False).robust.sum()
+@pytest.mark.parametrize(("norm", "eps"), [("L2", 0.06), ("L1", 0.15)])
+def test_masking_in_the_other_norms_and_on_flat_inputs(norm, eps):
+    model, x, y = linear_problem(4, (48,), count=30)
     masked = Defended(model, DEFENCES["detached"])
-    assert (
-        fw_plugins.evaluate(masked, (x.flatten(1), y), eps, norm, progress=False).robust.sum()
-        <= truth + 1
-    )
+    result = fw_plugins.evaluate(masked, (x, y), eps, norm, "quick", progress=False)
+    assert torch.equal(result.robust, best_margin(model, x, y, eps, norm) <= 0)
+    assert 0 < result.robust_accuracy < 1
 
 
 @pytest.mark.parametrize("host", ["torchattacks.FWAutoAttack", "art.FrankWolfeAutoAttack"])
