@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 import fw_plugins
 from ensemble import autoattack, cell, measure, ours
 from fw_plugins.loading.models import imported
-from fw_plugins.runs import states
+from fw_plugins.runs.format import read_torch, write_torch
 from fw_plugins.settings.commands import Train
 from fw_plugins.settings.reading import read_settings
 from fw_plugins.training import recipes
@@ -74,7 +74,7 @@ def train(args, name, method):
 
     costs = []
     if path.exists():
-        stored = states.load(path)
+        stored = read_torch(path, "checkpoint")
         costs = stored["costs"]
         for key, part in parts.items():
             part.load_state_dict(stored[key])
@@ -83,7 +83,7 @@ def train(args, name, method):
             raise SystemExit(f"{done} of {recipe.epochs} epochs are done. Repeat the command.")
         torch.manual_seed(done)
         costs.append(timed(method, recipe, *parts.values(), loader, done))
-        states.save(
+        write_torch(
             path, {"costs": costs} | {key: part.state_dict() for key, part in parts.items()}
         )
 

@@ -31,11 +31,35 @@ def pgd(model, x, y, eps, steps, norm):
     return point
 
 
-def plain_loop(model, optimizer, scheduler, loader, eps, epochs, steps, norm="Linf"):
+def signs_at(model, point, y):
+    point = point.contiguous(memory_format=torch.channels_last).requires_grad_()
+    return torch.autograd.grad(cross_entropy(model(point), y, reduction="sum"), point)[0].sign_()
+
+
+def n_fgsm(model, x, y, eps, steps, norm):
+    """One step from noise of twice eps, not clipped to the ball (de Jorge et al., 2022)."""
+    noisy = torch.empty_like(x).uniform_(-2 * eps, 2 * eps).add_(x).clamp_(0, 1)
+    return noisy.add(signs_at(model, noisy.clone(), y), alpha=eps).clamp_(0, 1)
+
+
+def warm_loop(model, optimizer, scheduler, loader, eps, epochs, norm):
+    """One step from each sample's perturbation of the epoch before, and at first from noise."""
+    last = torch.empty_like(loader.x).uniform_(-eps, eps)
+
+    def attack(model, x, y, eps, steps, norm):
+        moves = last[loader.rows]
+        moves += eps * signs_at(model, (x + moves).clamp_(0, 1), y)
+        last[loader.rows] = moves.clamp_(-eps, eps)
+        return (x + moves).clamp_(0, 1)
+
+    return plain_loop(model, optimizer, scheduler, loader, eps, epochs, 1, norm, attack)
+
+
+def plain_loop(model, optimizer, scheduler, loader, eps, epochs, steps, norm="Linf", attack=pgd):
     passes = 0
     for _ in range(epochs):
         for x, y in loader:
-            examples = pgd(model.eval(), x, y, eps, steps, norm) if steps else x
+            examples = attack(model.eval(), x, y, eps, steps, norm) if steps else x
             optimizer.zero_grad()
             cross_entropy(model.train()(examples), y).backward()
             optimizer.step()
@@ -50,9 +74,10 @@ def ours(model, optimizer, scheduler, loader, eps, epochs, **settings):
     )
     history = trainer.fit(loader, epochs, progress=False)
     return {
-        "passes": sum(epoch.passes for epoch in history),
+        "passes": sum(epoch.passes + epoch.validation_passes for epoch in history),
         "steps": [round(epoch.attack_steps, 1) for epoch in history],
-        "events": [event for epoch in history for event in getattr(epoch, "events", ())],
+        "events": [event for epoch in history for event in epoch.events],
+        "eps_share": history[-1].eps_share,
     }
 
 

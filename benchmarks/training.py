@@ -20,7 +20,7 @@ from torch import nn
 
 import fw_plugins
 from reference import SHARED, header, row, zoo
-from trainers import WEIGHT_PERTURBATION, art, ours, plain_loop
+from trainers import WEIGHT_PERTURBATION, art, n_fgsm, ours, plain_loop, warm_loop
 
 BATCH = 128
 
@@ -57,6 +57,7 @@ class Shuffled:
 
     def __iter__(self):
         for rows in torch.randperm(len(self.x), device=self.x.device).split(self.batch_size):
+            self.rows = rows
             yield self.x[rows], self.y[rows]
 
 
@@ -64,6 +65,8 @@ METHODS = {
     "auto": partial(ours, budget="auto"),
     "PGD(10)": partial(plain_loop, steps=10),
     "PGD(3)": partial(plain_loop, steps=3),
+    "N-FGSM": partial(plain_loop, steps=1, attack=n_fgsm),
+    "warm": warm_loop,
     "PGD(1)": partial(plain_loop, steps=1),
     "Adapt-E": partial(ours, budget="adapt-e"),
     "Adapt-P": partial(ours, budget="adapt-p"),
@@ -76,6 +79,7 @@ METHODS = {
     "ART-TRADES": partial(art, recipe="trades"),
     "ART-AWP": partial(art, recipe="awp"),
 }
+LINF_ONLY = ("Adapt-E", "Adapt-P", "halving", "N-FGSM", "warm")
 TASKS = {
     "cifar-8": ("Linf", 8 / 255),
     "cifar-16": ("Linf", 16 / 255),
@@ -141,8 +145,8 @@ def main():
     args.results.mkdir(parents=True, exist_ok=True)
     header("Task", "Method", "Clean", "Robust", "By seed", "Million passes", "Seconds")
     for task, method in product(args.tasks, args.methods):
-        if TASKS[task][0] != "Linf" and method in ("Adapt-E", "Adapt-P", "halving"):
-            continue  # they read the distortion
+        if TASKS[task][0] != "Linf" and method in LINF_ONLY:
+            continue
         runs = [measured(task, method, seed, args.results) for seed in args.seeds]
         clean, robust, passes, seconds = (
             mean(found[key] for found in runs) for key in ("clean", "robust", "passes", "seconds")

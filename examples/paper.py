@@ -1,7 +1,10 @@
 """The training paper's setting, for the examples that repeat its figures."""
 
 import argparse
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import digits
 import torch
@@ -9,6 +12,8 @@ from recipes.networks import cifar10_resnet18
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import fw_plugins
+
+STANDARD_WEIGHTS = "runs/cifar10-standard/last.pt"
 
 
 @dataclass
@@ -29,14 +34,15 @@ class Setting:
         return fw_plugins.AdversarialTrainer(model, optimizer, budget=budget, **settings)
 
 
-def parser_of(description, plot):
+def parser_of(description, plot=None):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--small", action="store_true", help="seconds, on the bundled digits")
     parser.add_argument("--levels", type=float, default=8, help="eps in 255ths: 8 or 16")
     parser.add_argument(
-        "--weights", default="runs/cifar10-standard/last.pt", help="from cifar10_standard.yaml"
+        "--weights", default=STANDARD_WEIGHTS, help="by default from cifar10_standard.yaml"
     )
-    parser.add_argument("--plot", default=plot)
+    if plot is not None:
+        parser.add_argument("--plot", default=plot)
     return parser
 
 
@@ -48,6 +54,14 @@ def setting_of(args):
         )
         loader = DataLoader(TensorDataset(*train), 32, shuffle=True)
         return Setting(digits.trained_network(), loader, tuple(test), args.levels / 255, 2, "none")
+    if (
+        args.weights == STANDARD_WEIGHTS
+        and not Path(args.weights).with_name("report.json").exists()
+    ):
+        recipe = Path(__file__).parent / "recipes" / "cifar10_standard.yaml"
+        subprocess.run(
+            [sys.executable, "-m", "fw_plugins", "train", "--config", recipe], check=True
+        )
     model = cifar10_resnet18().to("cuda" if torch.cuda.is_available() else "cpu")
     model.load_state_dict(torch.load(args.weights, "cpu", weights_only=True)["model"])
     train = default_collate(list(fw_plugins.load_data("cifar10", split="train")))

@@ -1,6 +1,7 @@
-"""``fw-plugins train``."""
+"""The command ``fw-plugins train``."""
 
 import shlex
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,37 +9,45 @@ from pathlib import Path
 
 import torch
 
-from fw_plugins.cli.loading import about, bounds_of, require, say, source_flags
+from fw_plugins.cli.loading import about, bounds_of, require, say, scale_of, source_flags
 from fw_plugins.cli.training_data import model_and_data
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
 from fw_plugins.core.devices import chosen_device, loading_options
-from fw_plugins.data.samples import Samples
+from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.findings import describe
+from fw_plugins.evaluation.findings import FindingWarning, describe
+from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.loading.models import imported
 from fw_plugins.models.isolation import seeded
 from fw_plugins.reports.building import HTML, write_report
-from fw_plugins.runs.fingerprints import code_fingerprint, weights_fingerprint
-from fw_plugins.runs.inspection import inspect
+from fw_plugins.runs.fingerprint import code_fingerprint, data_fingerprint, weights_fingerprint
+from fw_plugins.runs.folder import RunFolder
 from fw_plugins.settings.commands import Train
 from fw_plugins.training import recipes
-from fw_plugins.training.checkpoints import BEST, LAST
+from fw_plugins.training.checkpoints import BEST, LAST, history_record
+from fw_plugins.training.history import Accuracies, Comparison
 from fw_plugins.training.trainer import AdversarialTrainer
 from fw_plugins.training.weights import Weights, copied
 
+HELD_OUT = "held-out samples, which chose the best epoch (for others, add --test-data)"
+
 
 def run(settings: Train) -> None:
+    """Train the model that ``settings`` name, compare it with its start, and write the report."""
     out = Path(require("out", settings.out, "runs/first"))
     require_count("seed", settings.seed, 0)
     require_count("epochs", settings.epochs)
     require_count("test_samples", settings.test_samples, 0)
-    method, device = recipes.trainer_settings(settings, imported), chosen_device(settings.device)
+    method = recipes.trainer_settings(settings, imported)
+    device = chosen_device(settings.device)
     with distributed.joined(device), seeded(settings.seed + distributed.rank(), device):
         with seeded(settings.seed, device):  # every rank starts from the same weights
             model, data = model_and_data(settings)
         model.to(device)
+        if settings.channels_last:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         torch.backends.cudnn.benchmark = True
         optimizer = recipes.optimizer_of(settings, model.network)
         trainer = AdversarialTrainer(
@@ -47,11 +56,14 @@ def run(settings: Train) -> None:
             scheduler=recipes.scheduler_of(settings, optimizer),
             preprocess=model.normalize,
             bounds=bounds_of(settings, data.whole),
+            scale=data.whole.scale(scale_of(settings.scale)),
             **method,
         )
         data = data.decoded(loading_options(device, settings.workers)["num_workers"])
         workers = 0 if data.fits_in_memory else settings.workers
-        check = partial(inspect, trainer.threat, model, seed=0, workers=workers, progress=True)
+        check = partial(
+            data_fingerprint, trainer.threat, model, seed=0, workers=workers, progress=True
+        )
         checked = check(data.whole)
         if data.extra is not None:
             check(data.extra)
@@ -61,41 +73,45 @@ def run(settings: Train) -> None:
         identity = recipes.identity_of(settings) | {
             "model weights": weights_fingerprint(model),
             "model code": code_fingerprint(model),
-            "data": checked.fingerprint,
+            "data": checked.digest,
             "samples": len(train),
             "held out": len(validation),
             "seed": settings.seed,
             "augment": settings.augment,
         }
-        before = copied(trainer.network)
-        trainer.fit(
-            loader,
-            settings.epochs,
-            validation=validation or None,
-            extra_data=extra,
-            extra_share=settings.extra_share,
-            out=out,
-            identity=identity,
-            about=about(settings, model, data.whole),
-        )
+        start = copied(trainer.network)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FindingWarning)  # the summary says the same
+            trainer.fit(
+                loader,
+                settings.epochs,
+                validation=validation or None,
+                extra_data=extra,
+                extra_share=settings.extra_share,
+                out=out,
+                identity=identity,
+                about=about(settings, model, data.whole),
+                schema=data.whole.schema(),
+            )
         if distributed.rank() > 0:
             return
-        write_report(out)
         if test is not None:
-            _compare(trainer, before, test, "test samples")
-        elif settings.test_samples and validation:
-            words = "held-out samples, which chose the best epoch (for others, add --test-data)"
-            _compare(trainer, before, validation.part(slice(settings.test_samples)), words)
+            _summarise(settings, trainer, start, test, "test samples")
+        else:
+            held_out = validation.part(slice(settings.test_samples))
+            _summarise(settings, trainer, start, held_out, HELD_OUT)
+        write_report(out)
         weights = str(out / (BEST if trainer.best_epoch else LAST))
         source = source_flags(replace(settings, weights=weights, weights_key=None), model)
         flags = shlex.join(f"--{key}={value}" for key, value in source.items() if key != "data")
-        say(f"Report: {out / HTML}\nNext, with --data and --eps: fw-plugins evaluate {flags}")
+        needed = "--data and --eps" if settings.scale is None else "--data, --eps and --scale"
+        say(f"Report: {out / HTML}\nNext, with {needed}: fw-plugins evaluate {flags}")
 
 
 def _sound_test_data(
-    test: Samples | None, check: Callable[[Samples], object], *, is_named: bool
-) -> Samples | None:
-    """A fault in a split that nobody asked for is no reason not to train."""
+    test: IndexedDataset | None, check: Callable[[IndexedDataset], object], *, is_named: bool
+) -> IndexedDataset | None:
+    """Check the test data. A fault in a split that nobody asked for is no reason not to train."""
     try:
         if test is not None:
             check(test)
@@ -107,14 +123,42 @@ def _sound_test_data(
     return test
 
 
-def _compare(trainer: AdversarialTrainer, before: Weights, data: Samples, words: str) -> None:
-    """The starting weights, and those of the checkpoint that the command recommends."""
-    after = trainer.best_weights or copied(trainer.network)
-    say(f"On {len(data):,} {words}, at {trainer.threat.norm} {trainer.threat.eps:.4g}:")
-    for name, weights in {"before": before, "after": after}.items():
-        trainer.network.load_state_dict(weights)
-        result = Ensemble(threat=trainer.threat)(trainer.predictor(), data)
-        say(f"  {name:<6}  clean {result.clean_accuracy:.1%}, robust {result.robust_accuracy:.1%}")
-        # To start near chance is normal.
-        for finding in result.findings if name == "after" else describe(result.doubts):
-            say(f"    Finding: {finding}")
+def _summarise(
+    settings: Train, trainer: AdversarialTrainer, start: Weights, data: IndexedDataset, words: str
+) -> None:
+    """Compare the starting weights with those of the best checkpoint, and say how the run went."""
+    comparison, lines = trainer.comparison, []
+    if len(data):
+        best = trainer.best_weights or copied(trainer.network)
+        before, after = (_evaluated(trainer, w, data, settings.seed) for w in (start, best))
+        # Findings about a figure near chance would blame the data, where training is the cause.
+        figures = [replace(Accuracies.of(r), findings=_doubts(r)) for r in (before, after)]
+        comparison = Comparison(words, *figures)
+        lines = [
+            f"On {len(data):,} {words}, at {trainer.norm} {trainer.eps:.4g}:",
+            *_lines("before", before),
+            *_lines("after", after),
+        ]
+    record = history_record(trainer.history, trainer.best_epoch, comparison)
+    RunFolder(str(settings.out)).save_history(record)
+    for line in (*record["shortcomings"], *lines):
+        say(line)
+
+
+def _evaluated(
+    trainer: AdversarialTrainer, weights: Weights, data: IndexedDataset, seed: int
+) -> Evaluation:
+    trainer.network.load_state_dict(weights)
+    return Ensemble(threat=trainer.threat, seed=seed)(trainer.predictor(), data)
+
+
+def _doubts(result: Evaluation) -> tuple[str, ...]:
+    return tuple(describe(result.doubts))
+
+
+def _lines(name: str, result: Evaluation) -> list[str]:
+    intervals = (result.clean_interval, result.robust_interval)
+    ranges = " and ".join(f"{low:.1%} to {high:.1%}" for low, high in intervals)
+    figures = f"clean {result.clean_accuracy:.1%}, robust {result.robust_accuracy:.1%}"
+    findings = [f"    Finding: {finding}" for finding in _doubts(result)]
+    return [f"  {name:<6}  {figures}  (95% intervals: {ranges})", *findings]

@@ -1,7 +1,7 @@
 """The data of ``fw-plugins train``: to train on, to hold out, to mix in and to test on."""
 
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +11,10 @@ from tqdm.auto import tqdm
 from fw_plugins.cli.loading import data_of, model_of
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import loading_options
-from fw_plugins.data.batches import require_one_shape
-from fw_plugins.data.caching import reading_once
-from fw_plugins.data.chunks import chunks
-from fw_plugins.data.classes import ClassOrder
-from fw_plugins.data.named import Split
-from fw_plugins.data.samples import Samples
+from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.errors import InputError
-from fw_plugins.loading.loaded import LoadedModel
-from fw_plugins.loading.models import model_sources
+from fw_plugins.loading.sources import model_sources
+from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.settings.commands import Train
 from fw_plugins.training.batches import Rows
 from fw_plugins.training.recipes import sampler_of
@@ -32,23 +27,33 @@ COMPARED_SAMPLES = 8
 
 @dataclass(frozen=True)
 class TrainingData:
-    whole: Samples
-    """With those that are held out."""
-    extra: Samples | None
-    test: Samples | None
+    """The samples of one run.
+
+    Attributes:
+        whole: The training data, with the samples that will be held out.
+        extra: The samples that join each batch, if any.
+        test: The samples for the closing comparison, if any.
+    """
+
+    whole: IndexedDataset
+    extra: IndexedDataset | None
+    test: IndexedDataset | None
 
     @property
     def fits_in_memory(self) -> bool:
+        """Whether the inputs are few enough to be kept on the device."""
         count = len(self.whole) + len(self.extra or ())
         return count * self.whole[0][0].nbytes <= MOST_HELD_BYTES
 
     def decoded(self, workers: int) -> "TrainingData":
+        """Return the same data with each input read once, if that fits in memory."""
         if not self.fits_in_memory:
             return self
         extra = None if self.extra is None else _decoded(self.extra, workers)
         return replace(self, whole=_decoded(self.whole, workers), extra=extra)
 
-    def split(self, held_out: int | None) -> tuple[Samples, Samples]:
+    def split(self, held_out: int | None) -> tuple[IndexedDataset, IndexedDataset]:
+        """Return the samples to train on, and those that are held out."""
         total = len(self.whole)
         count = min(total // 10, MOST_HELD_OUT) if held_out is None else held_out
         if not 0 <= count < total:
@@ -56,8 +61,10 @@ class TrainingData:
         spread = self.whole.spread()
         return spread.part(slice(count, None)), spread.part(slice(count))
 
-    def feeds(self, train: Samples, settings: Train, device: torch.device) -> tuple[Any, Any]:
-        """The loader and the extra data, for ``fit``."""
+    def feeds(
+        self, train: IndexedDataset, settings: Train, device: torch.device
+    ) -> tuple[Any, Any]:
+        """Return the loader and the extra data, for ``fit``."""
         sampler = sampler_of(settings, train, settings.seed)
         if self.fits_in_memory:
             extra = None if self.extra is None else _tensors(self.extra, device)
@@ -67,40 +74,26 @@ class TrainingData:
 
 
 def model_and_data(settings: Train) -> tuple[LoadedModel, TrainingData]:
-    """A source such as timm sizes its head by the data, which is then fitted to that model."""
-    with reading_once():
-        classes = None
-        if settings.data and str(settings.model).partition(":")[0] in model_sources():
-            classes = data_of(replace(settings, n=None), None, "train").class_count
-        model = model_of(settings, classes)
-        whole = data_of(settings, model, "train")
-        alike = replace(settings, n=None)
-        if (order := whole.about.get("class order")) in get_args(ClassOrder):
-            alike = replace(alike, class_order=order)  # type: ignore[arg-type]
-        extra = None
-        if settings.extra_data is not None:
-            extra = _beside(whole, replace(alike, data=settings.extra_data), model, "train")
-        return model, TrainingData(whole, extra, _test_data(whole, alike, model))
+    """Load the model and the data. A source such as timm sizes its head by the data's classes."""
+    unlimited = replace(settings, n=None)
+    classes = None
+    if settings.data and str(settings.model).partition(":")[0] in model_sources():
+        classes = data_of(unlimited, None, "train").class_count
+    model = model_of(settings, classes)
+    whole = data_of(settings, model, "train")
+    extra = None
+    if settings.extra_data is not None:
+        extra = data_of(replace(unlimited, data=settings.extra_data), model, "train", like=whole)
+    return model, TrainingData(whole, extra, _test_data(whole, unlimited, model))
 
 
-def _beside(whole: Samples, settings: Train, model: LoadedModel, split: Split) -> Samples:
-    data = data_of(settings, model, split)
-    for label, name in data.class_names.items():
-        if (own := whole.class_names.get(label, name)) != name:
-            raise InputError(
-                f"Class {label} is {name} in {settings.data}, but {own} in the training data. "
-                "Give both the same classes."
-            )
-    require_one_shape(part[0][0].shape for part in (whole, data))
-    return data
-
-
-def _test_data(whole: Samples, settings: Train, model: LoadedModel) -> Samples | None:
+def _test_data(whole: IndexedDataset, settings: Train, model: LoadedModel) -> IndexedDataset | None:
+    """Return the samples that ``evaluate --n`` would take, or None if there is no test data."""
     if settings.test_samples == 0:
         return None
     try:
         named = replace(settings, data=settings.test_data or settings.data)
-        test = _beside(whole, named, model, "test")
+        test = data_of(named, model, "test", like=whole)
     except InputError:
         if settings.test_data is not None:
             raise
@@ -112,21 +105,19 @@ def _test_data(whole: Samples, settings: Train, model: LoadedModel) -> Samples |
         if settings.test_data is not None:
             raise InputError(f"{settings.test_data} is the training data. Give other test data.")
         return None
-    if len(test) <= settings.test_samples:
-        return test
-    return replace(test, rows=sorted(test.spread().stratified(settings.test_samples).rows))
+    return test.subset(settings.test_samples)
 
 
-def _decoded(data: Samples, workers: int) -> Samples:
+def _decoded(data: IndexedDataset, workers: int) -> IndexedDataset:
     parts: list[Tensor] = []
     is_hidden = distributed.rank() > 0 or None
     with tqdm(total=len(data), desc="load data", leave=False, disable=is_hidden) as bar:
-        for chunk in chunks(data, None, num_workers=workers):
+        for chunk in data.chunks(num_workers=workers):
             parts += chunk.x.unbind()
             bar.update(len(chunk.x))
     return replace(data, read=dict(zip(data.rows, parts, strict=True)).__getitem__)
 
 
-def _tensors(data: Samples, device: torch.device) -> tuple[Tensor, Tensor]:
+def _tensors(data: IndexedDataset, device: torch.device) -> tuple[Tensor, Tensor]:
     x, y = zip(*(data[index] for index in range(len(data))), strict=True)
     return torch.stack(x).to(device), torch.tensor(y, device=device)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.wording import limit_words, radius_text
 from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.runs.format import Manifest
 
@@ -52,34 +51,13 @@ def evaluation_summary(manifest: Manifest, result: Evaluation) -> Summary:
         "execution": None if result.execution is None else asdict(result.execution),
         # A result that was saved from memory has this, and no fingerprint of its data.
         "samples_fingerprint": Digest.of(digests) if digests else None,
-        **_provenance(manifest),
+        **provenance(manifest),
         "curve": [
             {"eps": eps, "robust_accuracy": curve[eps], "interval": interval}
             for eps, interval in result.intervals.items()
         ],
         "stages": {name: asdict(cost) for name, cost in result.stages.items()},
         "classes": [asdict(one) for one in result.per_class],
-    }
-
-
-def training_summary(manifest: Manifest, history: dict[str, Any] | None) -> Summary:
-    """Return the record of a training run. Its accuracies are those of the best epoch."""
-    epochs, number = (history["epochs"], history["best_epoch"]) if history else ([], None)
-    best = epochs[number - 1] if number else {}
-    norm, eps = manifest.identity["norm"], manifest.identity["eps"]
-    return {
-        "clean_accuracy": best.get("clean_accuracy"),
-        "robust_accuracy": best.get("robust_accuracy"),
-        "best_epoch": number,
-        "norm": norm,
-        "eps": eps,
-        "threat": limit_words(norm, radius_text(eps)),
-        "threat_label": f"{norm} {radius_text(eps)}",
-        "findings": best.get("findings", []),
-        "passes": sum(epoch["passes"] for epoch in epochs),
-        "seconds": sum(epoch["seconds"] for epoch in epochs),
-        **_provenance(manifest),
-        "epochs": epochs,
     }
 
 
@@ -100,7 +78,7 @@ def _autoattack(result: Evaluation) -> Summary | None:
     }
 
 
-def _provenance(manifest: Manifest) -> Summary:
+def provenance(manifest: Manifest) -> Summary:
     identity = manifest.identity
     return {
         "kind": identity["kind"],

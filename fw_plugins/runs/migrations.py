@@ -158,11 +158,20 @@ def _training_manifest_from_1(manifest: Content) -> Content:
 
 
 def _checkpoint_from_1(checkpoint: Content) -> Content:
+    """A run of format 1 is already at its full radius, and has no figures from before it began."""
+    if "history" not in checkpoint:  # best.pt
+        return checkpoint
+    absent = {"batches": 0, "fallback": None, "setup": {}, "before": None, "rate_factor": 1.0}
+    checkpoint = absent | {"radius": {"share": 1.0, "pooled": None}} | checkpoint
+    if checkpoint["fallback"] is not None:
+        checkpoint["fallback"] = {"share": 1.0, "skill": 0.0} | checkpoint["fallback"]
     return checkpoint
 
 
 def _history_from_1(history: Content) -> Content:
-    return history
+    absent = {"events": [], "eps_share": 1.0, "is_constant": False}
+    epochs = [absent | epoch for epoch in history["epochs"]]
+    return {"shortcomings": [], "comparison": None} | history | {"epochs": epochs}
 
 
 # For each kind of file, the step from format 1 to 2, then that from 2 to 3, and so on.

@@ -112,6 +112,10 @@ class Evaluate(Sources):
 class Train(Recipe, Sources):
     """Train or fine-tune a model against Frank-Wolfe attacks."""
 
+    scale: str | dict[str, Any] | None = setting(
+        None, "a feature may move by eps times its scale, written as for evaluate", text_or_mapping
+    )
+    channels_last: bool = setting(False, "keep the model's weights in the channels-last layout")
     validation: int | None = setting(
         None, "training samples held out to choose the best epoch: a tenth, at most 1000"
     )

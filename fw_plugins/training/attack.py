@@ -1,35 +1,39 @@
 """The training attack: exactly K Frank-Wolfe steps on the training's own objective.
 
 It never waits for the device, and on a GPU a batch costs a handful of launches: the batch is
-copied into fixed buffers, and the start, each step and the end are replayed as graphs.
+copied into fixed buffers, and the start, each step and the end are replayed as graphs. It has
+no verdict to keep and no job to retire, so it shares the regions and the executor with the other
+attacks, but not their searches' bookkeeping.
 """
 
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import cast
+import copy
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from fw_plugins.core.checks import checked_inputs, checked_labels, leading_classes
-from fw_plugins.core.rows import assign, copy_where, mapped, tensors
-from fw_plugins.core.step_rules import Harmonic
-from fw_plugins.core.transfers import HOST, upload
+from fw_plugins.core.rows import assign, mapped, tensors
+from fw_plugins.core.transfers import upload
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.executors import Execution, Step
+from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import device_of
-from fw_plugins.problem import objectives
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.goals import Misclassify
-from fw_plugins.problem.objectives import Aimed
+from fw_plugins.problem.grids import FloatGrid
 from fw_plugins.problem.threat import Threat
-from fw_plugins.search.frank_wolfe import FrankWolfe
-from fw_plugins.search.search import Jobs, State, take_step
-from fw_plugins.search.stopping import AllSteps
+from fw_plugins.search.frank_wolfe import Distortion, update_momentum
 from fw_plugins.training.budgets import Budget
-from fw_plugins.training.objectives import Objective, Trades, class_shares, cross_entropy
+from fw_plugins.training.objectives import (
+    Objective,
+    Trades,
+    are_class_indices,
+    class_shares,
+    cross_entropy,
+)
 
 # A divergence from the clean logits is flat at the clean point. This much cross-entropy with the
 # predicted class chooses the first vertex there, since the oracle ignores scale. It is too little
@@ -54,54 +58,6 @@ class Attacked:
     steps: int
     distortion: Tensor
     losses: Tensor | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class SoftLabels(Misclassify):
-    """The goal of training, whose labels may be smoothed or mixed.
-
-    Attributes:
-        shares: ``[B, classes]``, with rows that add up to 1.
-    """
-
-    shares: Tensor
-
-
-@dataclass(frozen=True)
-class TrainingLoss(objectives.Objective):
-    """The loss that the update lowers, as the objective that the attack raises.
-
-    Attributes:
-        function: The user's objective, or None for cross-entropy.
-        clean_logits: The first step fills them in.
-        last_value: The loss at the last point that the model has seen.
-    """
-
-    function: Objective | None
-    clean_logits: Tensor
-    last_value: Tensor
-
-    def loss(self, jobs: Aimed, logits: Tensor) -> Tensor:
-        """Return each sample's loss, as the update would compute it."""
-        shares = cast(SoftLabels, jobs.goal).shares
-        if self.function is None:
-            return cross_entropy(logits, shares)
-        is_first = (jobs.step == 0)[:, None]
-        clean_logits = logits.detach().where(is_first, self.clean_logits.to(logits.dtype))
-        return self.function(logits, clean_logits, shares)
-
-    def values(self, jobs: Aimed, logits: Tensor) -> Tensor:
-        goal, loss = cast(SoftLabels, jobs.goal), self.loss(jobs, logits)
-        if self.function is None:  # for a hard label, in the form whose gradient cannot underflow
-            return goal.loss("ce", logits).where(goal.shares.amax(1) == 1, loss)
-        if self.function.reads_clean:
-            doubt = Misclassify(logits.argmax(1), goal.classes).loss("ce", logits)
-            return loss + TIE_BREAK * (jobs.step == 0) * doubt
-        return loss
-
-    def advance(self, jobs: Aimed, logits: Tensor, step_size: Tensor, gap: Tensor) -> None:
-        copy_where(jobs.step == 0, logits.to(self.clean_logits.dtype), self.clean_logits)
-        self.last_value.copy_(self.loss(jobs, logits).detach())
 
 
 class TrainingAttack:
@@ -134,15 +90,7 @@ class TrainingAttack:
         self.device = device_of(module, x.device)
         self.feasible = threat.around(checked_inputs(x)[:1].clone(), self.device)
         self._limits = [upload(b, self.device) for b in self.feasible.space.tolerated_bounds()]
-        # A shorter attack is the beginning of the longest, so one search and its graph serve all.
-        self.search = FrankWolfe(
-            steps=max(budget.steps, budget.check_steps),
-            rule=Harmonic(budget.c),
-            stopping=AllSteps(),
-            momentum=budget.attack_momentum,
-            observes_distortion=threat.kind.is_box,
-            precision=precision,
-        )
+        self.budget = budget
         # Otherwise the first step also finds the clean logits.
         reads_clean = objective is not None and objective.reads_clean
         self.starts_at_random = budget.starts_at_random and not reads_clean
@@ -165,8 +113,19 @@ class TrainingAttack:
 
     def review(self, x: Tensor) -> None:
         """Probe the model again if its answers have changed. This waits, so do it once an epoch."""
-        with self._cache.engine_for(self.module, x, self._batch_size) as engine:
+        # A resumed run probes at other moments, which must not move the run's random draws.
+        with (
+            seeded(0, self.device),
+            self._cache.engine_for(self.module, x, self._batch_size) as engine,
+        ):
             self.model = engine.model
+
+    def reader_of(self, module: nn.Module) -> Model:
+        """Return a reader for the update's pass through ``module``, which wraps the same model."""
+        reader = self.model.in_any_mode(module)
+        # In a layout that is not the weights' own, each of their gradients would be copied.
+        reader.layout = torch.contiguous_format
+        return reader
 
     def suits(self, x: Tensor) -> bool:
         """Return whether the batch has the form, and the model the device, that were learned."""
@@ -181,10 +140,10 @@ class TrainingAttack:
     def is_flawed(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the gist of ``check``, as a flag that stays on the device."""
         flat, classes = x.flatten(1), self.model.classes
-        if y.is_floating_point() or y.shape[1:] == (classes,):
-            is_wrong = ~((class_shares(y, classes).sum(1) - 1).abs() < 0.01)
-        else:
+        if are_class_indices(y, classes):
             is_wrong = y.clamp(0, classes - 1) != y
+        else:
+            is_wrong = ~((class_shares(y, classes).sum(1) - 1).abs() < 0.01)
         return (flat.clamp(*self._limits) != flat).any() | is_wrong.any()
 
     def __call__(
@@ -208,14 +167,13 @@ class TrainingAttack:
             for _ in range(steps):
                 run(buffers.step)
                 if measures:
-                    losses.append(buffers.objective.last_value.clone())
+                    losses.append(buffers.loss.clone())
             run(buffers.finish)
             examples = buffers.examples.clone()
             if measures:
-                with self.model.lowered(self.search.precision), torch.no_grad():
-                    losses.append(
-                        buffers.objective.loss(buffers.state, self.model(examples).logits)
-                    )
+                with self.model.lowered(self.precision), torch.no_grad():
+                    buffers.ascended(self.model(examples).logits)
+                losses.append(buffers.loss.clone())
             self._execution += engine.execution
             history = torch.stack(losses) if measures else None
             return Attacked(examples, steps, buffers.distortion.clone(), history)
@@ -232,37 +190,59 @@ class TrainingAttack:
         return buffers
 
 
+@dataclass(frozen=True)
+class _UncheckedGrid(FloatGrid):
+    """A grid that lets a limit lie one rounding beyond eps, which is too little to train on."""
+
+    def farthest(self, origin: Tensor, limit: Tensor, reach: Tensor) -> Tensor:
+        return limit
+
+
 class _BatchBuffers:
-    """The fixed memory for one form of batch, and the three steps that work on it."""
+    """The fixed memory for one form of batch, and the three steps that work on it.
+
+    Attributes:
+        loss: Each sample's training loss at the last point that the model has seen.
+        examples: The inputs at the last iterate.
+        distortion: Each sample's distortion, or NaN outside a box.
+    """
 
     def __init__(self, attack: TrainingAttack, model: Model, x: Tensor, y: Tensor) -> None:
-        feasible = attack.feasible
-        self._space, self._classes = feasible.space, model.classes
-        self._threat_eps = feasible.batch().region.eps
-        self._mask = feasible.batch().mask
-        if self._mask is not None:
-            self._mask = self._mask.expand(len(x), -1)
-        self._x, self._y = x.flatten(1).to(self._threat_eps, copy=True), y.clone()
-        self._eps, self._scale = self._threat_eps.repeat(len(x), 1), 1.0
+        self._model, self._precision = model, attack.precision
+        self._budget, self._objective = attack.budget, attack.objective
+        self._space = copy.copy(attack.feasible.space)
+        is_box = self._space.kind.is_box
+        if is_box and x.element_size() >= 4:  # on a CPU, exact limits cost as much as a step
+            self._space.grid = _UncheckedGrid(x.dtype)
+        first = attack.feasible.batch()
+        self._threat_eps = first.region.eps
+        self._mask = None if first.mask is None else first.mask.expand(len(x), -1)
+
+        # What ``load`` fills in.
+        self._x = x.flatten(1).to(self._threat_eps, copy=True)
+        self._y = y.clone()
+        self._eps = self._threat_eps.repeat(len(x), 1)
+        self._scale = 1.0
         self._noise = torch.zeros_like(self._x) if attack.starts_at_random else None
 
-        logits = self._x.new_zeros(len(x), model.classes)
-        objective = TrainingLoss(attack.objective, logits, logits[:, 0])
-        search, rows = (
-            replace(attack.search, objective=objective),
-            torch.arange(len(x), device=HOST),
-        )
-        state = search.start(State.at(*self._first_parts(), Jobs.of(search, "clean", rows, rows)))
-        self._initial = mapped(lambda field: upload(field, model.device), state)
-        self.state = mapped(lambda field: field.contiguous().clone(), self._initial)
-        self.objective = cast(TrainingLoss, self.state.objective)
+        # What the steps change.
+        self._feasible = mapped(lambda field: field.contiguous().clone(), self._around())
+        self._point = torch.zeros_like(self._x)
+        self._direction = torch.zeros_like(self._x)
+        self._count = self._x.new_zeros(1)
+        self._clean_logits = self._x.new_zeros(len(x), model.classes)
+        self._signs = Distortion(self._point.clone(), self._point.clone()) if is_box else None
+        self.loss = self._x.new_zeros(len(x))
         self.examples = x.clone(memory_format=torch.contiguous_format)
-        self.distortion = torch.full_like(self.state.gap, torch.nan)
+        self.distortion = torch.full_like(self.loss, torch.nan)
 
-        fields, results = list(tensors(self.state)), [self.examples, self.distortion]
-        self.start = Step(self._start, fields, fields)
-        self.step = Step(partial(take_step, search, self.state, model), fields, fields)
-        self.finish = Step(self._finish, results, results)
+        iterate = [self._point, self._direction, self._count, *tensors(self._signs)]
+        started = [*iterate, *tensors(self._feasible)]
+        stepped = [*iterate, self._clean_logits, self.loss]
+        finished = [self.examples, self.distortion]
+        self.start = Step(self._start, started, started)
+        self.step = Step(self._step, stepped, stepped)
+        self.finish = Step(self._finish, finished, finished)
 
     def load(self, x: Tensor, y: Tensor, scale: float) -> None:
         """Copy a batch in, and draw what a graph would only repeat."""
@@ -272,23 +252,63 @@ class _BatchBuffers:
             torch.mul(self._threat_eps.expand_as(self._eps), scale, out=self._eps)
             self._scale = scale
         if self._noise is not None:
-            self._noise.uniform_()
+            self._noise.uniform_(-0.5, 0.5)
 
-    def _first_parts(self) -> tuple[Tensor, FeasibleBatch, SoftLabels]:
-        batch = self._space.around(self._x, self._eps, self._mask)
-        shares = class_shares(self._y, self._classes)
-        goal = SoftLabels(shares.argmax(1), self._classes, shares=shares)
-        if self._noise is None:
-            return torch.zeros_like(self._x), batch, goal
-        return batch.region.farthest(self._noise - 0.5), batch, goal
+    def _around(self) -> FeasibleBatch:
+        return self._space.around(self._x, self._eps, self._mask)
 
     def _start(self) -> None:
-        point, batch, goal = self._first_parts()
-        # No search here ends early, so its best point is never read.
-        fresh = replace(self._initial, point=point, feasible=batch, goal=goal, best=self.state.best)
-        assign(self.state, fresh)
+        if self._x.is_cpu:  # where no graph needs the addresses to stay
+            self._feasible = self._around()
+        else:
+            assign(self._feasible, self._around())
+        if self._noise is None:
+            self._point.zero_()
+        else:
+            self._point.copy_(self._feasible.region.farthest(self._noise))
+        self._count.zero_()  # the first step has size 1, so it overwrites all the running means
+
+    def _step(self) -> None:
+        """Take step k of Algorithm 1 in Tsiligkaridis and Roberts (2021)."""
+        feasible, point, budget = self._feasible, self._point, self._budget
+        with self._model.lowered(self._precision):
+            _, [gradient] = self._model.gradients(feasible.inputs(point), self.ascended)
+        direction = feasible.pull_back(gradient).nan_to_num(0.0, 1.0, -1.0)
+        if budget.attack_momentum:
+            update_momentum(self._direction, direction, budget.attack_momentum, self._count)
+            direction = self._direction
+        step_size = budget.c / (budget.c + self._count)
+        point.lerp_(feasible.region.vertex(direction, point), step_size)  # x <- x + gamma (v - x)
+        if self._signs is not None:
+            self._signs.observe(direction, step_size)
+        self._count.add_(1)
 
     def _finish(self) -> None:
-        self.examples.copy_(self.state.feasible.inputs(self.state.point))
-        if self.state.distortion is not None:
-            self.distortion.copy_(self.state.distortion.value())
+        self.examples.copy_(self._feasible.inputs(self._point))
+        if self._signs is not None:
+            self.distortion.copy_(self._signs.value())
+
+    def ascended(self, logits: Tensor) -> Tensor:
+        """Return the ``[B, 1]`` values that the attack raises, and note the training loss."""
+        classes, objective = self._model.classes, self._objective
+        if objective is None and are_class_indices(self._y, classes):
+            # The softplus of this is the cross-entropy, but its gradient cannot underflow.
+            labels = self._y.flatten().long().clamp(0, classes - 1)
+            values = Misclassify(labels, classes).loss("ce", logits)
+            self.loss.copy_(nn.functional.softplus(values.detach()))
+            return values[:, None]
+        shares = class_shares(self._y, classes)
+        if objective is None:
+            loss = cross_entropy(logits, shares)
+            hard = Misclassify(shares.argmax(1), classes).loss("ce", logits)
+            values = hard.where(shares.amax(1) == 1, loss)
+        else:
+            is_first = self._count == 0
+            clean_logits = logits.detach().where(is_first, self._clean_logits.to(logits.dtype))
+            self._clean_logits.copy_(clean_logits)
+            values = loss = objective(logits, clean_logits, shares)
+            if objective.reads_clean:
+                doubt = Misclassify(logits.argmax(1), classes).loss("ce", logits)
+                values = loss + TIE_BREAK * is_first * doubt
+        self.loss.copy_(loss.detach())
+        return values[:, None]

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_number
-from fw_plugins.data.chunks import in_memory, unpack
+from fw_plugins.data.batches import is_pair, unpack
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.isolation import new_seed
 from fw_plugins.training.objectives import class_shares
@@ -122,10 +122,10 @@ class ExtraData:
     def _draws(self, size: int) -> Iterator[Batch]:
         """Draw with replacement. The seed is drawn too, so a checkpoint's state covers it."""
         generator = torch.Generator().manual_seed(new_seed() + distributed.rank())
-        is_pair = isinstance(self.data, tuple)
-        rows = range(len(self.data[0] if is_pair else self.data))
+        is_held = isinstance(self.data, tuple)
+        rows = range(len(self.data[0] if is_held else self.data))
         sampler = BatchSampler(RandomSampler(rows, True, ENDLESS, generator), size, False)
-        if is_pair:
+        if is_held:
             return iter(Rows(self.data[0], self.data[1], sampler))
         return map(unpack, DataLoader(self.data, batch_sampler=sampler, num_workers=self.workers))
 
@@ -154,12 +154,16 @@ def checked_extra(data: Any, share: float | None, workers: int) -> ExtraData | N
         if share is not None:
             raise InputError("extra_share needs extra_data. Give that too, or neither.")
         return None
-    pair = in_memory(data)
     is_indexed = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-    if not ((is_indexed and isinstance(data, Sized)) if pair is None else pair[1] is not None):
+    if is_pair(data) and data[1] is not None:
+        data = unpack(data)
+        count = len(data[0])
+    elif is_indexed and isinstance(data, Sized):
+        count = len(data)
+    else:
         raise InputTypeError(
             "extra_data is drawn from at random. Pass a labelled Dataset with a length, or (x, y)."
         )
-    if len(data if pair is None else pair[0]) == 0:
+    if count == 0:
         raise InputError("extra_data holds no samples. Check its path and any filter on it.")
-    return ExtraData(pair or data, checked_share(share), workers)
+    return ExtraData(data, checked_share(share), workers)

@@ -6,7 +6,6 @@ it is high, the gradient's signs hardly change along the attack, so further step
 
 from dataclasses import dataclass, field, replace
 from os import PathLike
-from pathlib import Path
 from typing import ClassVar
 
 import torch
@@ -16,7 +15,7 @@ from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_choice, require_count, require_number
 from fw_plugins.core.step_rules import Harmonic
 from fw_plugins.errors import InputError
-from fw_plugins.runs.store import MANIFEST, read_manifest
+from fw_plugins.runs.folder import RunFolder
 
 # Where the length of an epoch is unknown, this many batches count as one: about CIFAR-10's.
 NOMINAL_BATCHES = 400
@@ -237,9 +236,8 @@ BUDGETS: dict[str, type[Budget]] = {
 
 def default_budget(out: str | PathLike[str] | None) -> str:
     """Return the name of the default budget. A run that has begun in ``out`` keeps its own."""
-    if not (isinstance(out, str | PathLike) and Path(out, MANIFEST).is_file()):
-        return Auto.name
-    return str(read_manifest(Path(out))["identity"].get("budget", Auto.name))
+    stored = RunFolder(out).identity if isinstance(out, str | PathLike) else {}
+    return str(stored.get("budget", Auto.name))
 
 
 def checked_budget(budget: Budget | str, norm: str) -> Budget:

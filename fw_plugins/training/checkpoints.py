@@ -3,8 +3,7 @@
 import random
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,12 +11,11 @@ import torch
 
 from fw_plugins.core import distributed
 from fw_plugins.errors import InputError
-from fw_plugins.runs import states
-from fw_plugins.runs.store import read_json, write_json
-from fw_plugins.training.history import Epoch
+from fw_plugins.runs.folder import RunFolder
+from fw_plugins.training.history import Comparison, Epoch, shortcomings
 from fw_plugins.training.weights import Weights
 
-LAST, BEST, HISTORY = "last.pt", "best.pt", "history.json"
+LAST, BEST = "last.pt", "best.pt"
 
 
 class Resumable(Protocol):
@@ -29,6 +27,9 @@ class Resumable(Protocol):
 
     @property
     def device(self) -> torch.device: ...
+
+    @property
+    def comparison(self) -> Comparison | None: ...
 
     def forget_epochs(self) -> None: ...
 
@@ -49,7 +50,7 @@ class Checkpoints:
         schema: The names of the data's columns and classes, which go beside the weights.
     """
 
-    folder: Path
+    folder: RunFolder
     trainer: Resumable
     loader: object
     setup: dict[str, Any]
@@ -57,16 +58,16 @@ class Checkpoints:
 
     def open(self) -> None:
         """Resume the run, or begin it. A refusal leaves the folder and the trainer as they were."""
-        last, best = (self._load(name) for name in (LAST, BEST))
+        last, best = (self.folder.load_checkpoint(name) for name in (LAST, BEST))
         done = 0 if last is None else len(last["history"])
         self._require_nothing_later(done, best, is_missing=last is None)
         distributed.gather(None)  # every rank has read before the first writes
         if last is None:
             self.trainer.forget_epochs()
             self.save()
-            states.load(self.folder / LAST)  # a state that cannot come back fails now
+            self.folder.load_checkpoint(LAST)  # a state that cannot come back fails now
             return
-        self._require_same_setup(last.get("setup", {}))
+        self._require_same_setup(last["setup"])
         self.trainer.load_state_dict(last)
         self._take_best(best, last)
         if distributed.rank() < len(last["random"]):
@@ -83,25 +84,23 @@ class Checkpoints:
             self._save_best()
             more = {"random": generators, "setup": self.setup, "schema": self.schema}
             state = self.trainer.state_dict() | more
-            states.save(self.folder / LAST, state)
+            self.folder.save_checkpoint(LAST, state)
             self._save_history()
         distributed.gather(None)
-
-    def _load(self, name: str) -> dict[str, Any] | None:
-        return states.load(self.folder / name) if (self.folder / name).exists() else None
 
     def _require_nothing_later(
         self, done: int, best: dict[str, Any] | None, *, is_missing: bool
     ) -> None:
-        history = self.folder / HISTORY
-        reached = len(read_json(history)["epochs"]) if history.exists() else 0
+        history = self.folder.load_history()
+        reached = 0 if history is None else len(history["epochs"])
         if best is not None:  # a kill can leave it one epoch ahead
             reached = max(reached, best["epoch"]["epoch"] - (not is_missing))
         if reached > done:
             state = "is missing" if is_missing else f"ends at epoch {done}"
             raise InputError(
-                f"The run in {self.folder} has reached epoch {reached}, but its {LAST} {state}, so "
-                f"going on would overwrite its results. Restore {LAST}, or choose another folder."
+                f"The run in {self.folder.path} has reached epoch {reached}, but its {LAST} "
+                f"{state}, so going on would overwrite its results. Restore {LAST}, or choose "
+                "another folder."
             )
 
     def _require_same_setup(self, stored: dict[str, Any]) -> None:
@@ -112,7 +111,7 @@ class Checkpoints:
         ]
         if changed:
             raise InputError(
-                f"{self.folder} holds a different run: {'; '.join(changed[:3])}. "
+                f"{self.folder.path} holds a different run: {'; '.join(changed[:3])}. "
                 "Repeat that run's data and settings to resume it, or choose another folder."
             )
         self.setup = stored | self.setup
@@ -127,21 +126,38 @@ class Checkpoints:
                 trainer.best_weights = last["model"]
             else:
                 warnings.warn(
-                    f"{self.folder / BEST} is missing. It is written again only by an epoch that "
-                    f"beats epoch {trainer.best_epoch.epoch}.",
+                    f"{self.folder.path / BEST} is missing. It is written again only by an epoch "
+                    f"that beats epoch {trainer.best_epoch.epoch}.",
                     stacklevel=4,
                 )
 
     def _save_best(self) -> None:
         best, weights = self.trainer.best_epoch, self.trainer.best_weights
         if best is not None and best is self.trainer.history[-1]:
-            states.save(
-                self.folder / BEST, {"model": weights, "epoch": asdict(best), "schema": self.schema}
-            )
+            state = {"model": weights, "epoch": asdict(best), "schema": self.schema}
+            self.folder.save_checkpoint(BEST, state)
 
     def _save_history(self) -> None:
-        best, epochs = self.trainer.best_epoch, [asdict(epoch) for epoch in self.trainer.history]
-        write_json(self.folder / HISTORY, {"best_epoch": best and best.epoch, "epochs": epochs})
+        trainer = self.trainer
+        record = history_record(trainer.history, trainer.best_epoch, trainer.comparison)
+        self.folder.save_history(record)
+
+
+def history_record(
+    epochs: list[Epoch], best: Epoch | None, comparison: Comparison | None
+) -> dict[str, Any]:
+    """Return the content of ``history.json``, with the ways in which the run has failed so far."""
+    faults = []
+    if epochs:
+        result = replace(best or epochs[-1], eps_share=epochs[-1].eps_share)
+        figures = (comparison.before, comparison.after) if comparison else (None, None)
+        faults = shortcomings(result, *figures)
+    return {
+        "shortcomings": faults,
+        "best_epoch": None if best is None else best.epoch,
+        "comparison": None if comparison is None else asdict(comparison),
+        "epochs": [asdict(epoch) for epoch in epochs],
+    }
 
 
 def _generators(loader: object) -> list[torch.Generator]:

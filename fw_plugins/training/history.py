@@ -20,6 +20,7 @@ class Accuracies:
     Attributes:
         clean: The clean accuracy.
         robust: The robust accuracy.
+        samples: The number of samples.
         passes: The passes that the evaluation took.
         seconds: Its duration.
         findings: Its reasons to doubt the figures.
@@ -27,6 +28,7 @@ class Accuracies:
 
     clean: float
     robust: float
+    samples: int = 0
     passes: int = 0
     seconds: float = 0.0
     findings: tuple[str, ...] = ()
@@ -35,7 +37,22 @@ class Accuracies:
     def of(cls, result: Evaluation) -> "Accuracies":
         """Return the figures of ``result``."""
         figures = result.clean_accuracy, result.robust_accuracy
-        return cls(*figures, result.passes, result.seconds, tuple(result.findings))
+        return cls(*figures, len(result), result.passes, result.seconds, tuple(result.findings))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The trade that a run made: the model's accuracies before and after, on the same samples.
+
+    Attributes:
+        data: What the samples are, such as "test samples".
+        before: The figures of the starting weights.
+        after: Those of the best epoch's weights.
+    """
+
+    data: str
+    before: Accuracies
+    after: Accuracies
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,11 @@ from torch.utils.data import (
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import as_tensor
 from fw_plugins.core.step_rules import Harmonic
-from fw_plugins.data.chunks import in_memory, unpack
+from fw_plugins.data.batches import is_pair, unpack
+from fw_plugins.data.dataset import InMemoryDataset
 from fw_plugins.models.isolation import seeded
-from fw_plugins.runs import states
-from fw_plugins.runs.fingerprints import Digest
+from fw_plugins.runs.fingerprint import Digest
+from fw_plugins.runs.format import plain
 from fw_plugins.training.batches import ExtraData, set_epoch
 from fw_plugins.training.checkpoints import random_state, set_random_state
 from fw_plugins.training.objectives import Trades
@@ -85,7 +86,7 @@ def identity_of(
         "samples": distributed.gather(len(dataset) if isinstance(dataset, Sized) else None)[0],
         **threat.scales(),
     }
-    return dict(states.plain(identity | dict(more)))
+    return dict(plain(identity | dict(more)))
 
 
 def setup_of(
@@ -119,7 +120,7 @@ def setup_of(
         if data is not None:
             for part, digest in contents_of(data).items():
                 setup[f"the fingerprint of the {name} data's {part}"] = digest
-    return dict(distributed.gather(states.plain(setup))[0])
+    return dict(distributed.gather(plain(setup))[0])
 
 
 def _layers(model: nn.Module) -> str:
@@ -160,7 +161,7 @@ def _arguments(part: object, values: Mapping[str, Any]) -> dict[str, Any]:
     names = set(signature(type(part).__init__).parameters) - INCIDENTAL
     found: dict[str, Any] = {}
     for name in sorted(names & set(values)):
-        value = states.plain(values[name])
+        value = plain(values[name])
         if isinstance(value, Tensor):
             found[name] = Digest.of([value])
         elif isinstance(value, Mapping | list | tuple):
@@ -177,8 +178,9 @@ def contents_of(data: Any) -> dict[str, str]:
     A digest that does not come out the same twice is left out.
     """
     data = getattr(data, "underlying", data)  # an adapter's loader names the data behind it
-    if (pair := in_memory(data)) is not None:
-        return _digests(_unbatched([pair]), is_limited=False)
+    data = (data.x, data.y) if isinstance(data, InMemoryDataset) else data
+    if is_pair(data):
+        return _digests(_unbatched([data]), is_limited=False)
     dataset = data if isinstance(data, Dataset) else getattr(data, "dataset", None)
     if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
         with suppress(LookupError, TypeError):  # a sampler of its own may index it in other ways

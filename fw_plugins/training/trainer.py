@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,9 @@ from fw_plugins.core import distributed
 from fw_plugins.core.checks import as_tensor, require_count, require_flag
 from fw_plugins.core.devices import PRECISIONS, Precision
 from fw_plugins.core.regions import Norm
-from fw_plugins.data.chunks import chunks, in_memory
+from fw_plugins.data.batches import is_pair
+from fw_plugins.data.convert import as_dataset
+from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import FindingWarning
@@ -32,7 +33,8 @@ from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.wrapping import Wrapped, device_of, unwrapped
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.problem.verifier import UndefinedOutputError
-from fw_plugins.runs.store import lock
+from fw_plugins.runs.folder import RunFolder
+from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
 from fw_plugins.training import devices
 from fw_plugins.training.attack import Attacked, TrainingAttack
 from fw_plugins.training.augmentation import Augment, augmented
@@ -46,7 +48,7 @@ from fw_plugins.training.batches import (
 from fw_plugins.training.budgets import Auto, Budget, StepSchedule, default_budget
 from fw_plugins.training.callbacks import Batch, Callback, checked_callbacks
 from fw_plugins.training.checkpoints import Checkpoints
-from fw_plugins.training.history import Accuracies, Epoch, Tally, best_of, shortcomings
+from fw_plugins.training.history import Accuracies, Comparison, Epoch, Tally, best_of, shortcomings
 from fw_plugins.training.identity import identity_of, setup_of
 from fw_plugins.training.objectives import (
     UserObjective,
@@ -62,6 +64,8 @@ from fw_plugins.training.weights import Average, Weights, copied, perturbed, res
 
 # Off a CPU, the loss is read for the progress bar, and checked, once in this many batches.
 BATCHES_BETWEEN_LOOKS = 50
+# A check of a whole data set shows the model this many of its samples.
+PROBED_SAMPLES = 8
 # The settings that may be assigned between batches.
 CHANGEABLE = (
     *("eps", "norm", "bounds", "normalization", "scale"),
@@ -209,6 +213,7 @@ class AdversarialTrainer:
                 raise InputError("The optimizer holds none of the model's parameters. Rebuild it.")
         self._attack: TrainingAttack | None = None
         self._checked_labels: tuple[torch.Size, torch.dtype] | None = None
+        self._is_review_due = False
         self._tally = Tally()
         self.step_schedule = StepSchedule(self.budget.steps)
         self.radius_schedule = RadiusSchedule()
@@ -257,6 +262,20 @@ class AdversarialTrainer:
     def callbacks(self) -> list[Callback]:
         """The callbacks, to which you may append."""
         return self._callbacks
+
+    @property
+    def execution(self) -> Execution | None:
+        """How many of the attack's steps were replayed as graphs, or why none was."""
+        return None if self._attack is None else self._attack.execution
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """The accuracies on the validation data before ``fit``, and at its best epoch."""
+        best = self.best_epoch
+        if self.before is None or best is None or best.accuracies is None:
+            return None
+        after = replace(best.accuracies, samples=self.before.samples, findings=best.findings)
+        return Comparison("held-out samples, which chose the best epoch", self.before, after)
 
     def predictor(self) -> nn.Module:
         """Return the model as an attacker meets it, behind ``preprocess``."""
@@ -326,9 +345,10 @@ class AdversarialTrainer:
             else:
                 parts = self.settings, self.network, update, loader, extra
                 identity = identity_of(*parts, identity or {})
-                held.enter_context(lock(Path(out), identity, self.device, about=about or {}))
+                folder = RunFolder(out)
+                held.enter_context(folder.lock(identity, self.device, about))
                 setup = setup_of(*parts, validation, has_data="data" in identity)
-                checkpoints = Checkpoints(Path(out), self, loader, setup, schema)
+                checkpoints = Checkpoints(folder, self, loader, setup, schema)
                 checkpoints.open()
                 if progress and self.history:
                     tqdm.write(f"Loaded {out}, with {len(self.history)} of {epochs} epochs done.")
@@ -354,21 +374,21 @@ class AdversarialTrainer:
         return self.history
 
     def _check_data(self, loader: Any, validation: Any) -> None:
-        if isinstance(loader, Dataset) or in_memory(loader) is not None:
+        if isinstance(loader, Dataset) or is_pair(loader):
             raise InputTypeError(
                 "fit takes batches. Pass DataLoader(dataset, batch_size, shuffle=True)."
             )
         if validation is None:
             return
-        if isinstance(validation, Iterable) and not hasattr(validation, "__len__"):
+        held_out = as_dataset(validation)
+        if not held_out.is_repeatable:
             raise InputTypeError(
                 "The validation data is read every epoch. Pass a DataLoader or (x, y)."
             )
-        with seeded(0, torch.device("cpu")):
-            first = list(islice(chunks(validation, None), 1))
-        if not first or first[0].y is None:
+        first = next(held_out.chunks(), None)
+        if first is None or first.y is None:
             raise InputError("The validation data holds no labelled samples. Check it.")
-        self.check(first[0].x, first[0].y)
+        self.check(first.x, first.y)
 
     def _train_epoch(
         self, loader: Any, extra: ExtraData | None, epoch: int, title: str, progress: bool
@@ -396,6 +416,7 @@ class AdversarialTrainer:
         """
         self._tally.require_sound()
         self.step_schedule.begin_epoch(batches)
+        self._is_review_due = True
         self._tally = Tally()
 
     def end_epoch(self, validation: Any = None) -> Epoch:
@@ -461,7 +482,7 @@ class AdversarialTrainer:
         Raises:
             InputError: If an input is NaN or out of bounds, or a label is none of the classes.
         """
-        self.attack_for(x[:2], y[:2]).check(x, y)
+        self.attack_for(x[:PROBED_SAMPLES], y[:PROBED_SAMPLES]).check(x, y)
 
     def attack_for(self, x: Tensor, y: Tensor) -> TrainingAttack:
         """Return the attack for this batch. It is built anew only if the inputs' form changes."""
@@ -469,16 +490,18 @@ class AdversarialTrainer:
             raise InputError("The batch is empty. Skip it.")
         if self._attack is None or not self._attack.suits(x):
             settings = self.settings
-            with seeded(0, self.device):  # a resumed run probes at another point of the run
-                self._attack = TrainingAttack(
-                    self.predictor(),
-                    settings.threat,
-                    x,
-                    PRECISIONS[settings.precision],
-                    settings.step_budget,
-                    settings.checked_objective,
-                )
+            self._attack = TrainingAttack(
+                self.predictor(),
+                settings.threat,
+                x,
+                PRECISIONS[settings.precision],
+                settings.step_budget,
+                settings.checked_objective,
+            )
             self._checked_labels = None
+        elif self._is_review_due:
+            self._attack.review(x)
+        self._is_review_due = False
         form = y.shape[1:], y.dtype
         if form != self._checked_labels or y.shape[:1] != x.shape[:1]:
             self._attack.check(x, y)
@@ -615,7 +638,7 @@ class AdversarialTrainer:
         self, attack: TrainingAttack, model: nn.Module, examples: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
         """Return the update's loss on ``examples``, for each sample or as their mean."""
-        reader = attack.model.in_any_mode(self._behind_preprocess(model))
+        reader = attack.reader_of(self._behind_preprocess(model))
         objective = self.settings.checked_objective
         with reader.lowered(attack.precision), reader.autocast():
             if self.loss is not None:
@@ -669,7 +692,7 @@ class AdversarialTrainer:
     def _reading(self, attack: TrainingAttack, x: Tensor, examples: Tensor, y: Tensor) -> Reading:
         model = attack.model
         with (
-            eval_mode(model.module),
+            eval_mode(model.module, restores_tensors=model.traits.writes_tensors),
             torch.no_grad(),
             model.lowered(attack.precision),
             seeded(0, self.device),  # so that watching leaves the run's random draws as they are
@@ -758,6 +781,7 @@ class AdversarialTrainer:
             with self.averaged():  # so that whatever loads the model gets these
                 state["model"] = copy.deepcopy(state["model"])
         return state | {
+            "format_version": FORMAT_VERSION,
             "budget": asdict(self.step_schedule),
             "radius": asdict(self.radius_schedule),
             "history": [asdict(epoch) for epoch in self.history],
@@ -773,9 +797,8 @@ class AdversarialTrainer:
         Args:
             state: What ``state_dict`` returned, in this release or an earlier one.
         """
-        if "radius" not in state:
-            new = {"radius": asdict(RadiusSchedule(1.0)), "before": None, "rate_factor": 1.0}
-            state = {"batches": 0, "fallback": None, **new, **state}
+        # Before format 2, a state that the user kept had no version.
+        state = migrated("checkpoint", {"format_version": 1, **state})
         self._load_weights(state)
         self.step_schedule = StepSchedule(**state["budget"])
         self.step_schedule.steps = self.budget.resumed_at(self.step_schedule.steps)

@@ -3,15 +3,14 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-import timm
 import torch
-from PIL import Image
 
 import fw_plugins
-from fw_plugins.cli import train, training_data
-from fw_plugins.data import arrays, folders
-from fw_plugins.settings.commands import Train
+from fw_plugins.cli import training_data
+from fw_plugins.data import arrays
+from fw_plugins.reports import pictures
 from models import digits_problem
 
 FLAGS = ["train", "--model", "networks:linear", "--eps", "0.02", "--epochs", "1", "--out", "run"]
@@ -19,7 +18,7 @@ FLAGS = ["train", "--model", "networks:linear", "--eps", "0.02", "--epochs", "1"
 
 @pytest.fixture
 def files(command, monkeypatch):
-    monkeypatch.setattr(train, "write_report", lambda out: None)  # which takes a second
+    monkeypatch.setattr(pictures, "training", lambda run: "")  # which takes a second
     _, x, y = digits_problem(120)
     np.savez("plain.npz", x=x[:80], y=y[:80])
     np.savez("split.npz", x_train=x[:80], y_train=y[:80], x_test=x[80:], y_test=y[80:])
@@ -40,6 +39,64 @@ def test_it_ends_with_the_test_accuracies_before_and_after(data, command, files)
         found = fw_plugins.evaluate(model, files, 0.02, progress=False)
         expected = f"{name} +clean {found.clean_accuracy:.1%}, robust {found.robust_accuracy:.1%}"
         assert re.search(expected, printed)
+
+
+def test_the_report_has_the_trade_on_the_samples_that_evaluate_takes(command, files):
+    x, y = files
+    np.savez("sorted.npz", x=x[y.argsort()], y=y.sort().values)
+    flags = "--data=plain.npz", "--test-data=sorted.npz", "--test-samples=18", "--batch-size=4"
+    assert command(*FLAGS, *flags)[0] == 0
+    flags = "--weights=run/best.pt", "--data=sorted.npz", "--n=18", "--eps=0.02", "--out=again"
+    assert command("evaluate", "--model=networks:linear", *flags)[0] == 0
+    trained, again = (json.loads(Path(f, "report.json").read_bytes()) for f in ("run", "again"))
+    before, after = (trained["comparison"][name] for name in ("before", "after"))
+    for key in (
+        "samples",
+        "clean_accuracy",
+        "robust_accuracy",
+        "clean_interval",
+        "robust_interval",
+    ):
+        assert after[key] == again[key]
+    assert before["clean_interval"][0] <= before["clean_accuracy"] < trained["clean_accuracy"]
+    page = Path("run/report.html").read_text("utf-8")
+    assert "before: " in page
+    assert "18 test samples" in page
+
+
+def test_the_summary_begins_by_saying_that_a_run_has_failed(command, files):
+    assert command(*FLAGS[:-1], "good", "--data=split.npz", "--batch-size=4", "--eps=0")[0] == 0
+    x, y = files
+    np.savez("mislabelled.npz", x_train=x, y_train=(y + 1) % 10, x_test=x, y_test=y)
+    flags = "--weights=good/best.pt", "--data=mislabelled.npz", "--batch-size=2", "--lr=1"
+    printed = command(*FLAGS, *flags)[1]
+    assert re.search("^The model ended worse than it began.*^On 40 test", printed, re.S | re.M)
+    assert "class order" not in printed.partition("The model ended")[2]
+    assert "ended worse than it began" in Path("run/report.html").read_text("utf-8")
+
+
+def test_a_table_is_matched_by_name_and_its_scale_holds_in_training(command, files):
+    Path("m.py").write_text("import torch\ndef build(): return torch.nn.Linear(3, 2)")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(90, 3)), columns=list("abc"))
+    table["label"] = np.where(table["a"] > 0, "yes", "no")
+    table[:50].to_csv("train.csv", index=False)
+    table[50:].to_csv("abc.csv", index=False)
+    table[50:].sort_index(axis=1, ascending=False).to_csv("cba.csv", index=False)
+
+    def figures(out, other, scale):
+        flags = f"--model m.py:build --data train.csv --extra-data {other} --test-data {other}"
+        flags += f" --eps 0.5 --eps-ramp 0 --epochs 2 --batch-size 8 --scale {scale} --out {out}"
+        code, _, error = command("train", *flags.split())
+        assert code == 0, error
+        after = json.loads(Path(out, "report.json").read_bytes())["comparison"]["after"]
+        return after["clean_accuracy"], after["robust_accuracy"]
+
+    clean, robust = figures("one", "abc.csv", "a=1")
+    assert figures("two", "cba.csv", "1,0,0") == (clean, robust)
+    assert clean > robust + 0.1
+    assert [name for name, *_ in torch.load("one/best.pt")["schema"]["ranges"]] == list("abc")
+    with pytest.raises(AssertionError, match=r"different run: scale"):
+        figures("one", "abc.csv", "b=1")
 
 
 def test_splits_that_are_rows_of_one_source_count_as_test_data(command, files):
@@ -76,20 +133,6 @@ def test_each_sample_is_decoded_once_and_streaming_gives_the_same_weights(
     assert rows.count(1) > 2
     held, streamed = (torch.load(f"{run}/last.pt")["model"] for run in ("run", "streamed"))
     torch.testing.assert_close(held, streamed, rtol=0, atol=0)
-
-
-def test_a_folder_is_listed_once_though_it_sizes_the_head(command, monkeypatch):
-    for place in ("train/a", "train/b", "test/a", "test/b"):
-        Path("images", place).mkdir(parents=True)
-        Image.new("RGB", (32, 32), len(place)).save(f"images/{place}/0.png")
-    torch.save(timm.create_model("test_vit", num_classes=2, img_size=32).state_dict(), "start.pt")
-    listed, tree = [], folders._tree
-    monkeypatch.setattr(folders, "_tree", lambda root: listed.append(root.name) or tree(root))
-    _, data = training_data.model_and_data(
-        Train(model="timm:test_vit", size=32, data="images", weights="start.pt")
-    )
-    assert listed == ["images", "train", "test"]
-    assert len(data.test) == 2
 
 
 def test_a_recipe_sets_all_of_it(command, files):

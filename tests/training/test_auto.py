@@ -68,12 +68,9 @@ def test_by_default_a_linear_model_gets_one_step_in_every_norm(norm, eps):
     model, x, y = linear_problem()
     counter = Counter(model)
     trainer = AdversarialTrainer(counter, eps=eps, norm=norm)
-    trainer.attack_for(x, y)
-    probing = counter.passes
     examples = [trainer.perturb(x, y) for _ in range(16)]
     assert len(counter.backwards) == 10 + 4 + 10 + 9 + 10
-    epoch = trainer.end_epoch()
-    assert epoch.passes + epoch.validation_passes == counter.passes - probing
+    assert trainer.end_epoch().passes == 2 * sum(counter.backwards) + 3 * len(x)  # three checks
     expected = best_margin(model, x, y, eps, norm)
     torch.testing.assert_close(best_margin(model, examples[1], y, 0), expected)
 
@@ -122,11 +119,11 @@ def test_checks_begin_close_together():
 def test_auto_starts_at_a_random_vertex():
     model, x, y = linear_problem()
     trainer, seen = AdversarialTrainer(model, eps=0.1, budget=Auto(1), eps_ramp=0), []
-    trainer.attack_for(x, y)
-    model.register_forward_pre_hook(lambda model, inputs: seen.append(inputs[0].detach() - x))
+    model.register_forward_pre_hook(lambda model, inputs: seen.append(inputs[0]))
     trainer.perturb(x, y)
-    torch.testing.assert_close(seen[0].abs(), torch.full_like(x, 0.1))
-    assert 0.4 < (seen[0] > 0).float().mean() < 0.6
+    [start] = [inputs.detach() - x for inputs in seen if inputs.requires_grad]
+    torch.testing.assert_close(start.abs(), torch.full_like(x, 0.1))
+    assert 0.4 < (start > 0).float().mean() < 0.6
 
 
 def test_the_report_names_a_collapse(tmp_path):

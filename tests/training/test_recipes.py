@@ -199,3 +199,19 @@ def test_mistakes_in_extra_data_change_no_weight(spoil, message):
     with pytest.raises(InputError, match=message):
         trainer_of(model).fit([(x, y)], 1, **spoil(x, y), progress=False)
     assert torch.equal(model[1].weight, linear_problem()[0][1].weight)
+
+
+@pytest.mark.parametrize("size", [None, 0.5])
+def test_inside_the_callers_autocast_each_pass_sees_the_current_weights(size):
+    def losses(context):
+        torch.manual_seed(0)
+        x, y, model = torch.rand(32, 16), torch.arange(32) % 4, nn.Linear(16, 4)
+        trainer = AdversarialTrainer(
+            model, SGD(model.parameters(), 0.5), eps=0, weight_perturbation=size
+        )
+        with context:
+            return [trainer.step(x, y) for _ in range(4)]
+
+    exact = losses(torch.autocast("cpu", enabled=False))
+    assert losses(torch.autocast("cpu", torch.bfloat16)) == pytest.approx(exact, rel=0.02)
+    assert exact[-1] != pytest.approx(exact[0], rel=0.03)

@@ -16,6 +16,7 @@ from torch.utils.data import (
     TensorDataset,
 )
 
+import networks
 from fw_plugins import AdversarialTrainer, InputError
 from fw_plugins.budgets import Fixed
 from fw_plugins.training.history import Epoch, best_of
@@ -162,9 +163,24 @@ def test_a_collapsed_epoch_loses_a_tie(clean):
     assert best_of([sound, collapsed]) is sound
 
 
-def test_a_folder_of_the_first_format_resumes(command):
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "format1" / "training", "run")
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.mark.parametrize(("release", "more"), [("0.1.0", ""), ("0.2.0", "--average 0.5")])
+def test_a_folder_of_an_earlier_release_resumes_at_the_full_radius(release, more, command):
+    shutil.copytree(STORED / release / "training", "run")
     flags = "--model networks:linear --data digits --n 200 --eps 0.05 --batch-size 20 --device cpu"
-    code, _, error = command("train", *flags.split(), "--epochs", "3", "--out", "run")
+    flags += f" --test-samples 0 --epochs 3 --out run {more}"
+    code, _, error = command("train", *flags.split())
     assert code == 0, error
-    assert len(torch.load("run/last.pt")["history"]) == 3
+    last = torch.load("run/last.pt")
+    assert last["format_version"] == 2
+    assert [epoch["eps_share"] for epoch in last["history"]] == [1, 1, 1]
+
+
+def test_a_state_that_a_user_kept_from_an_earlier_release_loads():
+    state = torch.load(STORED / "0.2.0" / "training" / "last.pt")
+    del state["format_version"]
+    trainer = AdversarialTrainer(networks.linear())
+    trainer.load_state_dict(state)
+    assert (len(trainer.history), trainer.radius_schedule.share) == (2, 1)

@@ -19,13 +19,13 @@ from fw_integrations.signatures import mistakable
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count, require_flag
 from fw_plugins.core.devices import Precision
-from fw_plugins.data.chunks import unpack
+from fw_plugins.data.batches import unpack
 from fw_plugins.data.named import load_data
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.loading.models import imported
 from fw_plugins.models.isolation import new_seed
 from fw_plugins.problem.threat import Numbers
-from fw_plugins.runs.fingerprints import Digest
+from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.settings.reading import Config, read_settings
 from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training import recipes

@@ -40,7 +40,7 @@ class ClassifierTrainer(AdversarialTrainer):
             examples, shares = preprocess_for_fit(self.classifier, examples, shares)
         if self.loss is None:
             return super()._loss(attack, model, examples, x, shares)
-        reader, loss = attack.model.in_any_mode(model), self.classifier.loss
+        reader, loss = attack.reader_of(model), self.classifier.loss
         with reader.lowered(attack.precision), reader.autocast():
             output: Any = reader.output(examples)
         output = output[-1] if isinstance(output, list) else output
