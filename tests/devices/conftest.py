@@ -1,6 +1,7 @@
-import pytest
+import os
 
+import torch
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request):
-    return request.param
+# Registering the simulator lasts for the process, so test_simulator.py gives it one of its own.
+if not (torch.cuda.is_available() or os.environ.get("FW_PLUGINS_SIMULATOR")):
+    collect_ignore = ["accelerator"]

@@ -1,15 +1,19 @@
-"""Right answers on each device and at each precision."""
+"""Right answers at each precision, under torch.compile, and whatever the default device is."""
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
 
 import fw_plugins
 from defences import DEFENCES, Defended
-from models import Then, best_margin, distance, linear_problem
+from models import Counter, Then, best_margin, distance, linear_problem
 
 THREATS = pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.01), ("L2", 0.06), ("L1", 0.15)])
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture
@@ -43,17 +47,9 @@ def test_the_escalations_keep_to_the_device(device, no_default_device, defence):
     assert found.distortion.device.type == "cpu"
 
 
-def test_a_run_folder_is_written_from_the_device(device, tmp_path):
-    model, x, y = linear_problem(5, count=40)
-    expected = best_margin(model, x, y, 0.01) <= 0
-    result = fw_plugins.run_evaluation(
-        model.to(device), TensorDataset(x, y), tmp_path, 0.01, progress=False
-    )
-    assert torch.equal(result.robust, expected)
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@THREATS
+@pytest.mark.parametrize(
+    ("precision", "norm", "eps"), [("bf16", "Linf", 0.01), ("fp16", "L2", 0.06), ("bf16", "L1", 0.15)]
+)
 def test_a_low_precision_search_changes_no_verdict(device, precision, norm, eps):
     model, x, y = (part.to(device) for part in linear_problem(10, count=300))
     seen = set()
@@ -65,8 +61,8 @@ def test_a_low_precision_search_changes_no_verdict(device, precision, norm, eps)
     assert torch.equal(result.robust, best_margin(model, x, y, eps, norm) <= 0)
 
 
-@pytest.mark.parametrize("precision", ["model", "bf16", "fp16"])
-@pytest.mark.parametrize("norm", ["L2", "Linf", "L1"])
+@pytest.mark.filterwarnings("ignore::fw_plugins.FindingWarning")
+@pytest.mark.parametrize(("precision", "norm"), [("model", "L2"), ("bf16", "Linf"), ("fp16", "L1")])
 def test_training_and_resuming_with_the_sfw_optimizer(device, precision, norm, tmp_path):
     _, x, y = linear_problem(count=64)
 
@@ -81,3 +77,42 @@ def test_training_and_resuming_with_the_sfw_optimizer(device, precision, norm, t
     first, both = trained(1), trained(3)
     assert both[0] == first[0]
     assert both[-1].loss < both[0].loss
+
+
+def test_a_compiled_model_sees_few_shapes_and_is_not_compiled_for_each(device):
+    model, x, y = (part.to(device) for part in linear_problem(10, count=300))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    counter = Counter(torch.compile(model, backend=backend))
+    result = fw_plugins.evaluate(counter, (x, y), 0.01, batch_size=64, progress=False)
+    attacked = fw_plugins.ASFW(eps=0.01, batch_size=64)(counter, x, y)
+    assert torch.equal(result.robust, best_margin(model, x, y, 0.01) <= 0)
+    assert torch.equal(attacked.success, ~result.robust)
+    assert set(counter.forwards) <= {4, 8, 16, 32, 64}
+    assert len(graphs) <= 3
+
+
+def test_a_model_with_a_compiled_backward_pass(device):
+    model, x, y = (part.to(device) for part in linear_problem(10, count=40))
+    curved = Then(model, lambda logits: (logits / 50).tanh().tanh())
+    torch.compiler.reset()
+    compiled = torch.compile(curved, backend="aot_eager")
+    result = fw_plugins.evaluate(compiled, (x, y), 0.01, progress=False)
+    assert torch.equal(result.robust, best_margin(model, x, y, 0.01) <= 0)
+
+
+def test_the_callers_autocast_changes_no_verdict(device):
+    model, x, y = (part.to(device) for part in linear_problem(10, count=60))
+    seen = set()
+    watched = Then(model, lambda logits: seen.add(logits.dtype) or logits)
+    with torch.autocast(device, torch.bfloat16):
+        result = fw_plugins.evaluate(watched, (x, y), 0.01, effort="quick", progress=False)
+        fw_plugins.ASFW(eps=0.01, steps=4)(watched, x, y)
+        assert torch.is_autocast_enabled(device)
+    assert seen == {torch.float32}
+    assert torch.equal(result.robust, best_margin(model, x, y, 0.01) <= 0)

@@ -1,0 +1,282 @@
+"""A simulated accelerator, for machines without one. Importing it registers the device for good.
+
+Its tensors compute on the CPU but obey a GPU's rules: mixing them with host tensors fails, and so
+does ``numpy()``. ``counts`` holds what a GPU would be charged for: launches, waits, copies each
+way, captures and replays. ``torch.get_device_module(DEVICE)`` has the graph and stream calls of
+``torch.cuda``. A graph records operations, and repeats them on the same memory. Streams only keep
+track of which is current, there is no TF32, and seconds mean nothing.
+"""
+
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch.utils import _pytree as tree
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils.backend_registration import (
+    _DummyBackendModule,
+    _setup_privateuseone_for_python_backend,
+)
+
+aten = torch.ops.aten
+
+
+class _Stream:
+    def __init__(self, device=None):
+        self.device = device
+
+    def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
+        _charge("waits", "synchronize")
+
+
+@contextmanager
+def _on_stream(stream):
+    before, _Backend.current = _Backend.current, stream
+    try:
+        yield
+    finally:
+        _Backend.current = before
+
+
+@contextmanager
+def _capturing(graph, pool=None, stream=None, **_):
+    """As in CUDA, a capture that fails does not return to the caller's stream."""
+    before, _Backend.current = _Backend.current, stream
+    graph.stream = stream
+    with graph.capture():
+        yield
+    _Backend.current = before
+
+
+class _Backend(_DummyBackendModule):
+    sync_debug_mode = 0
+    Stream, current = _Stream, _Stream()
+    current_stream = staticmethod(lambda device=None: _Backend.current)
+    device, stream = nullcontext, staticmethod(_on_stream)
+    CUDAGraph = staticmethod(lambda *_, **__: Graph())
+    graph = staticmethod(_capturing)
+    graph_pool_handle = empty_cache = staticmethod(lambda: None)
+    is_current_stream_capturing = staticmethod(lambda: Graph.capturing is not None)
+    get_sync_debug_mode = staticmethod(lambda: _Backend.sync_debug_mode)
+    set_sync_debug_mode = staticmethod(lambda mode: setattr(_Backend, "sync_debug_mode", mode))
+    get_amp_supported_dtype = staticmethod(lambda: [torch.bfloat16, torch.float16])
+    get_rng_state = staticmethod(lambda device=None: torch.get_rng_state())
+    set_rng_state = staticmethod(lambda state, device=None: torch.set_rng_state(state))
+    manual_seed = staticmethod(lambda seed: torch.default_generator.manual_seed(seed))
+    synchronize = staticmethod(lambda device=None: _charge("waits", "synchronize"))
+
+
+_setup_privateuseone_for_python_backend("sim", _Backend())
+torch.autograd.set_multithreading_enabled(False)
+DEVICE = torch.device("sim", 0)
+counts = Counter()
+listeners = []
+"""Each is called with the kind of a cost and the operation's name."""
+
+INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+SIZE_FROM_VALUES = {
+    "nonzero",
+    "masked_select",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+    "bincount",
+    "repeat_interleave",
+}
+FREE = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "_unsafe_view",
+    "lift_fresh",
+}
+
+
+class Graph:
+    """Capturing changes nothing and may not wait. A replay is one launch, and runs no Python."""
+
+    capturing = None
+
+    def __init__(self):
+        self.operations, self._overwritten = [], []
+
+    @contextmanager
+    def capture(self):
+        _charge("captures", "graph")
+        Graph.capturing = self
+        try:
+            yield
+        finally:
+            Graph.capturing = None
+            while self._overwritten:
+                torch.Tensor.copy_(*self._overwritten.pop())
+
+    def pool(self):
+        return None
+
+    def replay(self):
+        _charge("launches", "graph"), _charge("replays", "graph")
+        for operation, args, kwargs, outputs in self.operations:
+            fresh = operation(*args, **kwargs)
+            for kept, new in zip(tree.tree_leaves(outputs), tree.tree_leaves(fresh), strict=True):
+                if isinstance(kept, torch.Tensor) and kept is not new:
+                    kept.data.copy_(new)
+
+    def _record(self, operation, args, kwargs):
+        given = (
+            dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False)) | kwargs
+        )
+        for argument in operation._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                self._overwritten += [
+                    (tensor.data, tensor.clone())
+                    for tensor in tree.tree_leaves(given.get(argument.name, []))
+                ]
+        result = operation(*args, **kwargs)
+        self.operations.append((operation, args, kwargs, result))
+        return result
+
+
+def _charge(kind, name):
+    if Graph.capturing and kind != "launches":
+        raise RuntimeError(f"{name} is not permitted while a graph is being captured")
+    if kind == "waits" and _Backend.sync_debug_mode in (2, "error"):
+        raise RuntimeError(f"{name} waits for the device")
+    counts[kind] += 1
+    for listener in listeners:
+        listener(kind, name)
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        self = torch.Tensor._make_wrapper_subclass(
+            cls,
+            values.shape,
+            strides=values.stride(),
+            storage_offset=values.storage_offset(),
+            dtype=values.dtype,
+            device=DEVICE,
+        )
+        self.host = values
+        return self
+
+    def __repr__(self, **_):
+        return f"OnDevice({self.host})"
+
+    def tolist(self):
+        return self.detach().cpu().tolist()
+
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    def __reduce_ex__(self, protocol):
+        return self.host.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo):
+        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        twin._is_param = isinstance(self, torch.nn.Parameter)
+        return twin
+
+    def __tensor_flatten__(self):
+        return ["host"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return OnDevice(inner["host"])
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return _run(operation, args, kwargs or {})
+
+
+def _run(operation, args, kwargs):
+    name = operation.overloadpacket.__name__
+    tensors = [leaf for leaf in tree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    strangers = [tensor for tensor in tensors if not isinstance(tensor, OnDevice)]
+    leaves = kwargs.get("device") is not None and kwargs["device"].type != "sim"
+    if name == "copy_":
+        leaves = not isinstance(args[0], OnDevice)
+        if strangers:
+            _charge("to host" if leaves else "to device", name)
+            if leaves or not any(args[2:]):
+                _charge("waits", name)
+    elif name in INDEXING and isinstance(args[0], OnDevice):
+        indices = [index for index in args[1] if index is not None]
+        if any(not isinstance(value, OnDevice) and value.ndim for value in args[2:3]):
+            raise RuntimeError(f"Expected all tensors to be on the same device, in {operation}")
+        if any(index.dtype == torch.bool or not isinstance(index, OnDevice) for index in indices):
+            _charge("waits", name)
+    elif any(tensor.ndim for tensor in strangers) or (
+        strangers and name.endswith("_") and args[0] is strangers[0]
+    ):
+        raise RuntimeError(f"Expected all tensors to be on the same device, in {operation}")
+    elif name in ("_local_scalar_dense", "equal") or (leaves and name == "_to_copy"):
+        _charge("to host", name), _charge("waits", name)
+    elif name in SIZE_FROM_VALUES and kwargs.get("output_size") is None:
+        _charge("waits", name)
+    is_launch = not (operation.is_view or name in FREE or torch.Tag.inplace_view in operation.tags)
+    if is_launch:
+        _charge("launches", name)
+
+    plain_args, plain_kwargs = tree.tree_map_only(
+        OnDevice, lambda tensor: tensor.host, (args, kwargs)
+    )
+    if "device" in plain_kwargs:
+        plain_kwargs["device"] = torch.device("cpu")
+    if Graph.capturing and is_launch:
+        result = Graph.capturing._record(operation, plain_args, plain_kwargs)
+    else:
+        result = operation(*plain_args, **plain_kwargs)
+    if leaves:
+        return result
+    return return_and_correct_aliasing(
+        operation, args, kwargs, tree.tree_map_only(torch.Tensor, OnDevice, result)
+    )
+
+
+_kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
+
+
+def _empty(size, dtype=None, memory_format=None, **_):
+    return OnDevice(torch.empty(size, dtype=dtype, device="cpu", memory_format=memory_format))
+
+
+def _copy_from(source, target, non_blocking=False):
+    _run(aten.copy_.default, (target, source, non_blocking), {})
+    return target
+
+
+_kernels.impl("empty.memory_format", _empty)
+_kernels.impl(
+    "empty_strided",
+    lambda size, stride, dtype=None, **_: OnDevice(
+        torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+    ),
+)
+_kernels.impl("_copy_from", _copy_from)
+for _name in ("arange.start_step", "arange.start", "arange", "eye", "linspace", "randperm"):
+    _factory = getattr(getattr(aten, _name.partition(".")[0]), _name.partition(".")[2] or "default")
+    _kernels.impl(
+        _name,
+        lambda *args, _factory=_factory, **kwargs: OnDevice(
+            _factory(*args, **kwargs | {"device": torch.device("cpu")})
+        ),
+    )
+
+
+class _Generator(torch.Generator):
+    """The device draws from the host's generator."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+
+torch.Generator = _Generator
