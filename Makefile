@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint benchmark gpu
+.PHONY: install demo test lint reference benchmark gpu
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+reference: install
+	$(BIN)/python docs/write_reference.py
 
 benchmark: install
 	$(BIN)/python benchmarks/headline.py $(ARGS)

@@ -18,7 +18,7 @@ Exports = Mapping[str, Sequence[type]]
 
 
 def install_command(*arguments: str) -> str:
-    """For the very environment that is running. One that uv made has no pip."""
+    """Return the command that installs into the running environment, which may lack pip."""
     python = sys.executable
     tool = (
         [python, "-m", "pip", "install"]
@@ -30,8 +30,9 @@ def install_command(*arguments: str) -> str:
 
 
 def extra_command(extra: str, *more: str) -> str:
-    """It lists the libraries, since the user may have a wheel of ours and no clone.
+    """Return the command that installs an extra.
 
+    It lists the libraries, since the user may have a wheel of ours and no clone.
     The extras that are installed come along, or pip would break one's pins for another's.
     """
     extras: dict[str, dict[str, str]] = defaultdict(dict)
@@ -46,6 +47,8 @@ def extra_command(extra: str, *more: str) -> str:
 
 
 class MissingHostError(ImportError):
+    """The libraries of an extra are not installed."""
+
     def __init__(self, host: str) -> None:
         super().__init__(
             f"The libraries of the extra fw-plugins[{host}] are not installed. Install them: "
@@ -72,7 +75,20 @@ def require_host(host: str, module: str) -> None:
 
 
 def register(*hosts: str) -> list[str]:
-    """Add our classes to the named hosts, or to every installed one. Returns the hosts' names."""
+    """Add our classes to the namespaces of host libraries, such as ``torchattacks.ASFW``.
+
+    It can be called again, and never overwrites another package's name.
+
+    Args:
+        *hosts: "torchattacks" or "art". With none, every host that is installed.
+
+    Returns:
+        The names of the hosts that were served.
+
+    Raises:
+        InputError: If a host is unknown.
+        ImportError: If a named host is not installed.
+    """
     known = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
     for host in hosts:
         if host not in known:

@@ -3,6 +3,7 @@ from contextlib import suppress
 import pytest
 import torch
 
+from fw_plugins.core.regions import REGIONS
 from reference import SHARED
 
 with suppress(ImportError):  # tests/devices runs on machines that have only torch and pytest
@@ -17,6 +18,15 @@ with suppress(ImportError):  # tests/devices runs on machines that have only tor
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _only_our_regions():
+    """A region that a test or the manual defines enters itself for good."""
+    ours = dict(REGIONS)
+    yield
+    for name in REGIONS.keys() - ours.keys():
+        del REGIONS[name]
 
 
 @pytest.fixture

@@ -43,7 +43,9 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_the_package_never_imports_its_own_root():
-    assert [n for n in SOURCES if n.startswith("fw_plugins") and "fw_plugins" in imports_of(n)] == []
+    assert [
+        n for n in SOURCES if n.startswith("fw_plugins") and "fw_plugins" in imports_of(n)
+    ] == []
 
 
 def test_no_norms_name_is_compared_outside_the_regions():
@@ -79,9 +81,8 @@ def ellipsoid():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     (code,) = (c for c in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "(Region)" in c)
     scope = {}
-    exec(code.partition("\n\n\nmodel")[0], scope)
-    yield scope["Ellipsoid"]
-    del REGIONS["ellipsoid"]
+    exec(code.partition("\n\n\nprint")[0], scope)
+    return scope["Ellipsoid"]
 
 
 def test_a_new_region_in_one_file_is_evaluated_exactly(ellipsoid):

@@ -125,7 +125,7 @@ def _measure(engine: Engine, problem: Problem, eps: float, queries: int, bar: An
             for name, best in {"no attack": clean, **verdicts}.items()
         },
         distortion=runs[0].distortion[samples].cpu(),
-        blind=runs[0].no_gradient[samples].cpu(),
+        no_gradient=runs[0].no_gradient[samples].cpu(),
         clean_margin=clean.margin[samples].cpu(),
         white_box_margin=margins[samples].cpu(),
         square_margin=verdicts["Square"].margin[samples].cpu(),

@@ -7,7 +7,7 @@ from torch import Tensor
 from fw_plugins.evaluation.classification import near_chance
 from fw_plugins.evaluation.result import radius_text
 
-# Shares of the samples that the white-box attacks left standing. A search without gradients beats
+# Shares of the samples that the white-box attacks left unbroken. A search without gradients beats
 # a sound gradient only by luck, and a gradient is zero only where something hides it.
 MASKED_SHARE, SUSPECT_SHARE = 0.25, 0.05
 # As a share of the gradient's own gain. On a few dozen features, Square all but solves the problem,
@@ -28,7 +28,27 @@ class Surface:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """``distortion``, ``blind`` and the margins have a row for each correctly classified sample."""
+    """The result of ``diagnose``. Print it for the measurements and the verdict.
+
+    A margin is the best wrong class's lead in logits, and is negative where the model holds.
+
+    Attributes:
+        norm: The threat's norm.
+        eps: Its radius.
+        classes: The number of the model's classes.
+        labels: Each sample's label.
+        prediction: The model's class for each clean sample.
+        queries: The budget of the black-box attack, for each sample.
+        returns_probabilities: The model ends in a softmax or a sigmoid.
+        accuracy: The accuracy under each attack.
+        distortion: How steady the gradient's signs were. This and the next four have a row for
+            each correctly classified sample.
+        no_gradient: The gradient was absent, zero or not finite.
+        clean_margin: The margin at the clean input.
+        white_box_margin: The best margin of the gradient attacks.
+        square_margin: The best margin of Square, which uses no gradient.
+        surfaces: The loss around a few samples, for the pictures.
+    """
 
     norm: str
     eps: float
@@ -38,31 +58,29 @@ class Diagnosis:
     queries: int
     returns_probabilities: bool
     accuracy: dict[str, float]
-    """Under each attack."""
     distortion: Tensor
-    blind: Tensor
-    """The gradient was absent, zero or not finite."""
+    no_gradient: Tensor
     clean_margin: Tensor
     white_box_margin: Tensor
     square_margin: Tensor
-    """A margin is the best wrong class's lead in logits: negative where the model holds."""
     surfaces: list[Surface]
 
     @property
     def square_won(self) -> Tensor:
-        """The sample withstood the white-box attacks, and Square got clearly closer."""
+        """Flags for the samples that withstood the gradient, where Square got clearly closer."""
         gain = self.white_box_margin - self.clean_margin
         is_closer = self.square_margin > self.white_box_margin + CLEAR_LEAD * gain
         return is_closer & (self.white_box_margin <= 0)
 
     @property
     def square_wins(self) -> float:
-        """Among the samples that withstood the white-box attacks: those where Square won."""
+        """The share of the samples that withstood the gradient attacks on which Square won."""
         return self._share_of_held(self.square_won)
 
     @property
-    def blind_share(self) -> float:
-        return self._share_of_held(self.blind)
+    def no_gradient_share(self) -> float:
+        """The share of those samples that had no usable gradient."""
+        return self._share_of_held(self.no_gradient)
 
     def _share_of_held(self, flags: Tensor) -> float:
         held = self.white_box_margin <= 0
@@ -71,23 +89,25 @@ class Diagnosis:
 
     @property
     def masked(self) -> bool:
-        return max(self.square_wins, self.blind_share) >= MASKED_SHARE
+        """Whether gradient attacks overstate the model's robustness."""
+        return max(self.square_wins, self.no_gradient_share) >= MASKED_SHARE
 
     @property
     def verdict(self) -> str:
+        """The conclusion and its evidence, in a few sentences."""
         if guessing := near_chance(self.labels, self.prediction, self.classes):
             return f"No verdict. {guessing[0]}"
         evidence = (
-            f"Of the samples that gradient attacks left standing, Square, which uses no gradient, "
+            f"Of the samples that gradient attacks left unbroken, Square, which uses no gradient, "
             f"did clearly better on {self.square_wins:.0%}, and the gradient was zero or "
-            f"unusable on {self.blind_share:.0%}."
+            f"unusable on {self.no_gradient_share:.0%}."
         )
         if self.masked:
             return (
                 f"The gradients are masked. {evidence} Gradient attacks such as PGD overstate this "
                 "model's robustness. Run fw-plugins evaluate, which does not rely on them alone."
             )
-        if max(self.square_wins, self.blind_share) >= SUSPECT_SHARE:
+        if max(self.square_wins, self.no_gradient_share) >= SUSPECT_SHARE:
             return (
                 f"There are mild signs of gradient masking. {evidence} A short gradient attack may "
                 "overstate robustness a little. Run fw-plugins evaluate for the figure."

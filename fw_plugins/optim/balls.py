@@ -14,7 +14,7 @@ CACHED_VALUES = 2**17
 
 
 def length(tensors: list[Tensor], order: float) -> Tensor:
-    """The norm of all the tensors together, in at least single precision."""
+    """Return the norm of all the tensors together, in at least single precision."""
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
     if tensors[0].is_cpu:  # where torch's norm is slow, and loses digits on a large tensor
         parts = [_cpu_length(tensor.to(wide), order) for tensor in tensors]
@@ -33,38 +33,48 @@ def _cpu_length(tensor: Tensor, order: float) -> Tensor:
 
 
 def _as_stored(tensor: Tensor) -> Tensor:
-    """With its axes in memory order, so that channels-last weights flatten without a copy."""
+    """Put the axes in memory order, so that channels-last weights flatten without a copy."""
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
 def _blocks(tensors: list[Tensor]) -> Iterator[Tensor]:
-    """Views that stay in a CPU's cache from one operation to the next."""
+    """Yield views that stay in a CPU's cache from one operation to the next."""
     for tensor in tensors:
         yield from torch.atleast_1d(tensor).chunk(-(-tensor.numel() // CACHED_VALUES))
 
 
 class Ball(ABC):
+    """A norm ball around zero, with the order of its norm and that of the dual norm."""
+
     order: ClassVar[float]
     dual_order: ClassVar[float]
 
     @abstractmethod
     def mix(self, points: list[Tensor], slopes: list[Tensor], radius: float, rate: float) -> None:
-        """``x <- x + rate (v - x)`` in place. Where there is no slope, nothing moves."""
+        """Set ``x <- x + rate (v - x)`` in place. Where there is no slope, nothing moves."""
+
+    def move_inside(self, points: list[Tensor], radius: float) -> None:
+        """Bring the tensors into the ball, in place."""
+        if (size := float(length(points, self.order))) > radius:
+            torch._foreach_mul_(points, radius / size)
 
     def radius_left(self, radius: float, fixed: list[Tensor]) -> float:
-        """The room for the other tensors, when ``fixed`` ones share the ball."""
+        """Return the room for the other tensors, when ``fixed`` ones share the ball."""
         if not fixed or self.order == torch.inf:
             return radius
         taken = float(length(fixed, self.order))
         return float(max(radius**self.order - taken**self.order, 0.0) ** (1 / self.order))
 
     def gap(self, points: list[Tensor], slopes: list[Tensor], radius: float) -> float:
+        """Return what a linear model of the loss says is left to gain within the ball."""
         pairs = zip(points, slopes, strict=True)
         dots = (float((x * g).cpu().sum(dtype=torch.float64)) for x, g in pairs)
         return sum(dots) + radius * float(length(slopes, self.dual_order))
 
 
 class L2Ball(Ball):
+    """The Euclidean ball, whose vertex lies against the slope."""
+
     order = dual_order = 2
 
     def mix(self, points: list[Tensor], slopes: list[Tensor], radius: float, rate: float) -> None:
@@ -76,7 +86,13 @@ class L2Ball(Ball):
 
 
 class LinfBall(Ball):
+    """Every weight lies within the radius."""
+
     order, dual_order = torch.inf, 1
+
+    def move_inside(self, points: list[Tensor], radius: float) -> None:
+        torch._foreach_clamp_min_(points, -radius)
+        torch._foreach_clamp_max_(points, radius)
 
     def mix(self, points: list[Tensor], slopes: list[Tensor], radius: float, rate: float) -> None:
         if points[0].is_cpu:
@@ -92,6 +108,8 @@ class LinfBall(Ball):
 
 
 class L1Ball(Ball):
+    """The ball whose vertex moves only the weight with the steepest slope."""
+
     order, dual_order = 1, torch.inf
 
     def mix(self, points: list[Tensor], slopes: list[Tensor], radius: float, rate: float) -> None:

@@ -8,7 +8,17 @@ from fw_plugins.errors import InputError
 
 
 class PowerLR(LambdaLR):
-    """Update t, from 0, has the rate ``lr / (t + 1) ** exponent``. Step it after each update."""
+    """A scheduler that gives update ``t``, from 0, the rate ``lr / (t + 1) ** exponent``.
+
+    Step it after each update.
+
+    Args:
+        optimizer: The optimizer.
+        exponent: Above 0, and at most 1.
+
+    Raises:
+        InputError: If the exponent is out of range.
+    """
 
     def __init__(self, optimizer: Optimizer, exponent: float = 0.5) -> None:
         require_number("exponent", exponent)

@@ -8,9 +8,20 @@ from fw_plugins.core.checks import require_count, require_flag, require_number
 
 
 class GrowingBatchSampler(BatchSampler):
-    """Batches of ``batch_size``, multiplied by ``factor`` after every ``every`` epochs.
+    """A batch sampler whose batches grow from epoch to epoch.
 
     Each complete pass counts as an epoch. To resume, call ``set_epoch`` or ``load_state_dict``.
+
+    Args:
+        sampler: The source of the samples' indices.
+        batch_size: The first size.
+        factor: What the size is multiplied by: at least 1.
+        every: The number of epochs between two changes.
+        max_batch_size: The size at which growth ends.
+        drop_last: Leave out a last batch that is not full.
+
+    Raises:
+        InputError: If a setting is out of range.
     """
 
     def __init__(

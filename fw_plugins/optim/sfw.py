@@ -20,10 +20,21 @@ Group = dict[str, Any]
 
 
 class SFW(Optimizer):
-    """Keeps each parameter group inside one ball, or with ``per_tensor`` each of its tensors.
+    """An optimizer that keeps the weights inside a norm ball: Algorithms 2 and 3 of the SFW paper.
 
-    ``lr`` is the share of the way to the oracle's vertex that a step goes. A parameter without a
-    gradient stays as it is, and keeps its part of the ball.
+    Each parameter group has its own ball. A parameter without a gradient stays as it is, and keeps
+    its part of the ball.
+
+    Args:
+        params: The parameters, or groups of them, as for any torch optimizer.
+        lr: The share of the way to the oracle's vertex that a step goes, from 0 to 1.
+        momentum: The weight of the earlier gradients in the direction, from 0 to below 1.
+        norm: "L2", "Linf" or "L1".
+        radius: The radius of the ball.
+        per_tensor: Give each tensor a ball of its own.
+
+    Raises:
+        InputError: If a setting is out of range, or the weights start outside the ball.
     """
 
     def __init__(
@@ -62,7 +73,7 @@ class SFW(Optimizer):
 
     @torch.no_grad()
     def gap(self) -> float:
-        """The Frank-Wolfe gap of the gradients now in ``.grad``: call it between backward and step.
+        """Return the Frank-Wolfe gap of the present gradients. Call it between backward and step.
 
         It is zero only at a stationary point. For a convex loss it bounds the excess over the best.
         """
@@ -75,7 +86,7 @@ class SFW(Optimizer):
         return sum(gaps)
 
     def _balls(self) -> Iterator[tuple[Group, list[Tensor], float]]:
-        """Each ball's group, its weights that can move, and the radius left to them."""
+        """Yield each ball's group, its weights that can move, and the radius left to them."""
         for group in self.param_groups:
             for members in _members(group["params"], group["per_tensor"]):
                 moving = [weight for weight in members if weight.grad is not None]
@@ -84,7 +95,7 @@ class SFW(Optimizer):
                     yield group, moving, BALLS[group["norm"]].radius_left(group["radius"], fixed)
 
     def _slopes(self, weights: list[Tensor], momentum: float) -> list[Tensor]:
-        """``m <- beta m + (1 - beta) g``, from ``m = 0``."""
+        """Return the directions: ``m <- beta m + (1 - beta) g``, from ``m = 0``."""
         if momentum == 0:
             return _gradients(weights)
         for weight in weights:
@@ -99,15 +110,20 @@ class SFW(Optimizer):
 def move_inside(
     params: Iterable[Tensor], norm: Norm = "L2", radius: float = 300.0, *, per_tensor: bool = False
 ) -> None:
-    """Scale the weights down until they fit the ball. For Linf, clamp them."""
+    """Move weights into a ball, in place: for Linf by clamping them, and otherwise by scaling.
+
+    Args:
+        params: The weights.
+        norm: "L2", "Linf" or "L1".
+        radius: The radius of the ball.
+        per_tensor: Give each tensor a ball of its own.
+
+    Raises:
+        InputError: If a setting is out of range.
+    """
     _check_ball(norm, radius, per_tensor)
     for members in _members(params, per_tensor):
-        size = float(length(members, BALLS[norm].order))
-        if size > radius and norm == "Linf":
-            torch._foreach_clamp_min_(members, -radius)
-            torch._foreach_clamp_max_(members, radius)
-        elif size > radius:
-            torch._foreach_mul_(members, radius / size)
+        BALLS[norm].move_inside(members, radius)
 
 
 def _members(params: Iterable[Tensor], per_tensor: bool) -> list[list[Tensor]]:

@@ -26,17 +26,24 @@ def test_the_second_call_does_not_probe_again():
 def test_a_model_that_turns_to_probabilities_or_noise_is_probed_again():
     model, x, y = linear_problem(5)
     head = {"function": lambda logits: logits}
-    switched, attack = Then(model, lambda logits: head["function"](logits)), ASFW(eps=0.01, steps=10)
+    switched, attack = (
+        Then(model, lambda logits: head["function"](logits)),
+        ASFW(eps=0.01, steps=10),
+    )
     expected = attack(switched, x, y).success
     head["function"] = lambda logits: (1e4 * logits).softmax(1)
     assert torch.equal(attack(switched, x, y).success, expected)
     head["function"] = lambda logits: logits + torch.randn_like(logits)
-    assert torch.equal(attack(switched, x, y).margin, ASFW(eps=0.01, steps=10)(switched, x, y).margin)
+    assert torch.equal(
+        attack(switched, x, y).margin, ASFW(eps=0.01, steps=10)(switched, x, y).margin
+    )
 
 
 def test_one_attack_serves_several_models_and_survives_copying():
     attack = ASFW(eps=0.01, steps=10)
-    for seed, duplicate in enumerate([copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))] * 2):
+    for seed, duplicate in enumerate(
+        [copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))] * 2
+    ):
         model, x, y = linear_problem(shape=(3, 4, 4 + seed // 2), seed=seed)
         assert torch.equal(attack(model, x, y).success, best_margin(model, x, y, 0.01) > 0)
         attack = duplicate(attack)

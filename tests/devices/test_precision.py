@@ -48,7 +48,8 @@ def test_the_escalations_keep_to_the_device(device, no_default_device, defence):
 
 
 @pytest.mark.parametrize(
-    ("precision", "norm", "eps"), [("bf16", "Linf", 0.01), ("fp16", "L2", 0.06), ("bf16", "L1", 0.15)]
+    ("precision", "norm", "eps"),
+    [("bf16", "Linf", 0.01), ("fp16", "L2", 0.06), ("bf16", "L1", 0.15)],
 )
 def test_a_low_precision_search_changes_no_verdict(device, precision, norm, eps):
     model, x, y = (part.to(device) for part in linear_problem(10, count=300))

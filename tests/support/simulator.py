@@ -129,7 +129,10 @@ class Graph:
 
     def _record(self, operation, args, kwargs):
         given = (
-            dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False)) | kwargs
+            dict(
+                zip((argument.name for argument in operation._schema.arguments), args, strict=False)
+            )
+            | kwargs
         )
         for argument in operation._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:

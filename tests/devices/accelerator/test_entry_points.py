@@ -13,7 +13,12 @@ from models import DUAL, best_margin, distance, linear_problem
 
 THREATS = pytest.mark.parametrize(
     ("norm", "eps", "home"),
-    [("Linf", 0.01, "host"), ("Linf", 0.01, "device"), ("L2", 0.06, "host"), ("L1", 0.15, "device")],
+    [
+        ("Linf", 0.01, "host"),
+        ("Linf", 0.01, "device"),
+        ("L2", 0.06, "host"),
+        ("L1", 0.15, "device"),
+    ],
     indirect=["home"],
 )
 QUIET = {"progress": False}
