@@ -11,7 +11,7 @@ EPS, EPOCHS = 8 / 255, 2
 
 def show(name, model, data, eps):
     found = fw_plugins.diagnose(model, data, eps, progress=False)
-    shares = f"{found.square_wins:.0%}", f"{found.blind_share:.0%}"
+    shares = f"{found.square_wins:.0%}", f"{found.no_gradient_share:.0%}"
     row(name, f"{found.distortion.mean():.3f}", *shares, found.verdict.partition(".")[0])
 
 

@@ -62,7 +62,7 @@ def members(kind):
     for name in sorted(dir(kind)):
         value = inspect.getattr_static(kind, name)
         function = getattr(value, "fget", None) or getattr(value, "func", value)
-        is_ours = getattr(function, "__module__", "").startswith("fw_plugins")
+        is_ours = str(getattr(function, "__module__", "")).startswith("fw_plugins")
         is_public = name == "__call__" or not name.startswith("_")
         if is_ours and is_public and inspect.isfunction(function) and function.__doc__:
             is_property = isinstance(value, property | cached_property)

@@ -74,18 +74,18 @@ class _Entry:
     Attributes:
         settings: What the caller asked for.
         snapshot: The model when it was probed.
-        written: The attributes that the model's own calls change, such as counters.
     """
 
     engine: Engine
     settings: Hashable
     snapshot: Snapshot
-    written: set[Path]
     reference: ReferencePass | None = None
 
-    def is_outdated(self, settings: Hashable, now: Snapshot, *, may_wait: bool) -> bool:
+    def is_outdated(
+        self, settings: Hashable, now: Snapshot, ignored: set[Path], *, may_wait: bool
+    ) -> bool:
         """Return whether the model must be probed again. If only its graphs must go, drop them."""
-        if settings != self.settings or now.changes_since(self.snapshot, self.written):
+        if settings != self.settings or now.changes_since(self.snapshot, ignored):
             return True
         if not all(map(now.keeps_tensors_of, self.engine.executor.captured)):
             self.engine, self.reference = Engine(self.engine.model), None
@@ -119,7 +119,7 @@ class EngineCache:
     """
 
     # Without a __dict__, a snapshot that comes upon a cache does not look inside.
-    __slots__ = ("_backoff", "_entry", "_in_use", "execution", "pads", "reason")
+    __slots__ = ("_backoff", "_entry", "_in_use", "_written", "execution", "pads", "reason")
 
     def __init__(self, *, pads: bool = True, reason: str | None = None) -> None:
         self.pads, self.reason = pads, reason
@@ -127,6 +127,8 @@ class EngineCache:
         self._entry: _Entry | None = None
         self._in_use: list[Engine] = []
         self._backoff = _Backoff()
+        self._written: set[Path] = set()
+        """The attributes that the model's own calls change, such as counters."""
 
     @property
     def engine(self) -> Engine:
@@ -169,10 +171,9 @@ class EngineCache:
             if entry is None:
                 with tensors_restored(module):
                     model = probe(module, _samples(x), batch_size, pads=self.pads)
-                    written = Snapshot.of(module).changes_since(now)
                 if randomised:
                     model.traits = replace(model.traits, randomised=True, uses_random_numbers=True)
-                entry = _Entry(Engine(model), settings, now, written)
+                entry = _Entry(Engine(model), settings, now)
 
             engine, model = entry.engine, entry.engine.model
             engine.executor.veto = self.reason or (KEEPS_CHANGING if self._backoff.pause else None)
@@ -186,6 +187,8 @@ class EngineCache:
             stack.callback(self._in_use.pop)
             yield engine
             self.execution = engine.execution
+            if entry.snapshot is now:
+                self._written |= Snapshot.of(module).changes_since(now)
         self._entry = entry
 
     def _if_current(
@@ -202,7 +205,7 @@ class EngineCache:
         engine, model = entry.engine, entry.engine.model
         model.module = module  # which may be a new wrapper of the same model
         model.calls = model.passes = 0
-        is_outdated = entry.is_outdated(settings, now, may_wait=may_wait)
+        is_outdated = entry.is_outdated(settings, now, self._written, may_wait=may_wait)
         kept_them = entry.engine is engine and not is_outdated
         self._backoff.note(had_graphs=bool(engine.executor.captured), kept_them=kept_them)
         return None if is_outdated else entry
