@@ -31,9 +31,11 @@ def require(name: str, value: Any, example: str) -> Any:
 
 
 def model_of(
-    settings: Evaluate | Train | Diagnose | CheckAttack | Leaderboard, classes: int | None = None
+    settings: Evaluate | Train | Diagnose | CheckAttack | Leaderboard,
+    classes: int | None = None,
+    task: Any = None,
 ) -> LoadedModel:
-    """Load the model that ``settings`` name. ``classes`` gives a hub's model a new head."""
+    """Load the model that ``settings`` name. The other arguments are ``load_model``'s."""
     spec = require("model", settings.model, "timm:resnet18.a1_in1k")
     with distributed.in_turn():
         model = load_model(
@@ -44,10 +46,11 @@ def model_of(
             mean=settings.mean,
             std=settings.std,
             size=settings.size,
-            preprocessing=getattr(settings, "preprocessing", None),
+            preprocessing=settings.preprocessing,
             classes=classes,
             data=settings.data,
             norm=settings.norm,
+            task=task,
         )
     if isinstance(settings, Train) and next(model.parameters(), None) is None:
         raise InputError(f"{spec} has no weights that torch can train. Name a torch module.")
@@ -59,6 +62,7 @@ def data_of(
     model: LoadedModel | None,
     split: Split = "test",
     like: IndexedDataset | None = None,
+    task: Any = None,
 ) -> IndexedDataset:
     """Load the data that ``settings`` name. The other arguments are those of ``load_data``."""
     spec = require("data", settings.data or getattr(model, "data", None), "cifar10")
@@ -74,6 +78,9 @@ def data_of(
         label=settings.label,
         ignore=settings.ignore or (),
         images=settings.images,
+        masks=getattr(settings, "masks", None),
+        column_types=_by_name("column-types", getattr(settings, "column_types", None) or {}),
+        task=task,
         like=like,
     )
     if not settings.normalized or model is None:
@@ -109,27 +116,32 @@ def scale_of(written: str | Mapping[str, Any] | None) -> Scale:
         written: Numbers with commas, an .npy file, pairs like ``months=3,amount=500``, ``range``,
             ``range:FILE``, or a config file's mapping from column to number.
     """
-    if isinstance(written, Mapping):
-        return {str(name): number(value) for name, value in written.items()}
-    if written is None or written.partition(":")[0] == "range":
+    if isinstance(written, str) and written.partition(":")[0] == "range":
         return written
-    if "=" not in written or written.lower().endswith(".npy"):
+    if isinstance(written, str) and ("=" not in written or written.lower().endswith(".npy")):
         return table_of("scale", written)  # type: ignore[no-any-return]
-    scale = {}
+    if written is None:
+        return None
+    return {name: number(value) for name, value in _by_name("scale", written).items()}
+
+
+def _by_name(flag: str, written: str | Mapping[str, Any]) -> dict[str, Any]:
+    """Return the pairs in ``a=1,b=2``, or in a config file's mapping."""
+    if isinstance(written, Mapping):
+        return {str(name): value for name, value in written.items()}
+    values = {}
     for pair in written.split(","):
-        name, _, value = pair.rpartition("=")
-        if not name.strip() or name.strip() in scale:
-            raise InputError(
-                f"--scale has {pair!r}. Name each column once, like --scale months=3,amount=500."
-            )
-        scale[name.strip()] = number(value)
-    return scale
+        name, _, value = (part.strip() for part in pair.rpartition("="))
+        if not name or name in values:
+            raise InputError(f"--{flag} has {pair!r}. Name each column once, as in name=value.")
+        values[name] = value
+    return values
 
 
 def table_of(name: str, written: str | None) -> Any:
     """Return the numbers of the flag ``name``, which are written with commas or in an .npy file."""
-    if written is None or (name, written) == ("scale", "range"):
-        return written
+    if written is None:
+        return None
     if not written.lower().endswith(".npy"):
         return np.array(numbers(written)).squeeze()
     try:
@@ -154,7 +166,7 @@ def source_flags(settings: Sources, model: LoadedModel) -> dict[str, str]:
         "class-order": settings.class_order,
         "data": settings.data or model.data,
         "size": settings.size,
-        "preprocessing": getattr(settings, "preprocessing", None),
+        "preprocessing": settings.preprocessing,
         "mean": settings.mean,
         "std": settings.std,
         "white": settings.white,

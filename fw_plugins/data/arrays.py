@@ -3,6 +3,7 @@
 import os
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +20,15 @@ from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.data.preprocessing import Preprocessing
 from fw_plugins.errors import InputError, NoSamplesError
 
-KEYS = (("x", "y"), ("X", "y"), ("images", "labels"), ("data", "labels"), ("arr_0", "arr_1"))
+KEYS = (
+    ("x", "y"),
+    ("X", "y"),
+    ("images", "labels"),
+    ("images", "masks"),
+    ("x", "masks"),
+    ("data", "labels"),
+    ("arr_0", "arr_1"),
+)
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, OverflowError)
 
 
@@ -35,14 +44,15 @@ def from_arrays(
         preprocessing: Brings an input to the model's form.
         classes: Matches the labels to the model's classes.
     """
-    if len(x) == 0:
-        raise NoSamplesError
     y = np.atleast_1d(y)
-    if len(y) != len(x):
-        raise InputError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
-    read = _Inputs(x, preprocessing)
-    about = preprocessing.about(read(0), is_image=False)
-    data = IndexedDataset(read=read, labels=(), rows=range(len(x)), about=about)
+    data = _unlabelled(x, y, preprocessing)
+    if y.ndim > 2:
+        raise InputError(
+            f"The labels have shape {y.shape}, so they are no classes. For masks, add --task "
+            "segmentation."
+        )
+    if y.dtype.kind == "f" and y.size == len(x) and (y % 1 != 0).any():
+        raise InputError("The labels are not whole numbers. For values, add --task regression.")
     names = list(map(str, class_names))
     if y.dtype.kind in "US" and y.size == len(x):
         return classes.match_column(data, y.astype(str).ravel().tolist())
@@ -54,6 +64,39 @@ def from_arrays(
         y = checked_labels(y, len(x), 2**31)
     data = classes.match_indices(replace(data, labels=y.ravel().tolist()), names)
     return replace(data, labels=checked_labels(np.array(data.labels), len(x), 2**31).tolist())
+
+
+def from_arrays_of_values(x: Any, y: Any, preprocessing: Preprocessing) -> IndexedDataset:
+    """Return the samples in two arrays, with labels that are numbers of any shape."""
+    y = np.atleast_1d(y)
+    values = as_tensor("y", y)
+    labels: Any = values.float() if values.dtype == torch.float64 else values
+    return replace(_unlabelled(x, y, preprocessing), labels=labels)
+
+
+def from_arrays_of_masks(x: Any, y: Any, preprocessing: Preprocessing) -> IndexedDataset:
+    """Return the samples in two arrays, with labels that are masks of class indices."""
+    y = np.atleast_1d(y)
+    data = _unlabelled(x, y, preprocessing)
+    if y.ndim == 4 and 1 in (y.shape[1], y.shape[3]):
+        y = y[:, 0] if y.shape[1] == 1 else y[..., 0]
+    if y.ndim != 3 or y.dtype.kind not in "biuf" or (y.dtype.kind == "f" and (y % 1 != 0).any()):
+        raise InputError(
+            f"The labels are {y.dtype} of shape {y.shape}, but masks are whole numbers of shape "
+            "(samples, height, width). Save each pixel's class index."
+        )
+    is_resized = not preprocessing.array_sizes
+    return replace(data, labels=_Masks(y, preprocessing if is_resized else Preprocessing()))
+
+
+def _unlabelled(x: Any, y: NDArray[Any], preprocessing: Preprocessing) -> IndexedDataset:
+    if len(x) == 0:
+        raise NoSamplesError
+    if len(y) != len(x):
+        raise InputError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
+    read = _Inputs(x, preprocessing)
+    about = preprocessing.about(read(0), is_image=False)
+    return IndexedDataset(read=read, labels=(), rows=range(len(x)), about=about)
 
 
 def read_npz(path: Path, split: str) -> tuple[Any, Any, Any]:
@@ -95,6 +138,20 @@ class _Inputs:
         takes_images = self.preprocessing.channels is not None
         could_be_first = x.shape[0] in (1, 3) if takes_images else x.shape[0] <= 4
         return x.shape[2] in (1, 3) and not could_be_first
+
+
+@dataclass(frozen=True)
+class _Masks(Sequence[Tensor]):
+    """The masks in an array, which are widened to int64 only as they are read."""
+
+    array: NDArray[Any]
+    preprocessing: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.preprocessing.mask(torch.from_numpy(self.array[row].astype(np.int64)))
 
 
 class _StoredRows:

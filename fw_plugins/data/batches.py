@@ -22,7 +22,7 @@ from fw_plugins.data.dataset import (
     require_one_shape,
 )
 from fw_plugins.data.labels import LABEL_KEYS, key_among
-from fw_plugins.data.preprocessing import unit_image
+from fw_plugins.data.preprocessing import Preprocessing, mask_indices, unit_image
 from fw_plugins.errors import InputError, InputTypeError
 
 __all__ = ["BatchReader", "BatchedDataset", "MapDataset", "is_pair", "require_one_shape", "unpack"]
@@ -69,14 +69,20 @@ class BatchReader:
     Attributes:
         image: Makes an input from a PIL image.
         labels: Makes the model's labels from those of a batch.
+        with_masks: If the model has a preprocessing, the one for a PIL image with a PIL mask.
     """
 
     image: Callable[[Image.Image], Tensor] = unit_image
     labels: Callable[[Any], Any] = _unchanged
+    with_masks: Preprocessing | None = None
 
     def sample(self, item: Any) -> tuple[Any, Any]:
         """Return a copy of one sample, since a data set may use one buffer for all of them."""
         x, y = _fields(item)
+        if isinstance(y, Image.Image):
+            y = torch.from_numpy(mask_indices(y))
+            if isinstance(x, Image.Image) and self.with_masks is not None:
+                return self.with_masks.image(x), self.with_masks.mask(y)
         return _copy(self.image(x) if isinstance(x, Image.Image) else x), _copy(y)
 
     def inputs(self, x: Any) -> Tensor:
@@ -92,6 +98,8 @@ class BatchReader:
         x, y = _fields(collate(list(map(self.sample, item))) if _are_samples(item) else item)
         if isinstance(x, Image.Image):  # a batch of one
             x, y = [x], [y]
+        if _are_images(y) and len(x) == len(y):
+            x, y = collate(list(map(self.sample, zip(x, y, strict=True))))
         if not (isinstance(x, Tensor | np.ndarray) or _are_images(x)):
             raise InputTypeError(
                 f"Each batch must begin with inputs and labels, but one is {item!r:.60}. "

@@ -67,6 +67,12 @@ class ClassMatcher:
         self._require_one_reading(set(column))
         labels = list(map(as_name, column))
         names = sorted(set(labels))
+        fractions = [name for name in names if re.fullmatch(r"-?\d*[.,]\d+(e[-+]?\d+)?", name)]
+        if fractions and not (self.order or (self.names and self.names.could_be_names(names))):
+            raise InputError(
+                f"{self.where} has labels such as {fractions[0]}, which look like values. Add "
+                "--task regression, or if they are classes, --class-order numeric."
+            )
         is_numbered = self.names is None and all(re.fullmatch(r"-?\d+", name) for name in names)
         if is_numbered and self.order is None:
             names.sort(key=int)

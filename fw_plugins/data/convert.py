@@ -61,6 +61,8 @@ def as_dataset(
     if isinstance(data, Dataset):
         return _with_classes(_with_columns(data, model), classes)
     reader = BatchReader(_image_reader(model, normalization))
+    if isinstance(model, LoadedModel) and normalization is None:
+        reader = replace(reader, with_masks=Preprocessing.of(model).for_masks())
     if is_pair(data):
         return _from_pair(data[0], data[1], model, reader, classes)
     return _with_classes(_with_columns(_from_source(data, reader), model), classes)
@@ -146,17 +148,13 @@ def _with_columns(data: Dataset, model: Any) -> Dataset:
     features = data.features.for_model(ModelColumns.of(model))
     if features is data.features:
         return data
-    matched = replace(data, features=features, about=data.about | features.about)
-    if isinstance(matched, InMemoryDataset):
-        return replace(matched, x=features.x)
-    if isinstance(matched, IndexedDataset):
-        return replace(matched, read=features.row)
-    if [column.name for column in features.columns] != [column.name for column in data.columns]:
+    is_wrapped = isinstance(data, MapDataset | BatchedDataset)
+    if is_wrapped and not features.x.float().equal(data.features.x.float()):
         raise InputError(
             "The table's columns are not in the model's order, and a loader has lost their names. "
             "Give the model to load_data too."
         )
-    return matched
+    return data.with_features(features)
 
 
 def _with_classes(data: Dataset, classes: ClassNames | None) -> Dataset:

@@ -19,7 +19,7 @@ from torchvision.transforms import Compose
 from fw_plugins.data.features import Features, Scale, is_by_name
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import new_seed, seeded
-from fw_plugins.problem.columns import Column
+from fw_plugins.problem.columns import Column, ColumnKind
 from fw_plugins.problem.threat import Numbers
 
 __all__ = [
@@ -41,6 +41,8 @@ SMALL_INPUT = 12_288
 SMALL_CHUNK, LARGE_CHUNK = 512, 128
 # Rows count as sorted if a shuffle would begin with such labels less often than this.
 SHUFFLE_LEVEL = 1e-4
+# By custom, the value of the pixels in a mask that belong to no class.
+VOID = 255
 
 
 @dataclass(frozen=True)
@@ -190,15 +192,32 @@ class Dataset(ABC):
             )
         return scale  # type: ignore[return-value]
 
+    def with_column_types(self, kinds: Mapping[str, ColumnKind]) -> "Dataset":
+        """Return the data with some of a table's columns taken as other kinds.
+
+        Args:
+            kinds: "number", "whole" or "category" for each of those columns, by name.
+        """
+        if self.features is None:
+            raise InputError("Column types need a table of features with named columns.")
+        own = self.features
+        return self.with_features(Features.of(own.table, own.made_for, {**own.kinds, **kinds}))
+
+    def with_features(self, features: Features) -> "Dataset":
+        """Return the data of a table with ``features``, which are another reading of it."""
+        old = {} if self.features is None else self.features.about
+        about = {key: text for key, text in self.about.items() if key not in old}
+        return replace(self, features=features, about=about | features.about)
+
     def schema(self) -> dict[str, Any]:
-        """Return the names of the classes and columns, and the columns' ranges, as JSON values.
+        """Return the names of the classes, and the columns, as JSON values.
 
         A checkpoint keeps them, so that later data can be matched to the model by name.
         """
         count = max(self.class_names, default=-1) + 1
         return {
             "class_names": [self.class_names.get(index, str(index)) for index in range(count)],
-            "ranges": [[column.name, column.low, column.high] for column in self.columns],
+            "columns": [column.to_json() for column in self.columns],
         }
 
     def __repr__(self) -> str:
@@ -220,6 +239,9 @@ class InMemoryDataset(Dataset):
     @property
     def count(self) -> int:
         return len(self.x)
+
+    def with_features(self, features: Features) -> Dataset:
+        return Dataset.with_features(replace(self, x=features.x), features)
 
     def require_labels(self) -> None:
         if self.y is None:
@@ -285,6 +307,7 @@ class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
         labels: The label of each row of the source.
         rows: The rows that are in use, in their order.
         files: The file of each row, if the inputs are image files.
+        has_classes: Whether the labels are class indices, and not masks or values.
         choose_rows: How ``subset`` chooses among the rows.
     """
 
@@ -292,6 +315,7 @@ class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
     labels: Sequence[Any]
     rows: Sequence[int]
     files: Sequence[str] = ()
+    has_classes: bool = True
     choose_rows: Callable[["IndexedDataset", int], Sequence[int]] = representative_rows
 
     def __len__(self) -> int:
@@ -307,12 +331,21 @@ class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
 
     @property
     def class_count(self) -> int:
-        """The number of outputs that a classifier needs for these labels."""
+        """The number of outputs that a model needs for these labels."""
+        if not self.has_classes:
+            labels = (torch.as_tensor(self.labels[row]) for row in self.rows)
+            first = torch.as_tensor(self.labels[self.rows[0]])
+            if first.ndim < 2:
+                return first.numel()
+            return max(int(mask.masked_fill(mask == VOID, 0).max()) for mask in labels) + 1
         return int(max([*self.labels, *self.class_names])) + 1
 
     def name(self, index: int) -> str:
         row = self.rows[index]
         return self.files[row] if self.files else str(row)
+
+    def with_features(self, features: Features) -> Dataset:
+        return Dataset.with_features(replace(self, read=features.row), features)
 
     def subset(self, n: int | None) -> "IndexedDataset":
         """Return ``n`` samples that stand for all. Every command chooses its samples in this way.
@@ -333,7 +366,7 @@ class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
         generator = torch.Generator().manual_seed(0)
         for index in torch.randperm(len(self), generator=generator, device="cpu").tolist():
             row = self.rows[index]
-            by_class.setdefault(self.labels[row], []).append(row)
+            by_class.setdefault(self.labels[row] if self.has_classes else 0, []).append(row)
         turns = zip_longest(*by_class.values())
         return replace(self, rows=[row for turn in turns for row in turn if row is not None])
 

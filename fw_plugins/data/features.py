@@ -3,34 +3,30 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fw_plugins.core.checks import as_tensor, require_number
-from fw_plugins.data.labels import as_name
-from fw_plugins.data.tables import Table, find_column, read_table
+from fw_plugins.core.checks import as_tensor, require_choice, require_number
+from fw_plugins.data.cells import Cells
+from fw_plugins.data.tables import Table, find_column, name_key, read_table
 from fw_plugins.errors import InputError
 from fw_plugins.models.columns import feature_names, fitted_categories
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.numpy_models import estimator_of
-from fw_plugins.models.pipelines import are_numbers, codes_of
-from fw_plugins.problem.columns import Column
+from fw_plugins.problem.columns import EMPTY, Column, ColumnKind
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.settings.values import suggestion
 
-if TYPE_CHECKING:
-    from pandas import DataFrame, Series
-
 Scale = Numbers | Mapping[str, float] | str | None
+Encoded = tuple[Column, NDArray[np.float64]]
 
-# 1,234 may be a little over one, or over a thousand. So may 1.234, where commas are decimal.
-GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-DECIMAL_COMMA = r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?"
-DECIMAL_POINT = r"[-+]?\d*\.\d*(?:[eE][-+]?\d+)?"
+KIND_WORDS = {"number": "any numbers", "whole": "whole numbers", "category": "categories"}
+# A column of words with more categories than this is taken for ids, and is not made one-hot.
+MOST_ONE_HOT = 100
 
 
 class PerColumn(tuple[float, ...]):
@@ -63,26 +59,35 @@ class ModelColumns:
     Attributes:
         names: Their names in its order. None if it takes them by position.
         categories: By position, the values that it knows for each column of categories.
-        ranges: By position, each column's smallest and largest value in the training data.
-        dtype: The type in which it takes them.
+        trained_on: The columns of its training data, if those are known.
+        takes_cells: Whether it gets a table in the user's own types, as an estimator does. Any
+            other model gets numbers, and no empty cell.
+        is_new: Whether it is yet to be trained, so that words can be made one-hot for it.
     """
 
     names: tuple[str, ...] | None = None
     categories: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)
-    ranges: tuple[tuple[float, float], ...] | None = None
-    dtype: type = np.float32
+    trained_on: tuple[Column, ...] = ()
+    takes_cells: bool = False
+    is_new: bool = False
 
     @classmethod
     def of(cls, model: object) -> "ModelColumns":
-        """Return what a fitted classifier or a ``LoadedModel`` says. Other models say nothing."""
+        """Return what a fitted estimator or a ``LoadedModel`` says. Other models say nothing."""
         if (estimator := estimator_of(model)) is not None:
-            names = feature_names(estimator)
-            categories = fitted_categories(estimator)
-            return cls(tuple(names) if names else None, categories, dtype=np.float64)
+            names = tuple(feature_names(estimator) or ()) or None
+            return cls(names, fitted_categories(estimator), takes_cells=True)
         if not isinstance(model, LoadedModel) or not model.columns:
             return cls()
-        ranges = tuple(model.columns.values()) if isinstance(model.columns, Mapping) else None
-        return cls(tuple(model.columns), ranges=ranges)
+        return cls(
+            tuple(c.name if isinstance(c, Column) else str(c) for c in model.columns),
+            trained_on=tuple(column for column in model.columns if isinstance(column, Column)),
+        )
+
+    @property
+    def dtype(self) -> type:
+        """The type of the inputs."""
+        return np.float64 if self.takes_cells else np.float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,41 +99,47 @@ class Features:
         columns: The columns of ``x``.
         table: The table without its labels, in the user's own order and types.
         made_for: What the model said of its columns.
+        kinds: The kinds that the user gave some of the columns.
     """
 
     x: Tensor
     columns: tuple[Column, ...]
     table: Table
     made_for: ModelColumns
+    kinds: Mapping[str, ColumnKind]
 
     @classmethod
-    def of(cls, table: Table, model: ModelColumns) -> "Features":
+    def of(
+        cls, table: Table, model: ModelColumns, kinds: Mapping[str, ColumnKind] | None = None
+    ) -> "Features":
         """Take the model's columns from ``table`` by name, or all of them if it has no names.
 
+        Args:
+            table: The table without its labels.
+            model: What the model says of its columns.
+            kinds: How to take some of the columns, by name. The others go by their values.
+
         Raises:
-            InputError: If a column is missing, or a cell is no number and no known category.
+            InputError: If a column is missing, or has a cell that the model cannot take.
         """
-        names = table.names if model.names is None else _matched(table, model.names)
-        if not names:
+        kinds = {_known(table, "column_types", name): k for name, k in (kinds or {}).items()}
+        for name, kind in kinds.items():
+            require_choice(f"The type of {name!r}", kind, KIND_WORDS)
+        encoded = _encode(table, model, kinds)
+        if not encoded:
             raise InputError(f"{table.where} has no column beside the labels. Add the features.")
-        categories = {
-            name: model.categories.get(position) or _own_categories(table.cells[name])
-            for position, name in enumerate(names)
-        }
-        values = _numbers(table, categories, model.dtype)
-        _require_finite(table, categories, values)
-        if model.ranges is not None:
-            ranges = list(model.ranges)
-        elif table.training is not None:
-            training = replace(table, cells=table.training)
-            ranges = _ranges(_numbers(training, categories, model.dtype))
-        else:
-            ranges = _ranges(values)
+        trained_on = {name_key(column.name): column for column in model.trained_on}
+        if not trained_on and table.training is not None:
+            names = tuple(column.name for column, _ in encoded)
+            rows = replace(table, cells=table.training, training=None)
+            lenient = replace(model, names=names, takes_cells=True)
+            trained_on = {name_key(c.name): c for c in cls.of(rows, lenient, kinds).columns}
         columns = tuple(
-            Column(name, str(table.cells[name].dtype), low, high, _by_code(categories[name]))
-            for name, (low, high) in zip(names, ranges, strict=True)
+            _with_range(column, numbers, trained_on.get(name_key(column.name)), kinds)
+            for column, numbers in encoded
         )
-        return cls(torch.from_numpy(values), columns, table, model)
+        values = np.stack([numbers for _, numbers in encoded], 1).astype(model.dtype)
+        return cls(torch.from_numpy(values), columns, table, model, kinds)
 
     def row(self, index: int) -> Tensor:
         """Return the input in one row."""
@@ -142,26 +153,30 @@ class Features:
     @property
     def category_names(self) -> list[str]:
         """The names of the columns that hold categories."""
-        return [column.name for column in self.columns if column.categories is not None]
+        return [column.name for column in self.columns if column.kind == "category"]
 
     @property
     def about(self) -> dict[str, str]:
-        """What a report should say of the columns."""
-        about = {"features": ", ".join(self.names)}
-        if self.category_names:
-            about["categories, which stay as they are"] = ", ".join(self.category_names)
-        return about
+        """What a report should say of the columns: which ones were taken as what."""
+        groups = {
+            f"columns of {words}": [_source(c) for c in self.columns if c.kind == kind]
+            for kind, words in KIND_WORDS.items()
+        }
+        groups["columns with empty cells"] = [c.name for c in self.columns if c.has_empty]
+        return {key: ", ".join(dict.fromkeys(names)) for key, names in groups.items() if names}
 
     def as_model_columns(self) -> ModelColumns:
         """Return what a model that is trained on these features would say of its columns."""
-        ranges = tuple((column.low, column.high) for column in self.columns)
-        return replace(self.made_for, names=tuple(self.names), ranges=ranges)
+        return replace(
+            self.made_for, names=tuple(self.names), trained_on=self.columns, is_new=False
+        )
 
     def for_model(self, model: ModelColumns) -> "Features":
         """Return the features for another model. One without names takes the present columns."""
         if model.names is None:
-            model = replace(model, names=self.made_for.names, ranges=self.made_for.ranges)
-        return self if model == self.made_for else Features.of(self.table, model)
+            own = self.made_for
+            model = replace(model, names=own.names, trained_on=own.trained_on, is_new=own.is_new)
+        return self if model == self.made_for else Features.of(self.table, model, self.kinds)
 
     def scale(self, scale: Scale) -> Numbers | None:
         """Return how far each column may move for a radius of 1. Categories do not move.
@@ -201,41 +216,38 @@ class Features:
         if isinstance(values, PerColumn):
             values = values.by_name
         if is_by_name(values):
-            given = {self._known(setting, name): value for name, value in values.items()}
+            given = {
+                name if name in self.names else _known(self.table, setting, name): value
+                for name, value in values.items()
+            }
             for name, value in given.items():
                 require_number(f"The {setting} of {name!r}", value)
-            return PerColumn.of({name: given.get(name, default) for name in self.names})
+            return PerColumn.of(
+                {c.name: given.get(c.name, given.get(_source(c), default)) for c in self.columns}
+            )
         array = as_tensor(setting, values)
         if array.ndim == 0 or array.shape[-1] == 1:
             return values  # type: ignore[no-any-return]
-        used = [name for name in self.table.cells if name in self.names]
+        sources = list(map(_source, self.columns))
+        used = [name for name in self.table.cells if name in sources]
         order = used if array.shape[-1] == len(used) else self.table.names
         if array.shape[-1] != len(order) or not set(used) <= set(order):
             raise InputError(
                 f"{setting} has {array.shape[-1]} values, but the model takes {len(used)} columns: "
                 f"{', '.join(used):.200}. Give one for each, in this order or by name."
             )
-        array = array[..., [order.index(name) for name in self.names]]
+        array = array[..., [order.index(name) for name in sources]]
         if array.ndim > 1:
             return array
         return PerColumn.of(dict(zip(self.names, array.tolist(), strict=True)))
-
-    def _known(self, setting: str, name: object) -> str:
-        names = list(self.table.cells)
-        if (found := find_column(name, names)) is None:
-            raise InputError(
-                f"{setting} names the column {name!r}, which is no feature of {self.table.where}."
-                f"{suggestion(str(name), names)} The features are {', '.join(self.names):.200}."
-            )
-        return found
 
     def _require_frozen(self, scale: Numbers) -> None:
         values = as_tensor("scale", scale).cpu()
         moves = values.reshape(-1, values.shape[-1]).any(0).expand(len(self.columns))
         for column, is_moved in zip(self.columns, moves.tolist(), strict=True):
-            if is_moved and column.categories is not None:
+            if is_moved and column.kind == "category":
                 raise InputError(
-                    f"The column {column.name!r} holds categories, and there is nothing between "
+                    f"The column {_source(column)!r} holds categories, with nothing between "
                     "two of them. Give it the scale 0."
                 )
 
@@ -250,109 +262,120 @@ class Features:
             return {column.name: column.high - column.low for column in self.columns}
         if not Path(file).exists():
             raise InputError(f"There is no table {file}. Give its path from the current folder.")
-        names = [name for name in self.names if name not in self.category_names]
         table = read_table(Path(file), self.names).of_split("train")
-        found = dict.fromkeys(_matched(table, names))
-        values = _numbers(table, found, self.made_for.dtype)
-        # A training table may have empty cells, but nothing else that is not a number.
-        is_empty = (table.cells[list(found)].isna() | (table.cells[list(found)] == "")).to_numpy()
-        _require_finite(table, found, np.where(is_empty & ~is_empty.all(0), 0, values))
-        return {name: high - low for name, (low, high) in zip(names, _ranges(values), strict=True)}
+        frozen = self.category_names
+        names = {
+            name: _known(table, "The model", name) for name in self.names if name not in frozen
+        }
+        cells = Cells.of(table, list(names.values()))
+        ranges = {name: _range(cells[own].numbers()) for name, own in names.items()}
+        return {name: high - low for name, (low, high) in ranges.items()}
 
 
-def _matched(table: Table, wanted: Sequence[str]) -> list[str]:
-    """Return the table's own name for each of the columns ``wanted``."""
+def _source(column: Column) -> str:
+    """Return the name of the user's column that ``column`` is, or was made from."""
+    return column.group or column.name
+
+
+def _known(table: Table, setting: str, name: object) -> str:
+    """Return the table's own name for a column that the user named in ``setting``."""
     names = list(table.cells)
-    found = []
-    for name in wanted:
-        if (column := find_column(name, names)) is None:
-            raise InputError(
-                f"The model was fitted on the column {name!r}, which {table.where} lacks."
-                f"{suggestion(name, names)} Add it to the table."
-            )
-        found.append(column)
+    if (found := find_column(name, names)) is None:
+        raise InputError(
+            f"{setting} names the column {name!r}, which is no feature of {table.where}."
+            f"{suggestion(str(name), names)} The features are {', '.join(table.names):.200}."
+        )
     return found
 
 
-def _own_categories(cells: "Series") -> tuple[Any, ...] | None:
-    """Return the values of a ``category`` column of numbers, which any model can take."""
-    is_category = str(cells.dtype) == "category" and cells.cat.categories.dtype.kind in "iuf"
-    return tuple(cells.cat.categories.tolist()) if is_category else None
+def _encode(table: Table, model: ModelColumns, kinds: Mapping[str, ColumnKind]) -> list[Encoded]:
+    """Return each of the model's columns with its numbers, in the model's order."""
+    if model.names is not None:
+        sources = _sources(table, model.names)
+    else:
+        sources = {name: name for name in table.names}
+    cells = Cells.of(table, list(dict.fromkeys(sources.values())))
+    if model.names is None and model.is_new and not model.takes_cells:
+        sources = _with_one_hot(cells)
+    encoded = {}
+    for position, (name, source) in enumerate(sources.items()):
+        if name == source:
+            column, numbers = cells[name].as_column(kinds.get(name), model.categories.get(position))
+            _require_taken(cells[name], column, numbers, model)
+            encoded[name] = column, numbers
+        elif name not in encoded:
+            group = [other for other in sources if sources[other] == source]
+            encoded |= dict(zip(group, cells[source].as_one_hot(group), strict=True))
+    return [encoded[name] for name in sources]
 
 
-def _by_code(categories: Sequence[Any] | None) -> dict[float, Any] | None:
-    return None if categories is None else dict(zip(codes_of(categories), categories, strict=True))
+def _sources(table: Table, wanted: Sequence[str]) -> dict[str, str]:
+    """Return for each of the model's columns the table's column that it is, or is made from.
 
-
-Categories = Mapping[str, Sequence[Any] | None]
-"""For the name of each column that is wanted, its categories, or None if it holds quantities."""
-
-
-def _are_words(categories: Sequence[Any] | None) -> bool:
-    return categories is not None and not are_numbers(categories)
-
-
-def _numbers(table: Table, columns: Categories, dtype: type) -> NDArray[Any]:
-    """Return the numbers in ``columns``, with NaN for a cell that gives none."""
-    import pandas as pd
-
-    quantities = table.cells[[name for name in columns if not _are_words(columns[name])]]
-    if table.delimiter is not None and not quantities.empty:
-        quantities = _with_decimal_points(quantities, table)
-    values: NDArray[Any] = np.empty((len(table.cells), len(columns)), dtype)
-    for position, (name, categories) in enumerate(columns.items()):
-        if categories is not None and _are_words(categories):
-            codes = dict(zip(map(as_name, categories), codes_of(categories), strict=True))
-            numbers = table.cells[name].astype(object).map(as_name).map(codes)
-        elif quantities[name].dtype.kind in "biuf":
-            numbers = quantities[name]
-        else:
-            text = quantities[name].astype(str).str.lower().replace({"true": "1", "false": "0"})
-            numbers = text.where(pd.to_numeric(text, errors="coerce").notna()).astype(float)
-        with np.errstate(over="ignore"):
-            values[:, position] = numbers.to_numpy(np.float64, na_value=np.nan)
-    return values
-
-
-def _require_finite(table: Table, columns: Categories, values: NDArray[Any]) -> None:
-    for (name, categories), is_finite in zip(columns.items(), np.isfinite(values).T, strict=True):
-        if is_finite.all():
-            continue
-        row = int(is_finite.argmin())
-        cell = f"The column {name!r} has {table.cells[name].tolist()[row]!r:.40}"
-        if categories is not None and _are_words(categories):
+    A column such as job_A171 that the table lacks is a one-hot column of its column job.
+    """
+    names = list(table.cells)
+    found = {name: find_column(name, names) for name in wanted}
+    unused = [name for name in names if name not in found.values()]
+    sources = {}
+    for name, own in found.items():
+        groups = [group for group in unused if name_key(name).startswith(f"{name_key(group)}_")]
+        if own is None and not groups:
             raise InputError(
-                f"{cell} in {table.place(row)}, which is none of the categories that the model was "
-                f"fitted on: {', '.join(map(str, categories)):.160}. Mend or remove the row."
+                f"The model was fitted on the column {name!r}, which {table.where} lacks."
+                f"{suggestion(name, unused)} Add it to the table."
             )
-        raise InputError(
-            f"{cell} in {table.place(row)}, which is no finite number. Write it like 1234.5, "
-            f"remove the row, or if the column is no feature, drop it or add --ignore {name!r}."
+        sources[own or name] = own or max(groups, key=len)
+    return sources
+
+
+def _with_one_hot(cells: Mapping[str, Cells]) -> dict[str, str]:
+    """Return sources as ``pandas.get_dummies`` orders them: numbers first, then one-hot words."""
+    sources = {name: name for name, column in cells.items() if not column.are_words}
+    for name, column in cells.items():
+        if name not in sources:
+            one_hot = column.one_hot_names()
+            if len(one_hot) > MOST_ONE_HOT:
+                raise InputError(
+                    f"The column {name!r} has {len(one_hot):,} different words, like ids. If it is "
+                    f"no feature, add --ignore {name!r}, and otherwise encode it as numbers."
+                )
+            sources |= dict.fromkeys(one_hot, name)
+    return sources
+
+
+def _require_taken(
+    cells: Cells, column: Column, numbers: NDArray[np.float64], model: ModelColumns
+) -> None:
+    """Refuse words and empty cells for a model that takes only numbers."""
+    if model.takes_cells:
+        return
+    if cells.are_words:
+        cells.refuse(
+            ~cells.is_empty,
+            "but the model takes only numbers. If the column is no feature, drop it or add "
+            f"--ignore {column.name!r}. If the model takes it one-hot, name the model's columns as "
+            "pandas.get_dummies does, in LoadedModel(network, columns=[...]).",
         )
+    cells.refuse(numbers == EMPTY, "but the model takes no empty cell. Fill it or remove the row.")
 
 
-def _ranges(values: NDArray[Any]) -> list[tuple[float, float]]:
-    """Return each column's smallest and largest number, or zeros if it has none."""
-    finite = (column[np.isfinite(column)] for column in values.T)
-    return [(float(part.min()), float(part.max())) if len(part) else (0.0, 0.0) for part in finite]
+def _range(numbers: NDArray[np.float64]) -> tuple[float, float]:
+    filled = numbers[numbers != EMPTY]
+    return (float(filled.min()), float(filled.max())) if len(filled) else (0.0, 0.0)
 
 
-def _with_decimal_points(text: "DataFrame", table: Table) -> "DataFrame":
-    """Turn decimal commas into points. One number that has only one reading decides for all."""
-    cells = text.stack()
-    is_open = cells.str.fullmatch(GROUPED)
-    has_comma = cells.str.fullmatch(DECIMAL_COMMA)
-    has_point = cells.str.fullmatch(DECIMAL_POINT)
-    if (has_comma & ~is_open).any():
-        doubtful = cells[has_point]
-    elif has_comma.any() or table.delimiter != ";" or (has_point & ~is_open).any():
-        doubtful = cells[has_comma]
-    else:  # semicolons are the custom where points group thousands
-        doubtful = cells[has_point]
-    for (line, column), value in doubtful.items():
-        raise InputError(
-            f"{value!r}, in line {line} and column {column!r} of {table.where}, may have a decimal "
-            "mark or a thousands separator. Save the table with commas between the cells, and "
-            "with numbers like 1234.5."
-        )
-    return text.apply(lambda column: column.str.replace(",", ".")) if has_comma.any() else text
+def _with_range(
+    column: Column,
+    numbers: NDArray[np.float64],
+    trained: Column | None,
+    kinds: Mapping[str, ColumnKind],
+) -> Column:
+    """Give ``column`` its range. What the training data showed counts before a few test rows."""
+    if trained is None:
+        low, high = _range(numbers)
+        return replace(column, low=low, high=high)
+    column = replace(column, low=trained.low, high=trained.high)
+    if column.name in kinds or column.kind == "category" or trained.kind == "whole":
+        return column
+    return replace(column, kind=trained.kind, categories=trained.categories)

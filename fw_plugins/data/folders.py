@@ -20,6 +20,8 @@ from fw_plugins.hosts import MissingHostError
 # Also some that Pillow may not read: those must be named, not skipped.
 EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".avif", ".heic", ".heif", ".jp2", ".jxl")
 BENCHMARK_IDS = "robustbench/helper_files/imagenet_test_image_ids.txt"
+IMAGE_FOLDERS = ("images", "image", "img", "imgs", "jpegimages")
+MASK_FOLDERS = ("masks", "mask", "annotations", "annotation", "labels", "segmentationclass")
 BY_FOLDER = (
     " with a subfolder for each class. Point --data at the folder that holds the class folders."
 )
@@ -72,6 +74,12 @@ def image_folder(
     while inner := _split_folder(root, tree, split):  # archives often unpack to train/train
         root /= inner
         tree = _tree(root, tree[inner])
+    filled = {folder.lower() for folder, inside in tree.items() if inside}
+    if classes.order is None and filled & set(IMAGE_FOLDERS) and filled & set(MASK_FOLDERS):
+        raise InputError(
+            f"{root} seems to hold images and their masks. Add --task segmentation, or if those "
+            "folders are classes, --class-order alphabetical."
+        )
     tree = _split_within_classes(root, tree, split)
     files = [f"{folder}/{file}" for folder in tree for file in tree[folder]]
     if not files:

@@ -14,11 +14,14 @@ from fw_plugins.data.batches import INPUT_KEYS, BatchReader
 from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.data.images import ImageFiles
 from fw_plugins.data.labels import LABEL_KEYS, as_name, key_among
+from fw_plugins.data.masks import MaskFiles
 from fw_plugins.data.preprocessing import Preprocessing
 from fw_plugins.data.splits import chosen_split
 from fw_plugins.data.tables import label_column
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.hosts import require_host
+
+MASK_KEYS = ("mask", "masks", "annotation", "segmentation", "label", "labels")
 
 
 def is_saved(path: Path) -> bool:
@@ -90,15 +93,59 @@ def labels_of(
     if label is None and len(candidates) == 1 and not key_among(data.features, LABEL_KEYS[:-1]):
         label = candidates[0]
     column = label_column(where, list(data.features), label, features)
-    values = list(data.with_format(None)[column])
+    values = column_of(data, column)
     names = list(map(as_name, data.features[column].names)) if column in named else None
     for row, value in enumerate(values):
         if value is None or isinstance(value, list | dict) or (names and value < 0):
             raise InputError(
                 f"Row {row} of {where} has the label {value!r:.40}, which is not one class. "
-                "Choose a split and a column that have a label for each sample."
+                "Choose a split and a column that have a label for each sample, or if the labels "
+                "are no classes, add the --task that fits."
             )
     return column, values, names
+
+
+def column_of(data: Any, name: str) -> list[Any]:
+    """Return the plain values in a column, whatever format the data set has been given."""
+    return list(data.with_format(None)[name])
+
+
+def with_masks(
+    data: Any,
+    where: str,
+    label: str | None,
+    preprocessing: Preprocessing,
+    white: float | None,
+    ignore_index: int | None,
+) -> IndexedDataset:
+    """Return the samples of a data set that has one column of images and one of masks."""
+    import datasets
+
+    images = [name for name, kind in data.features.items() if isinstance(kind, datasets.Image)]
+    column = label or key_among(images, [MASK_KEYS])
+    others = [name for name in images if name != column]
+    if column not in images or len(others) != 1:
+        raise InputError(
+            f"{where} has the columns of images {', '.join(images) or '(none)'}. It needs one of "
+            "inputs and one of masks. Name that of the masks as --label."
+        )
+    inputs = _image_files(data, others[0], where, preprocessing, white)
+    names = [f"in row {row} of {where}" for row in range(len(data))]
+    return inputs.dataset(MaskFiles(inputs, names, _undecoded(data, column), ignore_index))
+
+
+def _undecoded(data: Any, column: str) -> "_Files":
+    import datasets
+
+    stored = data.with_format(None).select_columns(column)
+    return _Files(stored.cast_column(column, datasets.Image(decode=False)), column)
+
+
+def _image_files(
+    data: Any, column: str, where: str, preprocessing: Preprocessing, white: float | None
+) -> ImageFiles:
+    names = [f"row {row}" for row in range(len(data))]
+    return ImageFiles(Path(where), names, preprocessing, white, content=_undecoded(data, column))
 
 
 def inputs_of(
@@ -117,15 +164,11 @@ def inputs_of(
     column = column or next(iter(images), None)
     if column is None:
         return None
-    rows = range(len(data))
     if column in images and not is_transformed:
-        stored = data.with_format(None).select_columns(column)
-        content = _Files(stored.cast_column(column, datasets.Image(decode=False)), column)
-        names = [f"row {row}" for row in rows]
-        return ImageFiles(Path(where), names, preprocessing, white, content=content).dataset()
+        return _image_files(data, column, where, preprocessing, white).dataset()
     read = _Inputs(data if is_transformed else data.with_format(None), column, preprocessing)
     about = preprocessing.about(read(0), is_image=False)
-    return IndexedDataset(read=read, labels=(), rows=rows, about=about)
+    return IndexedDataset(read=read, labels=(), rows=range(len(data)), about=about)
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,13 @@ class ImageFiles:
             )
         return x
 
+    def stored_size(self, row: int) -> tuple[int, int]:
+        """Return the height and the width of an image before its preprocessing."""
+        stored = self._open(row)
+        return (
+            (stored.height, stored.width) if isinstance(stored, Image.Image) else stored.shape[:2]
+        )
+
     def _open(self, row: int) -> Image.Image | NDArray[Any]:
         """Return an 8-bit image, or the values of a deeper one, which Pillow would clip."""
         path = self.root / self.files[row]

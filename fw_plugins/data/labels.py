@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import resources
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -22,6 +22,19 @@ LABEL_KEYS = (("label", "labels"), ("target", "targets", "class"), ("y",))
 # Two lists of one length are the same classes if this share of the names agrees in place.
 AGREEMENT = 0.9
 PROBE_BATCH = 4
+
+LabelKind = Literal["class", "mask", "values", "embedding"]
+"""What a task takes as a sample's label. Only classes are matched to a model's by name."""
+
+
+def label_kind_of(task: object) -> LabelKind:
+    """Return the kind of label that ``task`` takes. Without a task, a model is a classifier."""
+    if task is None:
+        return "class"
+    if not hasattr(task, "label_kind"):
+        raise InputError(f"task is {task!r:.60}. Pass one of fw_plugins.tasks, or None.")
+    kind: LabelKind = task.label_kind
+    return kind
 
 
 def key_among(keys: Iterable[Any], groups: Iterable[tuple[str, ...]]) -> Any:

@@ -1,13 +1,14 @@
 """The preprocessing that brings images and arrays to the channels and the size of a model."""
 
 import pickle
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import functional
@@ -51,6 +52,10 @@ class Preprocessing:
             return cls(model.transform, channels, own_size, (own_size, *model.other_sizes))
         transform = model.transform_at(side) if model.transform_at else model.transform
         return cls(transform, channels, size)
+
+    def for_masks(self) -> "Preprocessing":
+        """Return the plain resize and crop, since a mask could not follow a model's transform."""
+        return replace(self, transform=None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker can import neither a lambda nor a model file that was named by path.
@@ -106,18 +111,31 @@ class Preprocessing:
             done = f"none, the inputs are {shape}"
         return {"preprocessing": done}
 
+    def mask(self, y: Tensor) -> Tensor:
+        """Return a mask of class indices, resized and cropped as its image is."""
+        if self.size is None or y.shape == self.size:
+            return y
+        nearest = functional.InterpolationMode.NEAREST_EXACT
+        resized = functional.resize(y[None].double(), _covering(y.shape, self.size), nearest)
+        cropped: Tensor = functional.center_crop(resized, list(self.size))[0]
+        return cropped.long()
+
     def _resized(self, x: Tensor) -> Tensor:
         """Resize ``x`` until it just covers the size, and crop what sticks out."""
         if self.size is None or x.shape[1:] == self.size:
             return x
-        (height, width), (own_height, own_width) = self.size, x.shape[1:]
-        covering = [
-            max(height, own_height * width // own_width),
-            max(width, own_width * height // own_height),
-        ]
-        resized = functional.resize(x, covering, antialias=True).clamp(x.min(), x.max())
-        cropped: Tensor = functional.center_crop(resized, [height, width])
+        resized = functional.resize(x, _covering(x.shape[1:], self.size), antialias=True)
+        cropped: Tensor = functional.center_crop(resized.clamp(x.min(), x.max()), list(self.size))
         return cropped
+
+
+def _covering(own_size: Sequence[int], size: tuple[int, int]) -> list[int]:
+    """Return the smallest size of the proportions of ``own_size`` that covers ``size``."""
+    (own_height, own_width), (height, width) = own_size, size
+    return [
+        max(height, own_height * width // own_width),
+        max(width, own_width * height // own_height),
+    ]
 
 
 def _rebuilt(state: bytes) -> Preprocessing:
@@ -129,6 +147,22 @@ def unit_image(image: Image.Image, channels: int | None = None) -> Tensor:
     is_grey = channels == 1 or (channels is None and image.mode in ("1", "L", "LA"))
     pixels = np.atleast_3d(np.array(_in_8_bits(image).convert("L" if is_grey else "RGB")))
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
+
+
+def mask_indices(mask: Image.Image, name: str = "of a sample") -> NDArray[np.int64]:
+    """Return the class indices in a mask. A palette only gives them colours.
+
+    Raises:
+        InputError: If its pixels are colours. The message calls the mask ``name``.
+    """
+    channels = np.atleast_3d(np.asarray(mask.convert("RGB") if len(mask.getbands()) > 1 else mask))
+    indices = channels[..., 0].astype(np.int64)
+    if mask.format == "JPEG" or (channels != indices[..., None]).any():
+        raise InputError(
+            f"The mask {name} holds colours or a JPEG's blurred values, not class indices. "
+            "Save it as a PNG file in which each pixel is its class's index."
+        )
+    return indices
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

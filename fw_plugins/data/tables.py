@@ -83,10 +83,16 @@ class Table:
                 )
         return replace(self, cells=self.cells.drop(columns=list(names)))
 
-    def of_split(self, split: str, label: str | None = None) -> "Table":
-        """Return the rows of ``split`` if a column other than ``label`` names splits, else all."""
+    def of_split(self, split: str, labels: Collection[str] = ()) -> "Table":
+        """Return the rows of ``split`` if a column beside ``labels`` names splits, and else all.
+
+        Raises:
+            InputError: If the table has no rows, or none of that split.
+        """
+        if self.cells.empty:
+            raise NoSamplesError
         for name in self.names:
-            if name == label or name.lower() not in SPLIT_COLUMNS:
+            if name in labels or name.lower() not in SPLIT_COLUMNS:
                 continue
             words = self.cells[name].astype(str)
             if all(map(is_split, set(words))):
@@ -102,11 +108,9 @@ class Table:
         """Return the values in ``column``.
 
         Raises:
-            InputError: If there are none, or one is missing.
+            InputError: If one is missing.
         """
         values = self.cells[column]
-        if values.empty:
-            raise NoSamplesError
         is_blank = (values.isna() | (values.astype(object).map(as_name) == "")).to_numpy()
         if is_blank.any():
             raise InputError(
@@ -190,20 +194,17 @@ def read_table(path: Path, known_names: Sequence[str]) -> Table:
     if path.suffix.lower() in SPREADSHEETS:
         raise InputError(f"{path} is a spreadsheet. Save the sheet as CSV UTF-8.")
     if path.is_dir():
-        return read_parquet(path, sorted(f for f in path.rglob("*") if f.suffix.lower() in PARQUET))
-    if path.suffix.lower() in PARQUET:
-        return read_parquet(path, [path])
-    return _read_csv(path, known_names)
-
-
-def read_parquet(root: Path, files: Sequence[Path]) -> Table:
-    """Read Parquet ``files`` as one table. Folders such as year=2020 under ``root`` are columns."""
+        files = sorted(file for file in path.rglob("*") if file.suffix.lower() in PARQUET)
+    elif path.suffix.lower() in PARQUET:
+        files = [path]
+    else:
+        return _read_csv(path, known_names)
     require_host("tables", "pandas")
-    return Table.of(read_arrow(root, files).to_pandas(), str(root))
+    return Table.of(read_arrow(path, files).to_pandas(), str(path))
 
 
 def read_arrow(root: Path, files: Sequence[Path]) -> Any:
-    """Return what ``read_parquet`` reads as a table of pyarrow's."""
+    """Read Parquet ``files`` as a table of pyarrow's. Folders such as year=2020 are columns."""
     require_host("tables", "pyarrow.dataset")
     import pyarrow.dataset
 
@@ -219,6 +220,8 @@ def read_arrow(root: Path, files: Sequence[Path]) -> Any:
 def _read_csv(path: Path, known_names: Sequence[str]) -> Table:
     """Read every cell as text, since only a column as a whole shows how numbers are written."""
     lines = _read_text(path, sep="\x1f", quoting=csv.QUOTE_NONE, nrows=MOST_LINES_ABOVE, names=[0])
+    if lines[0].str.contains("\0", regex=False).any():
+        raise InputError(f"{path} is not UTF-8 text, but may be UTF-16. Save it as CSV UTF-8.")
     start, delimiter, header = _find_header(path, lines[0].tolist(), known_names)
     # One more column than the header has, for rows that end in a delimiter.
     width = len(header)
@@ -251,7 +254,7 @@ def _read_text(path: Path, **options: Any) -> "DataFrame":
             encoding="utf-8-sig",
             **options,
         )
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error}). Save it as CSV UTF-8.") from None
     except (
         EOFError,

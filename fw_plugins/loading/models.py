@@ -15,6 +15,7 @@ from torch import nn
 
 from fw_plugins.core.checks import require_choice, require_count
 from fw_plugins.core.regions import Norm
+from fw_plugins.data.labels import label_kind_of
 from fw_plugins.errors import InputError
 from fw_plugins.loading.leaderboard import PREPROCESSINGS
 from fw_plugins.loading.programs import format_of
@@ -23,6 +24,7 @@ from fw_plugins.loading.weights import Checkpoint
 from fw_plugins.models.loaded import LoadedModel, Normalize
 from fw_plugins.models.numpy_models import estimator_of
 from fw_plugins.models.wrapping import as_module
+from fw_plugins.problem.columns import Column
 from fw_plugins.settings.values import require_plausible, suggestion
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".sav")
@@ -41,6 +43,7 @@ def load_model(
     classes: int | None = None,
     data: str | None = None,
     norm: Norm | None = None,
+    task: Any = None,
 ) -> LoadedModel:
     """Build a model and load its weights.
 
@@ -59,6 +62,8 @@ def load_model(
         classes: The number of classes for a new head on a hub's model, before training.
         data: Chooses by data set among RobustBench's models of one name.
         norm: Chooses among them by norm.
+        task: One of ``fw_plugins.tasks``. A hub's model gets the head for it, or for
+            ``Similarity`` none.
 
     Returns:
         The model in eval mode and on the CPU, with any normalisation inside it.
@@ -84,7 +89,9 @@ def load_model(
     source, _, name = _with_source(str(spec)).partition(":")
     if source in sources and name:
         own = None if stored is None else stored.largest
-        request = ModelRequest(name, own, Path(model_dir), classes, size, data, norm)
+        request = ModelRequest(
+            name, own, Path(model_dir), classes, size, data, norm, label_kind_of(task)
+        )
         model: LoadedModel = sources[source].load()(request)
     else:
         model = _build(str(spec), list(sources))
@@ -104,8 +111,8 @@ def _take_names(model: LoadedModel, schema: Mapping[str, Any]) -> None:
     """Give ``model`` the classes and columns of its training data, from ``Dataset.schema``."""
     if schema.get("class_names"):
         model.class_names = schema["class_names"]
-    if schema.get("ranges"):
-        model.columns = {name: (low, high) for name, low, high in schema["ranges"]}
+    if schema.get("columns"):
+        model.columns = [Column.from_json(column) for column in schema["columns"]]
 
 
 def _with_source(spec: str) -> str:

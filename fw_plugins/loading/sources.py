@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fw_plugins.core.regions import Norm
+from fw_plugins.data.labels import LabelKind
 
 ENTRY_POINT_GROUP = "fw_plugins.models"
 
@@ -24,6 +25,7 @@ class ModelRequest:
         size: The side of the images, if the user chose one.
         data: The name of the data, which may choose among models of one name.
         norm: The norm, which may do so too.
+        label_kind: What the model is to predict, which may choose its head.
     """
 
     name: str
@@ -33,6 +35,7 @@ class ModelRequest:
     size: int | None
     data: str | None
     norm: Norm | None
+    label_kind: LabelKind = "class"
 
 
 def model_sources() -> dict[str, EntryPoint]:

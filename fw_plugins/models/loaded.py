@@ -1,6 +1,6 @@
 """A network together with its normalisation, its preprocessing and its names."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from PIL.Image import Image
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
+from fw_plugins.problem.columns import Column
 
 Transform = Callable[[Image], Tensor]
 
@@ -72,8 +73,8 @@ class LoadedModel(nn.Module):
         other_sizes: Further heights and widths that the model was made for.
         class_names: The name of each class. The data's labels are matched to them.
         columns: The names of the columns that the network takes, in its order. A table's columns
-            are matched to them. A mapping also gives each one's smallest and largest value in the
-            training data, for ``scale="range"``.
+            are matched to them. A name such as job_A171 may be a one-hot column of the table's
+            column job. The training data's ``columns`` also give their kinds and their ranges.
         file_digest: Tells apart the files of models whose weights torch cannot see.
     """
 
@@ -92,7 +93,7 @@ class LoadedModel(nn.Module):
         transform_at: Callable[[int], Transform] | None = None,
         other_sizes: Sequence[tuple[int, int]] = (),
         class_names: Sequence[str] | Sequence[int] | None = None,
-        columns: Sequence[str] | Mapping[str, tuple[float, float]] | None = None,
+        columns: Sequence[str] | Sequence[Column] | None = None,
         file_digest: str = "",
     ) -> None:
         super().__init__()

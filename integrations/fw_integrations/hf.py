@@ -1,4 +1,4 @@
-"""The source ``hf:NAME``, for an image classifier of ``transformers`` with its processor."""
+"""The source ``hf:NAME``, for an image model of ``transformers`` with its processor."""
 
 import copy
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.transforms import CenterCrop, Compose, Resize
 
 from fw_plugins.errors import InputError
@@ -17,13 +17,36 @@ from fw_plugins.models.loaded import LoadedModel, Normalize
 
 require_host("hf", "transformers")
 
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModel,
+    AutoModelForImageClassification,
+    AutoModelForSemanticSegmentation,
+)
 
 # Neither square nor a usual size, so that a processor shows all that it does.
 PROBE_SIZE = (333, 301)
 ROUNDING = 1e-5
 # What a processor may give beside the pixels, and a model does not need for one whole image.
 OPTIONAL_INPUTS = {"pixel_mask"}
+
+
+class Embedding(nn.Module):
+    """A backbone of ``transformers`` that returns one vector for each image."""
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, x: Tensor) -> Tensor:
+        if hasattr(self.backbone, "get_image_features"):  # it has a tower for text too
+            output = self.backbone.get_image_features(pixel_values=x)
+        else:
+            output = self.backbone(pixel_values=x)
+        pooled = getattr(output, "pooler_output", None)
+        vectors: Tensor = output.last_hidden_state[:, 0] if pooled is None else pooled
+        return vectors.flatten(1)
 
 
 class Reversed(Normalize):
@@ -58,10 +81,11 @@ class Preprocess:
 def load(request: ModelRequest) -> LoadedModel:
     """Load the model that ``request`` names, from the hub or a folder. None of its code is run."""
     name = request.name
+    is_embedding = request.label_kind == "embedding"
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        network = _network(request, config)
+        network = _backbone(request) if is_embedding else _network(request, config)
     except InputError:
         raise
     except Exception as error:  # transformers, the hub and safetensors each have their own kinds
@@ -71,7 +95,7 @@ def load(request: ModelRequest) -> LoadedModel:
                 "load it in a function of yours, and name that as model.py:build."
             ) from None
         raise InputError(
-            f"transformers cannot load {name} as an image classifier "
+            f"transformers cannot load {name} as an image model for this task "
             f"({' '.join(str(error).split()):.200}). Give its name on the hub, or a folder to "
             "which both the model and its image processor were saved with save_pretrained."
         ) from None
@@ -86,25 +110,41 @@ def load(request: ModelRequest) -> LoadedModel:
         transform=transform,
         transform_at=partial(_transform_at, transform, height),
         shape=(channels, height, width) if is_fixed else None,
-        class_names=names if len(names) > 1 else None,
+        class_names=names if len(names) > 1 and not is_embedding else None,
     )
 
 
+def _backbone(request: ModelRequest) -> Embedding:
+    backbone, found = AutoModel.from_pretrained(
+        request.name, trust_remote_code=False, output_loading_info=True
+    )
+    missing = set() if request.weights is not None else found["missing_keys"]
+    if missing and all(name.startswith("pooler.") for name in missing):
+        backbone.pooler = None  # a classifier was saved without it, and reads the first token
+    elif missing:
+        raise InputError(f"{request.name} has no weights for {min(missing)}. Give its --weights.")
+    return Embedding(backbone)
+
+
 def _network(request: ModelRequest, config: Any) -> Any:
-    if config.problem_type in ("regression", "multi_label_classification"):
+    has_other_head = config.problem_type in ("regression", "multi_label_classification")
+    if has_other_head and request.label_kind == "class":
         raise InputError(
             f"{request.name} was made for {config.problem_type}, so it predicts no single class. "
-            "Name a single-label classifier."
+            "Add the --task that fits, or name a single-label classifier."
         )
     heads = [
         len(value)
         for name, value in (request.weights or {}).items()
-        if value.ndim == 2 and ({"classifier", "cls_classifier", "head"} & set(name.split(".")))
+        if value.ndim == (4 if request.label_kind == "mask" else 2)
+        and ({"classifier", "cls_classifier", "head"} & set(name.split(".")))
     ]
     config.num_labels = next(reversed(heads), request.classes or config.num_labels)
     config.return_dict = True
     gets_weights = request.weights is not None or request.classes is not None
-    network, found = AutoModelForImageClassification.from_pretrained(
+    is_dense = request.label_kind == "mask"
+    kind = AutoModelForSemanticSegmentation if is_dense else AutoModelForImageClassification
+    network, found = kind.from_pretrained(
         request.name,
         config=config,
         trust_remote_code=False,

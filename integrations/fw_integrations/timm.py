@@ -71,6 +71,8 @@ def _create(request: ModelRequest) -> Any:
         raise InputError(f"timm has no model {name!r}.{near or ' See timm.list_pretrained().'}")
     config = None if ":" in name else timm.models.get_pretrained_cfg(name)
     options: dict[str, Any] = {"num_classes": _stored_classes(request, config) or request.classes}
+    if request.label_kind == "embedding" and not _stored_classes(request, config):
+        options["num_classes"] = 0
     if request.size is not None and getattr(config, "fixed_input_size", False):
         options["img_size"] = request.size
     try:

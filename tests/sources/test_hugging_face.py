@@ -1,5 +1,7 @@
 """The libraries are imported inside the tests, so that only one test process pays for them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -111,6 +113,22 @@ def test_class_order_holds_for_a_data_set(order):
     )
     expected = list(range(12) if order == "alphabetical" else map(int, names))
     assert load_data(data, Grey(), class_order=order).labels == expected
+
+
+def test_a_task_chooses_the_head(saved, tmp_path):
+    import transformers
+
+    x = torch.rand(2, 3, 8, 8)
+    encoder = load_model(saved[0] / "model", task=SimpleNamespace(label_kind="embedding"))
+    classifier = load_model(saved[0] / "model")
+    assert torch.allclose(classifier.network.classifier(encoder(x)), classifier(x).logits)
+
+    sizes = {"hidden_sizes": [4], "depths": [1], "sr_ratios": [1], "num_attention_heads": [1]}
+    config = transformers.SegformerConfig(num_encoder_blocks=1, decoder_hidden_size=4, **sizes)
+    transformers.SegformerForSemanticSegmentation(config).save_pretrained(tmp_path)
+    transformers.SegformerImageProcessor(size={"height": 8, "width": 8}).save_pretrained(tmp_path)
+    segmenter = load_model(tmp_path, task=SimpleNamespace(label_kind="mask"))
+    assert (segmenter.shape, segmenter(x).logits.shape) == ((3, 8, 8), (2, 2, 2, 2))
 
 
 def test_a_processor_that_gives_no_pixels_is_named(tmp_path):

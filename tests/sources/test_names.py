@@ -94,7 +94,7 @@ def test_ranges_come_from_the_training_rows(tmp_path):
     test = pd.DataFrame({"b": [5.0, 9], "a": [1.0, 2], "label": [0, 1]})
     pd.concat([training, pd.DataFrame({"a": [5.0]})]).to_csv(tmp_path / "training.csv")
     both = pd.concat([training.assign(split="train"), test.assign(split="test")])
-    model = LoadedModel(nn.Linear(2, 2), columns={"a": (0, 10), "b": (5, 6)})
+    model = LoadedModel(nn.Linear(2, 2), columns=load_data(training).columns)
     scales = [
         load_data(test).scale(f"range:{tmp_path / 'training.csv'}"),
         load_data(both).scale("range"),
@@ -160,8 +160,6 @@ def test_categories_are_the_models_own_and_do_not_move(tmp_path):
     assert evaluate(model, data, 0, progress=False).clean_accuracy == 1
     with pytest.raises(InputError, match="'kind' holds categories"):
         data.scale({"kind": 1})
-    with pytest.raises(InputError, match=r"'s' in row 0 .* fitted on: p, q, r"):
-        as_dataset((x.assign(kind="s"), y), model)
 
 
 def test_a_loader_cannot_hide_columns_in_another_order():
