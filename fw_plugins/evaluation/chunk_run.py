@@ -11,7 +11,7 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, mapped, select
 from fw_plugins.core.transfers import upload
-from fw_plugins.data.chunks import Chunk, counting_from
+from fw_plugins.data.dataset import Chunk, counting_from
 from fw_plugins.engine.jobs import Submission
 from fw_plugins.evaluation.aim import Aim
 from fw_plugins.evaluation.audit import audit_counts

@@ -85,7 +85,6 @@ class RadiusRecord:
     sweep: SweepRecord | None = None
     finished: list[str] = field(default_factory=list)
     """The sweeps that have ended, which a resumed run skips."""
-    sweeps: int = 0
 
     @classmethod
     def before_any_search(cls, robust_up_to: Tensor, doubted: Tensor) -> "RadiusRecord":
@@ -269,9 +268,11 @@ class RadiusSearch:
         """Run the ensemble at a radius for each sample, from its nearest example pulled inside."""
         record, problem = self.record, _within(self.problem, radius)
         if record.sweep is None:
-            evidence, region = self._first_evidence(radius), problem.feasible.batch().region
+            evidence = self._first_evidence(radius)
             # A radius of less than one level of a grid leaves nothing to search.
-            evidence.unbroken &= (region.lower < region.upper).any(1).cpu()
+            for samples in indices(evidence.unbroken).split(self.model.batch_size):
+                region = problem.feasible.batch(samples).region
+                evidence.unbroken[samples] = (region.lower < region.upper).any(1).cpu()
             verifier = replace(Verifier.empty(problem), margin=self.clean_margin.clone())
             record.sweep = SweepRecord(radius=radius, evidence=evidence, verifier=verifier)
         evidence, plan = record.sweep.evidence, self._plan_below()
@@ -282,7 +283,11 @@ class RadiusSearch:
         yield from sweep.run(self.policy(evidence, plan))
 
         broken = below.broken
-        record.doubts = dict(Counter(record.doubts) | doubts(evidence, plan))
+        found = doubts(evidence, plan)
+        if BLOCKING.intersection(evidence.obstacles) and STAGE in self.ledger.broken_by:
+            # The surrogates led to these examples. Just short of a step they can gain nothing more.
+            del found["stepped scores"]
+        record.doubts = dict(Counter(record.doubts) | found)
         record.robust_up_to = radius.where((radius > 0) & ~broken, record.robust_up_to)
         record.breaks += broken
         record.doubted |= broken | evidence.suspect
@@ -294,9 +299,9 @@ class RadiusSearch:
 
     def _pull_examples_inside(self, evidence: Evidence) -> Stage[None]:
         def verify(model: Model, problem: Problem, verifier: Verifier) -> None:
-            samples = indices(evidence.unbroken)
-            points = self.nearest.points(problem.feasible.batch(samples), samples)
-            verifier.verify(model, problem, samples, points)
+            for samples in indices(evidence.unbroken).split(model.batch_size):
+                points = self.nearest.points(problem.feasible.batch(samples), samples)
+                verifier.verify(model, problem, samples, points)
 
         if evidence.unbroken.any() and not evidence.finished:
             yield from call(STAGE, verify)
@@ -322,7 +327,6 @@ class RadiusSearch:
             record.robust_up_to < self._broken_at(), 0.0
         )
         record.sweep = None
-        record.sweeps += 1
 
     def _broken_at(self) -> Tensor:
         return broken_at(self.nearest, self.problem.feasible.space.slack)

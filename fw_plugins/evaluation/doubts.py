@@ -41,11 +41,10 @@ def doubts(evidence: Evidence, plan: Plan) -> Counter[Doubt]:
         found["misleading gradient"] = max(found["misleading gradient"], mismatches)
     missing: Doubt = "zero gradient" if evidence.has_gradient else "no gradient"
     found[missing] = int(evidence.no_gradient.sum())
-    found["flat scores"] = int((evidence.unmoved & evidence.unbroken).sum())
-    if not (
-        evidence.has_working_surrogate or any(m.pays and m.adds & RESTORING for m in gradients)
-    ):
-        found["stepped scores"] = int((_is_stepped(evidence) & ~evidence.unmoved).sum())
+    if not evidence.has_working_surrogate:
+        found["flat scores"] = int((evidence.unmoved & evidence.unbroken).sum())
+        if not any(method.pays and method.adds & RESTORING for method in gradients):
+            found["stepped scores"] = int((_is_stepped(evidence) & ~evidence.unmoved).sum())
     found["undefined"] = int((evidence.undefined & evidence.unbroken).sum())
     if evidence.unsolved is not None:
         found[f"unsolved: {evidence.unsolved}"] = int(evidence.unbroken.sum())

@@ -21,13 +21,8 @@ from fw_plugins.core.checks import (
 from fw_plugins.core.devices import PRECISIONS, Precision, loading_options
 from fw_plugins.core.regions import REGIONS, Norm
 from fw_plugins.data.batches import require_one_shape
-from fw_plugins.data.chunks import (
-    Chunk,
-    chunks,
-    count_of,
-    counting_from,
-    in_memory,
-)
+from fw_plugins.data.convert import as_dataset
+from fw_plugins.data.dataset import Chunk, InMemoryDataset, counting_from
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.aim import Aim, mark
@@ -45,7 +40,8 @@ from fw_plugins.evaluation.plan import PLANS, Effort, plan_for
 from fw_plugins.evaluation.policy import OutsideAttack, ensemble
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.radii import Listed, Radii
-from fw_plugins.evaluation.result import Evaluation, radius_text
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.wording import radius_text
 from fw_plugins.models.bpda.guide import guided_by
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
@@ -187,24 +183,24 @@ class Ensemble:
 
     def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
         """Evaluate a model. A mask, or an eps that varies, needs the data as a pair ``(x, y)``."""
-        module, whole = as_module(model), None
-        if (pair := in_memory(data)) is not None:
+        module, dataset, whole = as_module(model), as_dataset(data), None
+        if isinstance(dataset, InMemoryDataset):
             # All of it is at hand, so all of it is checked before any is attacked.
-            whole = replace(self.threat, scale=None).around(pair[0], torch.device("cpu"), mask)
-            if len(whole.x) == 0:
-                return self._described(self._empty(whole.x), model, data)
+            whole = replace(self.threat, scale=None).around(dataset.x, torch.device("cpu"), mask)
+            if len(whole) == 0:
+                return self._empty(whole.x)
         loading = loading_options(device_of(module, torch.device("cpu")), workers=0)
-        kept, progress = _InMemory(), Progress(count_of(data), shown=self.progress)
+        kept, progress = _InMemory(), Progress(dataset.count, shown=self.progress)
         with progress.bar:
-            stream = chunks(data, self.chunk_size, seed=self.seed, **loading)
+            stream = dataset.chunks(self.chunk_size, seed=self.seed, **loading)
             if (first := next(stream, None)) is None:
                 raise NoSamplesError
-            with self.probing(module, first.x) as known_model:
-                if pair is not None and pair[1] is not None:
-                    checked_labels(pair[1], len(pair[1]), known_model.classes)
-                self.check_counts(count_of(data), known_model.classes, first.x[0])
-                self.run(known_model, chain([first], stream), kept, progress, whole)
-        return self._described(Evaluation.join([kept[n] for n in sorted(kept)]), model, data)
+            with self.probing(module, first.x) as probed:
+                if isinstance(dataset, InMemoryDataset) and dataset.y is not None:
+                    checked_labels(dataset.y, len(dataset.y), probed.classes)
+                self.check_counts(dataset.count, probed.classes, first.x[0])
+                self.run(probed, chain([first], stream), kept, progress, whole)
+        return Evaluation.join([kept[number] for number in sorted(kept)])
 
     @contextmanager
     def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
@@ -294,10 +290,6 @@ class Ensemble:
         """Let a subclass add to a chunk's result while its inputs are still at hand."""
         return result
 
-    def _described(self, result: Evaluation, model: UserModel, data: Any) -> Evaluation:
-        """Let a subclass add to the whole result."""
-        return result
-
     def _in_flight(self, model: Model, chunk_size: int) -> int:
         """Return how many chunks run together.
 
@@ -345,4 +337,6 @@ class Ensemble:
             stages={},
             doubts=Counter(),
             audits=(),
+            proved=labels.bool(),
+            counted=labels.bool(),
         )

@@ -115,7 +115,7 @@ def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) 
     roughness = torch.zeros_like(evidence.margin)
     if gauges:
         roughness = typical_gain(evidence, evidence.of(gauges[-1].name).gain(0))
-    is_unmasked = any(method.pays and method.adds for method in gradients)
+    is_unmasked = evidence.has_working_surrogate or any(one.pays and one.adds for one in gradients)
     methods = [
         best,
         _untargeted(evidence, plan, kinds),
@@ -255,14 +255,15 @@ def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Method 
 
 def _finite_differences(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None:
     """A gradient that is measured across the whole ball, for where autograd's is in doubt."""
-    if evidence.has_working_surrogate:
-        return None
+    if evidence.has_working_surrogate and "choice" in evidence.obstacles:
+        return None  # the scores of a choice are flat, and the surrogate has a gradient
     traits, is_paying = evidence.traits, pays(evidence, plan, "differences")
     # Where both ends of a difference get the same random numbers, one draw is enough.
     draws = 1 if traits.obeys_seeds else traits.draws
     shape, sizes = torch.Size(traits.shape), plan.difference_blocks
-    if traits.draws > 1 and not (is_paying or evidence.suspect.any()):
-        sizes = sizes[:1]  # the gradient was only unchecked, and a lucky draw is no reason to go on
+    is_cross_check = evidence.has_working_surrogate or not evidence.suspect.any()
+    if is_cross_check and not is_paying:
+        sizes = sizes[:1]  # it has only confirmed a gradient that was not in doubt
     return Method(
         name="differences",
         stage="finite differences",

@@ -14,12 +14,12 @@ from fw_plugins.core.checks import as_tensor, require_count, require_flag
 from fw_plugins.core.regions import Norm
 from fw_plugins.data.dataset import Chunk, Dataset
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.auto_radii import auto_radii
 from fw_plugins.evaluation.baselines import require_autoattack, with_autoattack, with_baselines
 from fw_plugins.evaluation.classification import ClassNames, names_by_label, require_names_for
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import autoattack_radius, name_of
 from fw_plugins.evaluation.result import BASELINES, Evaluation
+from fw_plugins.evaluation.smallest_perturbation import auto_radii
 from fw_plugins.evaluation.source import Setup
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel

@@ -1,7 +1,9 @@
-"""How far is each sample from being misclassified?"""
+"""Each sample's distance to its nearest example, and the radii that span a model's curve."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import torch
@@ -9,13 +11,14 @@ from torch import Tensor
 
 from fw_plugins.core.checks import require_choice, require_number
 from fw_plugins.core.regions import NORM_TOLERANCE, Norm
-from fw_plugins.data.chunks import Chunk, require_labelled
-from fw_plugins.data.dataset import Bounds, bounds_for, fitted
-from fw_plugins.errors import InputError
+from fw_plugins.data.convert import as_dataset
+from fw_plugins.data.dataset import Bounds, Chunk, Dataset
+from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.radii import Bisected, Radii
-from fw_plugins.evaluation.result import Cost, radius_text
+from fw_plugins.evaluation.result import Cost
+from fw_plugins.evaluation.wording import radius_text
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
 from fw_plugins.problem.feasible_set import FeasibleSet
@@ -23,18 +26,30 @@ from fw_plugins.problem.threat import Numbers, Threat
 
 # Without bounds, a value may move this many times the largest in its chunk.
 UNBOUNDED_REACH = 100
+# eps="auto" gives at most so many radii, up to where this share of the first samples is broken.
+MOST_RADII, BROKEN_SHARE, FIRST_SAMPLES = 12, 0.9, 32
 
 
 @dataclass(frozen=True, repr=False)
 class SmallestPerturbation:
-    """Tensors have one row per sample."""
+    """The nearest verified example of each sample. Tensors have one row per sample.
+
+    Attributes:
+        norm: The norm in which the distances are measured.
+        max_eps: The radius at which the search ended, or None if it went as far as the bounds.
+        distance: The distance to the example. It is 0 for a sample that is wrong already, and
+            infinity if no example was found. The true distance is never larger.
+        adversarial: The example, or else the clean input.
+        broken_by: The stage that found each example, or None.
+        stages: Each stage's cost.
+        doubts: The reasons to doubt the distances, with the number of samples for each.
+        findings: The same reasons in plain words.
+    """
 
     norm: str
     max_eps: float | None
     distance: Tensor
-    """Of the nearest verified example: 0 if already wrong, and infinity if none was found."""
     adversarial: Tensor
-    """That example, or else the clean input."""
     broken_by: tuple[str | None, ...]
     stages: dict[str, Cost]
     doubts: Counter[Doubt]
@@ -45,9 +60,18 @@ class SmallestPerturbation:
 
     @property
     def passes(self) -> int:
+        """The number of times that one sample went through the model, forward or backward."""
         return sum(cost.passes for cost in self.stages.values())
 
     def robust_accuracy_at(self, eps: float) -> float:
+        """Return the share of all samples whose distance is above a radius.
+
+        Args:
+            eps: The radius.
+
+        Raises:
+            InputError: If it is negative, or lies beyond ``max_eps``.
+        """
         require_number("eps", eps, 0)
         if self.max_eps is not None and eps > self.max_eps:
             raise InputError(
@@ -128,23 +152,91 @@ def smallest_perturbation(
     chunk_size: int | None = None,
     progress: bool = True,
 ) -> SmallestPerturbation:
-    """Each sample's nearest verified example, for a pair ``(x, y)``, a Dataset or a DataLoader.
+    """Find how far each sample is from being misclassified.
 
-    It goes as far as ``max_eps``, or else the bounds. The other settings are ``evaluate``'s.
+    A minimum-norm search with Frank-Wolfe steps shortens each example, and the ensemble then
+    attacks just below it. The unchanged model verifies every example.
+
+    Args:
+        model: A torch module, a fitted scikit-learn classifier or a function.
+        data: A pair ``(x, y)``, a data set or a loader.
+        norm: The norm in which to measure.
+        effort: "standard" lets the ensemble attack below every distance, and "quick" only below
+            those where the gradient is in doubt. "thorough" also gives each the full effort.
+        seed: The seed of every random choice.
+        max_eps: The largest radius to search. None goes as far as the bounds allow.
+        bounds: The valid range ``(low, high)`` of the inputs, or None for no bounds. "data" means
+            none for a table, and 0 to 1 for anything else.
+        normalization: The per-channel ``(mean, std)`` that the inputs have had applied already.
+            Distances and bounds are in the units from before it.
+        levels: Keep examples on this many evenly spaced values, such as 256 for 8-bit images.
+        batch_size: The number of inputs in one model call. None chooses it.
+        chunk_size: The number of samples in one unit of work. None chooses it.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The distances and the examples.
+
+    Raises:
+        InputError: If a setting is not valid, or the data has no labels or does not fit the model.
     """
-    require_labelled(data)
-    data = fitted(data, model, normalization)
+    dataset = as_dataset(data, model, normalization=normalization)
+    dataset.require_labels()
     search = DistanceSearch.of(
         eps=0.0,
         norm=norm,
         effort=effort,
         seed=seed,
         max_eps=max_eps,
-        bounds=bounds_for(data, bounds),
+        bounds=dataset.bounds(bounds),
+        scale=dataset.scale(None),
         normalization=normalization,
         levels=levels,
         batch_size=batch_size,
         chunk_size=chunk_size,
         progress=progress,
     )
-    return search.solve(model, data)
+    return search.solve(model, dataset)
+
+
+def auto_radii(model: UserModel, data: Dataset, settings: Mapping[str, Any]) -> list[float]:
+    """Return round radii that span a model's curve, for ``eps="auto"``.
+
+    Args:
+        model: The model.
+        data: The data, of which the first few samples are searched for their distances.
+        settings: The evaluation's flat settings.
+    """
+    if not data.is_repeatable:
+        raise InputTypeError('eps="auto" reads the data twice. Pass a Dataset or a DataLoader.')
+    names = {field.name for kind in (DistanceSearch, Threat) for field in fields(kind)}
+    names -= {"members", "progress", "effort"}
+    shared = {name: value for name, value in settings.items() if name in names}
+    search = DistanceSearch.of(**shared, eps=0.0, effort="quick")
+    if (first := next(data.chunks(FIRST_SAMPLES, seed=search.seed), None)) is None:
+        raise NoSamplesError
+    distance = search.solve(model, (first.x, first.y)).distance.cpu()
+    found = distance[(distance > 0) & distance.isfinite()]
+    if len(found) == 0:
+        raise InputError(
+            f'eps="auto" has nothing to go by: of the first {len(distance)} samples, '
+            f"{int((distance == 0).sum())} are misclassified already, and no other could be made "
+            "to fail. Check the model and the labels, or give eps as a number."
+        )
+    reach, (low, high) = float(found.quantile(BROKEN_SHARE)), search.threat.limits()
+    width = float((high - low).max()) if search.threat.kind.is_box else math.inf
+    # Images count in levels, unless the distances are smaller than that.
+    counts_levels = search.threat.levels or (width == 1 and first.x.ndim == 4 and reach > 4 / 255)
+    if width < math.inf and counts_levels:
+        intervals = (search.threat.levels or 256) - 1
+        step = max(_round_up(reach / width * intervals / MOST_RADII), 1) * width
+    else:
+        intervals, step = 1, _round_up(reach / MOST_RADII)
+    counts = range(1, math.ceil(reach * intervals / step) + 1)
+    return sorted({min(float(f"{count * step:.12g}") / intervals, width) for count in counts})
+
+
+def _round_up(value: float) -> float:
+    """Round up to 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(digit * power for digit in (1, 2, 5, 10) if digit * power >= value)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.rows import indices, select
+from fw_plugins.core.transfers import upload
 from fw_plugins.evaluation.estimates import pays, surprise
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.methods import Method, ascent
@@ -64,7 +65,8 @@ def find_obstacles(evidence: Evidence, plan: Plan) -> Stage[None]:
 
     def trace(model: Model, problem: Problem, verifier: Verifier) -> list[Kind]:
         other = _random_vertex(problem, samples[:1], evidence.seeds[samples[:1]])
-        return sorted(obstacles(model, torch.cat([select(verifier.examples, samples), other])))
+        examples = upload(select(verifier.examples, samples), model.device)
+        return sorted(obstacles(model, torch.cat([examples, other])))
 
     evidence.obstacles = yield from call("targeted", trace)
 

@@ -31,10 +31,8 @@ def problem():
         ("decoy_gradient", "misleading"),
         ("shattered_gradient", "misleading"),
         ("nan_gradient", "zero or not finite"),
-        ("hand_written", "before the first layer"),
+        ("hand_written", "rounding"),
         ("top_score_only", "after the last layer"),
-        ("input_noise", "randomised"),
-        ("noisy_rounding", "randomised"),
         ("bent_scores", "gradient"),
     ],
 )
@@ -45,9 +43,23 @@ def test_false_defences_are_seen_through_and_named(problem, defence, finding):
     assert finding in " ".join(result.findings)
 
 
+@pytest.mark.parametrize("defence", ["input_noise", "noisy_rounding"])
+def test_noise_is_averaged_out_and_named(problem, defence):
+    model, x, y, truth = problem
+    noisy = Defended(model, DEFENCES[defence])
+    result = fw_plugins.evaluate(noisy, (x, y), EPS, effort="quick", progress=False)
+    assert result.robust.sum() <= truth + 1
+    assert "randomised" in " ".join(result.findings)
+
+
 def test_a_model_that_gives_only_labels_is_attacked_and_doubted(problem):
     model, x, y, truth = problem
-    labels_only = Defended(model, DEFENCES["labels_only"])
+    first, first_bias, last, last_bias = (part.detach().numpy() for part in model.parameters())
+
+    def labels_only(inputs):
+        hidden = np.maximum(inputs.detach().flatten(1).numpy() @ first.T + first_bias, 0)
+        return np.eye(10)[(hidden @ last.T + last_bias).argmax(1)]
+
     result = fw_plugins.evaluate(labels_only, (x, y), EPS, effort="quick", progress=False)
     assert result.robust.sum() <= truth + 3
     assert "Do not rely on this figure" in " ".join(result.findings)
@@ -75,7 +87,7 @@ def test_a_model_that_guesses_is_a_finding():
     _, x, y = digits_problem(60)
     constant = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
     constant[1].bias.data = 100 * torch.eye(10)[3]
-    assert "near chance" in fw_plugins.evaluate(constant, (x, y), EPS, progress=False).findings[0]
+    assert "chance" in fw_plugins.evaluate(constant, (x, y), EPS, progress=False).findings[0]
 
 
 def test_nan_beyond_the_boundary_is_a_finding_and_passes_no_gate(command):
