@@ -78,8 +78,8 @@ def data_of(
         label=settings.label,
         ignore=settings.ignore or (),
         images=settings.images,
-        masks=getattr(settings, "masks", None),
-        column_types=_by_name("column-types", getattr(settings, "column_types", None) or {}),
+        masks=settings.masks,
+        column_types=_by_name("column-types", settings.column_types or {}),
         task=task,
         like=like,
     )
@@ -172,11 +172,14 @@ def source_flags(settings: Sources, model: LoadedModel) -> dict[str, str]:
         "white": settings.white,
         "label": settings.label,
         "ignore": settings.ignore,
+        "column-types": settings.column_types,
     }
     return {flag: _as_text(value) for flag, value in flags.items() if value is not None}
 
 
 def _as_text(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}={item}" for name, item in value.items())
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 

@@ -370,9 +370,6 @@ class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
         turns = zip_longest(*by_class.values())
         return replace(self, rows=[row for turn in turns for row in turn if row is not None])
 
-    def stratified(self, n: int) -> "IndexedDataset":  # until its caller has switched
-        return replace(self, rows=stratified_rows(self, n))
-
     def part(self, positions: slice) -> "IndexedDataset":
         """Return the samples at ``positions``."""
         return replace(self, rows=self.rows[positions])
@@ -442,7 +439,3 @@ def fitted(data: Any, model: Any, normalization: object = None) -> Any:
 
 def bounds_for(data: Any, bounds: Bounds) -> Any:
     return data.bounds(bounds)
-
-
-def scale_for(data: Any, scale: Scale) -> Any:
-    return data.scale(scale)

@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from fw_integrations.robustbench_import import import_robustbench
+from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
 from fw_plugins.loading.checkpoints import read_checkpoint
 from fw_plugins.loading.leaderboard import Board
@@ -29,6 +30,10 @@ PUBLISHED_RADII = {
     ("cifar100", "Linf", "Cui2020Learnable_34_10_LBGAT6"): 0.031,
     ("cifar100", "Linf", "Cui2020Learnable_34_20_LBGAT6"): 0.031,
 }
+
+# The norm of each of RobustBench's threat models. That of common corruptions has none.
+NORMS: dict[str, Norm] = {"Linf": "Linf", "L2": "L2"}
+MAIN_THREAT = "Linf"
 
 DRIVE = "https://drive.google.com/uc?id="
 
@@ -62,7 +67,7 @@ def load(request: ModelRequest) -> LoadedModel:
         transform=transform if dataset == "imagenet" else None,
         shape=(3, side, side),
         data=dataset,
-        norm="L2" if threat == "L2" else "Linf",
+        norm=NORMS.get(threat, NORMS[MAIN_THREAT]),
         eps=board.eps if board.exists else None,
         published_eps=PUBLISHED_RADII.get(chosen),
     )
@@ -81,7 +86,7 @@ def _choose(request: ModelRequest, entries: list[Entry]) -> Entry:
         lambda entry: entry[0] == request.data,
         lambda entry: entry[1] == request.norm,
         lambda entry: bool(_files(entry, request.folder)),
-        lambda entry: entry[1] == "Linf",
+        lambda entry: entry[1] == MAIN_THREAT,
         lambda entry: entry[0] == "cifar10" and request.data is None,
     )
     for prefers in preferences:

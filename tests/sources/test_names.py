@@ -1,16 +1,19 @@
 """Columns and classes are matched by name, so their order and their spelling change nothing."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sklearn.linear_model import RidgeClassifier
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fw_plugins import InputError, LoadedModel, evaluate, load_data
+from fw_plugins import InputError, LoadedModel, evaluate, load_data, load_model
 from fw_plugins.data.convert import as_dataset
 
 SCALE = {"age": 0.5, "monthly pay": 20.0, "debts": 0.0, "term": 3.0}
@@ -177,3 +180,34 @@ def test_labels_that_are_no_classes_pass_through(y):
     for data in ((x, y), samples, DataLoader(samples, 5)):
         chunks = as_dataset(data, model, has_classes=False).chunks(4)
         assert torch.cat([chunk.y for chunk in chunks]).equal(y)
+
+
+@settings(max_examples=2, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(order=st.permutations(COLUMNS[::-1]), names=st.sampled_from([("b", "c"), (1, 2), (-1, 1)]))
+def test_train_and_its_checkpoint_follow_the_names(command, monkeypatch, order, names):
+    """Permuted further data and renamed classes give the same weights, and the same figures."""
+    from fw_plugins.cli import train
+
+    monkeypatch.setattr(train, "write_report", lambda *arguments, **options: None)
+    Path("net.py").write_text("import torch\ndef build(): return torch.nn.Linear(4, 2)")
+    flags = ["--model=net.py:build", "--eps=0.05", "--scale=range"]
+
+    def trained(order, names):
+        for seed, file in enumerate(["training", "extra", "test"]):
+            x, y = loans(seed=seed)
+            table = x[order if seed else COLUMNS].assign(label=np.array(names)[y])
+            # With one class alone, a table that was numbered by itself would call it class 0.
+            (table[y == 1] if file == "extra" else table).to_csv(f"{file}.csv", index=False)
+        shutil.rmtree("run", ignore_errors=True)
+        files = ["--data=training.csv", "--extra-data=extra.csv", "--test-data=test.csv"]
+        code, _, error = command(
+            "train", *flags, *files, "--epochs=1", "--validation=0", "--out=run"
+        )
+        assert code == 0, error
+        model = load_model("net.py:build", "run/last.pt")
+        data = load_data("test.csv", model)
+        result = evaluate(model, data, 0.05, scale="range", effort="quick", progress=False)
+        assert data.scale("range") == pytest.approx(np.ptp(loans()[0].to_numpy(), axis=0))
+        return model.network.weight.tolist(), result.labels.tolist(), result.robust.tolist()
+
+    assert trained(order, names) == trained(COLUMNS, (0, 1))

@@ -1,5 +1,0 @@
-"""To be deleted."""
-
-from contextlib import nullcontext
-
-reading_once = nullcontext

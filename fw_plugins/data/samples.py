@@ -1,5 +1,0 @@
-"""Replaced by dataset.py."""
-
-from fw_plugins.data.dataset import IndexedDataset
-
-Samples = IndexedDataset
