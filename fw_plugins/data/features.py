@@ -138,7 +138,7 @@ class Features:
             _with_range(column, numbers, trained_on.get(name_key(column.name)), kinds)
             for column, numbers in encoded
         )
-        values = np.stack([numbers for _, numbers in encoded], 1).astype(model.dtype)
+        values: NDArray[Any] = np.stack([numbers for _, numbers in encoded], 1).astype(model.dtype)
         return cls(torch.from_numpy(values), columns, table, model, kinds)
 
     def row(self, index: int) -> Tensor:

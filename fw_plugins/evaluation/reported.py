@@ -170,6 +170,7 @@ class ReportedEnsemble(Ensemble):
             goal_words=goal.describe(lambda label: names.get(str(label), str(label))),
             scale_words=_scale_words(self.threat.scale),
             scales={str(name): float(scale) for name, scale in scales.items()},
+            columns=data.schema()["columns"],
         )
 
 

@@ -24,6 +24,7 @@ class Setup:
         goal_words: What the attacker must achieve, if not just any wrong answer.
         scale_words: How far each feature may move, if the features have scales.
         scales: For a table, each column's scale by its name.
+        columns: For a table, each column as ``Column.to_json`` gives it.
         versions: The releases of fw-plugins and torch that did the work.
         device: The name of the device that did the work.
     """
@@ -35,11 +36,12 @@ class Setup:
     goal_words: str = ""
     scale_words: str = ""
     scales: Mapping[str, float] = field(default_factory=dict)
+    columns: Sequence[Mapping[str, Any]] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
     device: str = ""
 
     # The fields that no figure depends on, and that a later start may therefore change.
-    WORDS: ClassVar = ("about", "class_names", "eps_texts", "goal_words")
+    WORDS: ClassVar = ("about", "class_names", "eps_texts", "goal_words", "columns")
 
 
 class Shown(NamedTuple):
@@ -59,6 +61,8 @@ class Source:
         digests: A digest of each sample's input and label. Runs of release 0.1 have none.
         shape: The shape of one input.
         shown: The first few broken samples.
+        moves: For inputs that are rows of features, 1 where an example raised a feature, -1 where
+            it lowered it, and 0 elsewhere. Runs before release 0.3 have none.
         setup: The run's settings. It is empty for the result of a host's attack class.
     """
 
@@ -66,6 +70,7 @@ class Source:
     digests: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()
     shown: tuple[Shown, ...] = ()
+    moves: Tensor | None = None
     setup: Setup = field(default_factory=Setup)
 
     @staticmethod
@@ -77,11 +82,13 @@ class Source:
             shown += [sample._replace(row=len(names) + sample.row) for sample in part.shown]
             names += part.names
         digests = tuple(digest for part in parts for digest in part.digests)
+        moves = [part.moves for part in parts if part.moves is not None]
         return replace(
             parts[0],
             names=tuple(names),
             digests=digests if len(digests) == len(names) else (),
             shown=tuple(shown[:SHOWN]),
+            moves=torch.cat(moves) if len(moves) == len(parts) else None,
         )
 
 
@@ -92,6 +99,13 @@ def digests_of(clean: Tensor, labels: Tensor) -> tuple[str, ...]:
         hashlib.sha256(row.tobytes() + str(label).encode()).hexdigest()[:16]
         for row, label in zip(rows, labels.tolist(), strict=True)
     )
+
+
+def moves_of(clean: Tensor, examples: Tensor) -> Tensor | None:
+    """Return ``Source.moves`` for these samples."""
+    if clean.ndim != 2:
+        return None
+    return (examples.cpu() - clean.cpu()).sign().to(torch.int8)
 
 
 def is_image(shape: Sequence[int]) -> bool:

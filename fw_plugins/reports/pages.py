@@ -14,6 +14,7 @@ from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import is_image
 from fw_plugins.evaluation.wording import limit_words, radius_text, stage_words
 from fw_plugins.reports import pictures, tables
+from fw_plugins.reports.columns import changed_cells, columns_of
 from fw_plugins.reports.comparison import Comparison, Run
 from fw_plugins.reports.formats import percent
 from fw_plugins.runs.format import write_text
@@ -61,6 +62,7 @@ def write_page(path: Path, run: Run) -> None:
             result=run.result,
             comparison=Comparison([run]),
             gallery=list(_gallery(run.result)),
+            changed_rows=list(_changed_rows(run.result)),
         )
     write_text(path, page)
 
@@ -102,15 +104,27 @@ def _gallery(result: Evaluation) -> Iterator[dict[str, Any]]:
     for row, *pair in source.shown if is_image(source.shape) else ():
         clean, example = _as_unit(torch.stack(pair).float().cpu(), source.setup.identity)
         change = example - clean
-        yield {
-            "name": source.names[row],
-            "label": result.class_name(int(result.labels[row])),
-            "prediction": result.class_name(int(result.adversarial_prediction[row])),
-            "eps": result.threat_label(result.radii[result.withstood[row]]),
+        yield _caption(result, row) | {
             "clean": pictures.image(clean),
             "change": pictures.image(0.5 + change / (2.5 * change.abs().max())),
             "example": pictures.image(example),
         }
+
+
+def _changed_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
+    """Yield the changed cells and the captions of the first broken samples, if they are rows."""
+    columns = columns_of(result)
+    for row, clean, example in result.source.shown if columns else ():
+        yield _caption(result, row) | {"cells": changed_cells(columns, clean.cpu(), example.cpu())}
+
+
+def _caption(result: Evaluation, row: int) -> dict[str, Any]:
+    return {
+        "name": result.source.names[row],
+        "label": result.class_name(int(result.labels[row])),
+        "prediction": result.class_name(int(result.adversarial_prediction[row])),
+        "eps": result.threat_label(result.radii[result.withstood[row]]),
+    }
 
 
 def _as_unit(images: Tensor, identity: Mapping[str, Any]) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.reports.columns import column_use
 from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.runs.format import Manifest
 
@@ -36,6 +37,7 @@ def evaluation_summary(manifest: Manifest, result: Evaluation) -> Summary:
         "threat": result.threat,
         "threat_label": result.threat_label(result.radii[-1]),
         "scales": dict(manifest.scales),
+        "columns": column_use(result),
         "headline": result.headline,
         "remarks": result.remarks,
         "findings": result.findings,

@@ -225,6 +225,8 @@ def _encoded(chunk: StoredChunk) -> Content:
     tensors["shown"] = torch.tensor(
         [one.row for one in source.shown], dtype=torch.long, device="cpu"
     )
+    if source.moves is not None:
+        tensors["moves"] = source.moves
     tensors["shown_clean"] = torch.cat(
         [tensors["adversarial"][:0], *(one.clean[None].cpu() for one in source.shown)]
     )
@@ -265,7 +267,9 @@ def _decoded(content: Content, shape: tuple[int, ...], shown: tuple[Shown, ...])
         held_against={(name, eps): count for name, eps, count in content["held_against"]},
         execution=content["execution"] and Execution(**content["execution"]),
         autoattack=content["autoattack"] and AutoAttackComparison.from_dict(content["autoattack"]),
-        source=Source(tuple(content["names"]), tuple(content["digests"]), shape, shown),
+        source=Source(
+            tuple(content["names"]), tuple(content["digests"]), shape, shown, tensors.get("moves")
+        ),
         **{part.name: tensors[part.name] for part in fields(Evaluation) if part.name in tensors},
     )
     owner = content["run"], content["number"]

@@ -69,7 +69,7 @@ def migrated_setup(setup: Setup, variant: str) -> Setup:
 def _manifest_from_1(manifest: Content) -> Content:
     """Format 1 names no search, so none of its unbroken samples is taken for granted again."""
     absent: Content = {"id": None, "about": {}, "class_names": {}, "eps_texts": {}, "probe": None}
-    manifest = absent | manifest | {"search": None, "growth": None, "scales": {}}
+    manifest = absent | manifest | {"search": None, "growth": None, "scales": {}, "columns": []}
     manifest.pop("first_effort", None)
     if manifest["identity"]["kind"] == "training":
         return _training_manifest_from_1(manifest | {"goal_words": "", "scale_words": ""})

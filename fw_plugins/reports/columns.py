@@ -1,0 +1,79 @@
+"""What the attacks did to a table: each example's changed cells, and the columns used most."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.problem.columns import Column
+
+
+def columns_of(result: Evaluation) -> list[Column]:
+    """Return the columns of the table that ``result`` is about. Other data has none."""
+    return [Column.from_json(column) for column in result.source.setup.columns]
+
+
+def column_use(result: Evaluation) -> list[dict[str, Any]]:
+    """Return how many of the examples changed each column, with the most used column first.
+
+    A column of quantities also has the numbers of examples that raised and that lowered it.
+    """
+    columns, moves = columns_of(result), result.source.moves
+    if not columns or moves is None:
+        return []
+    moves = moves[result.broken.cpu()]
+    use = []
+    for name, positions in _by_source(columns).items():
+        own = moves[:, positions]
+        has_order = columns[positions[0]].kind != "category"
+        use.append(
+            {
+                "name": name,
+                "changed": int(own.any(1).sum()),
+                "raised": int((own > 0).sum()) if has_order else None,
+                "lowered": int((own < 0).sum()) if has_order else None,
+            }
+        )
+    return sorted(use, key=lambda column: -column["changed"])
+
+
+def changed_cells(
+    columns: Sequence[Column], clean: Tensor, example: Tensor
+) -> list[tuple[str, str, str]]:
+    """Return the name of each column that differs in ``example``, and its cell before and after."""
+    changes = []
+    for name, positions in _by_source(columns).items():
+        if clean[positions].equal(example[positions]):
+            continue
+        own = [columns[position] for position in positions]
+        before, after = (_cell(own, row[positions].tolist()) for row in (clean, example))
+        changes.append((name, *_as_texts(before, after)))
+    return changes
+
+
+def _by_source(columns: Sequence[Column]) -> dict[str, list[int]]:
+    """Return the positions in the inputs of each of the user's columns, one-hot or not."""
+    positions: dict[str, list[int]] = {}
+    for position, column in enumerate(columns):
+        positions.setdefault(column.group or column.name, []).append(position)
+    return positions
+
+
+def _cell(columns: Sequence[Column], numbers: Sequence[float]) -> Any:
+    if columns[0].group is None:
+        cell = columns[0].cell(numbers[0])
+        return "(empty)" if cell is None else cell
+    hot = (column.name for column, number in zip(columns, numbers, strict=True) if number > 0.5)
+    return next(hot, "(other)").removeprefix(f"{columns[0].group}_")
+
+
+def _as_texts(before: Any, after: Any) -> tuple[str, str]:
+    """Return two cells as text, with as many digits as it takes to tell them apart."""
+    for digits in range(6, 18):
+        one, other = (
+            f"{c:.{digits}g}" if isinstance(c, float) else str(c) for c in (before, after)
+        )
+        if one != other:
+            break
+    return one, other
