@@ -59,6 +59,7 @@ def evaluate(
     top_k: int = 1,
     reject: int | None = None,
     members: Sequence[Member] = (),
+    surrogate: UserModel | None = None,
     baselines: bool = False,
     autoattack: int = 0,
     class_names: ClassNames | None = None,
@@ -101,6 +102,8 @@ def evaluate(
         reject: A class that means "rejected". Pushing a sample into it is no success.
         members: More attacks for the samples that are left: ours, those of torchattacks, or any
             ``attack(x, y)`` that returns examples.
+        surrogate: A differentiable model that imitates ``model``. Its gradients guide the search,
+            and ``model`` still judges every point.
         baselines: Whether to run FGSM and PGD-20 too, for ``result.baselines``.
         autoattack: The number of samples on which to run the real AutoAttack beside the ensemble,
             for ``result.autoattack``. Its examples count in the figure.
@@ -137,6 +140,7 @@ def evaluate(
         top_k=top_k,
         reject=reject,
         members=members,
+        surrogate=surrogate,
         baselines=baselines,
         autoattack=autoattack,
         class_names=class_names,

@@ -114,6 +114,7 @@ def test_each_replacement_for_a_hosts_call_works(theirs, ours, readers_own):
         ("train_in_lightning.py", "robust at 0.1"),
         ("distortion.py --small", "FW(20) on the robust model"),
         ("budget_sweep.py --small", "AdaptP(steps=4"),
+        ("training_table.py --small --rows FW(3)", "| FW(3) |"),
         ("gap_convergence.py --epochs-per-stage 1", "momentum 0.9, both"),
     ],
 )

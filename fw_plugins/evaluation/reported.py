@@ -143,7 +143,7 @@ class ReportedEnsemble(Ensemble):
 
     def helpers(self) -> list[object]:
         """Return the user's functions that take part in the search, but not in the verdicts."""
-        return [getattr(self, "surrogate", None), *filter(isroutine, self.members)]
+        return [self.surrogate, *filter(isroutine, self.members)]
 
     def other_settings(self) -> dict[str, object]:
         """Return each setting that is not at its default, and that no other method records."""

@@ -278,6 +278,10 @@ class _Contents:
             )
             self._read([code, constants and constants.const_mapping], f"{place}.code")
             return
+        if isinstance(module, torch.fx.GraphModule):  # whose graph cannot be pickled
+            held = [value for part in module.modules() for value in vars(part).values()]
+            self._read([module.code, *(one for one in held if isinstance(one, Tensor))], place)
+            return
         if ".quantized" in type(module).__module__:  # whose weights are no parameters
             self._read(module.state_dict(), f"{place}.state")
         methods = _methods_behind_forward(type(module))

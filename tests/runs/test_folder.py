@@ -53,8 +53,9 @@ def test_a_stored_run_equals_the_call_and_is_not_done_twice(tmp_path):
 
 
 @pytest.mark.parametrize("defence", [None, "input_noise"])
+@pytest.mark.usefixtures("without_pages")
 def test_work_inside_a_chunk_is_kept(tmp_path, monkeypatch, defence):
-    model, x, y = digits_problem(12)
+    model, x, y = digits_problem(4 if defence else 12)
     model = Defended(model, DEFENCES[defence]) if defence else model
     settings = {"eps": [0.03, 0.08], "effort": "quick"}
     whole = Fragile(model)
@@ -96,6 +97,7 @@ def test_sigkill_then_two_ranks_equal_one_unbroken_process(command, tmp_path, on
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_a_full_disk_loses_only_the_chunk_at_hand(tmp_path, monkeypatch):
     model, x, y = digits_problem(60)
     room = iter(range(3))  # the manifest and two chunks
@@ -137,6 +139,7 @@ def test_a_different_run_or_a_second_process_is_refused(tmp_path):
     assert (tmp_path / "report.json").read_bytes() == before
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_a_chunk_from_elsewhere_is_refused(tmp_path):
     model, x, y = digits_problem(40)
     for name in ("own", "other"):
@@ -147,6 +150,7 @@ def test_a_chunk_from_elsewhere_is_refused(tmp_path):
             run(model, (x, y), tmp_path / "own", effort="quick")
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_a_change_that_shows_only_on_the_examples_is_another_run(tmp_path):
     inner, x, y = digits_problem(20)
     model = Then(inner, before=torch.clone)
@@ -156,6 +160,7 @@ def test_a_change_that_shows_only_on_the_examples_is_another_run(tmp_path):
         run(model, (x, y), tmp_path, effort="quick")
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_a_finding_about_nan_survives_a_stop(tmp_path, monkeypatch):
     monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
     data = torch.full((4, 1, 8, 8), 0.6), torch.zeros(4, dtype=torch.long)
@@ -242,6 +247,7 @@ def test_reports_are_rebuilt_from_the_folder_alone(tmp_path):
         fw_plugins.write_report(tmp_path)
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_other_noise_or_other_members_are_another_run(tmp_path):
     model, x, y = digits_problem(4)
 

@@ -153,3 +153,12 @@ def test_another_build_searches_again(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="another build"):
         again = fw_plugins.run_evaluation(model, (x, y), tmp_path, 0.01, **QUICK)
     assert again.passes > first.passes
+
+
+def test_another_surrogate_searches_again_and_the_same_one_does_not(tmp_path):
+    model, x, y = linear_problem(count=6)
+    passes = [
+        fw_plugins.run_evaluation(model, (x, y), tmp_path, 0.01, surrogate=other, **QUICK).passes
+        for other in (linear_problem(seed=1)[0], linear_problem(seed=1)[0], linear_problem()[0])
+    ]
+    assert passes[0] == passes[1] < passes[2]
