@@ -19,7 +19,7 @@ from fw_plugins.models.model import NoGradientError
 from fw_plugins.models.probe import probe
 from fw_plugins.pipeline import run_evaluation
 from fw_plugins.reports.building import HTML
-from fw_plugins.runs.store import write_text
+from fw_plugins.runs.format import write_text
 from fw_plugins.settings.commands import Leaderboard
 
 CIFAR_SHAPE = (3, 32, 32)

@@ -267,6 +267,11 @@ class _Contents:
         if digest := getattr(module, "file_digest", ""):
             self.parts[place] = digest
             return
+        if isinstance(module, torch.fx.GraphModule):  # whose graph and guards cannot be pickled
+            held = [value for part in module.modules() for value in vars(part).values()]
+            constants = [value for value in held if isinstance(value, Tensor)]
+            self._read([module.code, *module.parameters(), *module.buffers(), *constants], place)
+            return
         self._read_all(module.named_children(), place)
         if hasattr(module, "_orig_mod"):  # which torch.compile wraps
             return
@@ -277,10 +282,6 @@ class _Contents:
                 module.code_with_constants if hasattr(module, "forward") else ("", None)
             )
             self._read([code, constants and constants.const_mapping], f"{place}.code")
-            return
-        if isinstance(module, torch.fx.GraphModule):  # whose graph cannot be pickled
-            held = [value for part in module.modules() for value in vars(part).values()]
-            self._read([module.code, *(one for one in held if isinstance(one, Tensor))], place)
             return
         if ".quantized" in type(module).__module__:  # whose weights are no parameters
             self._read(module.state_dict(), f"{place}.state")

@@ -77,6 +77,12 @@ def with_a_helper(edge):
     return scope["f"]
 
 
+def exported(edge):
+    rows = {0: torch.export.Dim.AUTO}
+    program = torch.export.export(Step(100 * edge), (torch.from_numpy(X),), dynamic_shapes=(rows,))
+    return program.module()
+
+
 KINDS = {
     "tree": lambda edge: fitted(DecisionTreeClassifier(random_state=0), edge),
     "forest": lambda edge: fitted(RandomForestClassifier(2, random_state=0), edge),
@@ -92,7 +98,7 @@ KINDS = {
     "plain tensor": lambda edge: Step(torch.tensor(100 * edge)),
     "library layer": lambda edge: nn.Threshold(edge, 0.0),
     "held tree": lambda edge: Holder(fitted(DecisionTreeClassifier(random_state=0), edge)),
-    "fx graph": lambda edge: torch.fx.symbolic_trace(nn.Threshold(edge, 0.0)),
+    "exported": exported,
     "traced": lambda edge: torch.jit.trace(Step(100 * edge), torch.from_numpy(X)),
 }
 
