@@ -427,15 +427,3 @@ def require_one_shape(shapes: Iterable[Any]) -> None:
             f"The inputs vary in size, from shape {found[0]} to {found[1]}, so they fit in no "
             "batch. Resize or crop them to one size in the data set."
         )
-
-
-# The names of 0.2.0, until their callers have switched.
-def fitted(data: Any, model: Any, normalization: object = None) -> Any:
-    from importlib import import_module
-
-    convert = import_module("fw_plugins.data.convert")
-    return convert.as_dataset(data, model, normalization=normalization)
-
-
-def bounds_for(data: Any, bounds: Bounds) -> Any:
-    return data.bounds(bounds)

@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 from fw_plugins.core.checks import require_count
 from fw_plugins.core.regions import Norm
 from fw_plugins.core.rows import indices
-from fw_plugins.data.chunks import chunks
-from fw_plugins.data.dataset import Bounds, bounds_for, fitted
+from fw_plugins.data.convert import as_dataset
+from fw_plugins.data.dataset import Bounds
 from fw_plugins.diagnostics.measurements import black_box, judged, surface, white_box
 from fw_plugins.diagnostics.result import Diagnosis
 from fw_plugins.engine.cache import EngineCache
@@ -68,16 +68,20 @@ def diagnose(
     Raises:
         InputError: If a setting or the data is unfit, or the model gets no sample right.
     """
-    data = fitted(data, model, normalization)
+    data = as_dataset(data, model, normalization=normalization)
     threat = Threat(
-        norm=norm, eps=eps, bounds=bounds_for(data, bounds), normalization=normalization
+        norm=norm,
+        eps=eps,
+        bounds=data.bounds(bounds),
+        normalization=normalization,
+        scale=data.scale(),
     )
     if not (isinstance(eps, Real) and eps > 0):
         raise InputError("A diagnosis needs room to attack in. Give one eps above 0, like 8/255.")
     for name, count in {"n": n, "queries": queries, "batch_size": batch_size or 1}.items():
         require_count(name, count)
     module = as_module(model)
-    first = list(islice(chunks(data, n, seed=seed), 1))
+    first = list(islice(data.chunks(n, seed=seed), 1))
     if not first:
         raise NoSamplesError
     device = device_of(module, first[0].x.device)
