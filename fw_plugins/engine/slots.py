@@ -116,7 +116,7 @@ class Slots:
     def refill(self) -> None:
         """Choose the size of the batch, and start waiting jobs in its free slots."""
         jobs = len(self.running) + self.waiting
-        self.size = self._size_for(min(jobs, self._most_jobs))
+        self.size = self._size_for(jobs)
         count = min(jobs, self.size)
         self._gather_running()
         free = (slot for slot in range(self.size) if slot not in self.running)
@@ -141,11 +141,13 @@ class Slots:
         if states:
             self._buffers.write(slots, states)
 
-    def _size_for(self, count: int) -> int:
-        """Return the size of the batch for ``count`` jobs. If it is smaller, some have to wait."""
+    def _size_for(self, jobs: int) -> int:
+        """Return the size of the batch for so many jobs. If it is smaller, some have to wait."""
+        width, count = self.search.width, min(jobs, self._most_jobs)
         if not self.model.pads:
-            return count
-        width = self.search.width
+            # Two even batches are faster than a full one and then a few jobs on their own.
+            is_last_but_one = count < jobs < 2 * count and not self.model.traits.mixes_samples
+            return max(-(-jobs // 2), len(self.running)) if is_last_but_one else count
         size = max(self.model.padded(count * width) // width, count)
         usable = [
             other

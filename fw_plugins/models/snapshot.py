@@ -12,12 +12,11 @@ from types import FunctionType, MethodType, ModuleType
 import numpy as np
 from torch import Tensor, nn
 
-from fw_plugins.models.wrapping import BOOKKEEPING, DEEPEST, all_modules, reachable_from
+from fw_plugins.models.wrapping import BOOKKEEPING, DEEPEST, all_modules, is_plain, reachable_from
 
 Path = tuple[Hashable, ...]
 """A module's number, the name of one of its attributes, and the keys that lead on from there."""
 
-PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # A longer container or array is data, such as a vocabulary, and only its size is noted.
 MOST_ITEMS, MOST_ARRAY_VALUES = 64, 4096
@@ -46,7 +45,7 @@ class Snapshot:
         for kind in dict.fromkeys(map(type, modules)):
             if not _is_torch(kind):  # a user's class may read its own attributes, or globals
                 for name, value in vars(kind).items():
-                    if name == "forward" or type(value) in PLAIN:
+                    if name == "forward" or is_plain(value):
                         snapshot._add((kind, name), value, 2)
         return snapshot
 
@@ -77,8 +76,7 @@ class Snapshot:
                 self._add((number, name), list(value.values()), DEEPEST)
 
     def _add(self, path: Path, value: object, depth: int) -> None:
-        kind = type(value)
-        if kind in PLAIN or (kind is tuple and PLAIN.issuperset(map(type, value))):  # type: ignore[call-overload]
+        if is_plain(value):
             if value is not None:
                 self.values[path] = value
         elif isinstance(value, Tensor):
@@ -89,7 +87,7 @@ class Snapshot:
         elif isinstance(value, type | ModuleType):
             self.values[path] = value
         elif isinstance(value, nn.Module) or depth == 0:
-            self.values[path] = kind
+            self.values[path] = type(value)
         else:
             self.values[path], parts = _contents(value)
             for key, part in parts:
@@ -110,11 +108,11 @@ def _contents(value: object) -> tuple[object, list[tuple[Hashable, object]]]:
     if attributes is None:  # such as a dtype or a built-in function
         return getattr(value, "__name__", None) or (type(value), id(value)), []
     # Of an object that is no function, such as a configuration, only the plain values count.
-    is_plain = not callable(value)
+    is_function = callable(value)
     return type(value), [
         (name, part)
         for name, part in attributes.items()
-        if not is_plain or type(part) in PLAIN or isinstance(part, Tensor)
+        if is_function or is_plain(part) or isinstance(part, Tensor)
     ]
 
 

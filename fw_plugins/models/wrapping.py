@@ -18,6 +18,7 @@ UserModel = Callable[[Tensor], object]
 
 # How many containers, functions and objects may lie between a module and one that it calls.
 DEEPEST = 4
+PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 # The attributes that every module has.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 
@@ -57,12 +58,21 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     for module in (queue := list(found)):
         if isinstance(module, Wrapped | torch.jit.ScriptModule | torch.fx.GraphModule):
             continue
-        kept = [value for name, value in vars(module).items() if name not in BOOKKEEPING]
+        attributes = vars(module)
+        kept = [attributes[name] for name in attributes if name not in BOOKKEEPING]
+        kept = [value for value in kept if not is_plain(value)]
         for hidden in _modules_in(kept, DEEPEST):
             new = [] if hidden in found else [m for m in hidden.modules() if m not in found]
             found.update(dict.fromkeys(new))
             queue += new
     return list(found)
+
+
+def is_plain(value: object) -> bool:
+    """Return whether a value is a number, text, None or a tuple of those."""
+    if isinstance(value, tuple):
+        return PLAIN.issuperset(map(type, value))
+    return type(value) in PLAIN
 
 
 def _modules_in(value: object, depth: int) -> Iterator[nn.Module]:

@@ -22,8 +22,8 @@ def test_a_finished_jobs_slot_is_refilled():
     counter = Counter(model)
     result = fw_plugins.ASFW(eps=0.02, steps=10, margin_share=0, batch_size=16)(counter, x, y)
     assert 10 < result.success.sum() < 90
-    # Only the last jobs' steps leave slots empty.
-    assert set(counter.backwards[:-10]) == {16}
+    # Only the last two batches of jobs leave slots empty.
+    assert set(counter.backwards[:-20]) == {16}
 
 
 def test_chunks_share_their_calls_and_keep_their_answers():
