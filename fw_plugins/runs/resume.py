@@ -281,8 +281,7 @@ class _Work:
         if not self.is_growth:  # only the words are new
             words = {name: getattr(final, name) for name in Setup.WORDS}
             final = replace(self.stored, **words)
-        if final != self.stored:
-            self.folder.save_manifest(final)
+        self.folder.save_manifest(final)
         self.folder.settle(final)
 
     def amend(self) -> None:

@@ -72,6 +72,7 @@ def test_the_gate_has_its_own_exit_code(command, files):
         ("--config typo.yaml", "unknown key 'efort'"),
         ("--config broken.yaml", "not valid YAML"),
         ("--config absent.yaml", "absent.yaml"),
+        ("--config typo.yaml --config blank.yaml", "given twice"),
     ],
 )
 def test_a_mistake_gets_one_line(command, files, flags, message):

@@ -1,6 +1,5 @@
 """A setting means what was written, and a report says what its figures rest on."""
 
-import json
 from dataclasses import fields
 from pathlib import Path
 
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 from torch.distributed.run import get_args_parser
 
-import processes
 from fw_plugins import InputError, LoadedModel
 from fw_plugins.settings.commands import Evaluate, Train
 from fw_plugins.settings.reading import flags_of, read_settings
@@ -66,12 +64,10 @@ def test_every_setting_has_a_flag_that_torchrun_passes_on():
         assert get_args_parser().parse_args(["-m", "ours", *given]).training_script_args == given
 
 
-def test_n_under_torchrun(tmp_path):
-    flags = [*EVALUATE.split(), "--n", "010", "--out", tmp_path]
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    done = processes.run(*torchrun, "-m", "fw_plugins", "--", *flags)
-    assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "report.json").read_text())["samples"] == 10
+def test_n_gets_past_torchrun_after_two_dashes(command):
+    flags = [*EVALUATE.split(), "--n", "010"]
+    passed_on = get_args_parser().parse_args(["-m", "ours", "--", *flags]).training_script_args
+    assert command(*passed_on)[1].startswith("10 samples")
 
 
 def published():
