@@ -26,16 +26,26 @@ BATCH = 128
 
 
 @cache
-def cifar10():
+def cifar10(folder=Path("runs/training")):
+    """The training images, which are decoded once into ``folder``, and the test images."""
+    path = folder / "cifar10.pt"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.save(decoded_cifar10(), path)
+    x, y = torch.load(path)
+    return (x / 255, y), zoo().load_data("cifar10")
+
+
+def decoded_cifar10():
     images, names = [], []
     with tarfile.open(SHARED / "data" / "cifar10_jpeg.tar.xz") as archive:
         for member in archive:
             if "/train/" in member.name and member.isfile():
                 images.append(np.asarray(Image.open(archive.extractfile(member))))
                 names.append(Path(member.name).parent.name)
-    x = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous() / 255
+    x = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous()
     y = torch.from_numpy(np.unique(names, return_inverse=True)[1])
-    return (x, y), zoo().load_data("cifar10")
+    return x, y
 
 
 def network(channels, side):
@@ -63,6 +73,7 @@ class Shuffled:
 
 METHODS = {
     "auto": partial(ours, budget="auto"),
+    "auto-cold": partial(ours, budget=fw_plugins.budgets.Auto(warm_start=False)),
     "PGD(10)": partial(plain_loop, steps=10),
     "PGD(3)": partial(plain_loop, steps=3),
     "N-FGSM": partial(plain_loop, steps=1, attack=n_fgsm),
@@ -105,7 +116,7 @@ def start_on_mnist(seed, folder):
 
 def start_on_cifar10(seed, folder):
     """As in the training paper, a standard model is fine-tuned."""
-    ((x, y), test), model, path = cifar10(), network(3, 32), folder / f"standard {seed}.pt"
+    ((x, y), test), model, path = cifar10(folder), network(3, 32), folder / f"standard {seed}.pt"
     rows = torch.randperm(len(x))[:5120]
     if not path.exists():
         train(partial(plain_loop, steps=0), model, Shuffled(x, y), 2, 0, "Linf")
@@ -135,7 +146,7 @@ def measured(task, method, seed, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:5])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:7])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument(
         "--results", type=Path, default=Path("runs/training"), help="a run in it is not repeated"

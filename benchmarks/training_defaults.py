@@ -33,12 +33,12 @@ def network(channels, side):
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), *head)
 
 
-def samples(task, fashion):
+def samples(task, fashion, results):
     count = TRAINED + TESTED
     if task.startswith("mnist"):
         return zoo().load_data("mnist", count)
     if task.startswith("cifar"):
-        x, y = cifar10()[0]
+        x, y = cifar10(results)[0]
         rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:count]
         return x[rows], y[rows]
     x, y = (
@@ -56,12 +56,13 @@ def main():
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--eps-ramp", type=float, help="0 gives the full radius from the start")
     parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--results", type=Path, default=Path("runs/training"), help="for CIFAR-10")
     args = parser.parse_args()
 
     warnings.simplefilter("ignore", fw_plugins.FindingWarning)  # the table says the same
     header("Task", "Seed", "Clean", "Robust", "Share of eps", "Steps", "Events")
     for task in args.tasks:
-        x, y = samples(task, args.fashion)
+        x, y = samples(task, args.fashion, args.results)
         for seed in args.seeds:
             torch.manual_seed(seed)
             model, eps = network(*x.shape[1:3]), TASKS[task]

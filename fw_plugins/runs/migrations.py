@@ -154,15 +154,21 @@ def _state_from_1(state: Content) -> Content:
 
 
 def _training_manifest_from_1(manifest: Content) -> Content:
-    return manifest
+    """A run with the budget "auto" goes on with today's default for its attack's start."""
+    identity = manifest["identity"]
+    warm_start = True if identity["budget"] == "auto" else None
+    return manifest | {"identity": {"warm_start": warm_start} | identity}
 
 
 def _checkpoint_from_1(checkpoint: Content) -> Content:
     """A run of format 1 is already at its full radius, and has no figures from before it began."""
     if "history" not in checkpoint:  # best.pt
         return checkpoint
-    absent = {"batches": 0, "fallback": None, "setup": {}, "before": None, "rate_factor": 1.0}
-    checkpoint = absent | {"radius": {"share": 1.0, "pooled": None}} | checkpoint
+    absent: Content = {"batches": 0, "fallback": None, "setup": {}, "before": None}
+    absent["rate_factor"] = 1.0
+    absent["radius"] = {"share": 1.0, "pooled": None}
+    absent["starts"] = {"keys": None, "moves": None, "is_useful": True}
+    checkpoint = absent | checkpoint
     if checkpoint["fallback"] is not None:
         checkpoint["fallback"] = {"share": 1.0, "skill": 0.0} | checkpoint["fallback"]
     return checkpoint

@@ -25,6 +25,9 @@ class Recipe:
         None, "for auto, the share of the full attack's gain in loss to reach: 0.9", share
     )
     check_every: int | None = setting(None, "for auto, one batch in so many takes all steps: 40")
+    warm_start: bool | None = setting(
+        None, "for auto, start each sample from its perturbation of the last epoch: true"
+    )
     low_steps: int | None = setting(None, "the step count while distortion is high: 3")
     threshold: float | None = setting(
         None, "the distortion above which steps are saved: 0.92, or 0.9 for halving", number

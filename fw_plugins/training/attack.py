@@ -26,7 +26,7 @@ from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.grids import FloatGrid
 from fw_plugins.problem.threat import Threat
 from fw_plugins.search.frank_wolfe import Distortion, update_momentum
-from fw_plugins.training.budgets import Budget
+from fw_plugins.training.budgets import Auto, Budget
 from fw_plugins.training.objectives import (
     Objective,
     Trades,
@@ -34,6 +34,7 @@ from fw_plugins.training.objectives import (
     class_shares,
     cross_entropy,
 )
+from fw_plugins.training.starts import Start, WarmStarts
 
 # A divergence from the clean logits is flat at the clean point. This much cross-entropy with the
 # predicted class chooses the first vertex there, since the oracle ignores scale. It is too little
@@ -50,12 +51,14 @@ class Attacked:
     Attributes:
         examples: The last iterate.
         steps: The number of steps taken.
+        passes: The passes through the model.
         distortion: Each sample's. It is NaN outside a box, and without an attack.
         losses: ``[steps + 1, B]``: the objective at the start and after each step, if asked for.
     """
 
     examples: Tensor
     steps: int
+    passes: int
     distortion: Tensor
     losses: Tensor | None = None
 
@@ -94,6 +97,8 @@ class TrainingAttack:
         # Otherwise the first step also finds the clean logits.
         reads_clean = objective is not None and objective.reads_clean
         self.starts_at_random = budget.starts_at_random and not reads_clean
+        is_asked = isinstance(budget, Auto) and budget.warm_start
+        self.may_start_warm = is_asked and self.starts_at_random and threat.kind.is_box
         reason = None
         if objective is not None and type(objective.function) is not Trades:
             reason = "a graph would freeze what the objective reads from Python, such as a schedule"
@@ -147,7 +152,14 @@ class TrainingAttack:
         return (flat.clamp(*self._limits) != flat).any() | is_wrong.any()
 
     def __call__(
-        self, x: Tensor, y: Tensor, steps: int, *, scale: float = 1.0, measures: bool = False
+        self,
+        x: Tensor,
+        y: Tensor,
+        steps: int,
+        *,
+        scale: float = 1.0,
+        measures: bool = False,
+        starts: WarmStarts | None = None,
     ) -> Attacked:
         """Attack a batch on the model's device.
 
@@ -157,11 +169,14 @@ class TrainingAttack:
             steps: How many steps to take.
             scale: The share of eps to use.
             measures: Also return the loss after each step, for one more forward pass.
+            starts: The samples' earlier perturbations, to start from and to add these to.
         """
         with self._cache.engine_for(self.module, x, self._batch_size, may_wait=False) as engine:
             self.model, run = engine.model, engine.executor.run
             buffers = self._buffers_for(engine, x, y)
-            buffers.load(x, y, scale)
+            start = None if starts is None else starts.start(x)
+            buffers.load(x, y, scale, start)
+            passes_before = self.model.passes
             run(buffers.start)
             losses = []
             for _ in range(steps):
@@ -171,12 +186,15 @@ class TrainingAttack:
             run(buffers.finish)
             examples = buffers.examples.clone()
             if measures:
-                with self.model.lowered(self.precision), torch.no_grad():
-                    buffers.ascended(self.model(examples).logits)
-                losses.append(buffers.loss.clone())
+                losses.append(buffers.loss_at(examples))
+                if start is not None:  # what earlier epochs have found counts as gained
+                    losses[0] = buffers.loss_at(x).where(start.is_known[:, 0], losses[0])
+            if starts is not None:
+                starts.keep(buffers.moves)
             self._execution += engine.execution
             history = torch.stack(losses) if measures else None
-            return Attacked(examples, steps, buffers.distortion.clone(), history)
+            passes = self.model.passes - passes_before
+            return Attacked(examples, steps, passes, buffers.distortion.clone(), history)
 
     def _buffers_for(self, engine: Engine, x: Tensor, y: Tensor) -> "_BatchBuffers":
         """The buffers hold graphs, so they last only as long as the engine does."""
@@ -204,6 +222,7 @@ class _BatchBuffers:
     Attributes:
         loss: Each sample's training loss at the last point that the model has seen.
         examples: The inputs at the last iterate.
+        moves: That iterate in units of eps, if the attack can start from it.
         distortion: Each sample's distortion, or NaN outside a box.
     """
 
@@ -214,6 +233,7 @@ class _BatchBuffers:
         is_box = self._space.kind.is_box
         if is_box and x.element_size() >= 4:  # on a CPU, exact limits cost as much as a step
             self._space.grid = _UncheckedGrid(x.dtype)
+        self._may_start_warm = attack.may_start_warm
         first = attack.feasible.batch()
         self._threat_eps = first.region.eps
         self._mask = None if first.mask is None else first.mask.expand(len(x), -1)
@@ -224,27 +244,30 @@ class _BatchBuffers:
         self._eps = self._threat_eps.repeat(len(x), 1)
         self._scale = 1.0
         self._noise = torch.zeros_like(self._x) if attack.starts_at_random else None
+        self._is_warm = torch.zeros_like(self._x[:, :1], dtype=torch.bool)
+        self._has_warm_rows = False
 
         # What the steps change.
         self._feasible = mapped(lambda field: field.contiguous().clone(), self._around())
         self._point = torch.zeros_like(self._x)
         self._direction = torch.zeros_like(self._x)
-        self._count = self._x.new_zeros(1)
+        self._count = self._x.new_zeros(len(x), 1)
         self._clean_logits = self._x.new_zeros(len(x), model.classes)
         self._signs = Distortion(self._point.clone(), self._point.clone()) if is_box else None
         self.loss = self._x.new_zeros(len(x))
         self.examples = x.clone(memory_format=torch.contiguous_format)
+        self.moves = torch.zeros_like(self._x)
         self.distortion = torch.full_like(self.loss, torch.nan)
 
         iterate = [self._point, self._direction, self._count, *tensors(self._signs)]
         started = [*iterate, *tensors(self._feasible)]
         stepped = [*iterate, self._clean_logits, self.loss]
-        finished = [self.examples, self.distortion]
+        finished = [self.examples, self.moves, self.distortion]
         self.start = Step(self._start, started, started)
         self.step = Step(self._step, stepped, stepped)
         self.finish = Step(self._finish, finished, finished)
 
-    def load(self, x: Tensor, y: Tensor, scale: float) -> None:
+    def load(self, x: Tensor, y: Tensor, scale: float, start: Start | None) -> None:
         """Copy a batch in, and draw what a graph would only repeat."""
         self._x.view(x.shape).copy_(x)
         self._y.copy_(y)
@@ -253,6 +276,14 @@ class _BatchBuffers:
             self._scale = scale
         if self._noise is not None:
             self._noise.uniform_(-0.5, 0.5)
+            if start is not None:
+                torch.where(
+                    start.is_known, start.moves.to(self._noise), self._noise, out=self._noise
+                )
+                self._is_warm.copy_(start.is_known)
+            elif self._has_warm_rows:
+                self._is_warm.zero_()
+            self._has_warm_rows = start is not None
 
     def _around(self) -> FeasibleBatch:
         return self._space.around(self._x, self._eps, self._mask)
@@ -262,11 +293,18 @@ class _BatchBuffers:
             self._feasible = self._around()
         else:
             assign(self._feasible, self._around())
+        region = self._feasible.region
         if self._noise is None:
             self._point.zero_()
+        elif self._may_start_warm:
+            directions = self._noise.where(self._is_warm, self._noise.sign())
+            self._point.copy_(region.pull_inside(directions * self._eps))
         else:
-            self._point.copy_(self._feasible.region.farthest(self._noise))
-        self._count.zero_()  # the first step has size 1, so it overwrites all the running means
+            self._point.copy_(region.farthest(self._noise))
+        # A first step has size 1, which would throw a warm start away. So that goes half way.
+        self._count.copy_(self._is_warm * self._budget.c)
+        for mean in (self._direction, *tensors(self._signs)):
+            mean.zero_()
 
     def _step(self) -> None:
         """Take step k of Algorithm 1 in Tsiligkaridis and Roberts (2021)."""
@@ -275,7 +313,7 @@ class _BatchBuffers:
             _, [gradient] = self._model.gradients(feasible.inputs(point), self.ascended)
         direction = feasible.pull_back(gradient).nan_to_num(0.0, 1.0, -1.0)
         if budget.attack_momentum:
-            update_momentum(self._direction, direction, budget.attack_momentum, self._count)
+            update_momentum(self._direction, direction, budget.attack_momentum, self._count[:, 0])
             direction = self._direction
         step_size = budget.c / (budget.c + self._count)
         point.lerp_(feasible.region.vertex(direction, point), step_size)  # x <- x + gamma (v - x)
@@ -285,8 +323,16 @@ class _BatchBuffers:
 
     def _finish(self) -> None:
         self.examples.copy_(self._feasible.inputs(self._point))
+        if self._may_start_warm:
+            torch.div(self._point, self._eps.clamp_min(1e-30), out=self.moves)
         if self._signs is not None:
             self.distortion.copy_(self._signs.value())
+
+    def loss_at(self, inputs: Tensor) -> Tensor:
+        """Return each sample's training loss at ``inputs``, for one forward pass."""
+        with self._model.lowered(self._precision), torch.no_grad():
+            self.ascended(self._model(inputs).logits)
+        return self.loss.clone()
 
     def ascended(self, logits: Tensor) -> Tensor:
         """Return the ``[B, 1]`` values that the attack raises, and note the training loss."""
@@ -309,6 +355,6 @@ class _BatchBuffers:
             values = loss = objective(logits, clean_logits, shares)
             if objective.reads_clean:
                 doubt = Misclassify(logits.argmax(1), classes).loss("ce", logits)
-                values = loss + TIE_BREAK * is_first * doubt
+                values = loss + TIE_BREAK * is_first[:, 0] * doubt
         self.loss.copy_(loss.detach())
         return values[:, None]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core import distributed
-from fw_plugins.core.checks import require_choice, require_count, require_number
+from fw_plugins.core.checks import require_choice, require_count, require_flag, require_number
+from fw_plugins.core.regions import REGIONS
 from fw_plugins.core.step_rules import Harmonic
 from fw_plugins.errors import InputError
 from fw_plugins.runs.folder import RunFolder
@@ -85,6 +86,7 @@ class Auto(Fixed):
         gain_share: The other batches take the fewest steps that reached this share of the
             checks' gain in loss.
         check_every: One batch in so many is a check.
+        warm_start: Whether in Linf each sample starts from its perturbation of the last epoch.
         c: Step k, counted from 0, goes the share ``c / (c + k)`` of the way to its vertex.
 
     Raises:
@@ -93,12 +95,14 @@ class Auto(Fixed):
 
     gain_share: float = 0.9
     check_every: int = 40
+    warm_start: bool = field(default=True, kw_only=True)
     name = "auto"
     attack_momentum = 0.5
     starts_at_random = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_flag("warm_start", self.warm_start)
         require_count("check_every", self.check_every)
         require_number("gain_share", self.gain_share)
         if not 0 < self.gain_share <= 1:
@@ -245,7 +249,7 @@ def checked_budget(budget: Budget | str, norm: str) -> Budget:
     if not isinstance(budget, Budget):
         require_choice("budget", budget, BUDGETS)
         budget = BUDGETS[budget]()
-    if isinstance(budget, _Adaptive) and norm != "Linf":
+    if isinstance(budget, _Adaptive) and not REGIONS[norm].is_box:
         raise InputError(
             f'The budget "{budget.name}" reads the distortion, which needs the Linf norm. '
             f'For {norm}, use the budget "auto" or "fixed".'

@@ -205,11 +205,11 @@ class Tally:
         """Count a batch that met no attack."""
         self._samples += samples
 
-    def add_attack(self, steps: int, eps_share: float, distortion: Tensor) -> None:
+    def add_attack(self, steps: int, passes: int, eps_share: float, distortion: Tensor) -> None:
         """Count an attacked batch, with each sample's distortion."""
         self._samples += len(distortion)
         self._steps += steps * len(distortion)
-        self.passes += 2 * steps * len(distortion)
+        self.passes += passes
         self._eps_share = eps_share
         self._distortion = self._distortion + distortion.sum()
 

@@ -30,6 +30,9 @@ READING_INTERVAL = 5
 POOLED_SAMPLES = 32
 # A model has learned something once its skill is above this. Skill is 0 for a constant answer.
 LEAST_SKILL = 0.25
+# A trained model that first meets an attack often loses its skill, and has it back a few batches
+# later. So a collapse must last this share of an epoch, or this many batches.
+PATIENCE_EPOCHS, PATIENCE_BATCHES = 1 / 3, 25
 # A change of skill must stand out by this many standard errors.
 STANDARD_ERRORS = 3
 
@@ -142,10 +145,11 @@ class RadiusSchedule:
         pace: The speed at which the share rises, from 0 to 1.
         caution: Multiplies the pace. Each collapse halves it.
         collapsed_at: The share at the last collapse, or 0.
-        until_reading: The batches until the next reading, while the share is below 1.
+        until_reading: The batches until the next reading, while the share is below 1 or the
+            model looks collapsed.
         pooled: The recent readings together.
         is_constant: Whether the last reading found a constant answer.
-        is_suspect: Whether the last reading looked like a collapse, which the next must confirm.
+        suspect_for: For how many batches the model has looked collapsed, or None if it does not.
         sound_skill: The model's skill when it was last learning.
         peak_skill: The highest such skill.
     """
@@ -157,7 +161,7 @@ class RadiusSchedule:
     until_reading: int = 0
     pooled: Reading | None = None
     is_constant: bool = False
-    is_suspect: bool = False
+    suspect_for: int | None = None
     sound_skill: float = 0.0
     peak_skill: float = 0.0
 
@@ -178,22 +182,23 @@ class RadiusSchedule:
     def is_due(self) -> bool:
         """Whether this batch must be read, besides those that the budget checks anyway."""
         is_rising = self.share is not None and self.share < 1
-        return self.is_suspect or (is_rising and self.until_reading == 0)
+        return self.until_reading == 0 and (is_rising or self.suspect_for is not None)
 
     def read(self, reading: Reading, batches: int) -> Health:
         """Set the pace by a new reading, in an epoch of ``batches``, and judge the model."""
         self.pooled = pooled = reading.after(self.pooled)
         self.until_reading = max(min(READING_INTERVAL, batches // 10), 1)
         if not pooled.is_informative:
-            self.pace, self.is_suspect = 1.0, False
+            self.pace = 1.0
+            self.suspect_for = None
             return Health.LEARNING
         self.pace = min(pooled.surviving_share / FULL_PACE_SHARE, 1.0)
         self.is_constant = reading.is_constant
-        was_suspect, self.is_suspect = self.is_suspect, self._looks_collapsed(pooled)
-        if self.is_suspect and was_suspect:
+        self.suspect_for = (self.suspect_for or 0) if self._looks_collapsed(pooled) else None
+        if (self.suspect_for or 0) >= min(PATIENCE_EPOCHS * batches, PATIENCE_BATCHES):
             self.expect(0.0)  # one collapse is one event
             return Health.COLLAPSED
-        if self.is_suspect or self.is_constant or self.pace < 0.5:
+        if self.suspect_for is not None or self.is_constant or self.pace < 0.5:
             return Health.STRUGGLING
         if pooled.has_learned or self.peak_skill:
             self.sound_skill = pooled.skill
@@ -203,7 +208,7 @@ class RadiusSchedule:
     def expect(self, skill: float) -> None:
         """Forget the readings, since the model now has other weights, with this skill."""
         self.sound_skill = self.peak_skill = skill
-        self.is_suspect, self.pooled = False, None
+        self.suspect_for = self.pooled = None
 
     def _looks_collapsed(self, pooled: Reading) -> bool:
         if self.is_constant:
@@ -211,7 +216,7 @@ class RadiusSchedule:
         # Robustness costs some clean accuracy, so a slow fall must be deeper than a sudden one.
         expected = max(self.sound_skill, self.peak_skill / 2)
         lost = expected - pooled.skill
-        return self.peak_skill > 0 and lost > max(expected / 2, pooled.margin_of_error)
+        return self.peak_skill > 0 and lost > max(2 / 3 * expected, pooled.margin_of_error)
 
     def back_off(self, restored_share: float) -> bool:
         """Go on more gently after a collapse.
@@ -230,9 +235,11 @@ class RadiusSchedule:
         self.share = max(min(share, restored_share) / 2, FIRST_SHARE)
         return is_rate_at_fault
 
-    def advance(self, batches: int) -> None:
+    def advance(self, batches: int, *, rises: bool) -> None:
         """Move on by one batch, in an epoch of ``batches``."""
         self.until_reading = max(self.until_reading - 1, 0)
-        if self.share is not None:
+        if self.suspect_for is not None:
+            self.suspect_for += 1
+        elif rises and self.share is not None:
             ramp = min(RAMP_EPOCHS * batches, RAMP_BATCHES)
             self.share = min(self.share + self.pace * self.caution / ramp, 1.0)

@@ -20,7 +20,7 @@ from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.objectives import NAMES, Trades, UserObjective
 
 DISTORTION_KEYS = ("low_steps", "threshold", "window", "warmup_epochs")
-BUDGET_KEYS = ("steps", "c", "gain_share", "check_every", *DISTORTION_KEYS)
+BUDGET_KEYS = ("steps", "c", "gain_share", "check_every", "warm_start", *DISTORTION_KEYS)
 # The trainer takes these as they are.
 TRAINER_KEYS = (
     *("eps", "norm", "precision", "accumulate", "max_grad_norm"),

@@ -59,6 +59,7 @@ from fw_plugins.training.objectives import (
 from fw_plugins.training.radius import Health, RadiusSchedule, Reading
 from fw_plugins.training.recipes import refuse_unread
 from fw_plugins.training.settings import EpsRamp, Settings
+from fw_plugins.training.starts import WarmStarts
 from fw_plugins.training.update import Interval, Update, in_training
 from fw_plugins.training.weights import Average, Weights, copied, perturbed, restored
 
@@ -217,6 +218,7 @@ class AdversarialTrainer:
         self._tally = Tally()
         self.step_schedule = StepSchedule(self.budget.steps)
         self.radius_schedule = RadiusSchedule()
+        self._starts = WarmStarts()
         self._fallback: dict[str, Any] | None = None
         self.history: list[Epoch] = []
         self.before: Accuracies | None = None
@@ -416,6 +418,7 @@ class AdversarialTrainer:
         """
         self._tally.require_sound()
         self.step_schedule.begin_epoch(batches)
+        self._starts.end_epoch()
         self._is_review_due = True
         self._tally = Tally()
 
@@ -601,7 +604,7 @@ class AdversarialTrainer:
         if not self.settings.has_attack:
             self._tally.add_plain(len(x))
             self.step_schedule.advance(checked=False)
-            return Attacked(torch.clone(x), 0, x.new_full((len(x),), torch.nan))
+            return Attacked(torch.clone(x), 0, 0, x.new_full((len(x),), torch.nan))
         schedule, radius, budget = self.step_schedule, self.radius_schedule, self.budget
         follows = self.settings.radius_follows_model
         if follows and radius.share is None:
@@ -612,8 +615,9 @@ class AdversarialTrainer:
         measures = is_check and isinstance(budget, Auto)
         steps = budget.check_steps if is_check else schedule.steps
         share = self._eps_share()
-        found = attack(x, y, steps, scale=share, measures=measures)
-        self._tally.add_attack(steps, share, found.distortion)
+        starts = self._starts if self._starts_warm(attack) else None
+        found = attack(x, y, steps, scale=share, measures=measures, starts=starts)
+        self._tally.add_attack(steps, found.passes, share, found.distortion)
 
         health = None
         if measures or radius.is_due or schedule.is_last_batch:
@@ -624,10 +628,16 @@ class AdversarialTrainer:
         is_sound = health is Health.LEARNING if follows else measures
         if owns_weights and is_sound and are_steps_enough:
             self._keep_fallback(learned_share=share)
-        if follows:
-            radius.advance(schedule.batches)
+        radius.advance(schedule.batches, rises=follows)
+        if schedule.is_last_batch:
+            self._starts.end_epoch()
         schedule.advance(checked=is_check)
         return found
+
+    def _starts_warm(self, attack: TrainingAttack) -> bool:
+        # A shifted image, or one that another rank had last epoch, would not be recognised.
+        is_recognised = self.augment == "none" and distributed.count() == 1
+        return attack.may_start_warm and is_recognised and self._starts.is_useful
 
     def _eps_share(self) -> float:
         if self.settings.radius_follows_model:
@@ -678,7 +688,6 @@ class AdversarialTrainer:
             sums = torch.stack([found.distortion.sum(), torch.ones_like(found.distortion).sum()])
             schedule.read(budget, *distributed.total(sums))
             return True
-        self._tally.passes += len(found.examples)
         tracking = schedule.read_losses(budget, found.losses)
         if tracking.has_collapsed:
             self._tally.events.append(
@@ -764,6 +773,7 @@ class AdversarialTrainer:
         self.before = self.best_epoch = self.best_weights = self._fallback = None
         self.step_schedule.forget_gains()
         self.radius_schedule = RadiusSchedule()
+        self._starts = WarmStarts()
         if self._average is not None:
             self._average.forget()
         if self.update is not None:
@@ -784,6 +794,7 @@ class AdversarialTrainer:
             "format_version": FORMAT_VERSION,
             "budget": asdict(self.step_schedule),
             "radius": asdict(self.radius_schedule),
+            "starts": self._starts.state_dict(),
             "history": [asdict(epoch) for epoch in self.history],
             "before": None if self.before is None else asdict(self.before),
             "batches": self.batches,
@@ -803,6 +814,7 @@ class AdversarialTrainer:
         self.step_schedule = StepSchedule(**state["budget"])
         self.step_schedule.steps = self.budget.resumed_at(self.step_schedule.steps)
         self.radius_schedule = RadiusSchedule.from_dict(state["radius"])
+        self._starts.load_state_dict(state["starts"])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         self.before = None if state["before"] is None else Accuracies(**state["before"])
         self.best_epoch = best_of(self.history)

@@ -28,7 +28,7 @@ class Slope(nn.Module):
 
 def trainer_of(slope, eps, lr=0.0, **settings):
     model = Slope(slope)
-    settings = {"budget": Auto(2, check_every=5), **settings}
+    settings = {"budget": Auto(2, check_every=5, warm_start=False), **settings}
     return AdversarialTrainer(model, SGD(model.parameters(), lr), eps=eps, **settings)
 
 
@@ -79,19 +79,29 @@ def test_a_radius_that_no_model_withstands_is_not_reached_and_the_run_says_so():
 @pytest.mark.parametrize("is_resumed", [False, True])
 def test_a_collapse_is_undone_and_training_goes_on_more_gently(ruined, words, is_resumed):
     trainer = trainer_of(10, 0.1)
+    trainer.begin_epoch(12)
     trainer.step(X, Y)
     trainer.model.slope.data.fill_(ruined)
     if is_resumed:
         state, trainer = trainer.state_dict(), trainer_of(10, 0.1)
         trainer.load_state_dict(state)
-    for _ in range(8):
+    for _ in range(10):
         trainer.step(X, Y)
     epoch = trainer.end_epoch()
     [event] = epoch.events
-    assert event.startswith(f"{words} at batch 7.")
+    assert event.startswith(f"{words} at batch 10.")
     assert event.endswith("The weights are back at those of epoch 1, batch 1.")
     assert trainer.model.slope == 10
     assert epoch.eps_share < 0.6
+
+
+def test_a_dip_that_the_model_recovers_from_is_no_collapse():
+    trainer = trainer_of(10, 0.1)
+    for slope in [10] + [-5] * 12 + [10] * 10:
+        trainer.model.slope.data.fill_(slope)
+        trainer.step(X, Y)
+    epoch = trainer.end_epoch()
+    assert (epoch.events, epoch.eps_share) == ((), 1)
 
 
 def test_a_collapse_that_the_radius_does_not_explain_lowers_the_rate():
@@ -100,7 +110,7 @@ def test_a_collapse_that_the_radius_does_not_explain_lowers_the_rate():
     optimizer = SGD(model.parameters(), 1.0, weight_decay=1.0)
     trainer = AdversarialTrainer(model, optimizer, eps=0.1, loss=lambda output, y: 0 * output.sum())
     with pytest.warns(FindingWarning, match="short of eps"):
-        [epoch] = trainer.fit([(X, Y)] * 20, 1, progress=False)
+        [epoch] = trainer.fit([(X, Y)] * 30, 1, progress=False)
     assert "at 0.25 times the learning rate" in epoch.events[-1]
     assert (epoch.learning_rate, optimizer.param_groups[0]["lr"]) == (0.25, 1.0)
     assert model.slope > 0
@@ -108,6 +118,7 @@ def test_a_collapse_that_the_radius_does_not_explain_lowers_the_rate():
 
 def test_with_an_explicit_setting_a_collapse_is_reported_and_left_alone():
     trainer = trainer_of(10, 0.1, eps_ramp=0)
+    trainer.begin_epoch(24)
     trainer.step(X, Y)
     trainer.model.slope.data.fill_(0)
     for _ in range(20):
