@@ -6,6 +6,13 @@ from typing import Literal
 from fw_plugins.settings.values import names, number, numbers, setting, share
 
 
+def _norm(value: object) -> str:
+    """Read a norm's name in any case, and ART's inf, 2 and 1. The threat checks it."""
+    word = str(value).strip().lower()
+    order = word.removeprefix("l")
+    return f"L{order}" if order == "inf" or order.isdigit() else word
+
+
 def _epochs_or_auto(value: object) -> float | str:
     return "auto" if value == "auto" else number(value)
 
@@ -15,7 +22,7 @@ class Recipe:
     """The keys of a training config, which ``fw-plugins train`` and ART's trainer both read."""
 
     eps: float = setting(8 / 255, "the attack's radius; 0 trains without an attack", number)
-    norm: Literal["Linf", "L2", "L1"] = setting("Linf", "the norm of eps")
+    norm: str = setting("Linf", "the norm of eps", _norm)
     budget: Literal["auto", "adapt-e", "adapt-p", "halving", "fixed"] | None = setting(
         None, "how each batch's attack steps are chosen: by default auto"
     )
@@ -85,6 +92,7 @@ class Recipe:
         None, "the modules or weights not to train, with wildcards, such as conv1,layer[12]", names
     )
     head_only: bool = setting(False, "train only the model's last layer")
+    head_lr: float | None = setting(None, "another learning rate for the last layer", number)
     layer_decay: float | None = setting(
         None, "each layer's learning rate is this share of the next one's, such as 0.75", number
     )

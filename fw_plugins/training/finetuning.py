@@ -17,6 +17,7 @@ def parameter_groups(
     *,
     freeze: str | Sequence[str] = (),
     head_only: bool = False,
+    head_lr: float | None = None,
     layer_decay: float | None = None,
 ) -> list[dict[str, Any]]:
     """Freeze parts of a model, and return the rest as parameter groups for a torch optimizer.
@@ -28,9 +29,10 @@ def parameter_groups(
 
     Args:
         model: The model. The ``requires_grad`` of each weight that is frozen is switched off.
-        lr: The learning rate of the head.
+        lr: The learning rate. With ``layer_decay``, that of the head.
         freeze: Names of modules or weights to freeze, with wildcards: ``["conv1", "layer[12]"]``.
         head_only: Whether to freeze all but the head.
+        head_lr: Another rate for the head alone. A new head needs a higher one than the rest.
         layer_decay: Each layer's rate is this share of the next one's (Clark et al., 2020).
 
     Returns:
@@ -40,6 +42,7 @@ def parameter_groups(
         InputError: If a pattern matches no weight, or nothing is left to train.
     """
     require_number("lr", lr, 0)
+    require_number("head_lr", lr if head_lr is None else head_lr, 0)
     require_flag("head_only", head_only)
     if layer_decay is not None:
         require_number("layer_decay", layer_decay)
@@ -56,13 +59,13 @@ def parameter_groups(
         raise InputError("Every weight of the model is frozen. Leave some to train.")
     for weight in frozen:
         weight.requires_grad_(False)
-    if layer_decay is None:
+    if layer_decay is None and head_lr is None:
         return [{"params": list(trained), "lr": lr}]
-    groups = [
-        {"params": [weight for weight in layer if weight in trained], "lr": lr * layer_decay**depth}
-        for depth, layer in enumerate(reversed(layers))
-    ]
-    return [group for group in groups if group["params"]]
+    by_rate: dict[float, list[nn.Parameter]] = {}
+    for depth, layer in enumerate(reversed(layers)):
+        rate = head_lr if depth == 0 and head_lr is not None else lr * (layer_decay or 1) ** depth
+        by_rate.setdefault(rate, []).extend(weight for weight in layer if weight in trained)
+    return [{"params": weights, "lr": rate} for rate, weights in by_rate.items() if weights]
 
 
 def _matching(model: nn.Module, patterns: Sequence[str]) -> set[nn.Parameter]:

@@ -27,7 +27,8 @@ TRAINER_KEYS = (
     *("average", "weight_perturbation", "eps_ramp", "augment", "lr_warmup"),
 )
 OPTIMIZER_KEYS = ("lr", "momentum", "weight_decay", "radius", "weight_norm")
-FINETUNING_KEYS = ("freeze", "head_only", "layer_decay")
+RATE_KEYS = ("head_lr", "layer_decay")
+FINETUNING_KEYS = ("freeze", "head_only", *RATE_KEYS)
 OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "sgd": (SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}),
     "adamw": (AdamW, {"lr": 1e-3, "weight_decay": 0.01}),
@@ -93,8 +94,10 @@ def optimizer_of(recipe: Recipe, model: nn.Module) -> Optimizer:
     kind, defaults = OPTIMIZERS[name]
     _require_known(f"the optimizer {name}", values, defaults)
     options = {key.replace("weight_norm", "norm"): v for key, v in (defaults | values).items()}
-    if kind is SFW and recipe.layer_decay is not None:
-        raise InputError("layer_decay would give sfw a ball for each layer. Choose adamw or sgd.")
+    if kind is SFW and given(recipe, RATE_KEYS):
+        raise InputError(
+            "head_lr and layer_decay would give sfw several balls. Choose adamw or sgd."
+        )
     groups = parameter_groups(model, options["lr"], **given(recipe, FINETUNING_KEYS))
     try:
         optimizer: Optimizer = kind(groups, **options)

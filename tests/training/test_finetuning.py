@@ -57,6 +57,12 @@ def test_the_rate_decays_block_by_block_also_inside_a_wrapper(build, depths):
     assert {key: found[f"1.{key}"] for key in depths} == {key: 0.5**n for key, n in depths.items()}
 
 
+def test_the_head_can_have_a_rate_of_its_own():
+    found = rates(resnet(), head_lr=10)
+    assert {name for name, rate in found.items() if rate != 1} == {"fc.weight", "fc.bias"}
+    assert found["fc.bias"] == 10
+
+
 def test_a_pattern_freezes_whole_modules_and_no_longer_names():
     trained = rates(transformer(), freeze=["blocks.1", "*.mlp", "pos_embed"])
     assert {"blocks.10.norm1.bias", "blocks.0.attn.qkv.bias", "cls_token"} <= set(trained)

@@ -198,7 +198,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         }
         trainer = cls(classifier, recipe.epochs, recipe.batch_size, out=recipe.out, **settings)
         trainer._config = recipe
-        options = recipes.given(recipe, (*recipes.OPTIMIZER_KEYS, "layer_decay"))
+        options = recipes.given(recipe, (*recipes.OPTIMIZER_KEYS, *recipes.RATE_KEYS))
         if recipe.optimizer is not None or (options and classifier.optimizer is None):
             trainer.optimizer = recipes.optimizer_of(recipe, classifier.model)
         elif options:
