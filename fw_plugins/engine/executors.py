@@ -4,6 +4,7 @@ A graph costs one launch in place of hundreds, but repeats exactly what it saw w
 captured. So no graph is used before it has given the eager step's answer.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -104,7 +105,9 @@ class Executor:
             self._obstacle = f"the {model.device.type.upper()} has no graphs"
         elif model.traits.uses_random_numbers:
             self._obstacle = "the model draws random numbers, which a graph could repeat"
-        self._stream = self._pool = None
+        self._stream: Any = None
+        self._first_graph: Any = None
+        """All graphs share its memory pool, which lasts only as long as some graph of it does."""
 
     @property
     def may_capture(self) -> bool:
@@ -171,12 +174,12 @@ class Executor:
     def _capture(self, step: Step) -> None:
         model, graph = self.model, self._backend.CUDAGraph()
         calls, passes = model.calls, model.passes
-        if self._pool is None:  # graphs can share memory, since all results go to fixed buffers
-            self._pool = self._backend.graph_pool_handle()
+        # Graphs can share their memory, since all their results go to fixed buffers.
+        pool = None if self._first_graph is None else self._first_graph.pool()
         # Before the capture, which may itself replace tensors that the model keeps.
         snapshot = Snapshot.of(model.module)
         capturing = self._backend.graph(
-            graph, self._pool, stream=self._stream, capture_error_mode="thread_local"
+            graph, pool, stream=self._stream, capture_error_mode="thread_local"
         )
         try:
             with self._own_stream(), self._stance(step), capturing:
@@ -184,7 +187,7 @@ class Executor:
         finally:  # capturing computes nothing
             step.calls, step.passes = model.calls - calls, model.passes - passes
             model.calls, model.passes = calls, passes
-        step.graph = graph
+        step.graph, self._first_graph = graph, self._first_graph or graph
         self.captured.append(snapshot)
 
     def _note_failure(self, step: Step, reason: str) -> None:
@@ -211,7 +214,9 @@ class Executor:
     def _without_waiting(self) -> Iterator[None]:
         """Make any wait an error. During a capture, it would leave the device in a worse state."""
         mode = self._backend.get_sync_debug_mode()
-        self._backend.set_sync_debug_mode("error")
+        with warnings.catch_warnings():  # torch calls the mode a prototype
+            warnings.simplefilter("ignore")
+            self._backend.set_sync_debug_mode("error")
         try:
             yield
         finally:

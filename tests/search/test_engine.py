@@ -1,10 +1,12 @@
 """Full calls, and answers that do not depend on how the jobs were packed."""
 
 import re
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fw_plugins
 from fw_plugins.core.random import derive, uniform
@@ -83,3 +85,23 @@ def test_two_thousand_real_images_take_few_calls(shared):
     counter = Counter(case.model)
     evaluate(counter, case.x, case.y, case.eps, batch_size=512)
     assert len(counter.forwards) <= 250
+
+
+def test_memory_follows_the_batch_and_not_the_chunk(monkeypatch):
+    monkeypatch.setattr("fw_plugins.problem.feasible_set.RESIDENT_VALUES", 1000)
+    model, x, y = linear_problem(shape=(3, 8, 8), count=64)
+    whole, counts = [], []
+
+    class Allocations(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            result = operation(*arguments, **keywords or {})
+            is_new = not any(part.alias_info for part in operation._schema.returns)
+            if is_new and isinstance(result, torch.Tensor) and result.numel() > x.numel() / 2:
+                whole.append(weakref.ref(result))
+                counts.append(sum(tensor() is not None for tensor in whole))
+            return result
+
+    with Allocations():
+        result = evaluate(model, x, y, 0.1, effort="quick", batch_size=4)
+    assert not result.robust.any()
+    assert 0 < max(counts) <= 4  # the examples, the claimed points, and two copies in passing
