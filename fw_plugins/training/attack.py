@@ -18,7 +18,7 @@ from fw_plugins.core.transfers import upload
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.executors import Execution, Step
-from fw_plugins.models.isolation import seeded
+from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.feasible_set import FeasibleBatch
@@ -33,7 +33,9 @@ from fw_plugins.training.objectives import (
     are_class_indices,
     class_shares,
     cross_entropy,
+    decisions,
 )
+from fw_plugins.training.radius import Reading
 from fw_plugins.training.starts import Start, WarmStarts
 
 # A divergence from the clean logits is flat at the clean point. This much cross-entropy with the
@@ -150,6 +152,19 @@ class TrainingAttack:
         else:
             is_wrong = ~((class_shares(y, classes).sum(1) - 1).abs() < 0.01)
         return (flat.clamp(*self._limits) != flat).any() | is_wrong.any()
+
+    def read(self, x: Tensor, examples: Tensor, y: Tensor) -> Reading:
+        """Return how the model's outputs vary with the labels, with and without the attack."""
+        model = self.model
+        with (
+            eval_mode(self.module, restores_tensors=model.traits.writes_tensors),
+            torch.no_grad(),
+            model.lowered(self.precision),
+            seeded(0, self.device),  # so that watching leaves the run's random draws as they are
+        ):
+            clean = model(x).logits
+            attacked = clean if examples is x else model(examples).logits
+        return Reading.of(class_shares(y, model.classes), decisions(clean), clean, attacked)
 
     def __call__(
         self,

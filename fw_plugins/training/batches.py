@@ -38,6 +38,14 @@ class Rows:
             yield x, y
 
 
+def require_batches(loader: object) -> None:
+    """Refuse samples that are not yet in batches."""
+    if isinstance(loader, Dataset) or is_pair(loader):
+        raise InputTypeError(
+            "fit takes batches. Pass DataLoader(dataset, batch_size, shuffle=True)."
+        )
+
+
 def set_epoch(loader: object, epoch: int) -> None:
     """Tell the loader's samplers the epoch, on which a distributed shuffle depends."""
     for name in ("sampler", "batch_sampler"):

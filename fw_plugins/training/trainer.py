@@ -3,10 +3,9 @@
 The method is from Tsiligkaridis and Roberts, "On Frank-Wolfe Adversarial Training" (2021).
 """
 
-import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
@@ -16,36 +15,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import as_tensor, require_count, require_flag
 from fw_plugins.core.devices import PRECISIONS, Precision
 from fw_plugins.core.regions import Norm
-from fw_plugins.data.batches import is_pair
-from fw_plugins.data.convert import as_dataset
 from fw_plugins.engine.executors import Execution
-from fw_plugins.errors import DivergedError, InputError, InputTypeError
-from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.findings import FindingWarning
-from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.wrapping import Wrapped, device_of, unwrapped
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.verifier import UndefinedOutputError
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
 from fw_plugins.training import devices
-from fw_plugins.training.attack import Attacked, TrainingAttack
+from fw_plugins.training.attack import TrainingAttack
 from fw_plugins.training.augmentation import Augment, augmented
 from fw_plugins.training.batches import (
     ExtraData,
     batch_count,
     checked_extra,
     merge_last_batch,
+    require_batches,
     set_epoch,
 )
-from fw_plugins.training.budgets import Auto, Budget, StepSchedule, default_budget
+from fw_plugins.training.budgets import Budget, StepSchedule, default_budget
 from fw_plugins.training.callbacks import Batch, Callback, checked_callbacks
 from fw_plugins.training.checkpoints import Checkpoints
 from fw_plugins.training.history import Accuracies, Comparison, Epoch, Tally, best_of, shortcomings
@@ -53,15 +47,14 @@ from fw_plugins.training.identity import identity_of, setup_of
 from fw_plugins.training.objectives import (
     UserObjective,
     class_shares,
-    decisions,
     mean_cross_entropy,
 )
-from fw_plugins.training.radius import Health, RadiusSchedule, Reading
 from fw_plugins.training.recipes import refuse_unread
 from fw_plugins.training.settings import EpsRamp, Settings
-from fw_plugins.training.starts import WarmStarts
+from fw_plugins.training.steering import Steering, Turn
 from fw_plugins.training.update import Interval, Update, in_training
-from fw_plugins.training.weights import Average, Weights, copied, perturbed, restored
+from fw_plugins.training.validation import first_batch, validated
+from fw_plugins.training.weights import TrainedWeights, Weights, copied, perturbed
 
 # Off a CPU, the loss is read for the progress bar, and checked, once in this many batches.
 BATCHES_BETWEEN_LOOKS = 50
@@ -198,7 +191,7 @@ class AdversarialTrainer:
         self._parallel = None if self._model is model else model
         self._callbacks = checked_callbacks(callbacks)
         self._is_budget_default = budget is None
-        self._average = Average(self.network, float(average)) if average else None
+        self._trained = TrainedWeights(self.network, float(average) if average else None)
         self.update: Update | None = None
         if optimizer is not None:
             self.update = Update(
@@ -208,7 +201,7 @@ class AdversarialTrainer:
                 accumulate,
                 max_grad_norm,
                 torch.amp.GradScaler(self.device.type, enabled=precision == "fp16"),
-                self._average,
+                self._trained,
             )
             if set(self.update.weights).isdisjoint(model.parameters()):
                 raise InputError("The optimizer holds none of the model's parameters. Rebuild it.")
@@ -216,10 +209,7 @@ class AdversarialTrainer:
         self._checked_labels: tuple[torch.Size, torch.dtype] | None = None
         self._is_review_due = False
         self._tally = Tally()
-        self.step_schedule = StepSchedule(self.budget.steps)
-        self.radius_schedule = RadiusSchedule()
-        self._starts = WarmStarts()
-        self._fallback: dict[str, Any] | None = None
+        self.steering = Steering(self.budget.steps)
         self.history: list[Epoch] = []
         self.before: Accuracies | None = None
         self.best_epoch: Epoch | None = None
@@ -264,6 +254,11 @@ class AdversarialTrainer:
     def callbacks(self) -> list[Callback]:
         """The callbacks, to which you may append."""
         return self._callbacks
+
+    @property
+    def step_schedule(self) -> StepSchedule:
+        """The budget's state, whose ``steps`` the next ordinary batch takes."""
+        return self.steering.schedule
 
     @property
     def execution(self) -> Execution | None:
@@ -332,7 +327,9 @@ class AdversarialTrainer:
         if self._is_budget_default and self.budget.name != (name := default_budget(out)):
             self.budget = name
             self._is_budget_default = True
-        self._check_data(loader, validation)
+        require_batches(loader)
+        if validation is not None:
+            self.check(*first_batch(validation))
         extra = checked_extra(extra_data, extra_share, getattr(loader, "num_workers", 0))
         if extra is not None and isinstance(extra.data, tuple):
             self.check(*extra.data)
@@ -355,7 +352,7 @@ class AdversarialTrainer:
                 if progress and self.history:
                     tqdm.write(f"Loaded {out}, with {len(self.history)} of {epochs} epochs done.")
             if validation is not None and not self.history:
-                self.before = self._validated(validation)
+                self.before = validated(self.predictor(), self.settings, validation)
             for epoch in range(len(self.history), epochs):
                 if any(distributed.gather(any(c.should_stop(self) for c in self.callbacks))):
                     if progress:
@@ -367,30 +364,12 @@ class AdversarialTrainer:
                     checkpoints.save()
                 if progress:
                     tqdm.write(str(record))
-            if self._average is not None:
-                self._average.apply()
+            self._trained.apply_average()
         if self.history and distributed.rank() == 0:
             last = self.history[-1]
             if faults := shortcomings(last, self.before, last.accuracies):
                 warnings.warn(" ".join(faults), FindingWarning, stacklevel=2)
         return self.history
-
-    def _check_data(self, loader: Any, validation: Any) -> None:
-        if isinstance(loader, Dataset) or is_pair(loader):
-            raise InputTypeError(
-                "fit takes batches. Pass DataLoader(dataset, batch_size, shuffle=True)."
-            )
-        if validation is None:
-            return
-        held_out = as_dataset(validation)
-        if not held_out.is_repeatable:
-            raise InputTypeError(
-                "The validation data is read every epoch. Pass a DataLoader or (x, y)."
-            )
-        first = next(held_out.chunks(), None)
-        if first is None or first.y is None:
-            raise InputError("The validation data holds no labelled samples. Check it.")
-        self.check(first.x, first.y)
 
     def _train_epoch(
         self, loader: Any, extra: ExtraData | None, epoch: int, title: str, progress: bool
@@ -417,8 +396,7 @@ class AdversarialTrainer:
                 it is unknown, 400 batches count as an epoch.
         """
         self._tally.require_sound()
-        self.step_schedule.begin_epoch(batches)
-        self._starts.end_epoch()
+        self.steering.begin_epoch(batches)
         self._is_review_due = True
         self._tally = Tally()
 
@@ -440,14 +418,12 @@ class AdversarialTrainer:
         if self.update is not None:
             self.update.flush()
             record = replace(record, learning_rate=self.update.learning_rate)
-        if not torch.stack([weight.isfinite().all() for weight in self.model.parameters()]).all():
-            raise DivergedError
-        if distributed.is_joined():  # each rank has BatchNorm statistics of its own
-            for buffer in (*self.model.buffers(), *getattr(self._average, "values", ())):
-                torch.distributed.broadcast(buffer, 0)
+        self._trained.require_finite()
+        self._trained.synchronise()
         with self.averaged():
             if validation is not None:
-                record = distributed.gather(record)[0].validated(self._validated(validation))
+                found = validated(self.predictor(), self.settings, validation)
+                record = distributed.gather(record)[0].validated(found)
             self.history.append(record)
             self.best_epoch = best_of([self.best_epoch, record])
             if record is self.best_epoch:
@@ -458,20 +434,6 @@ class AdversarialTrainer:
         for callback in self.callbacks:
             callback.on_epoch_end(self, record)
         return record
-
-    def _validated(self, validation: Any) -> Accuracies:
-        """Run the quick ensemble on the first rank, and return its figures on every rank."""
-        found = None
-        if distributed.rank() == 0:
-            ensemble = Ensemble(threat=self.threat, effort="quick")
-            try:
-                with seeded(0, self.device):  # a shuffling loader must not move the run's draws
-                    found = Accuracies.of(ensemble(self.predictor(), validation))
-            except UndefinedOutputError as error:
-                raise DivergedError from error
-        found = distributed.gather(found)[0]
-        assert found is not None
-        return found
 
     # One batch
 
@@ -533,7 +495,8 @@ class AdversarialTrainer:
         x, y = as_tensor("x", x), as_tensor("y", y)
         attack = self.attack_for(x, y)
         x, y = self._prepared(attack, x, y, owns_weights=False)
-        return self._attacked(attack, x, y, owns_weights=False).examples
+        turn = Turn(self.settings, attack, self._tally, len(self.history) + 1, None)
+        return self.steering.attack(turn, x, y).examples
 
     def step(self, x: Any, y: Any) -> float:
         """Attack one batch, and train on the examples.
@@ -559,7 +522,8 @@ class AdversarialTrainer:
         model = self._synchronised()
         x, y = self._prepared(attack, x, y, owns_weights=True)
         update.warmth = self.step_schedule.share_of(self.lr_warmup)
-        found = self._attacked(attack, x, y, owns_weights=True)
+        turn = Turn(self.settings, attack, self._tally, len(self.history) + 1, update)
+        found = self.steering.attack(turn, x, y)
 
         def loss(model: nn.Module = self.model) -> Tensor:
             self._tally.passes += (4 if self.settings.reads_clean else 2) * len(x)
@@ -597,53 +561,6 @@ class AdversarialTrainer:
             x = flat.to(x.dtype).view(x.shape)
         return x, y
 
-    def _attacked(
-        self, attack: TrainingAttack, x: Tensor, y: Tensor, *, owns_weights: bool
-    ) -> Attacked:
-        """Attack a batch with the steps and the radius that are due, and update both."""
-        if not self.settings.has_attack:
-            self._tally.add_plain(len(x))
-            self.step_schedule.advance(checked=False)
-            return Attacked(torch.clone(x), 0, 0, x.new_full((len(x),), torch.nan))
-        schedule, radius, budget = self.step_schedule, self.radius_schedule, self.budget
-        follows = self.settings.radius_follows_model
-        if follows and radius.share is None:
-            radius.begin(self._reading(attack, x, x, y))
-            if owns_weights:
-                self._keep_fallback(learned_share=0.0)
-        is_check = schedule.is_check(budget)
-        measures = is_check and isinstance(budget, Auto)
-        steps = budget.check_steps if is_check else schedule.steps
-        share = self._eps_share()
-        starts = self._starts if self._starts_warm(attack) else None
-        found = attack(x, y, steps, scale=share, measures=measures, starts=starts)
-        self._tally.add_attack(steps, found.passes, share, found.distortion)
-
-        health = None
-        if measures or radius.is_due or schedule.is_last_batch:
-            health = self._watch(attack, x, found.examples, y, owns_weights=owns_weights)
-        are_steps_enough = not isinstance(budget, Auto)
-        if is_check:
-            are_steps_enough = self._check_steps(found, owns_weights=owns_weights)
-        is_sound = health is Health.LEARNING if follows else measures
-        if owns_weights and is_sound and are_steps_enough:
-            self._keep_fallback(learned_share=share)
-        radius.advance(schedule.batches, rises=follows)
-        if schedule.is_last_batch:
-            self._starts.end_epoch()
-        schedule.advance(checked=is_check)
-        return found
-
-    def _starts_warm(self, attack: TrainingAttack) -> bool:
-        # A shifted image, or one that another rank had last epoch, would not be recognised.
-        is_recognised = self.augment == "none" and distributed.count() == 1
-        return attack.may_start_warm and is_recognised and self._starts.is_useful
-
-    def _eps_share(self) -> float:
-        if self.settings.radius_follows_model:
-            return self.radius_schedule.share or 1.0
-        return self.step_schedule.share_of(self.settings.ramp_epochs)
-
     def _loss(
         self, attack: TrainingAttack, model: nn.Module, examples: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
@@ -678,104 +595,18 @@ class AdversarialTrainer:
             )
         return self.update
 
-    # Collapses
-
-    def _check_steps(self, found: Attacked, *, owns_weights: bool) -> bool:
-        """Let the budget read a check. Return whether the steps in use have been enough."""
-        self._tally.require_sound()
-        schedule, budget = self.step_schedule, self.budget
-        if found.losses is None:
-            sums = torch.stack([found.distortion.sum(), torch.ones_like(found.distortion).sum()])
-            schedule.read(budget, *distributed.total(sums))
-            return True
-        tracking = schedule.read_losses(budget, found.losses)
-        if tracking.has_collapsed:
-            self._tally.events.append(
-                f"Catastrophic overfitting at batch {schedule.batch + 1}: FW({tracking.steps}) "
-                f"gained {tracking.share:.0%} of the loss that FW({budget.steps}) did. "
-                f"The attack now takes at least {schedule.fewest} steps."
-                f"{self._go_back() if owns_weights else ''}"
-            )
-        return tracking.is_enough and not tracking.has_collapsed
-
-    def _reading(self, attack: TrainingAttack, x: Tensor, examples: Tensor, y: Tensor) -> Reading:
-        model = attack.model
-        with (
-            eval_mode(model.module, restores_tensors=model.traits.writes_tensors),
-            torch.no_grad(),
-            model.lowered(attack.precision),
-            seeded(0, self.device),  # so that watching leaves the run's random draws as they are
-        ):
-            clean = model(x).logits
-            attacked = clean if examples is x else model(examples).logits
-        self._tally.watch_passes += len(x) if examples is x else 2 * len(x)
-        return Reading.of(class_shares(y, model.classes), decisions(clean), clean, attacked)
-
-    def _watch(
-        self, attack: TrainingAttack, x: Tensor, examples: Tensor, y: Tensor, *, owns_weights: bool
-    ) -> Health:
-        """Read how the model is doing. After a collapse, go back and go on more gently."""
-        self._tally.require_sound()
-        radius = self.radius_schedule
-        health = radius.read(self._reading(attack, x, examples, y), self.step_schedule.batches)
-        self._tally.is_constant = radius.is_constant
-        if health is not Health.COLLAPSED:
-            return health
-        event = "The model gave one answer" if radius.is_constant else "Clean accuracy collapsed"
-        event += f" at batch {self.step_schedule.batch + 1}."
-        if self.settings.radius_follows_model:
-            fallback = self._fallback if owns_weights else None
-            is_rate_at_fault = radius.back_off(fallback["share"] if fallback else 0.0)
-            event += f" The radius starts again from {radius.share:.0%} of eps"
-            if not is_rate_at_fault:
-                event += ", and rises half as fast."
-            elif owns_weights:
-                update = self._require_update()
-                update.cut_learning_rate()
-                event += f", at {update.rate_factor:.2g} times the learning rate."
-            else:
-                event += ". Lower the learning rate."
-            event += self._go_back() if owns_weights else ""
-        else:
-            event += ' Lower the learning rate, or let the radius follow with eps_ramp="auto".'
-        self._tally.events.append(event)
-        return health
-
-    def _keep_fallback(self, learned_share: float) -> None:
-        self._fallback = copy.deepcopy(self._weights()) | {
-            "place": f"epoch {len(self.history) + 1}, batch {self.step_schedule.batch + 1}",
-            "share": learned_share,
-            "skill": self.radius_schedule.sound_skill,
-        }
-
-    def _go_back(self) -> str:
-        """Restore the last sound weights, and return a sentence that says so."""
-        if self._fallback is None:
-            return ""
-        self._load_weights(self._fallback)
-        self.radius_schedule.expect(self._fallback["skill"])
-        self._tally.is_constant = False
-        return f" The weights are back at those of {self._fallback['place']}."
-
     # State
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> AbstractContextManager[None]:
         """Return a context in which the model holds the averaged weights, if there are any."""
-        with restored([] if self._average is None else self._average.tensors):
-            if self._average is not None:
-                self._average.apply()
-            yield
+        return self._trained.averaged()
 
     def forget_epochs(self) -> None:
         """Begin a new run. The weights may be new too, so all that was learned about them goes."""
         self.history = []
-        self.before = self.best_epoch = self.best_weights = self._fallback = None
-        self.step_schedule.forget_gains()
-        self.radius_schedule = RadiusSchedule()
-        self._starts = WarmStarts()
-        if self._average is not None:
-            self._average.forget()
+        self.before = self.best_epoch = self.best_weights = None
+        self.steering.forget_model()
+        self._trained.forget_average()
         if self.update is not None:
             self.update.rate_factor = 1.0
 
@@ -786,20 +617,14 @@ class AdversarialTrainer:
             The weights under ``"model"`` (the averaged ones, if there are any), with the state of
             the optimizer, the scheduler, the budget, the radius and the history.
         """
-        state = self._weights()
-        if self._average is not None:
-            with self.averaged():  # so that whatever loads the model gets these
-                state["model"] = copy.deepcopy(state["model"])
-        return state | {
+        return {
             "format_version": FORMAT_VERSION,
-            "budget": asdict(self.step_schedule),
-            "radius": asdict(self.radius_schedule),
-            "starts": self._starts.state_dict(),
+            **self._trained.state_dict(shows_average=True),
+            **self.steering.state_dict(),
+            **({} if self.update is None else self.update.state_dict()),
             "history": [asdict(epoch) for epoch in self.history],
             "before": None if self.before is None else asdict(self.before),
             "batches": self.batches,
-            "fallback": self._fallback,
-            **({} if self.update is None else self.update.state_dict()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -810,24 +635,12 @@ class AdversarialTrainer:
         """
         # Before format 2, a state that the user kept had no version.
         state = migrated("checkpoint", {"format_version": 1, **state})
-        self._load_weights(state)
-        self.step_schedule = StepSchedule(**state["budget"])
+        self._trained.load_state_dict(state)
+        self.steering.load_state_dict(state)
         self.step_schedule.steps = self.budget.resumed_at(self.step_schedule.steps)
-        self.radius_schedule = RadiusSchedule.from_dict(state["radius"])
-        self._starts.load_state_dict(state["starts"])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         self.before = None if state["before"] is None else Accuracies(**state["before"])
         self.best_epoch = best_of(self.history)
         self.batches = state["batches"]
-        self._fallback = state["fallback"]
         if self.update is not None:
             self.update.load_state_dict(state)
-
-    def _weights(self) -> dict[str, Any]:
-        average = {} if self._average is None else {"average": self._average.state_dict()}
-        return {"model": self.network.state_dict(), **average}
-
-    def _load_weights(self, state: Mapping[str, Any]) -> None:
-        self.network.load_state_dict(state["model"])
-        if self._average is not None and "average" in state:
-            self._average.load_state_dict(state["average"])

@@ -17,7 +17,7 @@ from fw_plugins.models.isolation import modes_restored
 from fw_plugins.optim.rates import PowerLR
 from fw_plugins.training import devices
 from fw_plugins.training.history import Epoch
-from fw_plugins.training.weights import Average
+from fw_plugins.training.weights import TrainedWeights
 
 Interval = Literal["epoch", "batch"]
 PER_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, PowerLR)
@@ -75,7 +75,7 @@ class Update:
         accumulate: int,
         max_grad_norm: float | None,
         scaler: torch.amp.GradScaler,
-        average: Average | None,
+        trained: TrainedWeights,
     ) -> None:
         if not hasattr(optimizer, "param_groups"):
             raise InputTypeError(f"optimizer must be a torch optimizer, but is {optimizer!r:.60}.")
@@ -95,7 +95,7 @@ class Update:
         self.optimizer, self.scheduler, self.interval = optimizer, scheduler, interval
         self.accumulate, self.max_grad_norm, self.scaler = accumulate, max_grad_norm, scaler
         self.updates = self._pending_batches = 0
-        self.average = average
+        self.trained = trained
         self.rate_factor = self.warmth = 1.0
         self._pending_samples: Tensor | float = 0.0
         self._full_samples: Tensor | float = 0.0
@@ -164,8 +164,7 @@ class Update:
             raise
         self.scaler.update()
         self.updates, self._pending_batches = self.updates + 1, 0
-        if self.average is not None:
-            self.average.update()
+        self.trained.update_average()
         if hasattr(self.scheduler, "step_update"):  # timm's
             self.scheduler.step_update(self.updates)
         elif self.scheduler is not None and self.interval == "batch":

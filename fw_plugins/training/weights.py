@@ -1,5 +1,6 @@
 """Weights that stand in for the model's own: their moving average, and their perturbation."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from fw_plugins.core import distributed
+from fw_plugins.errors import DivergedError
 from fw_plugins.optim.balls import L2Ball
 
 # The decay after n updates is at most (1 + n) / (WARM_UP + n), or the average of a short run would
@@ -49,57 +52,88 @@ def statistics_of(model: nn.Module) -> list[Tensor]:
     return [buffer for layer in layers for buffer in layer.buffers()]
 
 
-class Average:
-    """An exponential moving average of the weights, and of BatchNorm's statistics.
+class TrainedWeights:
+    """A model's weights, with an exponential moving average of them and of BatchNorm's statistics.
 
     ``AveragedModel`` would copy the module, which a preprocessing function or ART would not call.
+
+    Args:
+        model: The model.
+        decay: The average's decay, or None to keep no average.
     """
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, model: nn.Module, decay: float | None) -> None:
         self.model, self.decay = model, decay
-        self.values: list[Tensor] = []
-        self.updates = 0
+        self._average: list[Tensor] = []
+        self._updates = 0
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def _tensors(self) -> list[Tensor]:
         """The model's own tensors that are averaged."""
-        found = *self.model.parameters(), *statistics_of(self.model)
+        found = () if self.decay is None else (*self.model.parameters(), *statistics_of(self.model))
         return [tensor for tensor in found if tensor.is_floating_point()]
 
+    def require_finite(self) -> None:
+        """Raise a ``DivergedError`` if a weight is NaN or infinite."""
+        if not torch.stack([weight.isfinite().all() for weight in self.model.parameters()]).all():
+            raise DivergedError
+
+    def synchronise(self) -> None:
+        """Give all ranks the first one's BatchNorm statistics, which each has gathered alone."""
+        if distributed.is_joined():
+            for buffer in (*self.model.buffers(), *self._average):
+                torch.distributed.broadcast(buffer, 0)
+
     @torch.no_grad()
-    def update(self) -> None:
+    def update_average(self) -> None:
         """Move the average towards the model's weights."""
-        now = [part.to(torch.promote_types(part.dtype, torch.float32)) for part in self.tensors]
-        if self.values:
-            decay = min(self.decay, (1 + self.updates) / (WARM_UP + self.updates))
-            get_ema_multi_avg_fn(decay)(self.values, now, self.updates)
+        if self.decay is None:
+            return
+        now = [part.to(torch.promote_types(part.dtype, torch.float32)) for part in self._tensors]
+        if self._average:
+            decay = min(self.decay, (1 + self._updates) / (WARM_UP + self._updates))
+            get_ema_multi_avg_fn(decay)(self._average, now, self._updates)
         else:
-            self.values = [part.detach().clone() for part in now]
-        self.updates += 1
+            self._average = [part.detach().clone() for part in now]
+        self._updates += 1
 
-    def forget(self) -> None:
+    def forget_average(self) -> None:
         """Start the average afresh at the next update."""
-        self.values = []
-        self.updates = 0
+        self._average = []
+        self._updates = 0
 
-    def apply(self) -> None:
-        """Write the average into the model."""
-        if self.values:
-            overwrite(self.tensors, self.values)
+    def apply_average(self) -> None:
+        """Write the average into the model, if there is one."""
+        if self._average:
+            overwrite(self._tensors, self._average)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the average, with the model's own weights that it stands in for."""
-        return {"values": self.values, "updates": self.updates, "own": self._own()}
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Hold the average in the model, if there is one."""
+        with restored(self._tensors):
+            self.apply_average()
+            yield
+
+    def state_dict(self, *, shows_average: bool = False) -> dict[str, Any]:
+        """Return the weights. With ``shows_average``, whatever loads "model" gets the average."""
+        state: dict[str, Any] = {"model": self.model.state_dict()}
+        if self.decay is None:
+            return state
+        if shows_average:
+            with self.averaged():
+                state = copy.deepcopy(state)
+        own = [tensor.detach() for tensor in self._tensors]
+        return state | {"average": {"values": self._average, "updates": self._updates, "own": own}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the average, and the model's own weights."""
-        pairs = zip(state["values"], self.tensors, strict=False)
-        self.values = [value.to(tensor.device, copy=True) for value, tensor in pairs]
-        self.updates = state["updates"]
-        overwrite(self.tensors, state["own"])
-
-    def _own(self) -> list[Tensor]:
-        return [tensor.detach() for tensor in self.tensors]
+        """Restore the model's own weights, and the average."""
+        self.model.load_state_dict(state["model"])
+        if self.decay is not None and "average" in state:
+            average = state["average"]
+            pairs = zip(average["values"], self._tensors, strict=False)
+            self._average = [value.to(tensor.device, copy=True) for value, tensor in pairs]
+            self._updates = average["updates"]
+            overwrite(self._tensors, average["own"])
 
 
 @contextmanager

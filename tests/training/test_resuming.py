@@ -183,4 +183,4 @@ def test_a_state_that_a_user_kept_from_an_earlier_release_loads():
     del state["format_version"]
     trainer = AdversarialTrainer(networks.linear())
     trainer.load_state_dict(state)
-    assert (len(trainer.history), trainer.radius_schedule.share) == (2, 1)
+    assert (len(trainer.history), trainer.steering.radius.share) == (2, 1)
