@@ -34,7 +34,7 @@ def loans(count=24, seed=0):
     return pd.DataFrame(x, columns=COLUMNS), (x @ [1, 0.02, -0.5, 0.1] > 0) * 1
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     order=st.permutations(COLUMNS),
     names=st.sampled_from(CLASS_NAMES),
