@@ -28,6 +28,7 @@ from .pipeline import evaluate as evaluate
 from .pipeline import load_evaluation as load_evaluation
 from .pipeline import run_evaluation as run_evaluation
 from .pipeline import save_evaluation as save_evaluation
+from .problem.constraints import Constraints as Constraints
 from .reports.building import compare_runs as compare_runs
 from .reports.building import write_report as write_report
 from .reports.differences import paired_differences as paired_differences

@@ -16,6 +16,7 @@ from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.reported import Eps, ReportedEnsemble
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.runs.folder import RunFolder, environment
 from fw_plugins.runs.resume import completed
@@ -55,6 +56,7 @@ def evaluate(
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
     scale: Scale = None,
+    constraints: Constraints | Mapping[str, Any] | None = None,
     targets: Any = None,
     top_k: int = 1,
     reject: int | None = None,
@@ -96,6 +98,8 @@ def evaluate(
         scale: A feature may move by eps times its scale, and 0 freezes it. Give one number for each
             channel, or any shape that broadcasts to a sample. For a table, it may also be a dict
             by column name, "range" for each column's range, or "range:FILE" for that in a file.
+        constraints: For the rows of a table, the columns that are frozen or move one way, the
+            categories that may change, and rules between columns. See ``Constraints``.
         targets: The class that the attacker must reach: one for all samples, or one for each.
             Samples whose label is their target are left out of every figure.
         top_k: A sample is right while its label is among so many of the highest scores.
@@ -136,6 +140,7 @@ def evaluate(
         normalization=normalization,
         levels=levels,
         scale=scale,
+        constraints=constraints,
         targets=targets,
         top_k=top_k,
         reject=reject,
@@ -193,7 +198,7 @@ def run_evaluation(
     dataset = as_dataset(data, model, normalization=settings.get("normalization"))
     asked = ReportedEnsemble.checked(model, dataset, eps, progress=progress, **settings)
     folder, about = RunFolder(out), {**_about(model), **(about or {})}
-    with completed(folder, asked, as_module(model), dataset, about, workers):
+    with completed(folder, asked, as_module(model, asked.threat.columns), dataset, about, workers):
         if distributed.rank() == 0:
             _write_report(out)
         result = folder.load_evaluation(examples=False)

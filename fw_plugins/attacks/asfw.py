@@ -31,6 +31,7 @@ class ASFW(Attack):
         normalization: The ``(mean, std)`` of each channel that was already applied to the inputs.
         levels: Keep examples on this many values between the bounds: 256 for 8-bit images.
         scale: A feature may move by eps times its scale, and 0 freezes it.
+        constraints: For the rows of a table, what else must hold.
         steps: The number of gradients in one run.
         momentum: The weight of the earlier gradients in the direction, from 0 to below 1.
         seed: The seed of the restarts and of a randomised model. None draws from the global

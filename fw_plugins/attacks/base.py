@@ -33,6 +33,7 @@ from fw_plugins.models.bpda.rules import BLOCKING
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.goals import LOSSES, LossName
 from fw_plugins.problem.threat import Numbers, Threat
@@ -56,6 +57,7 @@ class Attack(ABC):
     normalization: tuple[Numbers, Numbers] | None = None
     levels: int | None = None
     scale: Numbers | None = None
+    constraints: Constraints | None = None
     steps: int
     momentum: float
     seed: int | None
@@ -96,6 +98,7 @@ class Attack(ABC):
             normalization=self.normalization,
             levels=self.levels,
             scale=self.scale,
+            constraints=self.constraints,
         )
 
     @property
@@ -134,7 +137,7 @@ class Attack(ABC):
         self, cache: EngineCache, model: UserModel, x: Any, y: Any = None, *, mask: Any = None
     ) -> AttackResult:
         """Attack a batch with the cache of an owner that builds a new attack for every call."""
-        module, inputs = as_module(model), as_inputs(x)
+        module, inputs = as_module(model, self.threat.columns), as_inputs(x)
         device = device_of(module, inputs.device)
         with torch.inference_mode(False), seeded(self.seed, device):
             feasible = self.threat.around(inputs, device, mask)

@@ -57,8 +57,10 @@ def run(settings: Train) -> None:
             preprocess=model.normalize,
             bounds=bounds_of(settings, data.whole),
             scale=data.whole.scale(scale_of(settings.scale)),
+            constraints=data.whole.constraints(settings.constraints),
             **method,
         )
+        trainer.threat.require_room()
         data = data.decoded(loading_options(device, settings.workers)["num_workers"])
         workers = 0 if data.fits_in_memory else settings.workers
         check = partial(

@@ -20,6 +20,7 @@ from fw_plugins.data.features import Features, Scale, is_by_name
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import new_seed, seeded
 from fw_plugins.problem.columns import Column, ColumnKind
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
 
 __all__ = [
@@ -208,6 +209,23 @@ class Dataset(ABC):
         old = {} if self.features is None else self.features.about
         about = {key: text for key, text in self.about.items() if key not in old}
         return replace(self, features=features, about=about | features.about)
+
+    def constraints(
+        self, given: Constraints | Mapping[str, Any] | None = None
+    ) -> Constraints | None:
+        """Return the constraints as a threat takes them, with what a table's columns imply.
+
+        Args:
+            given: The user's own, if any.
+
+        Returns:
+            None if there are none, and all the features are plain numbers.
+        """
+        constraints = Constraints.of(given)
+        is_plain = all(column.kind == "number" and not column.has_empty for column in self.columns)
+        if self.features is None or (constraints is None and is_plain):
+            return constraints
+        return (constraints or Constraints()).for_table(self.columns, self.features.x.numpy())
 
     def schema(self) -> dict[str, Any]:
         """Return the names of the classes, and the columns, as JSON values.

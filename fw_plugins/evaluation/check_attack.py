@@ -172,6 +172,7 @@ def check_attack(
         bounds=data.bounds(bounds),
         normalization=normalization,
         scale=data.scale(None),
+        constraints=data.constraints(),
     )
     if torch.as_tensor(eps).ndim or eps == 0:
         raise InputError(f"The test needs one eps above 0, but eps is {eps}.")

@@ -32,7 +32,7 @@ from fw_plugins.evaluation.evidence import (
     MethodRecord,
     Traits,
 )
-from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.findings import Doubt, broken_rule
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.radii import Radii
 from fw_plugins.evaluation.result import Audit, Cost, Evaluation, add_costs
@@ -40,6 +40,7 @@ from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
 from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.tables import TableSpace
 from fw_plugins.problem.verifier import Problem, Verifier, goal_of
 
 # For the progress bar: the share of what is left of a sweep that one more round usually leaves.
@@ -154,6 +155,9 @@ class ChunkRun:
             found["randomised"] = count
         if model.traits.returns == "warped":  # the searches follow the last layer instead
             found["head"] = count
+        if isinstance(space := problem.feasible.space, TableSpace):
+            for rule, rows in space.broken_rules(self.chunk.x).items():
+                found |= {broken_rule(rule, self.chunk.first + row): 1 for row in rows}
         state = ChunkState(
             labels=plain.labels.cpu(),
             prediction=verifier.prediction.clone(),
@@ -212,7 +216,7 @@ class ChunkRun:
         problem = self._problem(feasible, state.labels)
         is_settled = self._is_settled(state)
         if state.evidence is None:
-            is_due = ~verifier.broken & ~is_settled & bool(feasible.eps.any())
+            is_due = ~verifier.broken & ~is_settled & feasible.allows_change
             if state.norms_done and is_due.any():
                 with state.ledger.charging("clean", model):
                     verifier.start_over(model, problem)

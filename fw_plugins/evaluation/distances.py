@@ -271,8 +271,8 @@ class RadiusSearch:
             evidence = self._first_evidence(radius)
             # A radius of less than one level of a grid leaves nothing to search.
             for samples in indices(evidence.unbroken).split(self.model.batch_size):
-                region = problem.feasible.batch(samples).region
-                evidence.unbroken[samples] = (region.lower < region.upper).any(1).cpu()
+                batch = problem.feasible.batch(samples)
+                evidence.unbroken[samples] = (batch.floor < batch.ceiling).any(1).cpu()
             verifier = replace(Verifier.empty(problem), margin=self.clean_margin.clone())
             record.sweep = SweepRecord(radius=radius, evidence=evidence, verifier=verifier)
         evidence, plan = record.sweep.evidence, self._plan_below()

@@ -1,5 +1,6 @@
 """The ensemble's settings, and its run over all the chunks of the data."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -51,6 +52,7 @@ from fw_plugins.problem.threat import Numbers, Threat
 
 # The chunks in flight hold about this many batches of samples, but are never more than the second.
 BATCHES_IN_FLIGHT, MOST_IN_FLIGHT = 4, 8
+TINY_RADIUS = 1e-15
 
 E = TypeVar("E", bound="Ensemble")
 
@@ -171,6 +173,8 @@ class Ensemble:
         """What sets this threat apart from a plain ball, in words that go before its norm."""
         words, scale = self.aim.words(), self.threat.scale
         words += [] if scale is None else [f"scale {mark(as_tensor('scale', scale))}"]
+        if limits := self.threat.constraints and self.threat.constraints.describe():
+            words.append(f"constraints #{zlib.crc32(limits.encode()):08x}")
         union = "".join(f"{norm} {radius_text(eps)} and " for norm, eps in self.other_norms)
         return "".join(f"{word}, " for word in words) + union
 
@@ -183,10 +187,13 @@ class Ensemble:
 
     def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
         """Evaluate a model. A mask, or an eps that varies, needs the data as a pair ``(x, y)``."""
-        module, dataset, whole = as_module(model), as_dataset(data), None
+        module = as_module(model, self.threat.columns)
+        dataset, whole = as_dataset(data), None
         if isinstance(dataset, InMemoryDataset):
             # All of it is at hand, so all of it is checked before any is attacked.
-            whole = replace(self.threat, scale=None).around(dataset.x, torch.device("cpu"), mask)
+            # `check_counts` has better words for a misfit scale, but constraints need to know it.
+            scale = None if self.threat.constraints is None else self.threat.scale
+            whole = replace(self.threat, scale=scale).around(dataset.x, torch.device("cpu"), mask)
             if len(whole) == 0:
                 return self._empty(whole.x)
         loading = loading_options(device_of(module, torch.device("cpu")), workers=0)
@@ -302,7 +309,10 @@ class Ensemble:
 
     def _below(self) -> Radii | None:
         """Return the radii of interest below the largest, if there are any."""
-        return Listed(tuple(self.smaller_eps)) if self.smaller_eps else None
+        # The search passes over a radius of 0, at which a category may still change.
+        least = TINY_RADIUS if getattr(self.threat.constraints, "category_changes", 0) else 0.0
+        radii = tuple(max(eps, least) for eps in self.smaller_eps)
+        return Listed(radii) if radii else None
 
     def _union(self) -> list[Threat]:
         """Return each threat that a robust sample must withstand."""

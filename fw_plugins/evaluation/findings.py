@@ -9,9 +9,12 @@ from collections.abc import Mapping
 from fw_plugins.evaluation.wording import count_words
 
 Doubt = str
-"""A key of ``WORDING`` or ``OBSTACLES``, or ``UNSOLVED`` followed by the cause."""
+"""A key of ``WORDING`` or ``OBSTACLES``, ``UNSOLVED`` followed by the cause, or a broken rule."""
 
 UNSOLVED = "unsolved: "
+BROKEN_RULE = "broken rule in row "
+# The most rows that a finding lists.
+MOST_LISTED = 10
 WORDING: dict[Doubt, str] = {
     "no gradient": (
         "The model gives no gradient with respect to its input, since it computes outside torch's "
@@ -78,6 +81,26 @@ def warn_of(doubts: Mapping[Doubt, int]) -> None:
         warnings.warn(finding, FindingWarning, stacklevel=3)
 
 
+def broken_rule(rule: str, row: int) -> Doubt:
+    """Return the key which says that a clean row, by its position in the data, breaks a rule."""
+    return f"{BROKEN_RULE}{row}: {rule}"
+
+
+def _describe_broken_rules(doubts: Mapping[Doubt, int]) -> list[str]:
+    rows: dict[str, list[int]] = {}
+    for doubt in doubts:
+        if doubt.startswith(BROKEN_RULE):
+            row, _, rule = doubt.removeprefix(BROKEN_RULE).partition(": ")
+            rows.setdefault(rule, []).append(int(row))
+    return [
+        f"Before any attack, the rule {rule!r} is broken by row "
+        f"{', '.join(map(str, sorted(own)[:MOST_LISTED]))}"
+        f"{f' and {len(own) - MOST_LISTED} more' if len(own) > MOST_LISTED else ''} (counting "
+        "from 0). The attacker may not break it further there. Check the rule and those rows."
+        for rule, own in rows.items()
+    ]
+
+
 def describe(doubts: Mapping[Doubt, int]) -> list[str]:
     """Return the findings as sentences, given the number of samples with each doubt."""
     found = [
@@ -92,6 +115,7 @@ def describe(doubts: Mapping[Doubt, int]) -> list[str]:
                 f"because {doubt.removeprefix(UNSOLVED)}. Searches took over, which can miss "
                 "examples in a tree model."
             )
+    found += _describe_broken_rules(doubts)
     if obstacles := [words for doubt, words in OBSTACLES.items() if doubts.get(doubt)]:
         found.append(
             f"In the gradient's way: {'; '.join(obstacles)}. A surrogate gradient saw through "

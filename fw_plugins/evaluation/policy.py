@@ -18,6 +18,7 @@ from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
 from fw_plugins.evaluation.surrogate_methods import find_obstacles, gradient_methods
+from fw_plugins.evaluation.table_search import search_table
 from fw_plugins.evaluation.targets import (
     attack_sets_of_targets,
     attack_targets_in_reach,
@@ -42,6 +43,7 @@ def ensemble(
         outside: Further attacks for the survivors, each with its stage's name.
     """
     yield from solve_if_possible(evidence, plan)
+    yield from run_outside_attack(evidence, "table", "table search", search_table)
     yield from break_easy_samples(evidence, plan)
     yield from measure_random_moves(evidence, plan)
     yield from attack_targets_in_reach(evidence, plan)
@@ -63,7 +65,7 @@ def solve_if_possible(evidence: Evidence, plan: Plan) -> Stage[None]:
     def solve(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> None:
         evidence.unsolved = solve_exactly(model, problem, verifier, samples) or evidence.unsolved
 
-    yield from run_outside_attack(evidence, "solver", "tree solver", solve)
+    yield from run_outside_attack(evidence, "solver", "exact solver", solve)
 
 
 @once

@@ -79,6 +79,7 @@ class ReportedEnsemble(Ensemble):
         data.require_labels()
         settings["bounds"] = data.bounds(settings.get("bounds", "data"))
         settings["scale"] = data.scale(settings.get("scale"))
+        settings["constraints"] = data.constraints(settings.get("constraints"))
         if isinstance(eps, str) and eps == "auto":
             if cls.over(0.0, **settings).variant:
                 raise InputError(
@@ -89,6 +90,8 @@ class ReportedEnsemble(Ensemble):
             _require_radii(data, eps)
         ensemble = cls.over(eps, eps_texts=_typed_radii(eps), **settings)
         _require_whole_levels(ensemble)
+        if not ensemble.other_norms:
+            ensemble.threat.require_room()
         return ensemble
 
     def with_radii(self, radii: Sequence[float]) -> "ReportedEnsemble":
@@ -164,7 +167,7 @@ class ReportedEnsemble(Ensemble):
         goal = self.aim.goal(torch.zeros(samples, dtype=torch.long, device="cpu"), classes, 0)
         return Setup(
             identity=identity,
-            about={**data.about, **about},
+            about={**data.about, **self.threat.about(), **about},
             class_names=names,
             eps_texts=self.eps_texts,
             goal_words=goal.describe(lambda label: names.get(str(label), str(label))),

@@ -22,6 +22,8 @@ from fw_plugins.evaluation.wording import radius_text as radius_text
 from fw_plugins.version import __version__
 
 BASELINES = ("FGSM", "PGD-20")
+# How the facts begin that say what was made of a table's columns. The figure depends on them.
+TABLE_FACTS = ("columns ", "constraints", "one-hot groups", "whole numbers")
 CONFIDENCE = 0.95
 
 Result = TypeVar("Result", bound="Evaluation")
@@ -333,6 +335,9 @@ class Evaluation:
         remarks = []
         if words := self.source.setup.scale_words:
             remarks.append(f"The scales: {words}.")
+        for name, words in self.source.setup.about.items():
+            if name.startswith(TABLE_FACTS):
+                remarks.append(f"The {name}: {words:.300}{'...' * (len(words) > 300) or '.'}")
         if left_out := len(self) - self.samples:
             remarks.append(
                 f"Left out: {self._count_words(left_out)} whose label is the attacker's target."

@@ -190,6 +190,7 @@ def smallest_perturbation(
         max_eps=max_eps,
         bounds=dataset.bounds(bounds),
         scale=dataset.scale(None),
+        constraints=dataset.constraints(),
         normalization=normalization,
         levels=levels,
         batch_size=batch_size,

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.columns import as_categories, encoded_columns, feature_names, typed_columns
 from fw_plugins.models.pipelines import are_numbers, steps_of
+from fw_plugins.problem.columns import EMPTY, Column, to_frame
 
 # The least by which the predicted class leads, where the scores tie.
 LEAD = 1e-6
@@ -37,12 +38,13 @@ class Estimator(nn.Module):
 
     Args:
         estimator: A fitted classifier or pipeline.
+        columns: The columns of the user's table, if it is to get them back in their own types.
 
     Raises:
         InputError: The classifier has several outputs, or only one class.
     """
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Any, columns: Sequence[Column] = ()) -> None:
         super().__init__()
         if np.ndim(estimator.classes_[0]) or len(estimator.classes_) < 2:
             raise InputError(
@@ -55,7 +57,8 @@ class Estimator(nn.Module):
         # An encoder takes categories that are numbers as they are, unknown ones included.
         encoded = encoded_columns(estimator).items()
         words = {column: values for column, values in encoded if not are_numbers(values)}
-        self._categories = words | typed_columns(estimator)
+        self._columns = tuple(columns)
+        self._categories = ({} if columns else words) | typed_columns(estimator)
 
     def forward(self, x: Tensor) -> Tensor:
         rows, classes = self.rows(as_array(x)), np.asarray(self.estimator.classes_)
@@ -75,11 +78,15 @@ class Estimator(nn.Module):
                 f"The classifier takes {count} features, but a sample has {x[0].size}. "
                 "Give it the columns that it was fitted on."
             )
-        if self.names is None and not self._categories:
-            return x
+        has_words = any(not are_numbers([*(c.categories or {}).values()]) for c in self._columns)
+        if self.names is None and not self._categories and not has_words:
+            return np.where(x == EMPTY, np.nan, x)
         import pandas as pd  # the classifier was fitted on one of its tables
 
-        table = pd.DataFrame(x, columns=self.names)
+        if self._columns:
+            table = to_frame(self._columns, x).set_axis(self.names or range(x.shape[1]), axis=1)
+        else:
+            table = pd.DataFrame(np.where(x == EMPTY, np.nan, x), columns=self.names)
         for column, categories in self._categories.items():
             table.isetitem(column, as_categories(x[:, column], categories))
         return table

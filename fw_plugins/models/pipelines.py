@@ -37,6 +37,7 @@ class Form(Enum):
     """How a feature depends on its column."""
 
     UNCHANGED = auto()
+    AFFINE = auto()
     MONOTONE = auto()
     PIECEWISE = auto()
     """Between two of the column's knots it is monotone, or undefined."""
@@ -153,8 +154,10 @@ class Preprocessing:
             parts = [part for _, part in step.transformer_list if part != "drop"]
             joined = [feature for part in parts for feature in self._chain([part], features)]
             return list(map(_rescaled, joined)) if step.transformer_weights else joined
-        if kind in MONOTONE_STEPS:
+        if kind in SCALERS and not getattr(step, "clip", False):
             return list(map(_rescaled, features))
+        if kind in MONOTONE_STEPS:
+            return list(map(_bent, features))
         if kind == "FunctionTransformer":
             return self._through_function(step, features)
         if kind in ("SimpleImputer", "KNNImputer", "IterativeImputer", "MissingIndicator"):
@@ -185,7 +188,7 @@ class Preprocessing:
         if function is None or getattr(function, "func", None) is check_array:
             return features
         if function in MONOTONE_FUNCTIONS and not step.kw_args:
-            return list(map(_rescaled, features))
+            return list(map(_bent, features))
         if isinstance(function, np.ufunc) and function in FUNCTIONS_WITH_A_KNOT:
             knot = [FUNCTIONS_WITH_A_KNOT[function]]
             return [self._cut(step, feature, knot, Form.PIECEWISE) for feature in features]
@@ -230,7 +233,7 @@ class Preprocessing:
         binned = []
         for feature, edges in zip(features, step.bin_edges_, strict=True):
             if step.encode == "ordinal" and feature.form is not Form.UNCHANGED:
-                binned.append(_rescaled(feature))
+                binned.append(_bent(feature))
                 continue
             edges = np.nan_to_num(edges)
             centres = edges[1:] / 2 + edges[:-1] / 2
@@ -261,7 +264,12 @@ def codes_of(categories: Sequence[Any]) -> list[float]:
 
 
 def _rescaled(feature: Feature) -> Feature:
-    return replace(feature, form=Form.MONOTONE) if feature.form is Form.UNCHANGED else feature
+    return replace(feature, form=Form.AFFINE) if feature.form is Form.UNCHANGED else feature
+
+
+def _bent(feature: Feature) -> Feature:
+    is_straight = feature.form in (Form.UNCHANGED, Form.AFFINE)
+    return replace(feature, form=Form.MONOTONE) if is_straight else feature
 
 
 def _is_skipped(step: object) -> bool:

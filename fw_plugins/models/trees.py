@@ -195,7 +195,7 @@ def _read_histogram_boosting(model: Any) -> Forest:
         for members in model._predictors
         for member, own in zip(members, _class_units(model, len(members)), strict=True)
     ]
-    return Forest(trees, _dense, model.decision_function)
+    return Forest(trees, dense, model.decision_function)
 
 
 def _read_lightgbm(model: Any) -> Forest:
@@ -210,7 +210,7 @@ def _read_lightgbm(model: Any) -> Forest:
     categories = list(map(tuple, stored["pandas_categorical"] or ()))
 
     def values(features: Any) -> NDArray[np.float64]:
-        array = _dense(_with_codes(features, categories))
+        array = dense(_with_codes(features, categories))
         array[np.abs(array) <= LIGHTGBM_ZERO] = 0
         array[:, coded] = np.trunc(array[:, coded])
         return array
@@ -350,12 +350,13 @@ def _with_codes(features: Any, categories: list[tuple[Any, ...]]) -> Any:
     return features
 
 
-def _dense(features: Any) -> NDArray[np.float64]:
+def dense(features: Any) -> NDArray[np.float64]:
+    """Return an array, a table or a sparse matrix as a new array."""
     return np.array(features.toarray() if hasattr(features, "toarray") else features, np.float64)
 
 
 def _as_float32(features: Any) -> NDArray[np.float64]:
-    return _dense(features).astype(np.float32).astype(np.float64)
+    return dense(features).astype(np.float32).astype(np.float64)
 
 
 READERS: dict[str, Callable[[Any], Forest]] = {

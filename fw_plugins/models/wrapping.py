@@ -1,7 +1,8 @@
 """Turning any callable into a module, and finding every module and tensor that it uses."""
 
+import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.numpy_models import ArrayFunction, Estimator, estimator_of
+from fw_plugins.problem.columns import Column
 
 UserModel = Callable[[Tensor], object]
 
@@ -35,8 +37,18 @@ class Wrapped(nn.Module):
         return self.function(inputs)
 
 
-def as_module(model: UserModel) -> nn.Module:
-    """Return a torch module, a fitted scikit-learn classifier or a function as a module."""
+def as_module(model: UserModel, columns: Sequence[Column] = ()) -> nn.Module:
+    """Return a torch module, a fitted scikit-learn classifier or a function as a module.
+
+    A classifier is handed tables in the types of ``columns``, if there are any.
+    """
+    if columns and (estimator := estimator_of(model)) is not None:
+        if not hasattr(model, "network"):
+            return Estimator(estimator, columns)
+        model = copy.copy(model)  # a loaded model, which stays as it is
+        vars(model)["_modules"] = vars(model)["_modules"] | {
+            "network": Estimator(estimator, columns)
+        }
     if isinstance(model, nn.Module):
         return unwrapped(model)
     if (estimator := estimator_of(model)) is not None:

@@ -4,7 +4,7 @@ A search moves *points* of a region, which are flat perturbations in the units o
 batch turns points into the model's *inputs* and back, and says which inputs are allowed.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -40,6 +40,9 @@ class Space:
         device: The model's.
         options: What else the region needs to know of the threat. See ``Region.around``.
     """
+
+    changes_categories = False
+    """Whether a sample may change even at a radius of zero."""
 
     def __init__(
         self,
@@ -194,13 +197,22 @@ class FeasibleBatch:
 
     def _shrink(self, point: Tensor, fits: Tensor) -> Tensor:
         """Bisect for the longest share of each move that is still within eps once rounded."""
-        low = fits[..., None].to(point.dtype)
-        high = torch.ones_like(low)
-        for _ in range(SHRINK_ROUNDS):
-            middle = (low + high) / 2
-            fits = self._is_within_eps(self._round(point * middle))[..., None]
-            low, high = middle.where(fits, low), high.where(fits, middle)
-        return self._round(point * low)
+
+        def fits_at(share: Tensor) -> Tensor:
+            return self._is_within_eps(self._round(point * share))
+
+        return self._round(point * longest_share(fits, point.dtype, fits_at))
+
+
+def longest_share(fits: Tensor, dtype: torch.dtype, fits_at: Callable[[Tensor], Tensor]) -> Tensor:
+    """Bisect for a long share of each move that fits. It is 1 where ``fits``, and at worst 0."""
+    low = fits[..., None].to(dtype)
+    high = torch.ones_like(low)
+    for _ in range(SHRINK_ROUNDS):
+        middle = (low + high) / 2
+        fits = fits_at(middle)[..., None]
+        low, high = middle.where(fits, low), high.where(fits, middle)
+    return low
 
 
 @dataclass(frozen=True)
@@ -231,6 +243,11 @@ class FeasibleSet:
     def shape(self) -> torch.Size:
         """The shape of one sample."""
         return self.space.shape
+
+    @property
+    def allows_change(self) -> bool:
+        """Whether there may be anything to search."""
+        return bool(self.eps.any()) or self.space.changes_categories
 
     @property
     def is_small(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -17,12 +18,16 @@ from fw_plugins.core.checks import (
 from fw_plugins.core.regions import Norm, Region, region_named
 from fw_plugins.core.transfers import HOST
 from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.problem.columns import Column
+from fw_plugins.problem.constraints import Constraints, Limits
 from fw_plugins.problem.feasible_set import FeasibleSet, Space
+from fw_plugins.problem.tables import TableSpace
 
 Numbers = float | Sequence[float] | Tensor | NDArray[Any]
 
 # Samples are checked against the levels in batches of about this many values.
 CHECKED_VALUES = 2**22
+WITHOUT_ROOM = "whole numbers that may move by less than 1, and so stay"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +44,7 @@ class Threat:
         levels: Keep examples on this many evenly spaced values between the bounds: 256 for 8-bit
             images.
         scale: A feature may move by eps times its scale, and 0 freezes it.
+        constraints: For the rows of a table, what else must hold.
 
     Raises:
         InputError: If a setting is out of range, or is likely to be in the wrong units.
@@ -50,6 +56,7 @@ class Threat:
     normalization: tuple[Numbers, Numbers] | None = None
     levels: int | None = None
     scale: Numbers | None = None
+    constraints: Constraints | None = None
 
     def __post_init__(self) -> None:
         kind = self.kind  # which checks the name
@@ -63,9 +70,17 @@ class Threat:
             raise InputError(f"bounds must be (low, high) with low <= high, not {self.bounds}.")
         width = float((high - low).max())
         scale = as_tensor("scale", 1.0 if self.scale is None else self.scale)
-        if not ((scale >= 0).all() and scale.isfinite().all() and scale.any()):
+        object.__setattr__(self, "constraints", Constraints.of(self.constraints))
+        can_move = scale.any() or self.constraints is not None  # or else `require_room` says more
+        if not ((scale >= 0).all() and scale.isfinite().all() and can_move):
             raise InputError("scale must be finite and not negative, and above 0 for some feature.")
-        kind.require_settings(eps, width)
+        if self.constraints is None:  # otherwise once their bounds can be placed, in `around`
+            kind.require_settings(eps, width)
+        elif self.normalization is not None or self.levels is not None:
+            raise InputError(
+                "A table's constraints are in the units of its own columns. Leave out "
+                "normalization and levels, and let the model standardise its inputs itself."
+            )
         if kind.is_box:
             self._require_plausible_units(eps, float(scale.max()), width)
         if self.normalization is not None:
@@ -115,6 +130,7 @@ class Threat:
         eps = self._radii(x)
         movable = None if mask is None else _checked_mask(mask, x)
         low, high = (_per_feature("bounds", limit, x) for limit in self.limits())
+        limits = None if self.constraints is None else self.constraints.limits(_width_of_rows(x))
         std = None
         if self.normalization is not None:
             mean, std = (
@@ -122,16 +138,82 @@ class Threat:
             )
             low, high = (low - mean) / std, (high - mean) / std
         if self.scale is not None:  # one more unit between the model's inputs and eps
-            scale, is_free = self._scale_of_features(x, first)
+            scale, is_free = self._scale_of_features(x, first, limits)
             std = (1 if std is None else std) / scale
             if is_free is not None:
                 movable = is_free if movable is None else movable * is_free.to(movable.device)
         space = Space(self.kind, x.shape[1:], x.dtype, low, high, std, self.levels, device)
+        if self.constraints is not None and limits is not None:
+            space = TableSpace(space, self.constraints, limits)
+            self._require_fitting_rows(x, space, movable)
+            return FeasibleSet(space, x, eps, movable)
         feasible = FeasibleSet(space, x, eps, movable)
         _require_within_bounds(feasible)
         if self.levels is not None:
             _require_near_levels(feasible, self.levels)
         return feasible
+
+    def _require_fitting_rows(self, x: Tensor, space: TableSpace, movable: Tensor | None) -> None:
+        """Check a table's rows, and that the region can do with the moving columns' bounds."""
+        rows, limits = x.detach().to(HOST, _working_type(x)), space.limits
+        require_finite(rows)
+        limits.require_rows(rows.numpy(), *(bound[0].numpy() for bound in space.bounds))
+        moves = torch.from_numpy((limits.can_rise | limits.can_fall) & ~limits.is_category)
+        moves &= True if movable is None else (movable > 0).any(0).cpu()
+        width = float(space.widths.where(moves, 0.0).max())
+        self.kind.require_settings(as_tensor("eps", self.eps), width)
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """What a table says of its columns, if it has any that are more than plain numbers."""
+        return () if self.constraints is None else self.constraints.columns
+
+    def about(self) -> dict[str, str]:
+        """Return what a report should say of a table's constraints."""
+        if self.constraints is None:
+            return {}
+        facts = {
+            "constraints": self.constraints.describe(),
+            "one-hot groups": ", ".join(self.constraints.one_hot),
+            WITHOUT_ROOM: ", ".join(self._columns_without_room()),
+        }
+        return {name: words for name, words in facts.items() if words}
+
+    def require_room(self) -> None:
+        """Refuse a radius above 0 within which no column of a table can change."""
+        if self.constraints is None or not self.columns or not as_tensor("eps", self.eps).any():
+            return
+        limits, reach = self._reach_of_columns(self.constraints)
+        stuck = self._columns_without_room()
+        if limits.changes_categories or np.count_nonzero(reach) > len(stuck):
+            return
+        cause = "Every column is frozen, has a scale of 0, or holds categories."
+        if stuck:
+            cause = (
+                f"These hold whole numbers, and may move by less than 1: {', '.join(stuck):.200}."
+            )
+        raise InputError(
+            f"The threat allows no change at all, so every row would count as robust. {cause} "
+            "Raise eps or the scale, set category_changes in the constraints, or declare a column "
+            'as a "number" in column_types.'
+        )
+
+    def _columns_without_room(self) -> list[str]:
+        """Return the columns of whole numbers that are free to move, but by less than 1."""
+        if self.constraints is None or not self.columns:
+            return []
+        limits, reach = self._reach_of_columns(self.constraints)
+        is_stuck = limits.is_whole & (reach > 0) & (reach < 1 - 1e-6)
+        return [name for name, flag in zip(limits.names, is_stuck, strict=True) if flag]
+
+    def _reach_of_columns(self, constraints: Constraints) -> tuple[Limits, NDArray[Any]]:
+        """Return how far each quantity may move in the row where it may move the farthest."""
+        limits = constraints.limits(len(self.columns))
+        scale = as_tensor("scale", 1.0 if self.scale is None else self.scale).cpu().double()
+        reach = self.kind.reach(as_tensor("eps", self.eps).cpu().double().max()) * scale
+        reach = torch.atleast_2d(reach.nan_to_num(0)).amax(0)
+        is_free = (limits.can_rise | limits.can_fall) & ~limits.is_category
+        return limits, np.where(is_free, reach.numpy(), 0)
 
     def _radii(self, x: Tensor) -> Tensor:
         eps = as_tensor("eps", self.eps)
@@ -148,13 +230,17 @@ class Threat:
             )
         return flat[:, :1]
 
-    def _scale_of_features(self, x: Tensor, first: int) -> tuple[Tensor, Tensor | None]:
+    def _scale_of_features(
+        self, x: Tensor, first: int, limits: Limits | None
+    ) -> tuple[Tensor, Tensor | None]:
         """Return each feature's scale, with 1 in place of 0, and a mask if any is 0."""
         scale = as_tensor("scale", self.scale).to(HOST, _working_type(x))
         if scale.ndim == 1 and x.ndim > 2 and len(scale) == x.shape[1]:
             scale = scale.view(-1, *[1] * (x.ndim - 2))
         rows = len(scale) if scale.ndim == x.ndim else 1
         each = broadcast("scale", scale, torch.Size((rows, *x.shape[1:])))
+        if limits is not None:  # categories have no scale, but a budget of their own
+            each = each.masked_fill(torch.from_numpy(limits.is_category), 1)
         largest = each.amax(0, keepdim=True)
         if ((each != largest) & (each != 0)).any():
             raise InputError(
@@ -193,6 +279,15 @@ def pair(name: str, values: Any) -> tuple[Tensor, Tensor]:
     except (TypeError, ValueError):
         raise InputError(f"{name} must be a pair or None, but is {values!r}.") from None
     return as_tensor(name, first).cpu().double(), as_tensor(name, second).cpu().double()
+
+
+def _width_of_rows(x: Tensor) -> int:
+    if x.ndim != 2:
+        raise InputError(
+            f"constraints are for the rows of a table, but the inputs have shape {tuple(x.shape)}. "
+            "For images, use scale or a mask."
+        )
+    return x.shape[1]
 
 
 def _working_type(x: Tensor) -> torch.dtype:
@@ -251,8 +346,10 @@ def _require_near_levels(feasible: FeasibleSet, levels: int) -> None:
         allowed = space.kind.reach(batch.region.eps)
         if batch.mask is not None:
             allowed = allowed.where(batch.mask > 0, 0.0)
+        if not space.kind.is_convex:  # every change counts, so they must be on the levels already
+            allowed = torch.zeros_like(allowed)
         is_too_far = batch.point(rounded).abs() > allowed + space.slack
-        if is_too_far.any() or not batch.admits(rounded).all():
+        if is_too_far.any() or (space.kind.is_convex and not batch.admits(rounded).all()):
             raise InputError(
                 f"Rounding the inputs to {levels} levels already moves them "
                 "farther than eps or the mask allows. Round them first, or keep floats."

@@ -29,7 +29,7 @@ STAGES_OF_FORMAT_1 = {
     "square": "square search",
     "coordinates": "coordinate search",
     "rays": "label-only search",
-    "trees": "tree solver",
+    "trees": "exact solver",
     "secants": "finite differences",
 }
 

@@ -15,6 +15,11 @@ from fw_plugins.settings.values import (
     text_or_mapping,
 )
 
+CONSTRAINTS_HELP = (
+    "for a table, in YAML: frozen, only_rise, only_fall, bounds, category_changes, rules and "
+    "one_hot, such as '{frozen: [age], category_changes: 1, rules: [amount <= 500 * months]}'"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sources:
@@ -92,6 +97,7 @@ class Evaluate(Sources):
         "table months=3,amount=500, or range for each column's range, or range:FILE",
         text_or_mapping,
     )
+    constraints: dict[str, Any] | None = setting(None, CONSTRAINTS_HELP)
     batch_size: int | None = setting(None, "by default chosen by device and input size")
     chunk_size: int | None = setting(None, "samples per unit of work: 512, or 128 large images")
     precision: Literal["model", "bf16", "fp16"] = setting("model", "for the first, cheap stages")
@@ -115,6 +121,7 @@ class Train(Recipe, Sources):
     scale: str | dict[str, Any] | None = setting(
         None, "a feature may move by eps times its scale, written as for evaluate", text_or_mapping
     )
+    constraints: dict[str, Any] | None = setting(None, CONSTRAINTS_HELP)
     channels_last: bool = setting(False, "keep the model's weights in the channels-last layout")
     validation: int | None = setting(
         None, "training samples held out to choose the best epoch: a tenth, at most 1000"

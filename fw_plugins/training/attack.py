@@ -246,7 +246,8 @@ class _BatchBuffers:
         self._budget, self._objective = attack.budget, attack.objective
         self._space = copy.copy(attack.feasible.space)
         is_box = self._space.kind.is_box
-        if is_box and x.element_size() >= 4:  # on a CPU, exact limits cost as much as a step
+        # On a CPU, exact limits cost as much as a step.
+        if is_box and x.element_size() >= 4 and isinstance(self._space.grid, FloatGrid):
             self._space.grid = _UncheckedGrid(x.dtype)
         self._may_start_warm = attack.may_start_warm
         first = attack.feasible.batch()

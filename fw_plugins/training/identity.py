@@ -100,11 +100,12 @@ def setup_of(
     has_data: bool,
 ) -> dict[str, Any]:
     """Return the rest, as far as it can be read. With ``has_data``, the identity has the data."""
-    scale = settings.scale
+    scale, constraints = settings.scale, settings.threat.constraints
     setup: dict[str, Any] = {
         "the model's layers": _layers(network),
         "eps": Digest.of([as_tensor("eps", settings.threat.eps).float()]),
         "scale": None if scale is None else Digest.of([as_tensor("scale", scale).float()]),
+        **({} if constraints is None else {"the constraints": repr(constraints)}),
         "whether the radius follows the model": settings.radius_follows_model,
         **_described("the loss", settings.loss),
         **(_described("the objective", settings.objective) if callable(settings.objective) else {}),

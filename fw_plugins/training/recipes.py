@@ -38,7 +38,7 @@ OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
 SETTINGS = {field.name for field in fields(Recipe)} | {
     *("model", "threat", "bounds", "normalization", "scale", "loss", "preprocess", "learning_rate"),
     *("scheduler", "scheduler_interval", "nb_epochs", "max_iter", "eps_step", "num_random_init"),
-    *("verbose", "progress", "callbacks"),
+    *("verbose", "progress", "callbacks", "constraints"),
 }
 
 

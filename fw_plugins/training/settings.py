@@ -11,6 +11,7 @@ from fw_plugins.core.checks import as_tensor, require_choice, require_count, req
 from fw_plugins.core.devices import PRECISIONS, Precision
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.budgets import Auto, Budget, checked_budget
@@ -32,6 +33,7 @@ class Settings:
     bounds: tuple[Numbers, Numbers] | None
     normalization: tuple[Numbers, Numbers] | None
     scale: Numbers | None
+    constraints: Constraints | None
     budget: Budget | str | None
     objective: UserObjective
     loss: Callable[[Any, Tensor], Tensor] | None
@@ -75,6 +77,7 @@ class Settings:
             bounds=self.bounds,
             normalization=self.normalization,
             scale=self.scale,
+            constraints=self.constraints,
         )
 
     @cached_property

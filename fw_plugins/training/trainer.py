@@ -25,6 +25,7 @@ from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.findings import FindingWarning
 from fw_plugins.models.wrapping import Wrapped, device_of, unwrapped
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
@@ -62,7 +63,7 @@ BATCHES_BETWEEN_LOOKS = 50
 PROBED_SAMPLES = 8
 # The settings that may be assigned between batches.
 CHANGEABLE = (
-    *("eps", "norm", "bounds", "normalization", "scale"),
+    *("eps", "norm", "bounds", "normalization", "scale", "constraints"),
     *("budget", "objective", "loss", "preprocess", "eps_ramp", "augment"),
 )
 
@@ -109,6 +110,7 @@ class AdversarialTrainer:
         bounds: The valid range of the inputs, or None.
         normalization: The ``(mean, std)`` that has already been applied to the inputs.
         scale: A factor on ``eps`` for each feature. 0 freezes a feature.
+        constraints: For the rows of a table, what else must hold of an example.
         preprocess: A function that runs ahead of the model, inside the attack.
 
     Attributes:
@@ -127,6 +129,7 @@ class AdversarialTrainer:
     bounds = _setting("bounds")
     normalization = _setting("normalization")
     scale = _setting("scale")
+    constraints = _setting("constraints")
     budget = _setting("step_budget")
     objective = _setting("objective")
     loss = _setting("loss")
@@ -162,6 +165,7 @@ class AdversarialTrainer:
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         normalization: tuple[Numbers, Numbers] | None = None,
         scale: Numbers | None = None,
+        constraints: Constraints | None = None,
         preprocess: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.settings = Settings(
@@ -170,6 +174,7 @@ class AdversarialTrainer:
             bounds=bounds,
             normalization=normalization,
             scale=scale,
+            constraints=constraints,
             budget=budget,
             objective=objective,
             loss=loss,

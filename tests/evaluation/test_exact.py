@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lightgbm import LGBMClassifier
 from sklearn import ensemble, impute
@@ -23,7 +23,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
-from fw_plugins.evaluation.exact import program, solve_exactly
+from fw_plugins.evaluation.exact import rows, solve_exactly, trees
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import as_module
 from fw_plugins.problem.goals import AvoidRejection, LeaveTop, Misclassify, ReachClass
@@ -128,7 +128,7 @@ def ball(row, eps, norm):
 
 @pytest.mark.filterwarnings("ignore:.*quantile_method")
 @pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=2, deadline=None, derandomize=True, database=None)
+@settings(max_examples=2, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(seed=st.integers(1, 10**6))
 def test_each_sample_is_broken_or_rightly_proved(name, seed):
     """An example is its own evidence, once it is checked here. A proof must survive the grid."""
@@ -261,9 +261,9 @@ def test_what_cannot_be_read_is_named_and_never_proved(model, words):
     assert verifier.open.all()
 
 
-@pytest.mark.parametrize("limit", ["MOST_LEAVES", "MOST_SOLUTIONS"])
+@pytest.mark.parametrize("limit", [(trees, "MOST_LEAVES"), (rows, "MOST_SOLUTIONS")])
 def test_a_sample_beyond_a_limit_stays_open(limit, monkeypatch):
-    monkeypatch.setattr(program, limit, 0)
+    monkeypatch.setattr(*limit, 0)
     verifier, reason = solve(fitted("xgboost", 2), np.zeros((2, 3)), 2.0, "Linf")
     assert "too large" in reason
     assert verifier.open.all()

@@ -1,7 +1,7 @@
-"""Exact answers for tree ensembles: an example for each sample, or a proof that none exists.
+"""Exact answers for trees and linear models: an example for each sample, or a proof of none.
 
-``cells`` cuts each column into intervals that no tree tells apart, ``program`` chooses one for each
-column by an integer program, and ``solver`` has the model confirm what the program finds.
+``rows`` writes the inputs that a threat allows as an integer program. ``trees`` and ``additive``
+add a model to it, and ``solver`` has the real model confirm what the program finds.
 """
 
 from fw_plugins.evaluation.exact.solver import solve_exactly

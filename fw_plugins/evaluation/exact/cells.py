@@ -6,18 +6,16 @@ last bit, whatever the steps round, and however the library compares a value wit
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from fw_plugins.evaluation.exact.programs import Array
 from fw_plugins.models.numpy_models import as_array
 from fw_plugins.models.pipelines import Preprocessing
 from fw_plugins.models.trees import Forest
 from fw_plugins.problem.feasible_set import FeasibleBatch
-
-Array = NDArray[Any]
+from fw_plugins.problem.tables import TableSpace
 
 # A round of the bisection cuts each interval into this many parts.
 PARTS = 8
@@ -27,7 +25,7 @@ ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Cells:
-    """The cells of one column, in rising order. If a sample's value is NaN, that is the last cell.
+    """The cells of one column, in rising order.
 
     Attributes:
         low: Each cell's first value.
@@ -83,6 +81,10 @@ def find_cells(
         return np.stack(numbers, 1).reshape(*values.shape, -1)
 
     intervals = {column: _union(floor[:, column], ceiling[:, column]) for column in tested}
+    if isinstance(space := feasible.space, TableSpace):  # each category is a cell of its own
+        for column in (column for column in tested if space.limits.is_category[column]):
+            codes = np.r_[as_array(space.codes[column]), as_array(feasible.clean[:, column])]
+            intervals[column] = _union(codes, codes)
     lows = {column: [both[:, 0]] for column, both in intervals.items()}
     highs = {column: [both[:, 1]] for column, both in intervals.items()}
     while intervals := {c: both[both[:, 0] < both[:, 1]] for c, both in intervals.items()}:
@@ -121,7 +123,7 @@ def _union(low: Array, high: Array) -> Array:
     """Merge intervals into disjoint ones, ``[intervals, 2]``."""
     order = np.argsort(low)
     low, high = low[order], np.maximum.accumulate(high[order])
-    is_apart = (low[1:] > high[:-1]) | (np.isnan(low[1:]) & ~np.isnan(low[:-1]))
+    is_apart = low[1:] > high[:-1]
     return np.stack([low[np.r_[True, is_apart]], high[np.r_[is_apart, True]]], 1)
 
 

@@ -1,0 +1,197 @@
+"""Fitted trees and linear classifiers, with the steps before them, as the programs need them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from fw_plugins.evaluation.exact.additive import AdditiveModel, best_rows
+from fw_plugins.evaluation.exact.cells import find_cells, pack
+from fw_plugins.evaluation.exact.programs import SLACK, Array, UndecidedError
+from fw_plugins.evaluation.exact.rows import AllowedRows
+from fw_plugins.evaluation.exact.trees import ReachableLeaves, Splits
+from fw_plugins.models.numpy_models import Estimator, as_array
+from fw_plugins.models.pipelines import Form, Preprocessing, UnreadableError, kind_of, steps_of
+from fw_plugins.models.trees import dense, read_forest
+from fw_plugins.problem.feasible_set import FeasibleBatch
+
+MISREAD = "the model, as it was read, does not give its own answers"
+# Each of these predicts the class with the highest ``coef_ @ x + intercept_``.
+LINEAR_CLASSIFIERS = (
+    *("LogisticRegression", "LogisticRegressionCV", "LinearSVC", "LinearDiscriminantAnalysis"),
+    *("RidgeClassifier", "RidgeClassifierCV", "SGDClassifier", "Perceptron"),
+)
+# The most values of a whole column that are listed, where the features are not linear in it.
+MOST_LISTED_VALUES = 5000
+
+
+class SampleProgram(Protocol):
+    """What a model can do around one sample."""
+
+    @property
+    def highest(self) -> Array:
+        """A bound on each class's score."""
+
+    def examples(self, weights: Array) -> Iterator[tuple[Array, bool]]:
+        """Yield rows at which ``weights @ scores`` may all be positive, and whether clearly.
+
+        They run out only if no other such row exists. Otherwise ``UndecidedError`` is raised.
+        """
+
+
+class ReadModel(ABC):
+    """A classifier whose scores are known exactly.
+
+    Raises:
+        UnreadableError: The classifier, or a step before it, cannot be read.
+    """
+
+    def __init__(self, module: Estimator) -> None:
+        self.preprocessing = Preprocessing(module.estimator)
+        self._rows = module.rows
+        if self.preprocessing.obstacle is not None:
+            raise UnreadableError(self.preprocessing.obstacle)
+
+    def given(self, x: Array) -> Any:
+        """Return what the classifier is given for flat inputs."""
+        try:
+            with np.errstate(all="ignore"):
+                return self.preprocessing.transform(self._rows(x))
+        except ValueError as error:
+            raise UnreadableError(
+                f"the pipeline refuses a value within eps ({error!s:.80})"
+            ) from None
+
+    @abstractmethod
+    def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
+        """Check the reading on a batch, and return the maker of its samples' programs."""
+
+
+class TreeModel(ReadModel):
+    """An ensemble of trees."""
+
+    def __init__(self, module: Estimator) -> None:
+        try:
+            self.forest = read_forest(steps_of(module.estimator)[-1])
+        except (AttributeError, KeyError) as error:
+            raise UnreadableError(
+                f"this release of the library stores its trees in another form ({error})"
+            ) from None
+        super().__init__(module)
+
+    def _features(self, x: Array) -> Array:
+        return self.forest.values(self.preprocessing.encode(self.given(x)))
+
+    def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
+        x = _origins(feasible)
+        rest = _for_each_class(self.forest.real_scores(self.given(x)))
+        rest -= self.forest.sums(self._features(x))
+        rest -= rest[:, :1].copy()
+        start = rest[0] if self.forest.is_boosted else np.zeros_like(rest[0])
+        if not (np.abs(rest - start) <= self.forest.score_error).all():
+            raise UnreadableError(MISREAD)
+        cells = find_cells(self.forest, self.preprocessing, feasible, self._features)
+        splits = Splits(self.forest, self.preprocessing, cells)
+        return lambda allowed: ReachableLeaves(splits, allowed, start)
+
+
+def is_linear(estimator: Any) -> bool:
+    """Return whether a fitted pipeline ends in a linear classifier."""
+    last = steps_of(estimator)[-1]
+    is_linear_svc = kind_of(last) == "SVC" and last.kernel == "linear" and len(last.classes_) == 2
+    return is_linear_svc or kind_of(last) in LINEAR_CLASSIFIERS
+
+
+class LinearModel(ReadModel):
+    """A linear classifier. Behind steps that act on each column alone, its scores are additive."""
+
+    def __init__(self, module: Estimator) -> None:
+        super().__init__(module)
+        classifier = self.preprocessing.classifier
+        weights = np.atleast_2d(dense(classifier.coef_)).T
+        self.weights = _for_each_class(weights)
+        self.bias = _for_each_class(np.broadcast_to(classifier.intercept_, (1, weights.shape[1])))
+        self._sources = np.array([feature.column for feature in self.preprocessing.features])
+        self._forms: dict[int, list[Form]] = {}
+        for feature in self.preprocessing.features:
+            self._forms.setdefault(feature.column, []).append(feature.form)
+
+    def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
+        x = _origins(feasible)
+        given = self.given(x)
+        real = _for_each_class(self.preprocessing.classifier.decision_function(given))
+        features = dense(given)
+        errors = np.abs(features @ self.weights + self.bias - real)
+        if not (errors <= self._error(features, x.dtype)).all():
+            raise UnreadableError(MISREAD)
+        return self._program
+
+    def _error(self, features: Array, dtype: Any) -> float:
+        """Return a bound on the rounding error in a difference of two scores, near these rows."""
+        sizes = np.abs(features).max(0) @ np.abs(self.weights) + np.abs(self.bias)
+        rounding = max(float(np.finfo(dtype).eps), 1e-12)
+        return float(2 * (len(self.weights) + 8) * rounding * (sizes.max() + 1))
+
+    def _program(self, allowed: AllowedRows) -> SampleProgram:
+        columns = [column for column in allowed.movable.tolist() if column in self._forms]
+        values = {column: self._values(column, allowed) for column in columns}
+        rows = np.vstack([allowed.origin, pack(values, allowed.origin)])
+        features = dense(self.given(rows))
+        model = AdditiveModel(features[0] @ self.weights + self.bias[0])
+        for column, own in values.items():
+            mine = self._sources == column
+            adds = (features[1 : len(own) + 1, mine] - features[0, mine]) @ self.weights[mine]
+            if self._is_straight(column) and not allowed.is_category[column]:
+                model.slopes[column] = (adds[1] - adds[0]) / (float(own[1]) - float(own[0]))
+            else:
+                model.tables[column] = own, adds
+        return _LinearProgram(model, allowed, self._error(features, rows.dtype))
+
+    def _is_straight(self, column: int) -> bool:
+        has_jumps = bool(self.preprocessing.knots.get(column))
+        return not has_jumps and set(self._forms[column]) <= {Form.UNCHANGED, Form.AFFINE}
+
+    def _values(self, column: int, allowed: AllowedRows) -> Array:
+        """Return values of a column whose features tell all that it can do."""
+        low, high = allowed.floor[column], allowed.ceiling[column]
+        if allowed.is_category[column]:
+            return allowed.categories(column)
+        if self._is_straight(column):
+            return np.array([low, high])
+        if allowed.is_whole[column] and high - low < MOST_LISTED_VALUES:
+            return np.arange(low, high + 1, dtype=low.dtype)
+        raise UndecidedError
+
+
+class _LinearProgram:
+    def __init__(self, model: AdditiveModel, allowed: AllowedRows, error: float) -> None:
+        self.model, self.allowed, self.error = model, allowed, error
+        self.highest = model.highest(allowed)
+
+    def examples(self, weights: Array) -> Iterator[tuple[Array, bool]]:
+        model, allowed = self.model.mapped(weights), self.allowed
+        if len(weights) > 1 or allowed.limits is not None or allowed.feasible.space.slack:
+            for candidate in best_rows(model, allowed, -self.error):
+                yield candidate.row, False
+            return
+        # In a plain region, its own oracle has the answer.
+        slopes = np.zeros(len(allowed.origin))
+        slopes[list(model.slopes)] = [slope[0] for slope in model.slopes.values()]
+        direction = allowed.feasible.pull_back(allowed.tensor(slopes))
+        vertex = allowed.feasible.region.farthest(direction)
+        if model.start[0] + (1 + 10 * SLACK) * float((direction * vertex).sum()) >= -self.error:
+            yield as_array(allowed.feasible.inputs(vertex, exact=True)).ravel(), False
+            raise UndecidedError
+
+
+def _origins(feasible: FeasibleBatch) -> Array:
+    """Return the clean samples, flat and as the model sees them."""
+    return as_array(feasible.inputs(torch.zeros_like(feasible.clean)).flatten(1).to(feasible.clean))
+
+
+def _for_each_class(scores: Any) -> Array:
+    """Return scores with a column for each class. A single one is the second class's."""
+    scores = np.array(scores, float).reshape(len(scores), -1)
+    return np.c_[np.zeros(len(scores)), scores] if scores.shape[1] == 1 else scores
