@@ -7,9 +7,10 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from fw_plugins.core.devices import is_out_of_memory
 from fw_plugins.core.rows import pad
 from fw_plugins.models.bpda.filters import Identity, fit_filter
-from fw_plugins.models.bpda.intercept import Relaxation, Surrogate, with_gradient_of
+from fw_plugins.models.bpda.intercept import ENTRIES, Relaxation, Surrogate, with_gradient_of
 from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, Kind
 from fw_plugins.models.bpda.smoothing import Site
 from fw_plugins.models.bpda.staircase import Staircase
@@ -23,6 +24,7 @@ from fw_plugins.problem.goals import Output
 TURNED_SIGNS = 0.01
 # A hand-written backward pass is right if it is within this share of autograd's.
 GRADIENT_ERROR = 0.02
+TRIAL_WIDTH = 0.3
 
 
 class Inspection(Surrogate):
@@ -38,6 +40,7 @@ class Inspection(Surrogate):
 
     def __init__(self, kinds: frozenset[Kind], inputs: Tensor) -> None:
         super().__init__(kinds, inputs.new_ones(len(inputs), dtype=torch.float32))
+        self._watched = self._watched | {*ENTRIES}
         self.met: set[Kind] = set()
         self.head: Tensor | None = None
         self.takes_gradients = False
@@ -96,8 +99,21 @@ def relax(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> Relaxation | 
         inputs: Some dozens of random allowed points. More of them locate the steps more exactly.
 
     Returns:
-        What a ``Surrogate`` needs to relax the forward pass, or None if there is nothing to relax.
+        What a ``Surrogate`` needs to relax the forward pass, or None if there is nothing to relax
+        or the model fails when relaxed, as one that checks its own values may.
     """
+    few = inputs[: min(2, model.batch_size)]
+    outcome = _tried(model, few, Inspection(kinds & BLOCKING, few))
+    if isinstance(outcome, Exception) and not _is_cut_off(outcome):
+        return None
+    relaxation = _measured(model, kinds, inputs)
+    if relaxation is None:
+        return None
+    relaxed = Surrogate(kinds & BLOCKING, few.new_full((len(few),), TRIAL_WIDTH), relaxation)
+    return None if isinstance(_tried(model, few, relaxed), Exception) else relaxation
+
+
+def _measured(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> Relaxation | None:
     passes = [_inspected(model, kinds, batch) for batch in inputs.split(model.batch_size)]
     first = passes[0]
     stand_in = _stand_in([one.around_exit for one in passes], filters=True)
@@ -186,8 +202,8 @@ def _kinds_met(model: Model, inputs: Tensor, allowed: frozenset[Kind]) -> frozen
     for kinds in (allowed, *subsets, allowed - {"detach", "function"}):
         seen = Inspection(kinds, inputs)
         outcome = _tried(model, inputs, seen)
-        if isinstance(outcome, NoGradientError) and outcome.__cause__ is None and kinds == allowed:
-            break  # nothing failed: there is just no way through
+        if _is_cut_off(outcome) and kinds == allowed:
+            break
         if isinstance(outcome, Exception):
             continue
         logits = outcome[0].logits[:, -model.traits.columns :]
@@ -222,6 +238,11 @@ def _preprocessing_turns_the_gradient(model: Model, inputs: Tensor) -> bool:
     return bool(turned.float().mean() > TURNED_SIGNS)
 
 
+def _is_cut_off(outcome: object) -> bool:
+    """Return whether nothing failed, and there is just no way from the scores to the inputs."""
+    return isinstance(outcome, NoGradientError) and outcome.__cause__ is None
+
+
 def _tried(
     model: Model, inputs: Tensor, surrogate: Surrogate | None
 ) -> tuple[Output, list[Tensor]] | Exception:
@@ -229,7 +250,7 @@ def _tried(
     try:
         with seeded(0, model.device):
             return model.gradients(inputs, lambda logits: logits[:, -1:], surrogate)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return error

@@ -9,10 +9,11 @@ import io
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -107,13 +108,12 @@ class Jpeg(Filter):
     ) -> None:
         super().__init__()
         self.quality, self.subsampling, self.peak, self.offset = quality, subsampling, peak, offset
-        file = io.BytesIO()
-        Image.new("RGB", (8, 8)).save(file, "JPEG", quality=quality)
-        tables = list(Image.open(file).quantization.values())  # type: ignore[attr-defined]
         index = torch.arange(8.0)
         cosines = torch.cos((2 * index + 1) * index[:, None] * math.pi / 16) / 2
         cosines[0] /= math.sqrt(2)
-        self.register_buffer("tables", torch.tensor(tables, dtype=torch.float32).view(2, 8, 8))
+        self.register_buffer(
+            "tables", torch.tensor(_tables(quality), dtype=torch.float32).view(2, 8, 8)
+        )
         self.register_buffer("cosines", cosines)
         self.register_buffer("to_ycbcr", torch.tensor(YCBCR))
         self.register_buffer("to_rgb", self.to_ycbcr.inverse())
@@ -206,6 +206,14 @@ def _filters(
         (Jpeg(best.quality, form, peak, offset) for form in forms for offset in (0, -0.5)),
         key=error,
     )
+
+
+@cache
+def _tables(quality: int) -> list[list[int]]:
+    """Return libjpeg's quantisation tables for luma and for chroma."""
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(file, "JPEG", quality=quality)
+    return list(JpegImageFile(io.BytesIO(file.getvalue())).quantization.values())
 
 
 def _deviation(images: Tensor) -> Tensor:

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fw_plugins.core.rows import pad
 from fw_plugins.models.bpda.choices import Choice
-from fw_plugins.models.bpda.rules import DISCRETE, RULES, Kind, truncated
+from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, RULES, Kind, truncated
 from fw_plugins.models.bpda.smoothing import Site, Smoothing
 from fw_plugins.models.bpda.stand_in import StandIn
-from fw_plugins.models.bpda.twins import CASTS, Twin, Twins
+from fw_plugins.models.bpda.twins import CASTS, Twin, Twins, leaves, map_tensors
 from fw_plugins.models.outputs import LAYERS, log_probabilities, operation_name
 
 # The operations by which values leave torch, and those at which the network takes them up.
@@ -74,12 +73,13 @@ def _watched(kinds: frozenset[Kind]) -> set[str]:
     """Return the operations that these kinds concern. Others matter only if they meet a twin."""
     others: dict[Kind, tuple[str, ...]] = {
         "rounding": CASTS,
-        "detach": ("detach", "data", "requires_grad"),
+        "detach": ("detach", "data", "requires_grad", *ENTRIES),
+        "preprocessing": ENTRIES,
         "singularity": SINGULAR,
         "head": HEADS,
     }
     names = {name for name, rules in RULES.items() if any(rule.kind in kinds for rule in rules)}
-    return names.union(EXITS, ENTRIES, *(others.get(kind, ()) for kind in kinds))
+    return names.union(EXITS, *(others.get(kind, ()) for kind in kinds))
 
 
 class Surrogate(TorchFunctionMode):
@@ -99,7 +99,9 @@ class Surrogate(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.kinds, self.strength, self.relaxation = kinds, strength, relaxation
-        self._watched = _watched(kinds)
+        self._watched = _watched(kinds) if relaxation is None else _watched(kinds) | {*ENTRIES}
+        # Only these kinds give gradients to new tensors, and so change what other operations save.
+        self._reconnects = bool(kinds & BLOCKING)
 
     @contextmanager
     def around(self, inputs: Tensor, columns: int, *, is_compiled: bool) -> Iterator[None]:
@@ -147,9 +149,12 @@ class Surrogate(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        name = operation_name(func)
+        is_watched = self._reconnects or self._twins or name.removesuffix("_") in self._watched
+        if not (is_watched or func in _BACKWARD_PASSES):
+            return func(*args, **(kwargs or {}))
         kwargs = dict(kwargs or {})
         args = (kwargs.pop("input"),) if not args and "input" in kwargs else args
-        name = operation_name(func)
         # A model that has adapted to its input needs no_grad for its optimizer.
         if name == "_set_grad_enabled" and "detach" in self.kinds and not self._has_adapted:
             self._meet("detach")
@@ -162,7 +167,7 @@ class Surrogate(TorchFunctionMode):
             args, kwargs = self._twins.replace_floats((args, kwargs))
         if func in _BACKWARD_PASSES:
             return self._own_backward(func, args, kwargs)
-        with _without_checkpoints():
+        with _without_checkpoints() if self._reconnects else nullcontext():
             if torch.is_grad_enabled():
                 return self._apply(name, func, args, kwargs)
             return self._without_autograd(name, func, args, kwargs)
@@ -203,7 +208,7 @@ class Surrogate(TorchFunctionMode):
             return real
 
         with torch.enable_grad():
-            return tree_map_only(Tensor, hidden, self._apply(name, func, args, kwargs))
+            return map_tensors(hidden, self._apply(name, func, args, kwargs))
 
     def _apply(
         self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -332,7 +337,7 @@ class Surrogate(TorchFunctionMode):
         """Return the operation's real result, with its smooth forms tied to it."""
         if not isinstance(real, Tensor | tuple):
             return real
-        with suppress(*_MISFITS):
+        with suppress(*_MISFITS), _without_checkpoints():
             smooth, relaxes = self._smooth(name, func, args, kwargs, real)
             if isinstance(real, Tensor):
                 return self._tie(real, smooth, relaxes=relaxes)
@@ -375,7 +380,7 @@ class Surrogate(TorchFunctionMode):
         for rule in RULES.get(name, ()):
             if rule.kind not in self.kinds:
                 continue
-            values, options = tree_map_only(Tensor, self._twins.value_of, (args, kwargs))
+            values, options = map_tensors(self._twins.value_of, (args, kwargs))
             if (smooth := rule.smooth(self.smoothing, *values, **options)) is not None:
                 found[rule.kind] = smooth
                 if isinstance(smooth, Tensor):
@@ -398,7 +403,7 @@ class Surrogate(TorchFunctionMode):
 
 
 def _require_grad(arguments: Any) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(arguments))
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(arguments))
 
 
 def _without_checkpoints() -> AbstractContextManager[object]:

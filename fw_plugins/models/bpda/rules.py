@@ -263,9 +263,23 @@ def _softmax(smoothing: Smoothing, x: Tensor, dim: int = -1, *_: Any, **__: Any)
     return (x / (1 + SOFTMAX_HEAT * smoothing.width(x))).softmax(dim)
 
 
+class _Slope(torch.autograd.Function):
+    """The gradient of ``x * slope`` without its values, which nobody reads for these rules."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, slope: Tensor) -> Tensor:
+        ctx.slope = slope
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.slope, None
+
+
 @rule("relu", "relu")
 def _relu(smoothing: Smoothing, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    return x * (x.detach() / smoothing.width(x)).sigmoid_()
+    smooth: Tensor = _Slope.apply(x, (x.detach() / smoothing.width(x)).sigmoid_())
+    return smooth
 
 
 @rule("relu", "leaky_relu")

@@ -1,12 +1,11 @@
 """Differentiable twins of the tensors that cannot carry a gradient: masks, integers and indices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fw_plugins.models.bpda.choices import LOOKUPS, ON_CHOICES, Choice
 
@@ -14,6 +13,27 @@ Twin = Tensor | Choice
 
 CASTS = ("to", "type", "type_as", "long", "int", "short", "char", "byte", "float", "double", "half")
 _UNCHANGED = (*CASTS, "bool", "cpu", "cuda", "detach", "data", "dequantize", "as_tensor")
+
+
+def leaves(arguments: Any) -> Iterator[Any]:
+    """Yield what lies in nested arguments. It runs at every operation, where pytree is too slow."""
+    for part in arguments.values() if isinstance(arguments, dict) else arguments:
+        if isinstance(part, tuple | list | dict):
+            yield from leaves(part)
+        else:
+            yield part
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Return nested arguments or results with ``function`` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, part) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        parts = [map_tensors(function, part) for part in value]
+        return getattr(value, "_make", type(value))(parts)
+    return value
 
 
 def _both(one: Tensor, other: Any) -> Tensor:
@@ -87,12 +107,12 @@ class Twins:
 
     def any_in(self, arguments: Any) -> bool:
         """Return whether any tensor among the nested ``arguments`` has a twin."""
-        return bool(self) and any(id(leaf) in self._pairs for leaf in tree_leaves(arguments))
+        return bool(self) and any(id(leaf) in self._pairs for leaf in leaves(arguments))
 
     def replace_floats(self, arguments: Any) -> Any:
         """Replace the float tensors by their twins, which can stand in for them anywhere."""
-        return tree_map_only(
-            Tensor, lambda real: self.of(real) if real.is_floating_point() else real, arguments
+        return map_tensors(
+            lambda real: self.of(real) if real.is_floating_point() else real, arguments
         )
 
     def follow_choice(
@@ -112,11 +132,11 @@ class Twins:
             )
             return Choice.near(twin) if is_number and isinstance(twin, Tensor) else twin
 
-        soft, options = tree_map_only(Tensor, self.of, (list(args), kwargs))
+        soft, options = map_tensors(self.of, (list(args), kwargs))
         if name in LOOKUPS:  # a rounded value serves as an index too
             at = LOOKUPS[name]
-            soft[at : at + 1] = tree_map_only(Tensor, as_choice, list(args[at : at + 1]))
-        if not any(isinstance(leaf, Choice) for leaf in tree_leaves((soft, options))):
+            soft[at : at + 1] = map_tensors(as_choice, list(args[at : at + 1]))
+        if not any(isinstance(leaf, Choice) for leaf in leaves((soft, options))):
             return None
         if name in _UNCHANGED and isinstance(soft[0], Choice):
             return soft[0].mean() if real.is_floating_point() else soft[0]
@@ -126,7 +146,7 @@ class Twins:
         self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Return the result of an operation on the twins' values."""
-        soft, options = tree_map_only(Tensor, self.value_of, (list(args), kwargs))
+        soft, options = map_tensors(self.value_of, (list(args), kwargs))
         if name in _UNCHANGED:
             return soft[0]
         if name == "add" and isinstance(args[0], Tensor) and args[0].is_quantized:
