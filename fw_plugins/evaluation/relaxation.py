@@ -160,7 +160,9 @@ def _first_record(
 
     yield from call(STAGE, measure)
     # Under a choice the real margins are too coarse to compare, and a user's surrogate is wanted.
-    is_required = name == SURROGATE or "choice" in guide.kinds
+    # But a choice that only bends the scores, and leaves them a gradient, is cheaper to skip.
+    only_bends = "head" in evidence.obstacles and not evidence.no_gradient.any()
+    is_required = name == SURROGATE or ("choice" in guide.kinds and not only_bends)
     if is_required and len(searches) == 1:
         record.searches = [0]
     else:

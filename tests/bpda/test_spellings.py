@@ -215,6 +215,17 @@ def test_a_step_that_the_scores_do_not_depend_on_is_no_obstacle():
     assert relaxed(checked, X)[:2] == (frozenset(), None)
 
 
+def test_a_model_that_refuses_relaxed_values_is_left_to_plain_bpda():
+    def checked(x):
+        bits = x.round()
+        assert set(bits.flatten().tolist()) <= {0, 1}
+        return MEMBERS[0](bits)
+
+    kinds, relaxation, _ = relaxed(checked, X)
+    assert "rounding" in kinds
+    assert relaxation is None
+
+
 def art(defence):
     return lambda x: torch.from_numpy(defence(x.detach().numpy().copy())[0]).float()
 
