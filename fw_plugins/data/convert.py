@@ -54,6 +54,13 @@ def as_dataset(
             "The model normalises its inputs itself, so these would be normalised twice. Pass the "
             "images as they are, or with normalization= pass the bare model.network."
         )
+    dataset = _converted(data, model, normalization, has_classes=has_classes)
+    if dataset.features is not None and model is not None:
+        dataset.features.require_accepted_by(model)
+    return dataset
+
+
+def _converted(data: Any, model: Any, normalization: object, *, has_classes: bool) -> Dataset:
     is_whole_hub_set = is_hugging_face(data) and isinstance(data, Sized)
     if is_whole_hub_set and isinstance(model, LoadedModel) and has_classes:
         return load_data(data, model)

@@ -17,6 +17,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.models.columns import feature_names, fitted_categories
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.numpy_models import estimator_of
+from fw_plugins.models.wrapping import as_module
 from fw_plugins.problem.columns import EMPTY, Column, ColumnKind
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.settings.values import suggestion
@@ -177,6 +178,31 @@ class Features:
             own = self.made_for
             model = replace(model, names=own.names, trained_on=own.trained_on, is_new=own.is_new)
         return self if model == self.made_for else Features.of(self.table, model, self.kinds)
+
+    def require_accepted_by(self, model: Any) -> None:
+        """Try each column's first empty or unknown cell on ``model``, before any long work.
+
+        Raises:
+            InputError: If the model fails on such a row.
+        """
+        values = self.x.numpy()
+        is_odd = np.stack(
+            [np.isin(x, [EMPTY, *c.unknown]) for c, x in zip(self.columns, values.T, strict=True)],
+            1,
+        )
+        for row in sorted({int(flags.argmax()) for flags in is_odd.T if flags.any()}):
+            try:
+                as_module(model, self.columns)(self.x[row : row + 1])
+            except InputError:
+                raise
+            except (ValueError, TypeError, KeyError) as error:
+                names = [name for name, flag in zip(self.names, is_odd[row], strict=True) if flag]
+                reason = str(error).strip().partition("\n")[0]
+                raise InputError(
+                    f"The model fails on {self.table.place(row)}, which has an empty cell or an "
+                    f"unknown category in {' and '.join(map(repr, names))} ({reason:.120}). "
+                    "Mend or remove such rows, or give the pipeline a step that handles them."
+                ) from None
 
     def scale(self, scale: Scale) -> Numbers | None:
         """Return how far each column may move for a radius of 1. Categories do not move.

@@ -81,6 +81,15 @@ def test_categories_are_those_that_the_model_was_fitted_on():
     assert (list(zone.categories), zone.unknown) == ([1, 2, 3], {7: 7})
 
 
+def test_a_cell_that_the_model_rejects_is_named():
+    x = pd.DataFrame({"job": ["cook", "clerk"], "pay": [1.5, 2]})
+    encoder = ColumnTransformer([("job", OneHotEncoder(), ["job"])], remainder="passthrough")
+    model = make_pipeline(encoder, RidgeClassifier()).fit(x, [0, 1])
+    for column, cells in {"job": ["cook", "vet"], "pay": [1.5, None]}.items():
+        with pytest.raises(InputError, match=f"row 1 of the table.* in '{column}'"):
+            as_dataset((x.assign(**{column: cells}), [0, 1]), model)
+
+
 @pytest.mark.parametrize("drop_first", [False, True])
 def test_words_reach_a_model_with_one_hot_columns(drop_first):
     table = pd.DataFrame({"job": ["cook", "clerk", "vet", "cook"], "age": [3, 1, 2, 5]})
