@@ -3,6 +3,7 @@ from . import callbacks as callbacks
 from . import objectives as objectives
 from . import optim as optim
 from . import steps as steps
+from . import tasks as tasks
 from .attacks.asfw import ASFW as ASFW
 from .attacks.result import AttackResult as AttackResult
 from .attacks.result import GradientWarning as GradientWarning

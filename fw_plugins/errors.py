@@ -24,3 +24,16 @@ class DivergedError(ArithmeticError):
             "Training diverged: the loss or a weight is NaN or infinite. Any checkpoints are "
             "intact. Lower the learning rate, set max_grad_norm, or use bf16 in place of fp16."
         )
+
+
+class OtherTaskError(InputError):
+    """A model that is no classifier was given without its task."""
+
+    def __init__(self, task: str) -> None:
+        super().__init__(task)
+
+    def __str__(self) -> str:
+        return (
+            f"The model does not choose one class. Pass task=tasks.{self.args[0]}(...), or on the "
+            "command line, --task."
+        )

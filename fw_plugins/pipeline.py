@@ -21,6 +21,7 @@ from fw_plugins.problem.threat import Numbers
 from fw_plugins.runs.folder import RunFolder, environment
 from fw_plugins.runs.resume import completed
 from fw_plugins.runs.revisit import require_examples
+from fw_plugins.tasks import Task, task_of
 
 
 class ReportedEvaluation(Evaluation):
@@ -52,6 +53,7 @@ def evaluate(
     effort: Effort = "standard",
     seed: int = 0,
     *,
+    task: Task | None = None,
     bounds: Bounds = "data",
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
@@ -90,6 +92,8 @@ def evaluate(
             effort, and "thorough" every unbroken sample. "reference" runs the real AutoAttack on
             the samples that "standard" leaves.
         seed: Seeds every random choice. With ``chunk_size``, it fixes the result.
+        task: What the output means and when it is right, from ``fw_plugins.tasks``: several
+            labels, values, an embedding, a mask, or your own margins. None is a classifier.
         bounds: The ``(low, high)`` that inputs must stay within, or None. "data" means 0 and 1,
             or no bounds for a table.
         normalization: The ``(mean, std)`` that was already applied to the inputs. ``eps`` and
@@ -128,7 +132,8 @@ def evaluate(
     Raises:
         InputError: If the model, the data or a setting is unfit. The message names the remedy.
     """
-    dataset = as_dataset(data, model, normalization=normalization)
+    has_classes = task_of(task).has_classes
+    dataset = as_dataset(data, model, normalization=normalization, has_classes=has_classes)
     ensemble = ReportedEnsemble.checked(
         model,
         dataset,
@@ -136,6 +141,7 @@ def evaluate(
         norm=norm,
         effort=effort,
         seed=seed,
+        task=task,
         bounds=bounds,
         normalization=normalization,
         levels=levels,
@@ -157,7 +163,7 @@ def evaluate(
     result = ensemble(model, dataset)
     result.require_counted()
     device = device_of(as_module(model), result.adversarial.device)
-    setup = ensemble.setup(dataset, len(result), result.classes, _about(model))
+    setup = ensemble.setup(dataset, len(result), _about(model))
     setup = replace(setup, **environment(device))
     names = tuple(map(dataset.name, range(len(result))))
     return _reported(replace(result, source=replace(result.source, names=names, setup=setup)))
@@ -195,7 +201,10 @@ def run_evaluation(
     Raises:
         InputError: As for ``evaluate``, or if the folder holds a different run or is in use.
     """
-    dataset = as_dataset(data, model, normalization=settings.get("normalization"))
+    has_classes = task_of(settings.get("task")).has_classes
+    dataset = as_dataset(
+        data, model, normalization=settings.get("normalization"), has_classes=has_classes
+    )
     asked = ReportedEnsemble.checked(model, dataset, eps, progress=progress, **settings)
     folder, about = RunFolder(out), {**_about(model), **(about or {})}
     with completed(folder, asked, as_module(model, asked.threat.columns), dataset, about, workers):

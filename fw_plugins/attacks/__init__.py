@@ -1,1 +1,1 @@
-"""Attacks on classifiers: ``(model, x, y) -> result``, each checked by one verifier."""
+"""The attacks: ``(model, x, y) -> result``, each checked by one verifier."""

@@ -38,6 +38,8 @@ class ASFW(Attack):
             generators, as PGD does.
         loss: "ce" for cross-entropy, "margin", or "dlr".
         targeted: Read the labels as the classes to reach.
+        task: What the output means, from ``fw_plugins.tasks``. None is a classifier. For the
+            others, "ce" is the soft maximum of the task's margins.
         n_restarts: The number of runs in all. Those after the first start at random.
         eot_iter: A randomised model's draws for each gradient. Left at 1, such a model gets 10.
         eot_growth: A factor on the draws after every ``eot_every`` steps.

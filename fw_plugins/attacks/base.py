@@ -37,7 +37,9 @@ from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.goals import LOSSES, LossName
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.verifier import Problem, goal_of
+from fw_plugins.problem.verifier import Problem
+from fw_plugins.tasks.base import Task
+from fw_plugins.tasks.classification import TowardsLabels, task_of
 
 # So many batches of samples are attacked together. The slots stay full as their jobs retire.
 BATCHES_AT_ONCE = 8
@@ -63,6 +65,7 @@ class Attack(ABC):
     seed: int | None
     loss: LossName = "ce"
     targeted: bool = False
+    task: Task | None = None
     n_restarts: int = 1
     eot_iter: int = 1
     eot_growth: float = 1.0
@@ -81,6 +84,7 @@ class Attack(ABC):
             require_count("seed", self.seed, 0)
         for name in ("targeted", "progress", "keep_modes"):
             require_flag(name, getattr(self, name))
+        _ = self._task  # which checks its settings
         for name in ("momentum", "eot_growth"):
             require_number(name, getattr(self, name))
         if not 0 <= self.momentum < 1:
@@ -100,6 +104,20 @@ class Attack(ABC):
             scale=self.scale,
             constraints=self.constraints,
         )
+
+    @cached_property
+    def _task(self) -> Task:
+        task = task_of(self.task)
+        if self.targeted and not task.is_plain:
+            raise InputError(
+                "targeted=True is for plain classifiers. Say what the attacker wants in the task's "
+                "own settings, and leave targeted out."
+            )
+        if self.loss == "dlr" and not task.has_classes:
+            raise InputError(
+                'The loss "dlr" compares classes. For this task, use "ce" or "margin".'
+            )
+        return TowardsLabels() if self.targeted else task
 
     @property
     def execution(self) -> Execution | None:
@@ -147,6 +165,7 @@ class Attack(ABC):
                 module,
                 feasible,
                 self.batch_size,
+                readout=self._task.readout(y),
                 keep_modes=self.keep_modes,
                 randomised=self.eot_iter > 1,
             ) as engine:
@@ -166,8 +185,8 @@ class Attack(ABC):
         model, count = engine.model, len(feasible)
         if model.traits.mixes_samples:  # even batches, so that none has the statistics of a few
             model.batch_size = -(-count // -(-count // self.batch_size))
-        labels = None if y is None else self._labels(as_tensor("y", y).to(HOST), model.classes)
-        problem = Problem(feasible, goal_of(model, feasible.x, labels, targeted=self.targeted))
+        labels = None if y is None else self._labels(as_tensor("y", y).to(HOST), model)
+        problem = Problem(feasible, self._task.goal_for(model, feasible.x, labels))
         size, steps = BATCHES_AT_ONCE * model.batch_size, self.steps * self.n_restarts
         name, parts = type(self).__name__, []
         with tqdm(total=count, desc=name, disable=not self.progress, unit_scale=True) as bar:
@@ -184,7 +203,8 @@ class Attack(ABC):
                 show(torch.inf)
         return replace(concatenate(parts), execution=engine.execution)
 
-    def _labels(self, y: Tensor, classes: int) -> Tensor:
+    def _labels(self, y: Tensor, model: Model) -> Tensor:
+        """Return the labels in a form that the task takes."""
         return y
 
     def solve(self, model: Model, problem: Problem) -> AttackResult:

@@ -17,8 +17,10 @@ class AttackResult:
 
     Attributes:
         adversarial: The examples, shaped and typed like the inputs. All lie within the threat.
-        success: The verifier found the example misclassified, or classified as its target.
-        margin: How far the attacker's class leads, in logits. It is negative where the model holds.
+        success: The verifier found the model wrong on the example, or giving the target. In
+            segmentation that takes every labelled pixel.
+        margin: How far the attacker's class leads, in logits, or else the task's margin. It is
+            negative where the model holds. In segmentation it is minus the share of right pixels.
         distance: The norm of the perturbation.
         gap: The last Frank-Wolfe gap: what a linear model says is left to gain. It is NaN for a
             sample that was never attacked.

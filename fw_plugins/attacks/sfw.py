@@ -6,12 +6,14 @@ from torch import Tensor
 
 from fw_plugins.attacks.base import Attack
 from fw_plugins.attacks.run import Run
-from fw_plugins.core.checks import leading_classes, require_flag
+from fw_plugins.core.checks import require_flag
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputTypeError
+from fw_plugins.models.model import Model
 from fw_plugins.problem.objectives import Loss
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.stopping import AllSteps
+from fw_plugins.tasks.classification import mixed_labels_as_classes
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,6 +38,8 @@ class SFW(Attack):
             generators, as PGD does.
         loss: "ce" for cross-entropy, "margin", or "dlr".
         targeted: Read the labels as the classes to reach.
+        task: What the output means, from ``fw_plugins.tasks``. None is a classifier. For the
+            others, "ce" is the soft maximum of the task's margins.
         n_restarts: The number of runs in all. Those after the first start at random.
         eot_iter: A randomised model's draws for each gradient. Left at 1, such a model gets 10.
         eot_growth: A factor on the draws after every ``eot_every`` steps.
@@ -65,9 +69,9 @@ class SFW(Attack):
                 f"but is {self.step_rule!r}."
             )
 
-    def _labels(self, y: Tensor, classes: int) -> Tensor:
+    def _labels(self, y: Tensor, model: Model) -> Tensor:
         """Training loops mix labels, also half and half."""
-        return leading_classes(y, classes) if y.shape[1:] == (classes,) else y
+        return mixed_labels_as_classes(y, model) if self._task.has_classes else y
 
     def _search(self, run: Run, samples: Tensor) -> None:
         search = FrankWolfe(

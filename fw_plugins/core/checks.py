@@ -132,7 +132,7 @@ def leading_classes(labels: Tensor, classes: int) -> Tensor:
         raise InputError(
             f"One-hot and soft labels must add up to 1, with no part negative, but those of sample "
             f"{first} add up to {shares[first].sum():.3g}, from {shares[first].min():.3g} up. "
-            "Multi-hot labels are not supported: mark one class in every row, or pass indices."
+            "Mark one class in every row, or pass indices."
         )
     return shares.argmax(1)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.models.numpy_models import estimator_of
+from fw_plugins.models.numpy_models import classes_of, estimator_of
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.settings.values import suggestion
@@ -67,7 +67,7 @@ def as_name(label: Any) -> str:
 def count_classes(model: nn.Module, x: Tensor, batch_size: int | None = None) -> int:
     """Return the number of classes of ``model``, which may be called on a few of the inputs."""
     if (estimator := estimator_of(model)) is not None:
-        return len(estimator.classes_)
+        return len(classes_of(estimator))
     with eval_mode(model), seeded(0, device_of(model, x.device)):
         return probe(model, x, batch_size or PROBE_BATCH, pads=False).classes
 
@@ -118,7 +118,7 @@ class ClassNames:
         """Return the names that ``model`` has, or None if it knows its classes only by index."""
         id2label = getattr(getattr(model, "config", None), "id2label", None)
         if (estimator := estimator_of(model)) is not None:
-            return cls.unless_indices(np.asarray(estimator.classes_).tolist())
+            return cls.unless_indices(classes_of(estimator))
         if isinstance(id2label, Mapping):
             return cls.unless_indices([str(id2label[index]) for index in sorted(id2label)])
         if isinstance(model, LoadedModel) and model.class_names is not None:

@@ -22,7 +22,8 @@ from fw_plugins.models.isolation import seeded
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
 from fw_plugins.problem.goals import LossName
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.verifier import Problem, Verifier, goal_of
+from fw_plugins.problem.verifier import Problem, Verifier
+from fw_plugins.tasks import Classification
 
 WHITE_BOX: dict[str, tuple[LossName, bool]] = {
     "untargeted, cross-entropy": ("ce", False),
@@ -87,7 +88,7 @@ def diagnose(
     device = device_of(module, first[0].x.device)
     feasible = threat.around(first[0].x, device)
     with seeded(seed, device), EngineCache().engine_for(module, feasible, batch_size) as engine:
-        problem = Problem(feasible, goal_of(engine.model, feasible.x, first[0].y, targeted=False))
+        problem = Problem(feasible, Classification().goal_for(engine.model, feasible.x, first[0].y))
         with tqdm(total=len(WHITE_BOX) + 2, desc="diagnose", disable=not progress) as bar:
             return _measure(engine, problem, eps, queries, bar)
 

@@ -21,6 +21,7 @@ from fw_plugins.engine.executors import ATTEMPTS, FEWEST_RUNS, Execution, Execut
 from fw_plugins.models.isolation import eval_mode, full_precision, tensors_restored
 from fw_plugins.models.model import Model
 from fw_plugins.models.probe import SAMPLES, differ, probe
+from fw_plugins.models.readouts import CLASS_SCORES, Readout
 from fw_plugins.models.snapshot import Path, Snapshot
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.feasible_set import FeasibleSet
@@ -145,6 +146,7 @@ class EngineCache:
         x: Tensor | FeasibleSet,
         batch_size: int | None,
         *,
+        readout: Readout = CLASS_SCORES,
         keep_modes: bool = False,
         randomised: bool = False,
         may_wait: bool = True,
@@ -155,6 +157,7 @@ class EngineCache:
             module: The user's model.
             x: Inputs that probing may show it. From a feasible set, it can add to too few.
             batch_size: The most rows in one call, or None for the default.
+            readout: How to read the model's output, which the task says.
             keep_modes: Leave the model in its own train or eval modes.
             randomised: Treat the model as randomised, whatever probing finds.
             may_wait: Whether to take the reference pass, which waits for the device.
@@ -163,14 +166,14 @@ class EngineCache:
         entry, self._entry = self._entry, None
         inputs = x.x if isinstance(x, FeasibleSet) else x
         device = device_of(module, inputs.device)
-        settings = batch_size, randomised, inputs.shape[1:], inputs.dtype, device
+        settings = batch_size, readout, randomised, inputs.shape[1:], inputs.dtype, device
         with ExitStack() as stack:
             stack.enter_context(eval_mode(module, keep_modes=keep_modes, restores_tensors=False))
             now = Snapshot.of(module)
             entry = self._if_current(entry, module, settings, now, may_wait=may_wait)
             if entry is None:
                 with tensors_restored(module):
-                    model = probe(module, _samples(x), batch_size, pads=self.pads)
+                    model = probe(module, _samples(x), batch_size, pads=self.pads, readout=readout)
                 if randomised:
                     model.traits = replace(model.traits, randomised=True, uses_random_numbers=True)
                 entry = _Entry(Engine(model), settings, now)

@@ -25,7 +25,8 @@ from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.threat import Threat
-from fw_plugins.problem.verifier import Problem, Verifier, goal_of
+from fw_plugins.problem.verifier import Problem, Verifier
+from fw_plugins.tasks import Classification
 
 PGD_STEPS = 20
 PGD_STEP_SIZE = 1 / 4  # of eps: 2/255 at 8/255
@@ -39,7 +40,7 @@ Baseline = Callable[[Model, FeasibleBatch, Tensor, Tensor], Tensor]
 
 def problem_of(threat: Threat, model: Model, x: Tensor, labels: Tensor) -> Problem:
     """Return the problem of making the model misclassify ``x``."""
-    return Problem(threat.around(x, model.device), goal_of(model, x, labels, targeted=False))
+    return Problem(threat.around(x, model.device), Classification().goal_for(model, x, labels))
 
 
 def fgsm(model: Model, feasible: FeasibleBatch, labels: Tensor, seeds: Tensor) -> Tensor:
@@ -114,8 +115,8 @@ def require_autoattack(ensemble: Ensemble) -> None:
     """Refuse a comparison with AutoAttack under a threat that it does not know."""
     if ensemble.variant or ensemble.threat.levels is not None:
         raise InputError(
-            "AutoAttack knows only a plain ball: no targets, top_k, reject, scale, levels or union "
-            "of norms. Leave out autoattack for this threat."
+            "AutoAttack knows only a plain ball: no targets, top_k, reject, task, scale, levels or "
+            "union of norms. Leave out autoattack for this threat."
         )
 
 

@@ -37,7 +37,8 @@ from fw_plugins.models.model import Model
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import UserModel, all_modules, as_module, device_of
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.problem.verifier import Problem, Verifier, goal_of
+from fw_plugins.problem.verifier import Problem, Verifier
+from fw_plugins.tasks import Classification
 
 # The new layer keeps the class of this many random points, which lie within this share of eps.
 INNER_POINTS, INNER_SHARE = 1000, 0.95
@@ -343,7 +344,7 @@ def _test(
     corner = corners[number : number + 1]
 
     with head.replaced(_planted_layer(head.layer, inside[0], direction)):
-        problem = Problem(feasible, goal_of(model, x, None, targeted=False))
+        problem = Problem(feasible, Classification().goal_for(model, x, None))
 
         def has_example(inputs: Tensor) -> bool:
             verifier = Verifier.empty(problem)

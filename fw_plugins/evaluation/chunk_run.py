@@ -13,7 +13,6 @@ from fw_plugins.core.rows import indices, mapped, select
 from fw_plugins.core.transfers import upload
 from fw_plugins.data.dataset import Chunk, counting_from
 from fw_plugins.engine.jobs import Submission
-from fw_plugins.evaluation.aim import Aim
 from fw_plugins.evaluation.audit import audit_counts
 from fw_plugins.evaluation.distances import (
     Policy,
@@ -33,15 +32,18 @@ from fw_plugins.evaluation.evidence import (
     Traits,
 )
 from fw_plugins.evaluation.findings import Doubt, broken_rule
-from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.follow_up import FollowUp, FollowUpRecord
+from fw_plugins.evaluation.plan import Effort, Plan, plan_for
 from fw_plugins.evaluation.radii import Radii
 from fw_plugins.evaluation.result import Audit, Cost, Evaluation, add_costs
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
+from fw_plugins.evaluation.worst_case import WorstCase
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
 from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.tables import TableSpace
-from fw_plugins.problem.verifier import Problem, Verifier, goal_of
+from fw_plugins.problem.verifier import Problem, Verifier
+from fw_plugins.tasks import Task
 
 # For the progress bar: the share of what is left of a sweep that one more round usually leaves.
 LEFT_AFTER_ROUND = 0.85
@@ -54,9 +56,11 @@ class Setup:
     """What all the chunks of one evaluation share."""
 
     model: Model
-    aim: Aim
-    plan: Plan
-    policy: Policy
+    task: Task
+    effort: Effort
+    precision: torch.dtype | None
+    ensemble: Policy
+    worst_case: WorstCase
     seed: int
     radii: tuple[float, ...]
     """The radii that the result reports."""
@@ -85,6 +89,8 @@ class ChunkState:
     norms_done: int = 0
     evidence: Evidence | None = None
     """The evidence of the sweep at the largest radius that is under way."""
+    follow_up: FollowUpRecord | None = None
+    follow_ups_done: int = 0
     distances: RadiusRecord | None = None
 
 
@@ -125,29 +131,36 @@ class ChunkRun:
                 self._state = self._check_clean()
         while self._state.norms_done < len(self._feasible_sets):
             yield from self._attack(self._state, self._feasible_sets[self._state.norms_done])
+        while self._follows_up and self._state.follow_ups_done < len(self._feasible_sets):
+            feasible = self._feasible_sets[self._state.follow_ups_done]
+            yield from self._follow_up(self._state, feasible)
         if self._setup.below is not None:
             yield from search_radii(self._radius_search(self._state, self._setup.below))
 
     def _problem(self, feasible: FeasibleSet, labels: Tensor) -> Problem:
-        goal = self._setup.aim.goal(labels, self._setup.model.classes, self.chunk.first)
-        return Problem(feasible, goal)
+        return Problem(feasible, self._setup.task.goal(labels, self._setup.model, self.chunk.first))
+
+    def _plan(self, problem: Problem) -> Plan:
+        setup = self._setup
+        return plan_for(
+            setup.effort, setup.precision, problem.goal, randomised=setup.model.randomised
+        )
 
     def _check_clean(self) -> ChunkState:
         """Find out which samples the model gets right, and take over an earlier run's examples."""
-        model, count = self._setup.model, len(self.chunk.x)
+        model, task, count = self._setup.model, self._setup.task, len(self.chunk.x)
         ledger = Ledger(broken_by=[None] * count)
         if self.chunk.number == 0:
             ledger.charge("clean", Cost(model.probing_passes))
         if model.randomised:
             reseed(int(derive(self._seeds[0], -1)), model.device)
         with ledger.charging("clean", model):
-            plain = goal_of(model, self.chunk.x, self.chunk.y, targeted=False)
-            problem = self._problem(self._feasible_sets[0], plain.labels)
+            labels = task.labels_for(model, self.chunk.x, self.chunk.y)
+            problem = self._problem(self._feasible_sets[0], labels)
             verifier = Verifier.empty(problem)
-            # A clean sample that is rejected, or wrong in any other way, is not right.
-            is_stricter = problem.goal.is_joint and self._setup.aim.top_k == 1
-            verifier.verify_clean(model, replace(problem, goal=plain) if is_stricter else problem)
-            if is_stricter:
+            stricter = task.clean_goal(labels, model)
+            verifier.verify_clean(model, replace(problem, goal=stricter or problem.goal))
+            if stricter is not None:
                 verifier.start_over(model, problem)
         ledger.credit("clean", indices(verifier.broken))
         found: dict[Doubt, int] = {}
@@ -159,7 +172,7 @@ class ChunkRun:
             for rule, rows in space.broken_rules(self.chunk.x).items():
                 found |= {broken_rule(rule, self.chunk.first + row): 1 for row in rows}
         state = ChunkState(
-            labels=plain.labels.cpu(),
+            labels=labels,
             prediction=verifier.prediction.clone(),
             correct=~verifier.broken,
             clean_margin=verifier.margin.clone(),
@@ -197,7 +210,9 @@ class ChunkRun:
         else:
             with state.ledger.charging("clean", model):
                 for feasible in self._feasible_sets:
-                    samples = indices(was_broken & ~verifier.broken[rows])
+                    # The closest calls of a graded task are its examples.
+                    has_example = was_broken | self._setup.task.is_graded
+                    samples = indices(has_example & ~verifier.broken[rows])
                     within = replace(problem, feasible=feasible)
                     examples = select(earlier.adversarial, samples)
                     verifier.verify_inputs(model, within, samples, examples)
@@ -210,10 +225,11 @@ class ChunkRun:
 
     def _attack(self, state: ChunkState, feasible: FeasibleSet) -> Work[None]:
         """Run the ensemble at the largest radius of one norm."""
-        model, plan, verifier = self._setup.model, self._setup.plan, state.verifier
+        setup, model, verifier = self._setup, self._setup.model, state.verifier
+        problem = self._problem(feasible, state.labels)
+        plan = self._plan(problem)
         if self.chunk.number > 0:
             plan = replace(plan, audited_bound=None)
-        problem = self._problem(feasible, state.labels)
         is_settled = self._is_settled(state)
         if state.evidence is None:
             is_due = ~verifier.broken & ~is_settled & feasible.allows_change
@@ -223,8 +239,13 @@ class ChunkRun:
             state.evidence = first_evidence(model, problem, self._seeds, is_due, state.clean_margin)
         sweep = Sweep(model, problem, verifier, state.evidence, state.ledger)
         sweep.update_evidence()
-        yield from sweep.run(self._setup.policy(state.evidence, plan))
-        state.doubts = dict(Counter(state.doubts) | doubts(state.evidence, plan))
+        if setup.task.is_graded:
+            yield from sweep.run(setup.worst_case(state.evidence, plan))
+            found = setup.worst_case.doubts(state.evidence)
+        else:
+            yield from sweep.run(setup.ensemble(state.evidence, plan))
+            found = doubts(state.evidence, plan)
+        state.doubts = dict(Counter(state.doubts) | found)
         state.audits.append(audit_counts(state.evidence))
         state.proved &= is_settled | verifier.proved
         if self._setup.below is not None:
@@ -234,17 +255,47 @@ class ChunkRun:
         state.evidence = None
         state.norms_done += 1
 
+    @property
+    def _follows_up(self) -> bool:
+        """Whether the task's metrics need a further search. Distances have no such metrics."""
+        below = self._setup.below
+        return self._setup.task.follow_up is not None and not (below and below.is_exact)
+
+    def _follow_up(self, state: ChunkState, feasible: FeasibleSet) -> Work[None]:
+        setup, problem = self._setup, self._problem(feasible, state.labels)
+        record = state.follow_up = state.follow_up or FollowUpRecord(
+            predictions=state.prediction.clone(), margin=state.clean_margin.clone()
+        )
+        search = FollowUp(
+            model=setup.model,
+            problem=problem,
+            verifier=state.verifier,
+            is_right=state.correct,
+            ledger=state.ledger,
+            record=record,
+            plan=self._plan(problem),
+            seeds=self._seeds,
+        )
+        if setup.task.follow_up == "each margin":
+            yield from search.attack_each_margin(setup.ensemble)
+        else:
+            yield from search.find_worst_cases(setup.worst_case)
+        state.doubts = dict(Counter(state.doubts) | Counter(record.doubts))
+        record.is_due = None
+        state.follow_ups_done += 1
+
     def _radius_search(self, state: ChunkState, radii: Radii) -> RadiusSearch:
         assert state.distances is not None
+        problem = self._problem(self._feasible_sets[-1], state.labels)
         return RadiusSearch(
             model=self._setup.model,
-            problem=self._problem(self._feasible_sets[-1], state.labels),
+            problem=problem,
             nearest=state.verifier,
             ledger=state.ledger,
             record=state.distances,
             radii=radii,
-            plan=self._setup.plan,
-            policy=self._setup.policy,
+            plan=self._plan(problem),
+            policy=self._setup.ensemble,
             seeds=self._seeds,
             clean_margin=state.clean_margin,
             one_radius_at_a_time=self._setup.one_radius_at_a_time,
@@ -334,7 +385,13 @@ class ChunkRun:
             proved=(
                 state.proved & ~verifier.broken & (state.norms_done == len(self._feasible_sets))
             ),
-            counted=setup.aim.goal(state.labels, setup.model.classes, self.chunk.first).is_possible,
+            counted=self._problem(self._feasible_sets[-1], state.labels).goal.is_possible,
+            task=setup.task,
+            worst_prediction=(
+                state.follow_up.predictions
+                if state.follow_up
+                else torch.zeros(len(examples), 0, device="cpu")
+            ),
         )
         return mapped(lambda part: upload(part, device), result)
 
@@ -342,7 +399,7 @@ class ChunkRun:
 _RECORDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
-        *(ChunkState, Ledger, Cost, Audit, Verifier, RadiusRecord, SweepRecord),
+        *(ChunkState, Ledger, Cost, Audit, Verifier, RadiusRecord, SweepRecord, FollowUpRecord),
         *(Evidence, Traits, LinearModel, MethodRecord, GuidedRecord, AuditRecord),
     )
 }

@@ -24,7 +24,7 @@ def doubts(evidence: Evidence, plan: Plan) -> Counter[Doubt]:
     traits, all_suspect = evidence.traits, bool(evidence.suspect.all())
     # Balancing several targets is slow on a linear model too, and noise looks like roughness.
     can_be_rough = traits.needed == 1 or bool(is_surprising(evidence, plan).any())
-    can_be_rough = can_be_rough and traits.draws == 1 and not all_suspect
+    can_be_rough = can_be_rough and traits.draws == 1 and not (all_suspect or traits.is_curved)
     gradients = gradient_methods(evidence, plan)
     for method in [*gradients, *applicable_methods(evidence, plan, gradients)]:
         if not method.pays or (method.finding == "rough" and not can_be_rough):

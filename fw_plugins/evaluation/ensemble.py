@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from fw_plugins.core.checks import (
     as_tensor,
-    checked_labels,
     require_choice,
     require_count,
     require_flag,
@@ -26,7 +25,6 @@ from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Chunk, InMemoryDataset, counting_from
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.errors import InputError, NoSamplesError
-from fw_plugins.evaluation.aim import Aim, mark
 from fw_plugins.evaluation.chunk_run import ChunkRun, Setup
 from fw_plugins.evaluation.driver import drive
 from fw_plugins.evaluation.external import (
@@ -37,18 +35,21 @@ from fw_plugins.evaluation.external import (
     run_autoattack,
     run_member,
 )
-from fw_plugins.evaluation.plan import PLANS, Effort, plan_for
+from fw_plugins.evaluation.plan import PLANS, Effort
 from fw_plugins.evaluation.policy import OutsideAttack, ensemble
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.radii import Listed, Radii
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.wording import radius_text
+from fw_plugins.evaluation.worst_case import FOR_FIGURES, FOR_METRICS, WorstCase
 from fw_plugins.models.bpda.guide import guided_by
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
 from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.threat import Numbers, Threat
+from fw_plugins.tasks import Classification, Task, task_of
+from fw_plugins.tasks.base import mark
 
 # The chunks in flight hold about this many batches of samples, but are never more than the second.
 BATCHES_IN_FLIGHT, MOST_IN_FLIGHT = 4, 8
@@ -93,7 +94,8 @@ class Ensemble:
     """More radii, in rising order, for a curve."""
     other_norms: Sequence[tuple[Norm, float]] = ()
     """With their radii. A sample is robust only if it withstands these too."""
-    aim: Aim = field(default_factory=Aim)
+    task: Task = field(default_factory=Classification)
+    """What the model's output means, and what the attacker wants."""
     effort: Effort = "standard"
     seed: int = 0
     members: Sequence[Member] = ()
@@ -125,20 +127,27 @@ class Ensemble:
             replace(self.threat, eps=eps)
         self._union()
         check_members(self.members, self.threat, self.variant)
-        if self.effort == "reference" and not self.aim.is_plain:
-            raise InputError('AutoAttack knows no targets, top_k or reject. Use effort="thorough".')
+        if self.effort == "reference" and not self.task.is_plain:
+            raise InputError(
+                'AutoAttack knows no targets, top_k, reject or task. Use effort="thorough".'
+            )
+        if self.task.is_graded and (self.other_norms or self._below() is not None):
+            raise InputError(
+                f"In {self.task.name}, no one radius breaks a sample: each radius and norm has a "
+                "worst case of its own. Call evaluate once for each, with a folder for each."
+            )
 
     @classmethod
     def of(cls: type[E], **settings: Any) -> E:
-        """Build an ensemble from flat settings, among which are its threat's and its aim's."""
+        """Build an ensemble from flat settings, among which are its threat's and a classifier's."""
 
         def take(kind: type) -> dict[str, Any]:
             return {
                 one.name: settings.pop(one.name) for one in fields(kind) if one.name in settings
             }
 
-        threat, aim = Threat(**take(Threat)), Aim(**take(Aim))
-        return cls(threat=threat, aim=aim, **settings)
+        task = task_of(settings.pop("task", None), **take(Classification))
+        return cls(threat=Threat(**take(Threat)), task=task, **settings)
 
     @classmethod
     def over(cls: type[E], eps: Numbers | Mapping[Norm, float], **settings: Any) -> E:
@@ -171,16 +180,16 @@ class Ensemble:
     @property
     def variant(self) -> str:
         """What sets this threat apart from a plain ball, in words that go before its norm."""
-        words, scale = self.aim.words(), self.threat.scale
+        words, scale = self.task.words(), self.threat.scale
         words += [] if scale is None else [f"scale {mark(as_tensor('scale', scale))}"]
         if limits := self.threat.constraints and self.threat.constraints.describe():
             words.append(f"constraints #{zlib.crc32(limits.encode()):08x}")
         union = "".join(f"{norm} {radius_text(eps)} and " for norm, eps in self.other_norms)
         return "".join(f"{word}, " for word in words) + union
 
-    def check_counts(self, samples: int | None, classes: int, sample: Tensor) -> None:
+    def check_counts(self, samples: int | None, model: Model, sample: Tensor) -> None:
         """Refuse settings that do not fit the number of samples or of the model's outputs."""
-        self.aim.check(samples, classes)
+        self.task.check(samples, model)
         scale = as_tensor("scale", 1.0 if self.threat.scale is None else self.threat.scale)
         if scale.ndim > sample.ndim and len(scale) not in (1, samples):
             raise InputError(f"scale has {len(scale)} rows. Give it one, or one for each sample.")
@@ -188,7 +197,7 @@ class Ensemble:
     def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
         """Evaluate a model. A mask, or an eps that varies, needs the data as a pair ``(x, y)``."""
         module = as_module(model, self.threat.columns)
-        dataset, whole = as_dataset(data), None
+        dataset, whole = as_dataset(data, has_classes=self.task.has_classes), None
         if isinstance(dataset, InMemoryDataset):
             # All of it is at hand, so all of it is checked before any is attacked.
             # `check_counts` has better words for a misfit scale, but constraints need to know it.
@@ -202,18 +211,20 @@ class Ensemble:
             stream = dataset.chunks(self.chunk_size, seed=self.seed, **loading)
             if (first := next(stream, None)) is None:
                 raise NoSamplesError
-            with self.probing(module, first.x) as probed:
+            with self.probing(module, first.x, first.y) as probed:
                 if isinstance(dataset, InMemoryDataset) and dataset.y is not None:
-                    checked_labels(dataset.y, len(dataset.y), probed.classes)
-                self.check_counts(dataset.count, probed.classes, first.x[0])
+                    self.task.labels(dataset.y, len(dataset.y), probed)
+                self.check_counts(dataset.count, probed, first.x[0])
                 self.run(probed, chain([first], stream), kept, progress, whole)
         return Evaluation.join([kept[number] for number in sorted(kept)])
 
     @contextmanager
-    def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
-        """Probe a module on the first inputs ``x``, and hold it in eval mode meanwhile."""
+    def probing(self, module: nn.Module, x: Tensor, y: Tensor | None = None) -> Iterator[Model]:
+        """Probe a module on the first inputs and labels, and hold it in eval mode meanwhile."""
         device = device_of(module, x.device)
-        using = self.cache.engine_for(module, x, self.batch_size, keep_modes=self.keep_modes)
+        using = self.cache.engine_for(
+            module, x, self.batch_size, readout=self.task.readout(y), keep_modes=self.keep_modes
+        )
         with seeded(self.seed, device), using as engine:
             model = engine.model
             if model.traits.mixes_samples and model.batch_size > 1:
@@ -275,18 +286,26 @@ class Ensemble:
         drive(engine, runs, self._in_flight(model, len(first.x)), on_look, on_done)
 
     def _setup(self, model: Model) -> Setup:
-        goal = self.aim.goal(torch.zeros(0, dtype=torch.long, device="cpu"), model.classes, 0)
-        precision = PRECISIONS[self.precision]
         outside: list[tuple[str, OutsideAttack]] = [
             (name_of(member), partial(run_member, member)) for member in self.members
         ]
         if self.effort == "reference":
             outside.append(("autoattack", run_autoattack))
+        objectives = self.task.worst_case_objectives(model)
+        budgets = FOR_FIGURES if self.task.is_graded else FOR_METRICS
+        # The ensemble has run the outside attacks already, unless the task is graded.
+        worst_case = WorstCase(
+            objectives,
+            budgets[self.effort],
+            outside if self.task.is_graded else (),
+        )
         return Setup(
             model=model,
-            aim=self.aim,
-            plan=plan_for(self.effort, precision, goal, randomised=model.randomised),
-            policy=partial(ensemble, outside=outside),
+            task=self.task,
+            effort=self.effort,
+            precision=PRECISIONS[self.precision],
+            ensemble=partial(ensemble, outside=outside),
+            worst_case=worst_case,
             seed=self.seed,
             radii=self.radii,
             below=self._below(),
@@ -347,6 +366,7 @@ class Ensemble:
             stages={},
             doubts=Counter(),
             audits=(),
+            task=self.task,
             proved=labels.bool(),
             counted=labels.bool(),
         )

@@ -16,6 +16,8 @@ def slack(evidence: Evidence, plan: Plan) -> Tensor:
     It follows the gap's record on the sample itself, and on all but the oddest twentieth of its
     chunk.
     """
+    if evidence.traits.is_curved:
+        return torch.full_like(evidence.margin, torch.inf)
     linear = evidence.linear
     own = ((evidence.reached - linear.margin) / linear.gap).nan_to_num(0, 0, 0).amax(1)
     usual = own.where(own > 0, torch.nan).nanquantile(0.95)

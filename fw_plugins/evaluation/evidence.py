@@ -34,10 +34,19 @@ class Traits:
     """The number of margins that must be positive at once."""
     is_joint: bool = False
     """Whether a success needs several conditions to hold at once."""
+    is_curved: bool = False
+    """Whether a margin may curve upwards in the model's output, so that its gap is no bound."""
+    has_kink: bool = False
+    """Whether a margin may have a kink at the clean input, which no gradient can forecast."""
     has_grid: bool = False
     """Whether inputs are rounded so coarsely that a short move may leave them as they are."""
     wins_ties: Tensor | None = None
     """The targets that succeed at a margin of zero. None if the goal compares no scores."""
+
+    @property
+    def tests_forecasts(self) -> bool:
+        """Whether a sound gradient must foretell what a short move does."""
+        return self.draws == 1 and not self.has_kink
 
 
 @dataclass(kw_only=True)
@@ -208,8 +217,8 @@ class Evidence:
 
     @property
     def unchecked_or_suspect(self) -> Tensor:
-        """The suspect samples, or all under a randomised model, whose forecasts allow no test."""
-        return self.suspect | (self.traits.draws > 1)
+        """The suspect samples, or all if the gradients' forecasts allow no test."""
+        return self.suspect | (not self.traits.tests_forecasts)
 
     @property
     def estimate(self) -> Tensor:

@@ -41,6 +41,10 @@ WORDING: dict[Doubt, str] = {
         "surrogate gradient covers those steps. Do not rely on this figure: pass a differentiable "
         "surrogate of the model, or add an attack built for it as a member."
     ),
+    "unguided": (
+        "No gradient could guide the search for {samples}, and random searches fall far short of "
+        "a worst case. Do not rely on this figure: pass a differentiable surrogate of the model."
+    ),
     "undefined": (
         "The model returned NaN within eps of {samples} counted as robust. NaN is no prediction, "
         "right or wrong. Do not rely on this figure: make the model's output finite."
@@ -68,7 +72,7 @@ OBSTACLES: dict[Doubt, str] = {
     "head": "what the model does to its logits after the last layer",
 }
 # With one of these, nothing bounds what another attack would break, and no gate is passed.
-VOIDING: tuple[Doubt, ...] = ("flat scores", "stepped scores", "undefined")
+VOIDING: tuple[Doubt, ...] = ("flat scores", "stepped scores", "unguided", "undefined")
 
 
 class FindingWarning(UserWarning):

@@ -29,7 +29,9 @@ def reasons_to_fail(result: Evaluation, threshold: float, *, per_class: bool = F
         )
     if len(weak) > MOST_NAMED:
         reasons.append(f"So have {len(weak) - MOST_NAMED:,} more classes.")
-    if gives_one_class(result.labels, result.prediction):
+    if per_class and not result.per_class:
+        reasons.append("This result has no figure for each class, so none can be held to one.")
+    if result.task.has_classes and gives_one_class(result.labels, result.prediction):
         reasons.append("The model gives every sample the same class, which is no robustness.")
     if not result.is_reliable:
         reasons.append("A finding says not to rely on this figure, so it passes no threshold.")

@@ -129,6 +129,12 @@ def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) 
     return [method for method in methods if method is not None]
 
 
+def unmasking_surrogates(evidence: Evidence, gradients: list[Method]) -> frozenset[Kind]:
+    """Return the surrogates of the best of the ``gradients``, but for mere smoothing."""
+    best = _best_gradient(evidence, gradients)
+    return frozenset() if best is None else best.searches[0].surrogates - {"relu"}
+
+
 def full_asfw_jobs(evidence: Evidence, plan: Plan, gradients: list[Method]) -> Jobs | None:
     """Return a full run of ASFW on cross-entropy for each survivor whose gap cannot be trusted.
 

@@ -13,13 +13,14 @@ from fw_plugins.evaluation.audit import audit
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.exact import solve_exactly
-from fw_plugins.evaluation.methods import absolute_score_jobs, full_asfw_jobs
+from fw_plugins.evaluation.methods import absolute_score_jobs, full_asfw_jobs, unmasking_surrogates
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
 from fw_plugins.evaluation.surrogate_methods import find_obstacles, gradient_methods
 from fw_plugins.evaluation.table_search import search_table
 from fw_plugins.evaluation.targets import (
+    attack_far_side,
     attack_sets_of_targets,
     attack_targets_in_reach,
     break_easy_samples,
@@ -48,9 +49,11 @@ def ensemble(
     yield from measure_random_moves(evidence, plan)
     yield from attack_targets_in_reach(evidence, plan)
     yield from attack_sets_of_targets(evidence, plan)
+    yield from attack_far_side(evidence, plan)
     yield from find_obstacles(evidence, plan)
     yield from attack_through_guides(evidence, plan)
     yield from escalate(evidence, plan)
+    yield from attack_far_side_unmasked(evidence, plan)
     yield from attack_absolute_scores(evidence, plan)
     yield from run_asfw_where_gap_fails(evidence, plan)
     yield from audit(evidence, plan)
@@ -66,6 +69,14 @@ def solve_if_possible(evidence: Evidence, plan: Plan) -> Stage[None]:
         evidence.unsolved = solve_exactly(model, problem, verifier, samples) or evidence.unsolved
 
     yield from run_outside_attack(evidence, "solver", "exact solver", solve)
+
+
+@once
+def attack_far_side_unmasked(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Search the far side of a curved margin again, if a surrogate has lifted a mask since."""
+    kinds = unmasking_surrogates(evidence, gradient_methods(evidence, plan))
+    if evidence.traits.is_curved and kinds:
+        yield from attack_far_side(evidence, plan, kinds)
 
 
 @once

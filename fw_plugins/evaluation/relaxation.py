@@ -156,7 +156,9 @@ def _first_record(
             feasible, goal = problem.feasible.batch(batch), select(problem.goal, batch)
             inputs = feasible.inputs(torch.zeros_like(feasible.clean))
             for margins, width in ((record.blurred, FIRST_WIDTH), (record.clean, LAST_WIDTH)):
-                margins[batch] = goal.margins(guide.logits(inputs, width).float().cpu())
+                margins[batch] = goal.margins(
+                    guide.logits(inputs, width, goal).float().cpu()
+                ).float()
 
     yield from call(STAGE, measure)
     # Under a choice the real margins are too coarse to compare, and a user's surrogate is wanted.

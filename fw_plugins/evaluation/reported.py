@@ -7,7 +7,6 @@ from inspect import isroutine
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fw_plugins.core.checks import as_tensor, require_count, require_flag
@@ -31,8 +30,8 @@ Eps = Numbers | Mapping[Norm, float] | Literal["auto"]
 # The settings that a run folder records by name. It takes a fingerprint of any that is neither here
 # nor incidental, so a new setting needs no entry and can never be overlooked.
 RECORDED = {"threat", "norm", "eps", "smaller_eps", "other_norms", "bounds", "normalization"}
-RECORDED |= {"levels", "scale", "aim", "targets", "top_k", "reject", "effort", "seed"}
-RECORDED |= {"precision", "chunk_size", "members", "surrogate"}
+RECORDED |= {"levels", "scale", "targets", "top_k", "reject", "effort", "seed"}
+RECORDED |= {"task", "precision", "chunk_size", "members", "surrogate"}
 # The settings on which no stored verdict depends.
 INCIDENTAL = {"batch_size", "progress", "keep_modes", "cache", "class_names", "eps_texts"}
 INCIDENTAL |= {"baselines", "autoattack"}
@@ -100,9 +99,9 @@ class ReportedEnsemble(Ensemble):
         return replace(self, threat=threat, smaller_eps=tuple(radii[:-1]))
 
     @contextmanager
-    def probing(self, module: nn.Module, x: Tensor) -> Iterator[Model]:
+    def probing(self, module: nn.Module, x: Tensor, y: Tensor | None = None) -> Iterator[Model]:
         """Probe the model, and refuse what does not fit it or the first inputs, ``x``."""
-        with super().probing(module, x) as model:
+        with super().probing(module, x, y) as model:
             if self.class_names is not None:
                 require_names_for(model.classes, self.class_names)
             if self.effort == "reference" or self.autoattack:
@@ -152,25 +151,24 @@ class ReportedEnsemble(Ensemble):
         """Return each setting that is not at its default, and that no other method records."""
         return {
             part.name: getattr(owner, part.name)
-            for owner in (self, self.threat, self.aim)
+            for owner in (self, self.threat, self.task)
             for part in fields(owner)
             if part.name not in RECORDED | INCIDENTAL
             and getattr(owner, part.name) is not part.default
         }
 
-    def setup(self, data: Dataset, samples: int, classes: int, about: Mapping[str, str]) -> Setup:
+    def setup(self, data: Dataset, samples: int, about: Mapping[str, str]) -> Setup:
         """Return the record of an evaluation of so many ``samples`` of ``data``."""
         names = names_by_label(data.class_names if self.class_names is None else self.class_names)
         identity = {"kind": "evaluation", "samples": samples, **self.identity()}
         identity["members"] = [name_of(member) for member in self.members]
         scales = getattr(self.threat.scale, "by_name", {})
-        goal = self.aim.goal(torch.zeros(samples, dtype=torch.long, device="cpu"), classes, 0)
         return Setup(
             identity=identity,
             about={**data.about, **self.threat.about(), **about},
             class_names=names,
             eps_texts=self.eps_texts,
-            goal_words=goal.describe(lambda label: names.get(str(label), str(label))),
+            goal_words=self.task.describe(lambda label: names.get(str(label), str(label))),
             scale_words=_scale_words(self.threat.scale),
             scales={str(name): float(scale) for name, scale in scales.items()},
             columns=data.schema()["columns"],

@@ -19,12 +19,16 @@ from fw_plugins.evaluation.findings import VOIDING, Doubt, describe
 from fw_plugins.evaluation.source import SHOWN, Shown, Source, digests_of, moves_of
 from fw_plugins.evaluation.wording import count_words, threat_label, threat_words, typed_radius
 from fw_plugins.evaluation.wording import radius_text as radius_text
+from fw_plugins.tasks import Classification, Task
+from fw_plugins.tasks.base import Answers, Metrics
 from fw_plugins.version import __version__
 
 BASELINES = ("FGSM", "PGD-20")
 # How the facts begin that say what was made of a table's columns. The figure depends on them.
 TABLE_FACTS = ("columns ", "constraints", "one-hot groups", "whole numbers")
 CONFIDENCE = 0.95
+# A summary prints so many of the values of a metric that has one for each class.
+MOST_PRINTED = 8
 
 Result = TypeVar("Result", bound="Evaluation")
 
@@ -101,25 +105,44 @@ def wilson_interval(successes: int, count: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def pooled_interval(right: Tensor, parts: Tensor) -> tuple[float, float]:
+    """Return a 95% interval for the share of all parts that are right, given each sample's counts.
+
+    The pixels of one image are not independent, so the samples are the units of a ratio estimate.
+    """
+    from scipy.stats import t  # slow to import
+
+    right, parts = (counts.cpu().double()[parts.cpu() > 0] for counts in (right, parts))
+    if len(parts) < 2:
+        return 0.0, 1.0
+    share = float(right.sum() / parts.sum())
+    error = float((right - share * parts).std() / parts.mean()) / len(parts) ** 0.5
+    reach = error * float(t.ppf((1 + CONFIDENCE) / 2, len(parts) - 1))
+    return max(share - reach, 0.0), min(share + reach, 1.0)
+
+
 @dataclass(frozen=True, repr=False)
 class Evaluation:
     """The verdict on each sample, and the figures that follow from the verdicts.
 
-    Tensors have one row per sample. Given several radii, the figures are for the largest.
+    Tensors have one row per sample. Given several radii, the figures are for the largest. The
+    accuracies of a segmentation are shares of the labelled pixels, and an image counts as broken
+    only once all of those are wrong.
 
     Attributes:
         norm: The norm of the radii. For a union, it is the last of its norms.
         radii: The radii, in rising order.
-        classes: The number of the model's classes.
-        labels: The true classes.
-        prediction: The model's class for the clean input.
+        classes: The number of the model's classes, or of its outputs or margins.
+        labels: The true classes, or the task's labels. A mask is -1 where it has no label.
+        prediction: The model's class for the clean input, or what the task calls a prediction.
         withstood: How many of the radii the sample withstood, or -1 if it was wrong to begin with.
         broken_by: The stage that found the example: "clean" if none was needed, and None for a
             sample that is unbroken.
         adversarial: The verified example from the smallest radius that had one, or else the
             closest call.
-        adversarial_prediction: The model's class for that input.
-        margin: The best wrong class's lead there, in logits. It is negative where the model holds.
+        adversarial_prediction: The prediction for that input.
+        margin: The best wrong class's lead there, in logits, or the task's margin. It is negative
+            where the model holds.
         distance: How far that input lies from the clean one.
         stages: Each stage's cost, by its name.
         doubts: The number of samples to which each reason for doubt applies.
@@ -134,6 +157,9 @@ class Evaluation:
         execution: The device, and how many steps were replayed from a graph or why none was.
             It is None for a run of release 0.1 or 0.2.
         autoattack: The comparison with the real AutoAttack, if it was asked for.
+        task: What the model's output means.
+        worst_prediction: For several labels, each label's answer under an attack of its own. For
+            a regression, the outputs at the sample's worst error. Otherwise it has no columns.
     """
 
     norm: str
@@ -157,8 +183,12 @@ class Evaluation:
     counted: Tensor = None  # type: ignore[assignment]
     execution: Execution | None = None
     autoattack: AutoAttackComparison | None = None
+    task: Task = field(default_factory=Classification)
+    worst_prediction: Tensor = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        if self.worst_prediction is None:
+            object.__setattr__(self, "worst_prediction", self.margin.new_zeros(len(self), 0))
         for name, flag in {"proved": False, "counted": True}.items():
             if getattr(self, name) is None:
                 flags = torch.full_like(self.withstood, flag, dtype=torch.bool)
@@ -186,8 +216,13 @@ class Evaluation:
 
     @property
     def status(self) -> list[str]:
-        """A word for each sample: "left out", "misclassified", "broken" or "robust"."""
-        words = ("left out", "misclassified", "broken", "robust")
+        """A word for each sample: "left out", "misclassified", "broken" or "robust".
+
+        A segmented image that has any right pixel left is "partly right", and never "robust".
+        """
+        words = ["left out", "misclassified", "broken", "robust"]
+        if self.task.is_graded:
+            words[-1] = "partly right"
         levels = self.counted.long() + self.correct.long() + self.robust.long()
         return [words[level] for level in levels.tolist()]
 
@@ -200,34 +235,40 @@ class Evaluation:
 
     @property
     def clean_accuracy(self) -> float:
-        """The share of the samples that are right without an attack."""
-        return self._share(int(self.correct.sum()))
+        """The share of the samples, or of the pixels, that are right without an attack."""
+        return self._accuracy(self.correct, self.prediction)
 
     @property
     def robust_accuracy(self) -> float:
-        """The share of the samples that no attack broke."""
-        return self._share(int(self.robust.sum()))
+        """The share of the samples that no attack broke, or of the pixels that stayed right."""
+        return self._accuracy(self.robust, self.adversarial_prediction)
+
+    @property
+    def metrics(self) -> Metrics:
+        """The task's own figures by name, such as the mean IoU. Each task lists its own."""
+        return self.task.metrics(self._answers) if len(self) else {}
 
     @property
     def clean_interval(self) -> tuple[float, float]:
         """The 95% interval of ``clean_accuracy``, for the choice of samples alone."""
-        return wilson_interval(int(self.correct.sum()), self.samples)
+        return self._interval(self.correct, self.prediction)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
         """The 95% interval of ``robust_accuracy``, for the choice of samples alone."""
-        return wilson_interval(int(self.robust.sum()), self.samples)
+        return self._interval(self.robust, self.adversarial_prediction)
 
     @property
     def curve(self) -> dict[float, float]:
         """The robust accuracy at each radius."""
-        return {eps: self._share(int(self.robust_at(eps).sum())) for eps in self.radii}
+        attacked = self.adversarial_prediction
+        return {eps: self._accuracy(self.robust_at(eps), attacked) for eps in self.radii}
 
     @property
     def intervals(self) -> dict[float, tuple[float, float]]:
         """The 95% interval of the robust accuracy at each radius."""
-        counts = {eps: int(self.robust_at(eps).sum()) for eps in self.radii}
-        return {eps: wilson_interval(count, self.samples) for eps, count in counts.items()}
+        attacked = self.adversarial_prediction
+        return {eps: self._interval(self.robust_at(eps), attacked) for eps in self.radii}
 
     @property
     def baselines(self) -> dict[str, dict[float, float]]:
@@ -240,7 +281,20 @@ class Evaluation:
 
     @property
     def per_class(self) -> list[ClassAccuracy]:
-        """The clean and robust accuracy of each class that has counted samples."""
+        """The clean and robust accuracy of each class that has counted samples.
+
+        For several labels it is each label's, and for a segmentation that of each class's pixels.
+        The other tasks have none.
+        """
+        if not self.task.has_classes:
+            counts = self.task.class_counts(self._answers) if len(self) else None
+            return [
+                ClassAccuracy(label, self.class_name(label), cases, clean / cases, robust / cases)
+                for label, (cases, clean, robust) in enumerate(
+                    [] if counts is None else counts.T.tolist()
+                )
+                if cases
+            ]
         labels, correct, robust = (
             column[self.counted] for column in (self.labels, self.correct, self.robust)
         )
@@ -262,6 +316,8 @@ class Evaluation:
 
     def require_counted(self) -> None:
         """Raise an ``InputError`` if there are samples, but the figures count none of them."""
+        if len(self) and not self.samples and self.task.is_graded:
+            raise InputError("No pixel has a label. Check the masks and ignore_index.")
         if len(self) and not self.samples:
             raise InputError(
                 "Every sample's label is the attacker's target, so there is nothing to attack. "
@@ -270,6 +326,24 @@ class Evaluation:
 
     def _share(self, count: int) -> float:
         return count / self.samples if self.samples else torch.nan
+
+    def _accuracy(self, is_right: Tensor, predictions: Tensor) -> float:
+        if not (self.task.is_graded and self.samples):
+            return self._share(int(is_right.sum()))
+        right, parts = self.task.grades(self.labels, predictions)
+        return int(right.sum()) / int(parts.sum())
+
+    def _interval(self, is_right: Tensor, predictions: Tensor) -> tuple[float, float]:
+        if not (self.task.is_graded and self.samples):
+            return wilson_interval(int(is_right.sum()), self.samples)
+        return pooled_interval(*self.task.grades(self.labels, predictions))
+
+    @property
+    def _answers(self) -> Answers:
+        worst = self.worst_prediction if self.worst_prediction.numel() else None
+        return Answers(
+            self.labels, self.prediction, self.adversarial_prediction, worst, self.classes
+        )
 
     # How sure the figures are
 
@@ -286,14 +360,18 @@ class Evaluation:
         """A 95% upper bound on the share of the samples that ``effort="thorough"`` would break.
 
         It says nothing of other attacks. Where no bound is known, it is the share of all the
-        samples that are unbroken without a proof.
+        samples that are unbroken without a proof. No audit bounds a segmentation's figure.
         """
+        if self.task.is_graded:
+            return self.robust_accuracy
         most = could_fall(self.audits) if self.is_reliable else self._unproved
         return self._share(min(most, self._unproved))
 
     @property
     def findings(self) -> list[str]:
         """The reasons to doubt the figure, as sentences. A smooth, sound model has none."""
+        if not self.task.has_classes:
+            return describe(self.doubts)
         return near_chance(self.labels, self.prediction, self.classes) + describe(self.doubts)
 
     @property
@@ -313,6 +391,11 @@ class Evaluation:
         failing = self.samples - int(self.robust.sum())
         wrong = self.samples - int(self.correct.sum())
         total = self._count_words(self.samples)
+        if self.task.is_graded:
+            return (
+                f"If {self.threat}, {self.robust_accuracy:.1%} of the labelled pixels of {total} "
+                f"stay right, against {self.clean_accuracy:.1%} without any change."
+            )
         if not failing:
             return f"If {self.threat}, the attacks made none of {total} fail."
         unchanged = f", {wrong:,} of them without any change" if wrong else ""
@@ -324,6 +407,11 @@ class Evaluation:
         proved = int((self.robust & self.proved).sum())
         if not self.robust.any():
             return "The model itself confirmed every failure, and no attack can go below zero."
+        if self.task.is_graded:
+            return (
+                "The model itself confirmed one example for each image, and the figures are those "
+                "of these examples. No bound is known on what a longer search would add."
+            )
         if not self._unproved:
             return "The figure is exact: it is proved that no unbroken sample has an example."
         proofs = f"It is proved that {self._count_words(proved)} cannot fail. " if proved else ""
@@ -339,9 +427,9 @@ class Evaluation:
             if name.startswith(TABLE_FACTS):
                 remarks.append(f"The {name}: {words:.300}{'...' * (len(words) > 300) or '.'}")
         if left_out := len(self) - self.samples:
-            remarks.append(
-                f"Left out: {self._count_words(left_out)} whose label is the attacker's target."
-            )
+            is_graded = self.task.is_graded
+            why = "with no labelled pixel" if is_graded else "whose label is the attacker's target"
+            remarks.append(f"Left out: {self._count_words(left_out)} {why}.")
         if (release := self.source.setup.versions.get("fw-plugins", __version__)) != __version__:
             remarks.append(
                 f"Release {release} of fw-plugins made this run. Repeat its command to have "
@@ -389,6 +477,8 @@ class Evaluation:
 
     def table(self) -> dict[str, list[Any]]:
         """Return a row per sample, as columns of plain values for ``pandas.DataFrame``."""
+        if not self.task.has_classes:
+            return self._task_table()
         labels, classes = self.labels.tolist(), self.adversarial_prediction.tolist()
         radii = dict(enumerate(self.radii))
         return {
@@ -407,6 +497,32 @@ class Evaluation:
             "proved": self.proved.tolist(),
         }
 
+    def _task_table(self) -> dict[str, list[Any]]:
+        """Return the table of a task whose answers are no classes, and so are given as text."""
+        answers = {
+            "label": self.labels,
+            "prediction": self.prediction,
+            "adversarial_prediction": self.adversarial_prediction,
+        }
+        columns: dict[str, list[Any]] = {
+            "index": list(range(len(self))),
+            "name": list(self.source.names or map(str, range(len(self)))),
+        }
+        for name, rows in answers.items():
+            columns[name] = [self.task.answer_text(row, self.class_name) for row in rows.cpu()]
+        if self.task.is_graded:
+            for name, rows in (("clean", self.prediction), ("robust", self.adversarial_prediction)):
+                right, parts = self.task.grades(self.labels, rows)
+                columns[f"{name}_accuracy"] = (right / parts).tolist()
+        return columns | {
+            "status": self.status,
+            "broken_by": list(self.broken_by),
+            "broken_at": list(map(dict(enumerate(self.radii)).get, self.withstood.tolist())),
+            "margin": self.margin.tolist(),
+            "distance": self.distance.tolist(),
+            "proved": self.proved.tolist(),
+        }
+
     def __repr__(self) -> str:
         lines = [f"{self.samples:,} samples. Threat: {self.threat}.", *self.remarks]
         lines.append(f"{'':<22}accuracy   95% interval")
@@ -419,6 +535,10 @@ class Evaluation:
             lines.append(f"{name:<21} {share:8.2%}   {low:.1%} to {high:.1%}")
         for name, curve in self.baselines.items():
             lines += [f"{f'{name} at {self.eps_text(e)}':<21} {curve[e]:8.2%}" for e in curve]
+        for name, value in self.metrics.items():
+            shown = value[:MOST_PRINTED] if isinstance(value, list) else [value]
+            more = " ..." if isinstance(value, list) and len(value) > len(shown) else ""
+            lines.append(f"{name:<21} {' '.join(f'{one:8.4g}' for one in shown)}{more}")
         lines.append(self.certainty)
         if self.autoattack is not None:
             lines.append(str(self.autoattack))
@@ -471,7 +591,7 @@ class Evaluation:
 
     def with_inputs(self: Result, clean: Tensor, names: Sequence[str]) -> Result:
         """Return a chunk's result with what reports need of its clean inputs and their names."""
-        rows = indices(self.broken)[:SHOWN].tolist()
+        rows = indices(self.correct if self.task.is_graded else self.broken)[:SHOWN].tolist()
         source = replace(
             self.source,
             names=tuple(names),
@@ -497,19 +617,23 @@ class Evaluation:
             None if is_beyond else stage
             for stage, is_beyond in zip(self.broken_by, beyond.tolist(), strict=True)
         )
-        broken = Counter(broken_by)
+        broken, keeps_largest = Counter(broken_by), radii[-1] == self.radii[-1]
         shown = tuple(sample for sample in self.source.shown if not beyond[sample.row])
         return replace(
             self,
             radii=radii,
             withstood=withstood,
             broken_by=broken_by,
-            adversarial_prediction=self.prediction.where(beyond, self.adversarial_prediction),
+            adversarial_prediction=self.adversarial_prediction.index_put(
+                (beyond,), self.prediction[beyond]
+            ),
+            # It was found within the largest radius.
+            worst_prediction=self.worst_prediction[:, : None if keeps_largest else 0],
             margin=self.margin.masked_fill(beyond, torch.nan),
             distance=self.distance.masked_fill(beyond, torch.nan),
             stages={name: replace(cost, broken=broken[name]) for name, cost in self.stages.items()},
             audits=(*self.audits, Audit(count, 0, 0, count)),
             held_against={key: held for key, held in self.held_against.items() if key[1] in radii},
             source=replace(self.source, shown=shown),
-            autoattack=self.autoattack if radii[-1] == self.radii[-1] else None,
+            autoattack=self.autoattack if keeps_largest else None,
         )

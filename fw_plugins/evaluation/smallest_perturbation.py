@@ -23,6 +23,7 @@ from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
 from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.threat import Numbers, Threat
+from fw_plugins.tasks import Task, task_of
 
 # Without bounds, a value may move this many times the largest in its chunk.
 UNBOUNDED_REACH = 100
@@ -144,6 +145,7 @@ def smallest_perturbation(
     effort: Literal["quick", "standard", "thorough"] = "standard",
     seed: int = 0,
     *,
+    task: Task | None = None,
     max_eps: float | None = None,
     bounds: Bounds = "data",
     normalization: tuple[Numbers, Numbers] | None = None,
@@ -152,7 +154,7 @@ def smallest_perturbation(
     chunk_size: int | None = None,
     progress: bool = True,
 ) -> SmallestPerturbation:
-    """Find how far each sample is from being misclassified.
+    """Find how far each sample is from a wrong answer.
 
     A minimum-norm search with Frank-Wolfe steps shortens each example, and the ensemble then
     attacks just below it. The unchanged model verifies every example.
@@ -164,6 +166,7 @@ def smallest_perturbation(
         effort: "standard" lets the ensemble attack below every distance, and "quick" only below
             those where the gradient is in doubt. "thorough" also gives each the full effort.
         seed: The seed of every random choice.
+        task: What the output means, from ``fw_plugins.tasks``. None is a classifier.
         max_eps: The largest radius to search. None goes as far as the bounds allow.
         bounds: The valid range ``(low, high)`` of the inputs, or None for no bounds. "data" means
             none for a table, and 0 to 1 for anything else.
@@ -180,13 +183,15 @@ def smallest_perturbation(
     Raises:
         InputError: If a setting is not valid, or the data has no labels or does not fit the model.
     """
-    dataset = as_dataset(data, model, normalization=normalization)
+    task = task_of(task)
+    dataset = as_dataset(data, model, normalization=normalization, has_classes=task.has_classes)
     dataset.require_labels()
     search = DistanceSearch.of(
         eps=0.0,
         norm=norm,
         effort=effort,
         seed=seed,
+        task=task,
         max_eps=max_eps,
         bounds=dataset.bounds(bounds),
         scale=dataset.scale(None),

@@ -96,8 +96,8 @@ def digests_of(clean: Tensor, labels: Tensor) -> tuple[str, ...]:
     """Return a digest of each sample's input and label, by which two runs find shared samples."""
     rows = clean.detach().cpu().contiguous().view(-1).view(torch.uint8).view(len(clean), -1).numpy()
     return tuple(
-        hashlib.sha256(row.tobytes() + str(label).encode()).hexdigest()[:16]
-        for row, label in zip(rows, labels.tolist(), strict=True)
+        hashlib.sha256(row.tobytes() + str(label.tolist()).encode()).hexdigest()[:16]
+        for row, label in zip(rows, labels.cpu(), strict=True)
     )
 
 

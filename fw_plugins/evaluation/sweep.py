@@ -146,6 +146,8 @@ def first_evidence(
         needed=goal.needed,
         is_joint=goal.is_joint,
         has_grid=space.grid != FloatGrid(space.low.dtype),
-        wins_ties=goal.wins_ties,
+        is_curved=goal.is_curved,
+        has_kink=goal.has_kink,
+        wins_ties=goal.wins_ties if goal.has_own_scores else None,
     )
     return Evidence.before_any_search(traits, seeds, goal.candidates, unbroken, clean_margin)

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from fw_plugins.core.rows import indices
 from fw_plugins.engine.jobs import Outcome
-from fw_plugins.evaluation.estimates import closeness, on_plateau, slack
+from fw_plugins.evaluation.estimates import closeness, likely_targets, on_plateau, slack
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.methods import ascent, opening_search
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stage import Stage, once, run_jobs
+from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.problem.objectives import FarSide
 from fw_plugins.search.linear import Linearisation, Probes
 from fw_plugins.search.search import Jobs
 
@@ -63,8 +65,26 @@ def attack_targets_in_reach(evidence: Evidence, plan: Plan) -> Stage[None]:
         if outcome is not None:
             record_promises(evidence, jobs, outcome)
     # A goal with several conditions may be out of reach though each of them alone is not.
-    if not evidence.traits.is_joint:
+    if not (evidence.traits.is_joint or evidence.traits.is_curved):
         evidence.plateau = on_plateau(evidence, plan)
+
+
+def attack_far_side(
+    evidence: Evidence, plan: Plan, kinds: frozenset[Kind] = frozenset()
+) -> Stage[None]:
+    """Attack each target once more, for the peak that a curved margin has behind the sample."""
+    if not evidence.traits.is_curved:
+        return
+    record = evidence.of(" ".join(["far side", *sorted(kinds)]))
+    wanted = evidence.attacked | evidence.mask_of(likely_targets(evidence, plan))
+    samples, targets = (wanted & evidence.unbroken[:, None] & ~record.aimed).nonzero().unbind(1)
+    if len(samples):
+        search = ascent(
+            evidence.traits, plan, plan.pair_steps, objective=FarSide(), surrogates=kinds
+        )
+        jobs = Jobs.of(search, "clean", samples, evidence.seeds[samples], targets)
+        yield from run_jobs("targeted", jobs)
+        record.aimed[samples, targets] = True
 
 
 def linearize(evidence: Evidence, plan: Plan, *, every_target: bool = False) -> Stage[None]:
@@ -167,7 +187,7 @@ def _misses_forecast(evidence: Evidence, plan: Plan, moved: Tensor, outcome: Out
     size = (measured.square() + forecast.square()).sum(1)
     scale = (margin.abs() + outcome.measures.gap.float()).nan_to_num(0, 0, 0).amax(1, keepdim=True)
     noise = margin.shape[1] * (traits.noise / 8 * scale).square()
-    return torch.all(error > plan.forecast_error * size + noise, 1) & (traits.draws == 1)
+    return torch.all(error > plan.forecast_error * size + noise, 1) & traits.tests_forecasts
 
 
 def _forget_refused_wins(evidence: Evidence, plan: Plan) -> None:

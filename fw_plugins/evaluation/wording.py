@@ -9,7 +9,7 @@ from fw_plugins.problem.threat import in_255ths
 STAGES = {
     "clean": "No attack: the model was wrong to begin with",
     "cross-entropy": "A few quick steps along the gradient",
-    "targeted": "A search towards each wrong class within reach",
+    "targeted": "A search towards each wrong answer within reach",
     "surrogate gradient": "The gradient, with the steps that block it smoothed out",
     "relaxed model": "The gradient of the model with its discrete steps relaxed, or of a surrogate",
     "random restarts": "Longer searches from random starting points",
@@ -22,6 +22,8 @@ STAGES = {
     "table search": "Frank-Wolfe over the rows that the constraints allow",
     "full ASFW": "100 steps of ASFW on the cross-entropy, where the gap cannot be trusted",
     "autoattack": "The field's reference attack",
+    "worst case": "A search that goes on past the first failure, for the worst one",
+    "each label": "The same attacks on each label that is still right, of the samples that failed",
     "smallest perturbation": "A search for the smallest change that makes each one fail",
     "FGSM": "For comparison: the standard attack of one step",
     "PGD-20": "For comparison: the standard attack of 20 steps",

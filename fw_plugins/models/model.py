@@ -1,6 +1,7 @@
 """The model: the one place where a user's model is called, and its passes are counted."""
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,9 +15,10 @@ from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError
 from fw_plugins.models.bpda.intercept import Surrogate
 from fw_plugins.models.isolation import full_precision
-from fw_plugins.models.outputs import Reading, Tap, parts_of, with_two_classes
+from fw_plugins.models.outputs import UNTAPPED, Reading, Tap
+from fw_plugins.models.readouts import Readout, Rows
 from fw_plugins.models.wrapping import all_modules, device_of
-from fw_plugins.problem.goals import Output, majority
+from fw_plugins.problem.goals import Goal, Output, majority
 
 # The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
 RANDOMISED_DRAWS = 10
@@ -26,6 +28,13 @@ VOTES = 41
 SIZE_HALVINGS = 4
 # The shares by which logits shift with the batch, in float32 and in TF32.
 FLOAT_NOISE, TF32_NOISE = 1e-5, 5e-3
+# How to read a model in train mode, given what it returns in eval mode.
+IN_ANY_MODE: dict[Reading, Reading] = {
+    **dict.fromkeys(("logits", "logs", "warped"), "logits"),
+    **dict.fromkeys(("shares", "either"), "either"),
+    "values": "values",
+    "sigmoids": "sigmoids",
+}
 
 
 class NoGradientError(InputError):
@@ -47,7 +56,8 @@ class Traits:
         dtype: The type in which it takes its inputs.
         fewest_rows: The smallest batch that it takes.
         key: Where the scores lie in its output.
-        columns: How many scores it gives a sample.
+        shape: The shape of one sample's scores.
+        output_dtype: Their type.
         returns: What those scores are.
         uses_random_numbers: It draws some, whether or not its answer shows it.
         randomised: Its answer differs from call to call.
@@ -55,12 +65,14 @@ class Traits:
         mixes_samples: A sample's scores depend on the rest of its batch.
         batch_noise: The share by which the rest of the batch may move them nonetheless.
         writes_tensors: A call changes its weights or buffers.
+        suggested_task: The task that it says it was fitted for, if that is no classification.
     """
 
     dtype: torch.dtype
     fewest_rows: int = 1
     key: Hashable = 0
-    columns: int = 0
+    shape: tuple[int, ...] = (0,)
+    output_dtype: torch.dtype = torch.float32
     returns: Reading = "logits"
     uses_random_numbers: bool = False
     randomised: bool = False
@@ -68,6 +80,12 @@ class Traits:
     mixes_samples: bool = False
     batch_noise: float = 0.0
     writes_tensors: bool = False
+    suggested_task: str | None = None
+
+    @property
+    def columns(self) -> int:
+        """How many scores the model gives a sample."""
+        return math.prod(self.shape)
 
 
 class Model:
@@ -77,6 +95,7 @@ class Model:
         module: The user's model, as a module.
         x: Some of its inputs.
         batch_size: The most rows in one call.
+        readout: How its output is read.
         pads: Whether batches may be padded to a few sizes.
 
     Attributes:
@@ -86,8 +105,10 @@ class Model:
         surrogate: The user's differentiable imitation of the model, while one is in use.
     """
 
-    def __init__(self, module: nn.Module, x: Tensor, batch_size: int, *, pads: bool) -> None:
-        self.module, self.batch_size = module, batch_size
+    def __init__(
+        self, module: nn.Module, x: Tensor, batch_size: int, readout: Readout, *, pads: bool
+    ) -> None:
+        self.module, self.batch_size, self.readout = module, batch_size, readout
         self.traits = Traits(dtype=x.dtype)
         self.device = device_of(module, x.device)
         dtypes = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
@@ -105,8 +126,8 @@ class Model:
 
     @property
     def classes(self) -> int:
-        """The number of classes. A single score stands for two."""
-        return max(self.traits.columns, 2)
+        """The number of classes, or for a model without any, of its outputs."""
+        return self.readout.count(self.traits.shape)
 
     @property
     def randomised(self) -> bool:
@@ -139,8 +160,7 @@ class Model:
         """Return a reader for a wrapper of the same model, whose head may differ in train mode."""
         twin = copy.copy(self)
         twin.module = module
-        returns: Reading = "either" if self.traits.returns == "shares" else "logits"
-        twin.traits = replace(self.traits, returns=returns)
+        twin.traits = replace(self.traits, returns=IN_ANY_MODE[self.traits.returns])
         return twin
 
     def padded(self, count: int) -> int:
@@ -184,24 +204,34 @@ class Model:
             torch._dynamo.maybe_mark_dynamic(inputs, 0)
         return inputs
 
-    def __call__(self, inputs: Tensor, surrogate: Surrogate | None = None) -> Output:
-        """Return the answer to one batch, with surrogate gradients if there are any."""
+    def __call__(
+        self, inputs: Tensor, surrogate: Surrogate | None = None, goal: Goal | None = None
+    ) -> Output:
+        """Return the answer to one batch.
+
+        Args:
+            inputs: The batch.
+            surrogate: Stand-ins for the gradients of some operations.
+            goal: The goal of these samples, without which the answer serves only to compare one
+                call with another. If the batch holds W points of each sample, ``[W * B, ...]``,
+                it has B rows.
+        """
         traits, padded = self.traits, pad(inputs, self.padded(len(inputs)))
+        rows = Rows(len(padded), self.device, self._goal_by_row(goal, len(inputs), len(padded)))
         handed, tap = self._handed_over(padded), Tap(traits.returns, len(padded) * traits.columns)
         try:
             with self.autocast(), ExitStack() as modes:
                 if surrogate is not None:
                     around = surrogate.around(padded, traits.columns, is_compiled=self.is_compiled)
                     modes.enter_context(around)
-                if traits.returns != "logits":
+                if traits.returns not in UNTAPPED:
                     modes.enter_context(tap)
-                returned = self.module(handed)
+                scores = self.readout.scores(self.module(handed), traits.key, rows)
         except RuntimeError as error:
             if self.layout == torch.contiguous_format or "view" not in str(error):
                 raise
             self.layout = torch.contiguous_format  # some branch of the model calls view()
-            return self(inputs, surrogate)
-        scores = parts_of(returned)[traits.key]
+            return self(inputs, surrogate, goal)
         if surrogate is not None:
             scores = surrogate.traced(scores)
         scores = scores.reshape(len(padded), -1)
@@ -210,33 +240,52 @@ class Model:
             logits = surrogate.finish(logits)
         output = Output(logits, scores.detach())
         output = mapped(lambda part: part[: len(inputs)].to(self.device), output)
-        return with_two_classes(output, traits.returns) if traits.columns == 1 else output
+        return self.readout.finish(output, traits.shape, traits.returns, rows.goal)
+
+    def _goal_by_row(self, goal: Goal | None, count: int, padded: int) -> Goal | None:
+        """Return the goal on the device with a row for each input, if the readout needs it."""
+        if goal is None or not self.readout.needs_goal:
+            return None
+        samples = len(goal.labels)
+        assert count % samples == 0
+        return mapped(
+            lambda part: pad(_repeated(upload(part, self.device), count // samples), padded), goal
+        )
 
     @torch.no_grad()
-    def scores(self, inputs: Tensor) -> Output:
+    def scores(self, inputs: Tensor, goal: Goal | None = None) -> Output:
         """Return the answer to any number of samples, wherever they lie, without gradients."""
         while True:
             try:
-                batches = inputs.split(self.batch_size)
-                return concatenate([self(upload(batch, self.device)) for batch in batches])
+                firsts = range(0, max(len(inputs), 1), self.batch_size)
+                return concatenate([self._answer_from(first, inputs, goal) for first in firsts])
             except RuntimeError as error:
                 if min(len(inputs), self.batch_size) == 1:
                     raise
                 self.recover_from(error)
 
-    def verdicts(self, inputs: Tensor) -> Output:
+    def _answer_from(self, first: int, inputs: Tensor, goal: Goal | None) -> Output:
+        rows = slice(first, first + self.batch_size)
+        own_goal = mapped(lambda part: part[rows], goal) if self.readout.needs_goal else None
+        return self(upload(inputs[rows], self.device), goal=own_goal)
+
+    def verdicts(self, inputs: Tensor, goal: Goal | None = None) -> Output:
         """Return ``[votes, N, C]`` answers at full precision. Most models need just one vote."""
         with self.lowered(None), full_precision():
-            votes = [self.scores(inputs) for _ in range(self.votes)]
+            votes = [self.scores(inputs, goal) for _ in range(self.votes)]
         return concatenate([mapped(lambda part: part[None], vote) for vote in votes])
 
     def predict(self, inputs: Tensor) -> Tensor:
-        """Return each input's class on the host, or -1 where the scores are NaN or infinite."""
+        """Return a classifier's classes on the host, or -1 where its scores are not finite."""
         top, classes = self.verdicts(inputs).real.to(HOST).max(-1)
         return majority(classes.where(top.isfinite(), -1))
 
     def gradients(
-        self, inputs: Tensor, losses: Callable[[Tensor], Tensor], surrogate: Surrogate | None = None
+        self,
+        inputs: Tensor,
+        losses: Callable[[Tensor], Tensor],
+        surrogate: Surrogate | None = None,
+        goal: Goal | None = None,
     ) -> tuple[Output, list[Tensor]]:
         """Return the answer to one batch, and the gradient of each of several losses.
 
@@ -244,6 +293,7 @@ class Model:
             inputs: The batch.
             losses: A function from its logits to ``[B, R]`` losses.
             surrogate: Stand-ins for the gradients of some operations.
+            goal: The goal of these samples.
 
         Raises:
             NoGradientError: If autograd does not lead from the losses back to the inputs.
@@ -251,7 +301,7 @@ class Model:
         inputs, gradients = inputs.detach().requires_grad_(), []
         kinds = frozenset() if surrogate is None else surrogate.kinds
         with self._first_try(kinds):
-            output = self(inputs, surrogate)
+            output = self(inputs, surrogate, goal)
             loss = losses(output.logits)
             if kinds not in self._custom_nodes:
                 self._custom_nodes[kinds] = _custom_nodes(loss)
@@ -261,7 +311,7 @@ class Model:
             for column in range(columns):
                 # A backward pass that is hand-written or compiled may destroy what was saved.
                 if column and nodes:
-                    loss = losses(self(inputs, surrogate).logits)
+                    loss = losses(self(inputs, surrogate, goal).logits)
                 if loss.requires_grad:
                     total = (loss if columns == 1 else loss[:, column]).sum()
                     total.backward(inputs=only, retain_graph=not nodes and column < columns - 1)
@@ -282,6 +332,10 @@ class Model:
                 raise
             raise NoGradientError from error
         self._differentiable.add(kinds)
+
+
+def _repeated(rows: Tensor, times: int) -> Tensor:
+    return rows if times == 1 else rows.expand(times, *rows.shape).flatten(0, 1)
 
 
 def _is_compiled(module: nn.Module) -> bool:

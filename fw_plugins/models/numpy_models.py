@@ -1,4 +1,4 @@
-"""Models that compute in NumPy: scikit-learn's classifiers, and plain functions."""
+"""Models that compute in NumPy: scikit-learn's estimators, and plain functions."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.errors import InputError, InputTypeError, OtherTaskError
 from fw_plugins.models.columns import as_categories, encoded_columns, feature_names, typed_columns
 from fw_plugins.models.pipelines import are_numbers, steps_of
 from fw_plugins.problem.columns import EMPTY, Column, to_frame
@@ -23,18 +23,45 @@ _MISFITS = (TypeError, AttributeError, ValueError, RuntimeError, AssertionError)
 
 
 def estimator_of(model: object) -> Any:
-    """Return the scikit-learn classifier that ``model`` is, holds or is a method of, or None."""
+    """Return the fitted scikit-learn model that ``model`` is, holds or is a method of, or None."""
     model = getattr(model, "network", model) if isinstance(model, nn.Module) else model
     if isinstance(model, Estimator):
         return model.estimator
     model = getattr(model, "__self__", model)
-    return model if hasattr(model, "get_params") and hasattr(model, "classes_") else None
+    regresses = hasattr(model, "predict") and hasattr(model, "n_features_in_")
+    is_fitted = hasattr(model, "get_params") and (hasattr(model, "classes_") or regresses)
+    return model if is_fitted else None
+
+
+def suggested_task(estimator: Any) -> str | None:
+    """Return the name of the task that an estimator was fitted for, or None if it has classes."""
+    if not hasattr(estimator, "classes_"):
+        return "Regression"
+    last = steps_of(estimator)[-1]
+    is_network = getattr(last, "out_activation_", None) == "logistic" and last.n_outputs_ > 1
+    if is_network or getattr(last, "multilabel_", False):
+        return "MultiLabel"
+    are_flags = (np.ndim(one) and set(one) <= {0, 1} for one in estimator.classes_)
+    return "MultiLabel" if all(are_flags) else None
+
+
+def classes_of(estimator: Any) -> list[Any]:
+    """Return a classifier's classes.
+
+    Raises:
+        InputError: If the estimator does not choose one class.
+    """
+    if task := suggested_task(estimator):
+        raise OtherTaskError(task)
+    classes: list[Any] = [np.asarray(one).tolist() for one in estimator.classes_]
+    return classes
 
 
 class Estimator(nn.Module):
-    """A classifier with scikit-learn's interface, as a module.
+    """A classifier or a regressor with scikit-learn's interface, as a module.
 
-    Its scores guide the searches, and its ``predict`` decides.
+    A classifier's scores guide the searches, and its ``predict`` decides. With several labels, a
+    score is positive exactly where ``predict`` gives the label.
 
     Args:
         estimator: A fitted classifier or pipeline.
@@ -46,7 +73,10 @@ class Estimator(nn.Module):
 
     def __init__(self, estimator: Any, columns: Sequence[Column] = ()) -> None:
         super().__init__()
-        if np.ndim(estimator.classes_[0]) or len(estimator.classes_) < 2:
+        self.suggested_task = suggested_task(estimator)
+        if not self.suggested_task and (
+            np.ndim(estimator.classes_[0]) or len(estimator.classes_) < 2
+        ):
             raise InputError(
                 "The classifier has several outputs, or only one class. Fit it on one column of "
                 "labels with at least two classes."
@@ -61,8 +91,13 @@ class Estimator(nn.Module):
         self._categories = ({} if columns else words) | typed_columns(estimator)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, classes = self.rows(as_array(x)), np.asarray(self.estimator.classes_)
+        rows = self.rows(as_array(x))
         answers = np.asarray(self.estimator.predict(rows)).reshape(len(x), -1)
+        if self.suggested_task == "Regression":
+            return torch.from_numpy(answers.astype(np.float64)).to(x.device)
+        if self.suggested_task == "MultiLabel":
+            return torch.from_numpy(self._label_scores(rows, answers == 1)).to(x.device)
+        classes = np.asarray(self.estimator.classes_)
         if answers.shape[1] != 1:
             raise InputError("The classifier gives several labels for a sample. Fit it on one.")
         predicted = answers == classes
@@ -90,6 +125,19 @@ class Estimator(nn.Module):
         for column, categories in self._categories.items():
             table.isetitem(column, as_categories(x[:, column], categories))
         return table
+
+    def _label_scores(self, rows: Any, is_present: NDArray[Any]) -> NDArray[Any]:
+        """Return a logit for each of several labels, with the sign that ``predict`` gives it."""
+        logits = np.where(is_present, 1.0, -1.0)
+        if hasattr(self.estimator, "decision_function"):
+            logits = np.asarray(self.estimator.decision_function(rows), np.float64)
+        elif hasattr(self.estimator, "predict_proba"):
+            shares = self.estimator.predict_proba(rows)
+            if isinstance(shares, list):  # a table for each label, with a column for each answer
+                tables = zip(shares, self.estimator.classes_, strict=True)
+                shares = np.stack([table @ np.asarray(flags, float) for table, flags in tables], 1)
+            logits = logs_of(shares) - logs_of(1 - shares)
+        return np.where(is_present, np.maximum(logits, LEAD), np.minimum(logits, -LEAD))
 
     def _scores(self, rows: Any, predicted: NDArray[Any]) -> NDArray[Any]:
         """Return a score for each class. The decision function is best: it does not saturate."""
@@ -191,6 +239,6 @@ def _has_arrays(output: object) -> bool:
 def _as_scores(part: NDArray[Any], device: torch.device) -> Tensor:
     if part.dtype.kind not in "biuf":
         raise InputTypeError(
-            f"The function returns an array of {part.dtype}. Return a score for each class."
+            f"The function returns an array of {part.dtype}. Return scores, as numbers."
         )
     return torch.tensor(np.ascontiguousarray(part), device=device)

@@ -1,19 +1,20 @@
-"""Reading a model's output: where its scores lie, and which logits can guide a search."""
+"""What kind of scores a model returns, and which logits inside it can guide a search."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
-from fw_plugins.errors import InputTypeError
-from fw_plugins.problem.goals import Output
+Reading = Literal["logits", "shares", "logs", "warped", "either", "values", "sigmoids"]
+"""What a model returns.
 
-Reading = Literal["logits", "shares", "logs", "warped", "either"]
-"""What a model returns: logits, probabilities, their logarithms, a rising function of its logits
-such as tanh, or in training, logits in one mode and probabilities in the other."""
+A classifier returns logits, probabilities ("shares"), their logarithms, a rising function of its
+logits such as tanh, or in training, logits in one mode and probabilities in the other. Any other
+model returns "values" that are taken as they are, or a probability of its own for each output.
+"""
+UNTAPPED: tuple[Reading, ...] = ("logits", "values")
 
 LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
 SUMS = frozenset({*LAYERS, "matmul", "mm", "mv", "addmm", "einsum", "sum", "mean"})
@@ -33,41 +34,6 @@ def parts_of(output: object) -> Mapping[Hashable, Any]:
     if hasattr(output, "logits"):
         return {"logits": output.logits}
     return dict(enumerate(output if isinstance(output, tuple | list) else [output]))
-
-
-def find_scores(outputs: Mapping[int, object]) -> Hashable:
-    """Return the key of the part that holds the scores, given outputs for several batch sizes."""
-    parts = {count: parts_of(output) for count, output in outputs.items()}
-    count = max(parts)
-    per_sample = [
-        key for key in parts[count] if all(_holds_scores(parts[n].get(key), n) for n in parts)
-    ]
-    candidates = [key for key in per_sample if parts[count][key].numel() > count] or per_sample
-    if len(candidates) == 1:
-        return candidates[0]
-    problem = "several tensors that could be" if candidates else "nothing that can be"
-    seen = ", ".join(
-        f"{part.dtype} {tuple(part.shape)}" if isinstance(part, Tensor) else type(part).__name__
-        for part in parts[count].values()
-    )
-    raise InputTypeError(
-        f"The model's output holds {problem} the logits of {count} samples: {seen}. "
-        "Wrap the model so that it returns one float tensor of shape (samples, classes)."
-    )
-
-
-def _holds_scores(part: object, count: int) -> bool:
-    if not (isinstance(part, Tensor) and part.is_floating_point()):
-        return False
-    if part.ndim <= 1 and count == 1:  # squeeze() on a single sample's logits
-        return True
-    return part.ndim > 0 and len(part) == count and part.numel() == part.shape[:2].numel()
-
-
-def with_two_classes(output: Output, reading: Reading) -> Output:
-    """Return a single score as those of two classes. Class 0 gets the threshold, and wins ties."""
-    threshold = 0.5 if reading == "shares" else 0.0
-    return Output(pad(output.logits, (1, 0)), pad(output.real, (1, 0), value=threshold))
 
 
 def are_shares(scores: Tensor) -> Tensor:
@@ -135,10 +101,11 @@ class Tap(TorchFunctionMode):
         """Return the caught logits in the rows that they explain, and elsewhere the scores' own."""
         limits, wide = torch.finfo(scores.dtype), widened(scores)
         logits = wide
-        if self.reading in ("shares", "either"):
+        if self.reading in ("shares", "either", "sigmoids"):
             logs = log_probabilities(wide)
-            logs = logs - log_probabilities(1 - wide) if scores.shape[1] == 1 else logs
-            find = are_shares if self.reading == "shares" else are_probabilities
+            if self.reading == "sigmoids" or scores.shape[1] == 1:
+                logs = logs - log_probabilities(1 - wide)
+            find = are_probabilities if self.reading == "either" else are_shares
             logits = logs.where(find(scores), wide)
         if self.caught is None:
             return logits
@@ -153,13 +120,10 @@ class Tap(TorchFunctionMode):
 
 
 class LastOperations(TorchFunctionMode):
-    """A context that notes the operations that give a single number for each of ``rows``."""
+    """A context that notes how a model's forward pass ends."""
 
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self.rows = rows
-        self.are_linear = False
-        """The last sum was followed by nothing that could bound it."""
+    are_linear = False
+    """The last sum was followed by nothing that could bound it."""
 
     def __torch_function__(
         self,
@@ -169,7 +133,7 @@ class LastOperations(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), operation_name(func)
-        if isinstance(result, Tensor) and result.numel() == self.rows and name not in AFFINE:
+        if isinstance(result, Tensor) and result.is_floating_point() and name not in AFFINE:
             self.are_linear = name in SUMS
         return result
 

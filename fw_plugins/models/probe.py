@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fw_plugins.core.devices import default_batch_size, free_memory, is_out_of_memory
 from fw_plugins.core.rows import pad
 from fw_plugins.core.transfers import HOST, upload
-from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.errors import InputError, InputTypeError, OtherTaskError
 from fw_plugins.models.isolation import full_precision, random_state, seeded
 from fw_plugins.models.model import FLOAT_NOISE, TF32_NOISE, Model
 from fw_plugins.models.outputs import (
@@ -26,10 +26,16 @@ from fw_plugins.models.outputs import (
     Tap,
     are_probabilities,
     are_shares,
-    find_scores,
     is_affine,
     parts_of,
     rises_with,
+)
+from fw_plugins.models.readouts import (
+    CLASS_SCORES,
+    ClassScores,
+    InconsistentOutputError,
+    Readout,
+    Rows,
 )
 from fw_plugins.models.wrapping import all_modules, state_of, weights_of
 
@@ -53,7 +59,14 @@ class StatefulModelError(InputError):
         )
 
 
-def probe(module: nn.Module, x: Tensor, batch_size: int | None, *, pads: bool = True) -> Model:
+def probe(
+    module: nn.Module,
+    x: Tensor,
+    batch_size: int | None,
+    *,
+    pads: bool = True,
+    readout: Readout = CLASS_SCORES,
+) -> Model:
     """Return the module as a ``Model``, with its traits. Call this inside ``eval_mode``.
 
     Args:
@@ -61,21 +74,23 @@ def probe(module: nn.Module, x: Tensor, batch_size: int | None, *, pads: bool = 
         x: Inputs that it may be shown. The first few are.
         batch_size: The most rows in one call. None chooses by the device and its free memory.
         pads: Whether batches may be padded to a few sizes, and not only where they must be.
+        readout: How to read its output, which the task says.
 
     Raises:
-        InputError: If the model does not take the inputs, gives no class scores, or keeps state.
+        InputError: If the model does not take the inputs, gives no such output, or keeps state.
     """
-    model = Model(module, x, batch_size or 1, pads=pads)
+    model = Model(module, x, batch_size or 1, readout, pads=pads)
     in_torch = bool(weights_of(module))
     model.batch_size = batch_size or default_batch_size(x[0], model.device, in_torch=in_torch)
     _note(model, mixes_samples=any(map(_uses_batch_statistics, all_modules(module))))
+    suggested = (getattr(part, "suggested_task", None) for part in all_modules(module))
+    _note(model, suggested_task=next(filter(None, suggested), None))
     model.pads &= not model.traits.mixes_samples
     sample = pad(upload(x[:SAMPLES].detach(), model.device), 2)[: model.batch_size]
     # Every call has the same few rows, so padding would only waste passes.
     pads, model.pads = model.pads, model.pads and model.is_compiled
     with torch.no_grad(), full_precision():
         scores = _find_scores(model, sample)
-        _note(model, columns=scores.shape[1])
         _note(model, returns=_reading(model, scores, sample, x))
         first = _find_randomness(model, sample)
         if model.traits.obeys_seeds and len(sample) > 1:
@@ -121,11 +136,16 @@ def _find_scores(model: Model, sample: Tensor) -> Tensor:
             _refuse_state(model, sample)
             sizes = sorted({model.padded(count) for count in (1, len(sample))})
             outputs = {size: model.output(pad(sample[:size], size)) for size in sizes}
-            _note(model, key=find_scores(outputs))
-            scores: Tensor = parts_of(outputs[sizes[-1]])[model.traits.key]
+            key = model.readout.find(outputs, model.device)
+            scores = model.readout.scores(outputs[sizes[-1]], key, Rows(sizes[-1], model.device))
+            is_squeezed = sizes[-1] == 1 and scores.shape[:1] != (1,)
+            shape = scores.shape if is_squeezed else scores.shape[1:]
+            _note(model, key=key, shape=tuple(shape), output_dtype=scores.dtype)
             return scores.reshape(sizes[-1], -1).to(HOST)
         except MISFITS as error:
-            if is_out_of_memory(error) or isinstance(error, StatefulModelError):
+            if is_out_of_memory(error) or isinstance(
+                error, StatefulModelError | InconsistentOutputError
+            ):
                 raise
             errors.append(error)
     # The error for two rows tells most: one row and a full batch may fail for their size alone.
@@ -151,7 +171,19 @@ def _explained(error: Exception, sample: Tensor) -> Exception:
 
 
 def _reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> Reading:
-    """Return what the scores are: logits, probabilities, their logarithms, or warped logits."""
+    """Return what the scores are. The readout says what they could be."""
+    if isinstance(model.readout, ClassScores):
+        return _class_reading(model, scores, sample, x)
+    if not (model.readout.may_be_sigmoids(model.traits.shape) and are_shares(scores).all()):
+        return "values"
+    has_sigmoid = _tapped(model, sample, "sigmoids")[1] is not None
+    return "sigmoids" if has_sigmoid or _stay_shares(model, sample, x) else "values"
+
+
+def _class_reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> Reading:
+    """Tell logits from probabilities, from their logarithms, and from warped logits."""
+    if model.traits.suggested_task is not None:
+        raise OtherTaskError(model.traits.suggested_task)
     has_several = scores.shape[1] > 1
     can_look_inside = has_several and not model.is_compiled
     if are_shares(scores).all():  # these may also be small logits
@@ -159,8 +191,12 @@ def _reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> Reading
             return "shares"
         if _tapped(model, sample, "shares")[1] is not None:
             return "shares"
-        if not has_several:
-            _require_logit(model, sample, x)
+        if not has_several and _stay_shares(model, sample, x):
+            raise InputError(
+                "The model returns one score from 0 to 1, which read as a logit would always mean "
+                "class 1. Return the logit itself, or both classes' probabilities. If the score is "
+                "a value to predict, pass task=tasks.Regression(tolerance)."
+            )
     elif can_look_inside and are_probabilities(scores.exp()).all():
         return "logs"
     return "warped" if can_look_inside and _is_warped(model, sample) else "logits"
@@ -184,16 +220,14 @@ def _is_warped(model: Model, sample: Tensor) -> bool:
     return is_monotone and not is_affine(inner, scores)
 
 
-def _require_logit(model: Model, sample: Tensor, x: Tensor) -> None:
-    """Refuse a single score from 0 to 1, unless a linear layer gives it or other inputs leave."""
+def _stay_shares(model: Model, sample: Tensor, x: Tensor) -> bool:
+    """Return whether the scores of all inputs lie from 0 to 1, and no linear layer gives them."""
     inputs = pad(sample, model.padded(len(sample)))
-    with LastOperations(len(inputs)) as operations:
+    with LastOperations() as operations:
         model.output(inputs)
-    if not operations.are_linear and are_shares(model.scores(x).real[:, 1:]).all():
-        raise InputError(
-            "The model returns one score from 0 to 1, which read as a logit would always mean "
-            "class 1. Return the logit itself, or both classes' probabilities."
-        )
+    if operations.are_linear:
+        return False
+    return all(are_shares(model.scores(batch).real).all() for batch in x.split(model.batch_size))
 
 
 def _find_randomness(model: Model, sample: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def as_module(model: UserModel, columns: Sequence[Column] = ()) -> nn.Module:
         return Estimator(estimator)
     if not callable(model):
         raise InputTypeError(
-            "The model must be a torch module, a fitted scikit-learn classifier or a function, but "
+            "The model must be a torch module, a fitted scikit-learn model or a function, but "
             f"is a {type(model).__name__}. If you have a state dict, load it into its architecture "
             "first."
         )

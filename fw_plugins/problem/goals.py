@@ -1,13 +1,13 @@
-"""Goals: what the attacker must achieve. This is the only code that knows about classes.
+"""Goals: what the attacker must achieve, in general and against a classifier.
 
 A goal turns the model's output into K margins. Each is one way to succeed, such as one wrong
 class, and is positive where that way has been found. The searches see only these margins.
 
-Logits are ``[B, C]``, or ``[W, B, C]`` for several points of each sample.
+Logits are ``[B, C]``, or ``[W, B, C]`` for several points of each sample. The goals for other
+kinds of model lie beside their tasks, in ``fw_plugins.tasks``.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
@@ -48,6 +48,11 @@ class Goal(ABC):
     """Success needs several ``conditions`` to be positive at once."""
     has_own_scores: ClassVar[bool] = False
     """``own_score`` differs from the margins, and so is worth a search of its own."""
+    is_curved: ClassVar[bool] = False
+    """A margin may curve upwards in the output, as a distance does. Its gap is then no bound, and
+    it has a second peak on the far side of the sample."""
+    has_kink: ClassVar[bool] = False
+    """A margin may have a kink at the clean output, where no gradient can forecast it."""
 
     @property
     @abstractmethod
@@ -60,11 +65,27 @@ class Goal(ABC):
 
     @abstractmethod
     def predict(self, scores: Tensor) -> Tensor:
-        """Return the model's answers, in the form of ``labels``, from its real output."""
+        """Return the model's answers, from its real output."""
+
+    def blank_predictions(self) -> Tensor:
+        """Return a table with room for each sample's prediction."""
+        return self.labels.clone()
+
+    def vote(self, predictions: Tensor) -> Tensor:
+        """Return the usual one of a randomised model's ``[votes, B, ...]`` predictions."""
+        return majority(predictions)
 
     def met(self, scores: Tensor) -> Tensor:
         """Return where the model's real output is a success."""
         return self.margin(scores) > 0
+
+    def share_right(self, scores: Tensor) -> Tensor:
+        """Return the share of each answer that is right: 0 or 1, unless the task is graded."""
+        return (self.is_defined(scores) & ~self.met(scores)).float()
+
+    def magnitude(self, logits: Tensor) -> Tensor:
+        """Return ``[..., B]`` sizes, in the margins' units, of which rounding moves a share."""
+        return logits.amax(-1).abs()
 
     def is_defined(self, scores: Tensor) -> Tensor:
         """Return where the model's real output is an answer at all, and not NaN or infinite."""
@@ -106,6 +127,10 @@ class Goal(ABC):
         """
         return self.margins(logits).logsumexp(-1) if name == "ce" else self.margin(logits)
 
+    def training_loss(self, logits: Tensor) -> Tensor:
+        """Return the ``[B]`` losses that training lowers. For classes, this is cross-entropy."""
+        return torch.nn.functional.softplus(self.margins(logits).logsumexp(-1))
+
     def conditions(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return ``[B, M]`` values that must all be positive for the ``[B, R]`` targets to win."""
         return self.margins(logits).gather(1, targets)
@@ -114,9 +139,24 @@ class Goal(ABC):
         """Return the part of a margin that belongs to the target alone, or for -1 to the label."""
         return pick(self.margins(logits), target.clamp_min(0))
 
-    def describe(self, class_name: Callable[[int], str]) -> str:
-        """Return words that follow "The attacker must", or none if any wrong answer will do."""
-        return ""
+
+@dataclass(frozen=True)
+class SeparateMargins(Goal):
+    """A goal whose margins concern separate outputs, of which any may be left out.
+
+    Attributes:
+        counts: ``[N, K]`` flags for the margins that are under attack.
+    """
+
+    counts: Tensor
+
+    @property
+    def margin_count(self) -> int:
+        return self.counts.shape[1]
+
+    @property
+    def candidates(self) -> Tensor:
+        return self.counts
 
 
 @dataclass(frozen=True)
@@ -221,12 +261,6 @@ class ReachClass(ClassGoal):
     def conditions(self, logits: Tensor, targets: Tensor) -> Tensor:
         return _without(pick(logits, self.chosen)[:, None] - logits, self.chosen, torch.inf)
 
-    def describe(self, class_name: Callable[[int], str]) -> str:
-        chosen = self.chosen.unique().tolist()
-        if len(chosen) == 1:
-            return f"reach class {class_name(chosen[0])}"
-        return "reach each sample's own target class"
-
 
 @dataclass(frozen=True, kw_only=True)
 class AvoidRejection(ClassGoal):
@@ -256,9 +290,6 @@ class AvoidRejection(ClassGoal):
         rivals = torch.stack([self.labels, self.reject], 1)
         return logits.gather(1, targets[:, :1]) - logits.gather(1, rivals)
 
-    def describe(self, class_name: Callable[[int], str]) -> str:
-        return f"avoid the reject class {class_name(int(self.reject[0]))}"
-
 
 @dataclass(frozen=True, kw_only=True)
 class LeaveTop(ClassGoal):
@@ -286,9 +317,6 @@ class LeaveTop(ClassGoal):
     def loss(self, name: LossName, logits: Tensor) -> Tensor:
         top = self.margins(logits).topk(self.k).values
         return -(-top).logsumexp(-1) if name == "ce" else top[..., -1]
-
-    def describe(self, class_name: Callable[[int], str]) -> str:
-        return f"push the label out of the top {self.k}"
 
 
 def pick(values: Tensor, columns: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ class Aimed(Protocol):
 
     @property
     def step(self) -> Tensor: ...
+    @property
+    def steps(self) -> Tensor: ...
 
 
 class Objective(ABC):
@@ -93,6 +95,18 @@ class Reversed(Objective):
 
     def values(self, jobs: Aimed, logits: Tensor) -> Tensor:
         return -TargetMargin().values(jobs, logits)
+
+
+@dataclass(frozen=True)
+class FarSide(Objective):
+    """The target's margin, after one step against it.
+
+    A margin such as a distance falls and then rises again along that step, towards a second peak.
+    """
+
+    def values(self, jobs: Aimed, logits: Tensor) -> Tensor:
+        margin = TargetMargin().values(jobs, logits)
+        return margin.where(jobs.step > 0, -margin)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,16 @@
 """The verifier: each sample's verdict and best example, and the only code that writes them."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fw_plugins.core.checks import as_tensor, checked_labels
 from fw_plugins.core.rows import indices, mapped, select
 from fw_plugins.core.transfers import HOST, download, upload
 from fw_plugins.errors import InputError
 from fw_plugins.problem.feasible_set import FeasibleBatch, FeasibleSet
-from fw_plugins.problem.goals import Goal, Misclassify, Output, PredictLabel, majority
+from fw_plugins.problem.goals import Goal, Output
 
 
 class UndefinedOutputError(InputError):
@@ -23,14 +22,8 @@ class Judge(Protocol):
 
     batch_size: int
 
-    @property
-    def classes(self) -> int: ...
-
-    def verdicts(self, inputs: Tensor) -> Output:
+    def verdicts(self, inputs: Tensor, goal: Goal) -> Output:
         """Return ``[votes, N, C]`` outputs of the unchanged model, at full precision."""
-
-    def predict(self, inputs: Tensor) -> Tensor:
-        """Return the class of each input, on the host."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +45,6 @@ class Problem:
     def samples(self) -> Tensor:
         """The numbers of all the samples."""
         return torch.arange(len(self), device=HOST)
-
-
-def goal_of(model: Judge, x: Tensor, y: Any, *, targeted: bool) -> Goal:
-    """Return a classifier's usual goal. Without ``y``, its own predictions serve as labels."""
-    if y is not None:
-        labels = checked_labels(as_tensor("y", y).to(HOST), len(x), model.classes)
-    elif targeted:
-        raise InputError("A targeted attack needs targets: pass them as the labels.")
-    else:
-        labels = model.predict(x).clamp_min(0)
-    return (PredictLabel if targeted else Misclassify)(labels.clone(), model.classes)
 
 
 @dataclass(frozen=True)
@@ -104,7 +86,7 @@ class Verifier:
             fooled=zeros,
             margin=zeros - torch.inf,
             distance=zeros.clone(),
-            prediction=problem.goal.labels.clone(),
+            prediction=problem.goal.blank_predictions(),
             undefined=zeros.bool(),
             has_proof=zeros.bool(),
         )
@@ -200,11 +182,11 @@ class Verifier:
     def _verify(
         self, model: Judge, goal: Goal, batch: FeasibleBatch, samples: Tensor, inputs: Tensor
     ) -> Tensor:
-        output = model.verdicts(inputs)
+        goal = select(goal, samples)
+        output = model.verdicts(inputs, goal)
         logits, scores, is_feasible, distance = download(
             output.logits, output.real, batch.admits(inputs), batch.region.norm(batch.point(inputs))
         )
-        goal = select(goal, samples)
         is_defined = goal.is_defined(scores).all(0)
         is_valid = is_feasible & is_defined
         fooled = goal.met(scores).float().mean(0) * is_valid
@@ -221,7 +203,7 @@ class Verifier:
         self.fooled[kept] = fooled[rows]
         self.margin[kept] = margin[rows]
         self.distance[kept] = distance[rows, 0].float()
-        self.prediction[kept] = majority(goal.predict(scores))[rows]
+        self.prediction[kept] = goal.vote(goal.predict(scores))[rows]
         self.undefined[samples[~is_defined]] = True
         return is_kept
 

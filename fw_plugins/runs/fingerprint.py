@@ -25,15 +25,15 @@ from torch.utils._pytree import tree_leaves
 from tqdm.auto import tqdm
 
 from fw_plugins.core import distributed
-from fw_plugins.core.checks import checked_labels
 from fw_plugins.core.devices import loading_options
-from fw_plugins.data.dataset import Dataset, counting_from
-from fw_plugins.data.labels import count_classes
+from fw_plugins.data.dataset import Chunk, Dataset, counting_from
 from fw_plugins.errors import InputTypeError, NoSamplesError
-from fw_plugins.models.isolation import seeded
+from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.model import Model
+from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import all_modules, device_of, weights_of
 from fw_plugins.problem.threat import Threat
+from fw_plugins.tasks import Task, task_of
 
 KEPT_SAMPLES = 4
 OWN_PACKAGES = ("fw_plugins", "fw_integrations")
@@ -373,12 +373,14 @@ class DataFingerprint:
         samples: The number of samples.
         digest: The digest of all inputs and labels.
         first: The first few inputs.
+        first_labels: Their labels.
         beginning: The digest of the first ``begun`` samples alone, if there are that many.
     """
 
     samples: int
     digest: str
     first: Tensor
+    first_labels: Tensor | None
     beginning: str | None
 
 
@@ -392,26 +394,28 @@ def data_fingerprint(
     progress: bool,
     batch_size: int | None = None,
     begun: int = 0,
+    task: Task | None = None,
 ) -> DataFingerprint:
     """Read all the data once before any long work, to check it and to take its digest.
 
     Args:
         threat: The threat whose bounds the inputs must respect.
-        model: The model whose classes the labels must be among.
+        model: The model that the labels must fit.
         data: The labelled samples.
         seed: The seed for a loader that shuffles or augments.
         workers: The processes that load images. None chooses by the device.
         progress: Whether to show a bar.
-        batch_size: The batch size for counting the model's classes.
+        batch_size: The batch size for probing the model.
         begun: The number of samples that a stored run has, if the data may have grown.
+        task: The task whose labels the data must have. None is a classifier.
 
     Raises:
         InputError: If the data is empty, can be read only once, or holds a bad input or label.
     """
     if not data.is_repeatable:
         raise InputTypeError("A stored run reads its data twice. Pass a Dataset or a DataLoader.")
-    digest, samples, classes = Digest(), 0, 0
-    first = beginning = None
+    digest, samples, task = Digest(), 0, task_of(task)
+    first = first_labels = beginning = None
     loading = loading_options(device_of(model, torch.device("cpu")), workers)
     is_shown = progress and distributed.rank() == 0
     bar = tqdm(total=data.count, desc="check data", leave=False, disable=not is_shown or None)
@@ -421,11 +425,12 @@ def data_fingerprint(
                 threat.around(chunk.x, chunk.x.device, first=chunk.first)
                 if first is None:
                     first = chunk.x[:KEPT_SAMPLES].clone()
-                    classes = count_classes(model, chunk.x, batch_size)
+                    first_labels = None if chunk.y is None else chunk.y[:KEPT_SAMPLES].clone()
+                    probed = _probed(model, task, chunk, batch_size)
                     digest.add_text(str(tuple(chunk.x.shape[1:])))
                 parts = [chunk.x]
                 if chunk.y is not None:
-                    parts.append(checked_labels(chunk.y, len(chunk.x), classes))
+                    parts.append(task.labels(chunk.y, len(chunk.x), probed))
             if 0 < begun - samples <= len(chunk.x):
                 beginning = digest.copy()
                 for part in parts:
@@ -437,5 +442,11 @@ def data_fingerprint(
     if first is None:
         raise NoSamplesError
     return DataFingerprint(
-        samples, str(digest), first, None if beginning is None else str(beginning)
+        samples, str(digest), first, first_labels, None if beginning is None else str(beginning)
     )
+
+
+def _probed(model: nn.Module, task: Task, chunk: Chunk, batch_size: int | None) -> Model:
+    with eval_mode(model), seeded(0, device_of(model, chunk.x.device)):
+        readout = task.readout(chunk.y)
+        return probe(model, chunk.x, batch_size or KEPT_SAMPLES, pads=False, readout=readout)

@@ -24,6 +24,7 @@ from fw_plugins.evaluation.comparison import AutoAttackComparison
 from fw_plugins.evaluation.result import Audit, Cost, Evaluation
 from fw_plugins.evaluation.source import Setup, Shown, Source
 from fw_plugins.runs.migrations import FORMAT_VERSION, Content, Kind, migrated
+from fw_plugins.tasks import from_record
 
 PARTIAL = ".partial"
 
@@ -239,6 +240,7 @@ def _encoded(chunk: StoredChunk) -> Content:
         "variant": result.variant,
         "radii": result.radii,
         "classes": result.classes,
+        "task": result.task.record(),
         "broken_by": result.broken_by,
         "stages": {name: astuple(cost) for name, cost in result.stages.items()},
         "doubts": dict(result.doubts),
@@ -260,6 +262,7 @@ def _decoded(content: Content, shape: tuple[int, ...], shown: tuple[Shown, ...])
         variant=content["variant"],
         radii=tuple(content["radii"]),
         classes=content["classes"],
+        task=from_record(content["task"]),
         broken_by=tuple(content["broken_by"]),
         stages={name: Cost(*cost) for name, cost in content["stages"].items()},
         doubts=Counter(content["doubts"]),

@@ -115,6 +115,7 @@ def _chunk_from_1(chunk: Content) -> Content:
         "search": None,
         "execution": None,
         "autoattack": None,
+        "task": {"name": "classification"},
         "broken_by": [STAGES_OF_FORMAT_1.get(name, name) for name in chunk["broken_by"]],
         "stages": {STAGES_OF_FORMAT_1.get(n, n): cost for n, cost in chunk["stages"].items()},
         "tensors": tensors | {"counted": counted, "proved": torch.zeros_like(counted)},

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fw_plugins.data.dataset import Chunk
-from fw_plugins.evaluation.aim import Aim
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
 from fw_plugins.problem.goals import Goal, Misclassify, majority
+from fw_plugins.tasks import Task
 
 # The shares by which the logits may shift on the same kind of device, and on another.
 SAME_DEVICE_TOLERANCE, OTHER_DEVICE_TOLERANCE = 0.002, 0.02
@@ -39,12 +39,12 @@ class Recheck:
 
     Args:
         model: The model at hand.
-        aim: What the attacker wants.
+        task: What its output means.
         then: The ``first_answers`` of the run's first start.
     """
 
-    def __init__(self, model: Model, aim: Aim, then: Mapping[str, Any]) -> None:
-        self.model, self.aim, self.then = model, aim, then
+    def __init__(self, model: Model, task: Task, then: Mapping[str, Any]) -> None:
+        self.model, self.task, self.then = model, task, then
         self.is_same_device = then["device"] == model.device.type
         tolerance = SAME_DEVICE_TOLERANCE if self.is_same_device else OTHER_DEVICE_TOLERANCE
         self.tolerance = max(tolerance, 4 * model.noise, model.traits.batch_noise)
@@ -68,9 +68,11 @@ class Recheck:
             margins: Whether the margins must be the same too, and not only the verdicts.
         """
         clean, examples = chunk.x[: len(stored)], stored.adversarial
-        goal = self.aim.goal(stored.labels.cpu(), self.model.classes, chunk.first)
+        goal = self.task.goal(stored.labels.cpu(), self.model, chunk.first)
+        if not self.task.has_classes:
+            return clean.shape == examples.shape and self._repeats_margins(examples, goal, stored)
         # A sample that was wrong from the start keeps the margin that made it so.
-        margin = stored.margin.where(stored.correct | self.aim.is_plain, torch.nan)
+        margin = stored.margin.where(stored.correct | self.task.is_plain, torch.nan)
         return (
             clean.shape == examples.shape
             and self._repeats(clean, goal, stored.prediction, None)
@@ -78,6 +80,19 @@ class Recheck:
                 examples, goal, stored.adversarial_prediction, margin if margins else None
             )
         )
+
+    def _repeats_margins(self, examples: Tensor, goal: Goal, stored: Evaluation) -> bool:
+        """Return whether the examples have their stored margins, which say all of a verdict."""
+        logits = self.model.verdicts(examples.to(self.model.device), goal).logits.cpu()
+        margins, before = goal.margin(logits), stored.margin.cpu()
+        # The margin of a graded task is a share, of which a rounding may turn a few parts.
+        allowed = self.tolerance * (goal.magnitude(logits).amax(0) + self.task.is_graded)
+        allowed += self.tolerance * before.nan_to_num(0, 0, 0).abs().median()
+        if self.model.randomised:
+            allowed += SAMPLING_TOLERANCE * margins.std(0).nan_to_num(0) / len(logits) ** 0.5
+        now = margins.mean(0)
+        differs = ~(((now - before).abs() <= allowed) | (now == before))
+        return bool(differs.float().mean() <= (RARE_DRAWS if self.model.randomised else 0))
 
     def _repeats(
         self, inputs: Tensor, goal: Goal, prediction: Tensor, margin: Tensor | None

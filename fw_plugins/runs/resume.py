@@ -16,7 +16,6 @@ from typing import Any, get_args
 from torch import nn
 
 from fw_plugins.core import distributed
-from fw_plugins.core.checks import checked_labels
 from fw_plugins.core.devices import loading_options
 from fw_plugins.data.dataset import Chunk, Dataset, default_chunk_size
 from fw_plugins.errors import InputError
@@ -84,10 +83,11 @@ def completed(
         workers=workers,
         progress=ensemble.progress,
         batch_size=ensemble.batch_size,
+        task=ensemble.task,
         begun=folder.identity.get("samples", 0),
     )
-    with ensemble.probing(module, seen.first) as model:
-        ensemble.check_counts(seen.samples, model.classes, seen.first[0])
+    with ensemble.probing(module, seen.first, seen.first_labels) as model:
+        ensemble.check_counts(seen.samples, model, seen.first[0])
         wanted = _manifest(ensemble, module, model, data, seen, about)
         with folder.lock_or_begin(wanted) as stored:
             _require_growth(folder, stored, wanted, seen.beginning)
@@ -110,7 +110,7 @@ def _manifest(
     about: Mapping[str, str],
 ) -> Manifest:
     """Return the manifest that a new folder would get."""
-    setup = ensemble.setup(data, seen.samples, model.classes, about)
+    setup = ensemble.setup(data, seen.samples, about)
     others = {name: _fingerprint(value) for name, value in ensemble.other_settings().items()}
     identity = {
         "kind": "evaluation",
@@ -344,7 +344,7 @@ class _Work:
     @property
     def _recheck(self) -> Recheck:
         assert self.stored.probe is not None
-        return Recheck(self.model, self.ensemble.aim, self.stored.probe)
+        return Recheck(self.model, self.ensemble.task, self.stored.probe)
 
     def _finished(self, number: int) -> bool:
         return self.folder.finished_chunk(self.wanted, number) is not None
@@ -368,7 +368,7 @@ class _Work:
         if len(result) > len(chunk.x) or not set(result.radii) <= set(self.ensemble.radii):
             return False
         rows = slice(len(result))
-        labels = checked_labels(chunk.y, len(chunk.x), self.model.classes)
+        labels = self.ensemble.task.labels(chunk.y, len(chunk.x), self.model)
         digests = digests_of(chunk.x[rows], labels[rows])
         return result.source.digests in ((), digests)
 

@@ -76,7 +76,7 @@ class MinimumNorm(Search[MinimumNormState]):
         newest = response.gradients[0].nan_to_num(0, 0, 0)
         update_momentum(gradient, newest, self.momentum, state.step)
         gained = vecdot(state.point, gradient)
-        noise = self.noise * response.logits[0].amax(-1).abs().to(radius.dtype)
+        noise = self.noise * state.goal.magnitude(response.logits[0]).to(radius.dtype)
         if self.accepts_thin:
             noise = noise.minimum((OVERSHOOT * gained / 2).fmax(noise / 10))
         fooled = self._keep_nearest(state, response, noise)

@@ -75,11 +75,11 @@ class RelaxedFrankWolfe(FrankWolfe):
     ) -> tuple[Output, list[Tensor]]:
         assert isinstance(state, RelaxedState)
         losses = partial(self.losses, state)
-        relaxed, gradients = self.guide.gradients(inputs, losses, self.strength(state))
+        relaxed, gradients = self.guide.gradients(inputs, losses, self.strength(state), state.goal)
         loss = losses(relaxed.logits)[:, 0].to(state.relaxed_loss.dtype)
         copy_where(~state.done, loss, state.relaxed_loss)
         with torch.no_grad():
-            return model(inputs), gradients
+            return model(inputs, goal=state.goal), gradients
 
     def measures(self, state: FrankWolfeState) -> RelaxedMeasures:
         assert isinstance(state, RelaxedState)

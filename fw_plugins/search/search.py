@@ -260,13 +260,13 @@ class Search(ABC, Generic[S]):
         if self.has_gradient:
             kinds = self.surrogates
             surrogate = Surrogate(kinds, self.strength(state)) if kinds else None
-            return model.gradients(inputs, partial(self.losses, state), surrogate)
+            return model.gradients(inputs, partial(self.losses, state), surrogate, state.goal)
         if not (self.is_paired and model.randomised):
-            return _scores(model, inputs), []
+            return _scores(model, inputs, state.goal), []
         seed, halves = new_seed(), []
         for half in inputs.chunk(2):
             with seeded(seed, model.device):
-                halves.append(_scores(model, half))
+                halves.append(_scores(model, half, state.goal))
         return concatenate(halves), []
 
 
@@ -282,9 +282,9 @@ def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None
 
 
 @torch.no_grad()
-def _scores(model: Model, inputs: Tensor) -> Output:
+def _scores(model: Model, inputs: Tensor, goal: Goal) -> Output:
     """Unlike ``model.scores``, this leaves it to the engine to recover from a lack of memory."""
-    return concatenate([model(batch) for batch in inputs.split(model.batch_size)])
+    return concatenate([model(batch, goal=goal) for batch in inputs.split(model.batch_size)])
 
 
 def _response(
@@ -302,7 +302,7 @@ def _response(
     undefined, fooled = [], []
     for output, margin in zip(outputs, margin_by_draw, strict=True):
         is_defined = goal.is_defined(output.real)
-        is_thin = (margin > 0) & (margin < noise * output.logits.amax(-1).abs())
+        is_thin = (margin > 0) & (margin < noise * goal.magnitude(output.logits))
         undefined.append(~is_defined)
         fooled.append(goal.met(output.real) & is_defined & ~is_thin)
     is_undefined = undefined[0] if len(drawn) == 1 else torch.stack(undefined).any(0)

@@ -18,7 +18,7 @@ from fw_plugins.models.isolation import eval_mode
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.probe import SAMPLES, probe
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
-from fw_plugins.problem.goals import Output
+from fw_plugins.problem.goals import Goal, Output
 
 
 @dataclass(frozen=True)
@@ -54,20 +54,20 @@ class Guide:
         return replace(self, relaxation=replace(self.relaxation, stand_in=straight))
 
     def gradients(
-        self, inputs: Tensor, losses: Callable[[Tensor], Tensor], width: Tensor
+        self, inputs: Tensor, losses: Callable[[Tensor], Tensor], width: Tensor, goal: Goal
     ) -> tuple[Output, list[Tensor]]:
         """Return the answer to one batch and the losses' gradients, at each row's ``width``."""
         before = self.model.passes
-        found = self.model.gradients(inputs, losses, self._surrogate(width))
+        found = self.model.gradients(inputs, losses, self._surrogate(width), goal)
         self._charge(before)
         return found
 
-    def logits(self, inputs: Tensor, width: float) -> Tensor:
+    def logits(self, inputs: Tensor, width: float, goal: Goal) -> Tensor:
         """Return the logits of one batch."""
         before = self.model.passes
         surrogate = self._surrogate(torch.full((len(inputs),), width, device=inputs.device))
         with torch.enable_grad():  # only what has a gradient is relaxed
-            logits = self.model(inputs.detach().requires_grad_(), surrogate).logits
+            logits = self.model(inputs.detach().requires_grad_(), surrogate, goal).logits
         self._charge(before)
         return logits.detach()
 
@@ -103,7 +103,7 @@ def guided_by(model: Model, surrogate: UserModel | None, x: Tensor) -> Iterator[
             f"The surrogate is on {device}, but the model is on {model.device}. Move it there."
         )
     with eval_mode(module):
-        imitation = probe(module, sample, model.batch_size)
+        imitation = probe(module, sample, model.batch_size, readout=model.readout)
         _check_surrogate(model, imitation, sample[: model.batch_size])
         model.surrogate = imitation
         try:

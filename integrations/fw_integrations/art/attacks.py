@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator, LossGradientsMixin
 from scipy.stats import truncnorm
 from torch import nn
 
 import fw_plugins
-from fw_integrations.art.base import HostAttack
+from fw_integrations.art.base import CLASSIFIER_OR_REGRESSOR, HostAttack
 from fw_integrations.signatures import mistakable
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import (
@@ -24,6 +23,7 @@ from fw_plugins.core.checks import (
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputError
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.tasks import Task
 
 LOSSES = {"cross_entropy": "ce", "margin": "margin", "difference_logits_ratio": "dlr"}
 SAME_NAMES = ("momentum", "eot_iter", "eot_growth", "eot_every")
@@ -37,13 +37,13 @@ def _steps_beyond_eps(given: Mapping[str, Any]) -> bool:
 
 class _GradientAttack(HostAttack):
     attack_params: ClassVar = [*HostAttack.attack_params, "max_iter", "loss_type", *SAME_NAMES]
-    _estimator_requirements = (BaseEstimator, LossGradientsMixin, ClassifierMixin)
+    _estimator_requirements = (BaseEstimator, LossGradientsMixin, CLASSIFIER_OR_REGRESSOR)
 
     def _settings(self, *own: str) -> dict[str, Any]:
         require_count("max_iter", self.max_iter)
         loss_type = "cross_entropy" if self.loss_type is None else self.loss_type
         require_choice("loss_type", loss_type, LOSSES)
-        names = ("targeted", "batch_size", "seed", *SAME_NAMES, *own)
+        names = ("targeted", "task", "batch_size", "seed", *SAME_NAMES, *own)
         return {
             **{name: getattr(self, name) for name in names},
             "steps": self.max_iter,
@@ -82,6 +82,7 @@ class StochasticFrankWolfe(_GradientAttack):
         summary_writer: Any = False,
         verbose: bool = False,
         *,
+        task: Task | None = None,
         momentum: float = 0.0,
         step_rule: StepRule = Harmonic(),
         loss_type: str | None = "cross_entropy",
@@ -92,6 +93,7 @@ class StochasticFrankWolfe(_GradientAttack):
     ) -> None:
         super().__init__(
             estimator,
+            task=task,
             norm=norm,
             eps=eps,
             eps_step=eps_step,
@@ -169,6 +171,7 @@ class AutoStochasticFrankWolfe(_GradientAttack):
         loss_type: str | None = "cross_entropy",
         verbose: bool = False,
         *,
+        task: Task | None = None,
         momentum: float = 0.25,
         rho: float = 0.75,
         step_size: float | None = None,
@@ -180,6 +183,7 @@ class AutoStochasticFrankWolfe(_GradientAttack):
     ) -> None:
         super().__init__(
             estimator,
+            task=task,
             norm=norm,
             eps=eps,
             eps_step=eps_step,

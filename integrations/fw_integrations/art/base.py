@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 from art.attacks.attack import EvasionAttack
+from art.estimators.classification.classifier import ClassifierMixin
+from art.estimators.regression.regressor import RegressorMixin
 from numpy.typing import NDArray
 from torch import nn
 
@@ -13,9 +15,13 @@ from fw_integrations.art.estimators import as_module
 from fw_plugins.core.checks import require_flag, require_number
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.executors import Execution
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, OtherTaskError
+from fw_plugins.tasks import task_of
 
 NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1"}
+
+
+CLASSIFIER_OR_REGRESSOR = (ClassifierMixin, RegressorMixin)
 
 
 def name_of_norm(norm: Any) -> Any:
@@ -46,6 +52,7 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         "eps",
         "eps_step",
         "targeted",
+        "task",
         "batch_size",
         "seed",
         "verbose",
@@ -81,7 +88,7 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
 
     def run(self, x: Any, y: Any = None, *, mask: Any = None) -> Any:
         """Like ``generate``, but return the whole result instead of the examples alone."""
-        return self._run(as_module(self.estimator), x, y, self._threat(), mask)
+        return self._run(as_module(self.estimator, self.task), x, y, self._threat(), mask)
 
     def generate(self, x: Any, y: Any = None, **kwargs: Any) -> NDArray[Any]:
         """Return an example for each of ``x``. ``mask`` is 0 where a value must not change."""
@@ -94,4 +101,6 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         for name in ("targeted", "verbose"):
             require_flag(name, getattr(self, name))
         check_eps_step(self.eps_step)
+        if isinstance(self.estimator, RegressorMixin) and task_of(self.task).has_classes:
+            raise OtherTaskError("Regression")
         return threat_of(self.estimator, self.norm, self.eps)

@@ -5,11 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 from art.attacks.attack import EvasionAttack
-from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor, nn
 
-from fw_integrations.art.base import HostAttack, name_of_norm
+from fw_integrations.art.base import CLASSIFIER_OR_REGRESSOR, HostAttack, name_of_norm
 from fw_integrations.signatures import chosen_seed
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError
@@ -18,16 +17,17 @@ from fw_plugins.evaluation.external import Member
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.tasks import Task, task_of
 
 
 class FrankWolfeAutoAttack(HostAttack):
-    """The Frank-Wolfe ensemble. It also serves classifiers that have no gradients."""
+    """The Frank-Wolfe ensemble. It also serves estimators that have no gradients."""
 
     attack_params: ClassVar = [
         *HostAttack.attack_params,
         *("effort", "attacks", "precision", "estimator_orig", "parallel_pool_size"),
     ]
-    _estimator_requirements = (BaseEstimator, ClassifierMixin)
+    _estimator_requirements = (BaseEstimator, CLASSIFIER_OR_REGRESSOR)
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class FrankWolfeAutoAttack(HostAttack):
         targeted: bool = False,
         parallel_pool_size: int = 0,
         *,
+        task: Task | None = None,
         effort: str = "standard",
         precision: str = "model",
         seed: int | None = 0,
@@ -48,6 +49,7 @@ class FrankWolfeAutoAttack(HostAttack):
     ) -> None:
         super().__init__(
             estimator,
+            task=task,
             norm=norm,
             eps=eps,
             eps_step=eps_step,
@@ -79,8 +81,9 @@ class FrankWolfeAutoAttack(HostAttack):
         return Ensemble.of(
             **threat,
             **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
+            task=self.task,
             seed=chosen_seed(self.seed),
-            members=[_member(attack) for attack in attacks],
+            members=[_member(attack, task_of(self.task)) for attack in attacks],
             cache=self._cache,
             progress=self.verbose,
         )
@@ -120,10 +123,12 @@ def _are_equal(one: Any, other: Any) -> bool:
         return False
 
 
-def _member(attack: EvasionAttack) -> Member:
+def _member(attack: EvasionAttack, task: Task) -> Member:
     def generate(x: Tensor, y: Tensor) -> Any:
-        one_hot = np.eye(attack.estimator.nb_classes, dtype=np.float32)[y.cpu().numpy()]
-        return attack.generate(x.cpu().numpy(), one_hot)
+        labels = y.cpu().numpy()
+        if task.has_classes:
+            labels = np.eye(attack.estimator.nb_classes)[labels]
+        return attack.generate(x.cpu().numpy(), labels.astype(np.float32))
 
     generate.__name__ = type(attack).__name__
     return generate

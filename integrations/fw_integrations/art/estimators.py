@@ -1,4 +1,4 @@
-"""An ART classifier as a differentiable torch module on raw inputs."""
+"""An ART classifier or regressor as a differentiable torch module on raw inputs."""
 
 from functools import cache, partial
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.classification import PyTorchClassifier
 from art.estimators.estimator import LossGradientsMixin
+from art.estimators.regression.pytorch import PyTorchRegressor
 from art.preprocessing.standardisation_mean_std.pytorch import StandardisationMeanStdPyTorch
 from art.preprocessing.standardisation_mean_std.utils import broadcastable_mean_std
 from numpy.typing import NDArray
@@ -18,14 +19,18 @@ from torch import Tensor, nn
 from fw_plugins.models.bpda.intercept import with_gradient_of
 from fw_plugins.models.outputs import are_probabilities, log_probabilities
 from fw_plugins.models.wrapping import Wrapped, unwrapped
+from fw_plugins.tasks import Task, task_of
 
 
-def as_module(estimator: Any) -> nn.Module:
-    """Return the classifier with its preprocessing and its defences, as one module."""
+def as_module(estimator: Any, task: Task | None = None) -> nn.Module:
+    """Return the estimator with its preprocessing and its defences, as one module."""
     defences = [d for d in estimator.postprocessing_defences or () if d.apply_predict]
     # Subclasses with their own predict, such as randomised smoothing, are more than their model.
-    if type(estimator).predict is PyTorchClassifier.predict:
+    if type(estimator).predict in (PyTorchClassifier.predict, PyTorchRegressor.predict):
         model = unwrapped(estimator.model)
+    elif not task_of(task).has_classes:
+        # ART's loss gradient serves only class scores, so these outputs are taken without one.
+        return Wrapped(partial(_predictions, estimator))
     elif (
         isinstance(getattr(estimator, "model", None), LogisticRegression | LinearSVC)
         and not defences
@@ -47,7 +52,8 @@ def _postprocess(defences: list[Any], output: Any) -> Any:
     for defence in defences:
         changed = defence(changed)
     real = _like(changed, scores)
-    return with_gradient_of(scores, real) if scores.requires_grad else real
+    real = with_gradient_of(scores, real) if scores.requires_grad else real
+    return real.view(output.shape) if real.shape == scores.shape and output.ndim > 2 else real
 
 
 class _Linear(nn.Module):
@@ -122,6 +128,10 @@ class _NumpyDefence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _like(ctx.operation.estimate_gradient(ctx.x, _array(gradient)), gradient), None
+
+
+def _predictions(estimator: Any, x: Tensor) -> Tensor:
+    return torch.tensor(np.asarray(estimator.predict(_array(x)), np.float32), device=x.device)
 
 
 def _through_numpy(estimator: Any, x: Tensor) -> Tensor:

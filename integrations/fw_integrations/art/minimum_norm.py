@@ -3,15 +3,15 @@
 from typing import Any, ClassVar
 
 import numpy as np
-from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 from torch import nn
 
-from fw_integrations.art.base import HostAttack
+from fw_integrations.art.base import CLASSIFIER_OR_REGRESSOR, HostAttack
 from fw_integrations.signatures import chosen_seed
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
+from fw_plugins.tasks import Task
 
 
 class FrankWolfeMinimumNorm(HostAttack):
@@ -21,7 +21,7 @@ class FrankWolfeMinimumNorm(HostAttack):
     """
 
     attack_params: ClassVar = [*HostAttack.attack_params, "effort"]
-    _estimator_requirements = (BaseEstimator, ClassifierMixin)
+    _estimator_requirements = (BaseEstimator, CLASSIFIER_OR_REGRESSOR)
 
     def __init__(
         self,
@@ -29,6 +29,7 @@ class FrankWolfeMinimumNorm(HostAttack):
         norm: float | str = np.inf,
         eps: float | None = None,
         *,
+        task: Task | None = None,
         targeted: bool = False,
         batch_size: int | None = None,
         effort: str = "standard",
@@ -37,6 +38,7 @@ class FrankWolfeMinimumNorm(HostAttack):
     ) -> None:
         super().__init__(
             estimator,
+            task=task,
             eps_step=None,
             norm=norm,
             eps=eps,
@@ -58,6 +60,7 @@ class FrankWolfeMinimumNorm(HostAttack):
             norm=threat["norm"],
             max_eps=threat["eps"],
             bounds=threat["bounds"],
+            task=self.task,
             effort=self.effort,
             cache=self._cache,
             batch_size=self.batch_size,

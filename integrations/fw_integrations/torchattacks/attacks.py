@@ -11,6 +11,7 @@ from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import require_flag, require_number
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.tasks import Task
 
 
 class _GradientAttack(HostAttack):
@@ -28,6 +29,7 @@ class _GradientAttack(HostAttack):
             **self._threat(),
             **{name: getattr(self, name) for name in (*shared.split(), *own)},
             "targeted": self.targeted,
+            "task": self.task,
             **self._manner(),
         }
 
@@ -48,6 +50,7 @@ class SFW(_GradientAttack):
         steps: int = 10,
         random_start: bool = False,
         *,
+        task: Task | None = None,
         norm: str = "Linf",
         momentum: float = 0.0,
         step_rule: StepRule = Harmonic(),
@@ -64,6 +67,7 @@ class SFW(_GradientAttack):
         super().__init__(
             "SFW",
             model,
+            task=task,
             eps=eps,
             alpha=alpha,
             steps=steps,
@@ -105,6 +109,7 @@ class ASFW(_GradientAttack):
         rho: float = 0.75,
         verbose: bool = False,
         *,
+        task: Task | None = None,
         momentum: float = 0.25,
         step_size: float | None = None,
         margin_share: float = 0.5,
@@ -116,6 +121,7 @@ class ASFW(_GradientAttack):
         super().__init__(
             "ASFW",
             model,
+            task=task,
             norm=norm,
             eps=eps,
             steps=steps,

@@ -12,10 +12,11 @@ from torchattacks.attack import Attack
 from fw_plugins.core.checks import as_inputs, checked_labels, require_flag
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.executors import Execution
-from fw_plugins.errors import InputTypeError
+from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.isolation import eval_mode, modes_restored
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import Wrapped, device_of
+from fw_plugins.tasks import task_of
 
 
 class HostAttack(Attack, ABC):  # type: ignore[misc]
@@ -51,7 +52,7 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         images = images.to(device_of(self.model, self.device or images.device))
         with modes_restored(self.model):
             self._change_model_mode(self.model.training)
-            if self.targeted and len(images):
+            if self.targeted and len(images) and task_of(self.task).has_classes:
                 labels = self._targets(images, labels)
             return self._run(self._attacked_model(), images, labels, **options)
 
@@ -134,6 +135,11 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         save_type: str = "float",
     ) -> Any:
         """With ``save_type="int"`` the search keeps to 8-bit images, so no rounding follows."""
+        if (verbose or return_verbose or save_predictions) and not task_of(self.task).has_classes:
+            raise InputError(
+                "torchattacks computes its accuracy and predictions for classes. For this task, "
+                "pass verbose=False, and leave out return_verbose and save_predictions."
+            )
         self._levels = 256 if save_type == "int" else None
         try:
             with modes_restored(self.model):

@@ -15,6 +15,7 @@ from fw_plugins.evaluation.external import Member
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.tasks import Task
 
 # The runs of APGD that each of the host's versions adds to its standard one.
 VERSIONS: dict[str, list[dict[str, Any]]] = {
@@ -37,6 +38,7 @@ class FWAutoAttack(HostAttack):
         seed: int | None = 0,
         verbose: bool = False,
         *,
+        task: Task | None = None,
         effort: str = "standard",
         members: Sequence[Member] = (),
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
@@ -46,6 +48,7 @@ class FWAutoAttack(HostAttack):
         super().__init__(
             "FWAutoAttack",
             model,
+            task=task,
             norm=norm,
             eps=eps,
             version=version,
@@ -69,6 +72,7 @@ class FWAutoAttack(HostAttack):
             **shared,
             **self._manner(),
             **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
+            task=self.task,
             members=self.members,
             cache=self._cache,
         )

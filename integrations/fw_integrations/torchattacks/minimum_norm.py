@@ -9,6 +9,7 @@ from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.tasks import Task
 
 
 class FWMinimumNorm(HostAttack):
@@ -23,6 +24,7 @@ class FWMinimumNorm(HostAttack):
         norm: str = "Linf",
         eps: float | None = None,
         *,
+        task: Task | None = None,
         effort: str = "standard",
         seed: int | None = 0,
         verbose: bool = False,
@@ -32,6 +34,7 @@ class FWMinimumNorm(HostAttack):
         super().__init__(
             "FWMinimumNorm",
             model,
+            task=task,
             norm=norm,
             eps=eps,
             effort=effort,
@@ -49,6 +52,7 @@ class FWMinimumNorm(HostAttack):
             max_eps=threat.pop("eps"),
             **threat,
             **self._manner(),
+            task=self.task,
             effort=self.effort,
             cache=self._cache,
             seed=chosen_seed(self.seed),

@@ -1,0 +1,273 @@
+"""The search for each sample's worst case: its highest margin, and not just a positive one.
+
+The ensemble spends only where a verdict could change. Where the margin itself is the figure, as the
+share of wrong pixels or the size of an error is, every gain counts. So every sample gets one long
+ascent. Each other method is tried on a few samples, and goes to all if it adds to their gain.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.random import derive
+from fw_plugins.core.rows import indices
+from fw_plugins.core.step_rules import Constant
+from fw_plugins.evaluation.estimates import slack
+from fw_plugins.evaluation.evidence import Evidence, highest
+from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.methods import ascent
+from fw_plugins.evaluation.plan import Effort, Plan
+from fw_plugins.evaluation.policy import OutsideAttack, run_outside_attack
+from fw_plugins.evaluation.stage import Stage, call, run_jobs
+from fw_plugins.evaluation.surrogate_methods import ENTRIES, find_obstacles
+from fw_plugins.evaluation.targets import linearize, measure_random_moves
+from fw_plugins.models.bpda.guide import Guide
+from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.search.finite_differences import FiniteDifferences
+from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.relaxed import RelaxedFrankWolfe
+from fw_plugins.search.search import Jobs, Search, Start
+from fw_plugins.search.square import Square
+from fw_plugins.tasks.base import WorstCaseObjectives
+
+STAGE = "worst case"
+# A method goes to all samples if its trial adds this share to the gain so far.
+TELLING_GAIN = 0.02
+# With this share, it shows that the plain gradient was masked.
+UNMASKING_GAIN = 0.25
+# The key that sets the choice of the trials' samples apart from the searches' random numbers.
+DRAW = -8
+TRIAL, FULL = 0, 1
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What the search may spend.
+
+    Attributes:
+        steps: The length of an ascent.
+        trial_steps: That of a trial.
+        tried: The number of a chunk's samples on which each method is tried.
+        squares: The steps of Square and its queries in each, where it pays.
+        blocks: The number of finite differences, where no gradient serves.
+    """
+
+    steps: int
+    trial_steps: int
+    tried: int
+    squares: tuple[int, int]
+    blocks: int
+
+
+FOR_FIGURES: dict[Effort, Budget] = {
+    "quick": Budget(20, 10, 1, (8, 16), 192),
+    "standard": Budget(120, 25, 3, (32, 32), 3072),
+    "thorough": Budget(300, 100, 16, (128, 32), 3072),
+}
+"""For a task whose accuracy is the worst case."""
+FOR_METRICS: dict[Effort, Budget] = {
+    "quick": Budget(3, 3, 1, (3, 16), 192),
+    "standard": Budget(6, 6, 3, (8, 16), 192),
+    "thorough": Budget(32, 16, 16, (32, 32), 3072),
+}
+"""For a task whose accuracy the ensemble has settled."""
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """The policy that raises every sample's margin as far as it can.
+
+    Attributes:
+        objectives: What the task says to maximise.
+        budget: What the policy may spend.
+        outside: Further attacks, each with its stage's name.
+    """
+
+    objectives: WorstCaseObjectives
+    budget: Budget
+    outside: Sequence[tuple[str, OutsideAttack]] = ()
+
+    def __call__(self, evidence: Evidence, plan: Plan) -> Stage[None]:
+        """Attack one chunk. Started again on saved evidence, it goes on where it was."""
+        if not evidence.unbroken.any():
+            return
+        yield from self._follow_plain_gradient(evidence, plan)
+        yield from find_obstacles(evidence, plan)
+        kinds = yield from self._follow_surrogates(evidence, plan)
+        yield from self._follow_guide(evidence, plan)
+        if (jumps := self.objectives.jumps) is not None:
+            steps, rule = self.objectives.jump_count, Constant(1.0)
+            search = FrankWolfe(steps=steps, rule=rule, objective=jumps, surrogates=kinds)
+            yield from _run(evidence, plan, "jumps", STAGE, search, "best")
+        yield from self._search_without_gradient(evidence, plan)
+        for number, (name, attack) in enumerate(self.outside):
+            yield from run_outside_attack(evidence, f"outside {number}", name, attack)
+
+    def _ascent(
+        self, evidence: Evidence, plan: Plan, steps: int, kinds: frozenset[Kind] = frozenset()
+    ) -> FrankWolfe:
+        objective, plan = self.objectives.ascent, replace(plan, momentum=self.objectives.momentum)
+        return ascent(evidence.traits, plan, steps, objective=objective, surrogates=kinds)
+
+    def _follow_plain_gradient(self, evidence: Evidence, plan: Plan) -> Stage[None]:
+        """Ascend each sample's most promising margin, and then those that could still beat it."""
+        if evidence.candidates.shape[1] > 1:
+            yield from measure_random_moves(evidence, plan)
+            yield from linearize(evidence, plan, every_target=True)
+        search = self._ascent(evidence, plan, self.budget.steps)
+        yield from _run(evidence, plan, "plain", STAGE, search, "clean", TRIAL)
+        evidence.no_gradient |= evidence.of("plain").no_gradient
+        yield from _run(evidence, plan, "plain", STAGE, search, "clean")
+        if evidence.traits.is_sparse:  # the ascent's last steps are too short to reach a vertex
+            search = FrankWolfe(steps=2, objective=self.objectives.ascent)
+            yield from _run(evidence, plan, "vertex", STAGE, search, "best")
+
+    def _follow_surrogates(self, evidence: Evidence, plan: Plan) -> Stage[frozenset[Kind]]:
+        """Try each kind of surrogate on top of those that have paid, and return all of those."""
+        present, kept, stage = (
+            frozenset(evidence.obstacles),
+            frozenset[Kind](),
+            "surrogate gradient",
+        )
+        for entry in ENTRIES:
+            if not entry.kinds & present:
+                continue
+            name, kinds = entry.name, kept | (present & (entry.kinds | entry.needs))
+            trial = self._ascent(evidence, plan, self.budget.trial_steps, kinds)
+            yield from _run(evidence, plan, name, stage, trial, "clean", TRIAL, self._few(evidence))
+            pays = _pays(evidence, name, TELLING_GAIN)
+            if pays or evidence.of(name).has_run(FULL).any():
+                search = self._ascent(evidence, plan, self.budget.steps, kinds)
+                yield from _run(evidence, plan, name, stage, search, "clean")
+            # Two masks in a row hide the gradient until both are lifted.
+            if evidence.of(name).has_run(FULL).any() or evidence.of(name).no_gradient.any():
+                kept = kinds
+        return kept
+
+    def _follow_guide(self, evidence: Evidence, plan: Plan) -> Stage[None]:
+        """Ascend along the gradient of the user's surrogate model, if there is one."""
+        if not evidence.traits.has_surrogate or evidence.of("guide").has_run(FULL).any():
+            return
+        model = yield from call("relaxed model", lambda model, problem, verifier: model)
+        assert model.surrogate is not None
+        plain = self._ascent(evidence, plan, self.budget.steps)
+        search = RelaxedFrankWolfe(
+            steps=plain.steps,
+            rule=plain.rule,
+            objective=plain.objective,
+            momentum=plain.momentum,
+            guide=Guide(model.surrogate, model, frozenset(), None),
+        )
+        yield from _run(evidence, plan, "guide", "relaxed model", search, "clean")
+
+    def _search_without_gradient(self, evidence: Evidence, plan: Plan) -> Stage[None]:
+        """Test the gradients against random search, and take over where they have failed."""
+        trial = Square(steps=3, width=16)
+        few = self._few(evidence)
+        yield from _run(evidence, plan, "square", "square search", trial, "best", TRIAL, few)
+        unguided = _unguided(evidence)
+        differences = FiniteDifferences.over(torch.Size(evidence.traits.shape), self.budget.blocks)
+        yield from _run(
+            evidence, plan, "differences", "finite differences", differences, "best", FULL, unguided
+        )
+        steps, width = self.budget.squares
+        search = Square(steps=steps, width=width)
+        yield from _run(evidence, plan, "square", "square search", search, "best", FULL, unguided)
+
+    def _few(self, evidence: Evidence) -> Tensor:
+        """Return the samples for a trial: random ones, and some that had no gradient."""
+        order, attacked = derive(evidence.seeds, DRAW), evidence.unbroken
+        return highest(order, attacked & evidence.no_gradient, self.budget.tried) | highest(
+            order, attacked & ~evidence.no_gradient, self.budget.tried
+        )
+
+    def doubts(self, evidence: Evidence) -> Counter[Doubt]:
+        """Return each reason for doubt, with the number of samples that it concerns."""
+        found: Counter[Doubt] = Counter()
+        found["zero gradient" if evidence.has_gradient else "no gradient"] = int(
+            evidence.no_gradient.sum()
+        )
+        for entry in ENTRIES:
+            if entry.lifts_mask and _pays(evidence, entry.name, UNMASKING_GAIN):
+                for kind in entry.kinds & frozenset(evidence.obstacles):
+                    found[kind] = int(evidence.of(entry.name).has_run(FULL).sum())
+        found["unguided"] = int(
+            (evidence.of("differences").has_run(FULL) & evidence.unbroken).sum()
+        )
+        found["undefined"] = int((evidence.undefined & evidence.unbroken).sum())
+        return +found
+
+
+def _run(
+    evidence: Evidence,
+    plan: Plan,
+    name: str,
+    stage: str,
+    search: Search[Any],
+    start: Start,
+    number: int = FULL,
+    among: Tensor | None = None,
+) -> Stage[None]:
+    """Run a method's trial or its full round, unless that has been done, and record the gains."""
+    record = evidence.of(name)
+    wanted = evidence.unbroken if among is None else evidence.unbroken & among
+    if record.has_run(number).any() or not wanted.any():
+        return
+    samples, targets = _targets(evidence, plan, name, search, number, wanted)
+    if len(samples) == 0:
+        return
+    before = evidence.margin.clone()
+    seeds = evidence.seeds_for(samples, number)
+    outcome = yield from run_jobs(stage, Jobs.of(search, start, samples, seeds, targets))
+    record.add_gains(number, samples, (evidence.margin - before)[samples])
+    if search.has_gradient:
+        record.aimed[samples, targets] = True
+        record.no_gradient[samples] = True
+        if outcome is not None:
+            record.no_gradient[samples[~outcome.measures.no_gradient]] = False
+        evidence.has_gradient &= outcome is not None or name != "plain"
+
+
+def _targets(
+    evidence: Evidence, plan: Plan, name: str, search: Search[Any], number: int, wanted: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the sample and the target of each job."""
+    linear = evidence.linear
+    ranked = evidence.ranked(evidence.reached.fmax(linear.margin + linear.gap), plan.targets)
+    if not search.has_gradient:
+        return indices(wanted), ranked[wanted]
+    chosen = evidence.mask_of(ranked[:, :1])
+    if number == FULL:
+        could_gain = slack(evidence, plan)[:, None] * linear.gap
+        could_win = linear.margin + could_gain > evidence.margin[:, None]
+        chosen |= evidence.mask_of(ranked) & (could_win | evidence.suspect[:, None])
+    if name == "plain":  # its trial is a full ascent
+        chosen &= ~evidence.of(name).aimed & ~evidence.of(name).no_gradient[:, None]
+    samples, targets = (chosen & wanted[:, None]).nonzero().unbind(1)
+    return samples, targets
+
+
+def _pays(evidence: Evidence, name: str, share: float) -> bool:
+    """Return whether a method's trial brought more than a share of all that its samples gained."""
+    record = evidence.of(name)
+    tried, gains = record.has_run(TRIAL), record.gain(TRIAL)
+    gained = (evidence.margin - evidence.clean_margin).nan_to_num(0, 0, 0)
+    restores = (gains[evidence.no_gradient] > 0).any()
+    return bool(restores or gains[tried].sum() > share * gained[tried].sum())
+
+
+def _unguided(evidence: Evidence) -> Tensor:
+    """Return the samples that no gradient has served."""
+    record = evidence.of("square")
+    gained = (evidence.margin - evidence.clean_margin).nan_to_num(0, 0, 0)
+    tried = record.has_run(TRIAL) & ~evidence.no_gradient
+    if record.gain(TRIAL)[tried].sum() > UNMASKING_GAIN * gained[tried].sum():
+        return evidence.unbroken
+    is_guided = ~evidence.no_gradient
+    for name in (*(entry.name for entry in ENTRIES), "guide"):
+        is_guided |= evidence.of(name).has_run(FULL) & ~evidence.of(name).no_gradient
+    return evidence.unbroken & ~is_guided

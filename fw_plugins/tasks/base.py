@@ -1,0 +1,261 @@
+"""The task: what a model's output means. It gives the goal of an attack, and its metrics."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.checks import as_tensor
+from fw_plugins.core.transfers import HOST
+from fw_plugins.errors import InputError
+from fw_plugins.models.model import Model
+from fw_plugins.models.readouts import Readout
+from fw_plugins.problem.goals import Goal
+from fw_plugins.problem.objectives import Objective, TargetMargin
+
+Metrics = dict[str, float | list[float]]
+Names = Callable[[int], str]
+"""A function from the index of a class, a label or an output to its name."""
+
+# More values than this are not spelled out in a sentence or a cell.
+MOST_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What an evaluation has seen of a model, with a row for each sample.
+
+    Attributes:
+        labels: The right answers.
+        clean: The model's predictions for the clean inputs.
+        attacked: Those for the examples, or for the closest calls.
+        worst: Those that the task's ``follow_up`` found, or None if it has not run.
+        classes: The number of the model's classes or outputs.
+    """
+
+    labels: Tensor
+    clean: Tensor
+    attacked: Tensor
+    worst: Tensor | None
+    classes: int
+
+
+@dataclass(frozen=True)
+class WorstCaseObjectives:
+    """What the search for a sample's worst case maximises.
+
+    Attributes:
+        ascent: The objective of its Frank-Wolfe runs.
+        jumps: An objective for full steps onwards from the best point, if any is worth them.
+        jump_count: The number of those steps.
+        momentum: The weight of the earlier gradients in an ascent.
+    """
+
+    ascent: Objective
+    jumps: Objective | None = None
+    jump_count: int = 0
+    momentum: float = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Task(ABC):
+    """The base of the tasks. A subclass says how to read the output and the labels."""
+
+    name: ClassVar[str]
+    """What the commands and the run folders call it."""
+    label_kind: ClassVar[Literal["class", "values", "embedding", "mask"]]
+    """How a file's labels are read."""
+    is_graded: ClassVar[bool] = False
+    """A sample is right in part, so the figure is a share of its parts and not of the samples."""
+    trains_without_labels: ClassVar[bool] = False
+    """Training takes a frozen copy's answers for the labels."""
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether each sample's label is one class."""
+        return self.label_kind == "class"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether any wrong class is a success, which is all that outside attacks know."""
+        return False
+
+    @property
+    def follow_up(self) -> Literal["each margin", "worst case"] | None:
+        """What the metrics need searched besides one example for each sample."""
+        return None
+
+    # The model and the labels
+
+    @abstractmethod
+    def readout(self, y: Any) -> Readout:
+        """Return how to read the model's output, given any batch of labels or None."""
+
+    def check(self, count: int | None, model: Model) -> None:  # noqa: B027
+        """Raise an ``InputError`` if the settings do not fit the model or the number of samples."""
+
+    def labels(self, y: Any, count: int, model: Model) -> Tensor:
+        """Return the labels of ``count`` samples on the host, in the form that the goal takes.
+
+        Raises:
+            InputError: If they do not fit the model, or are not finite.
+        """
+        given = torch.atleast_1d(as_tensor("y", y)).to(HOST)
+        if len(given) != count:
+            raise InputError(
+                f"There are {count} inputs but {len(given)} labels. Pass one per input."
+            )
+        if given.is_floating_point():
+            refuse_first(~given.isfinite(), given, "is not finite. Repair or drop the sample")
+        self._check_labels(given, model)
+        return self.as_labels(given, model)
+
+    def _check_labels(self, y: Tensor, model: Model) -> None:  # noqa: B027
+        """Refuse finite labels that do not fit the model."""
+
+    @abstractmethod
+    def as_labels(self, y: Tensor, model: Model) -> Tensor:
+        """Return sound labels in the goal's form, on their own device and without waiting."""
+
+    @abstractmethod
+    def own_labels(self, model: Model, x: Tensor) -> Tensor:
+        """Return the labels by which the model's answers for ``x`` are right."""
+
+    # The goal
+
+    @abstractmethod
+    def goal(self, labels: Tensor, model: Model, first: int = 0) -> Goal:
+        """Return the attacker's goal for the samples from position ``first`` on."""
+
+    def clean_goal(self, labels: Tensor, model: Model) -> Goal | None:
+        """Return the goal that judges the clean inputs, if it is not the attacker's."""
+        return None
+
+    def training_goal(self, labels: Tensor, model: Model) -> Goal:
+        """Return the goal whose ``training_loss`` a trainer lowers. It depends on no label."""
+        return self.goal(labels, model)
+
+    def worst_case_objectives(self, model: Model) -> WorstCaseObjectives:
+        """Return what leads to a sample's worst case, if the task is graded or follows that up."""
+        return WorstCaseObjectives(TargetMargin())
+
+    def labels_for(self, model: Model, x: Tensor, y: Any) -> Tensor:
+        """Return a checked copy of ``y``, or without it the model's own answers."""
+        labels = self.own_labels(model, x) if y is None else self.labels(y, len(x), model)
+        return labels.clone()
+
+    def goal_for(self, model: Model, x: Tensor, y: Any) -> Goal:
+        """Return the goal for a whole batch, once the settings and the labels are checked."""
+        self.check(len(x), model)
+        return self.goal(self.labels_for(model, x, y), model)
+
+    # The results
+
+    def metrics(self, answers: Answers) -> Metrics:
+        """Return the task's own figures, besides the accuracies."""
+        return {}
+
+    def class_counts(self, answers: Answers) -> Tensor | None:
+        """Return ``[3, C]``: each class's cases, and the right ones before and under attack.
+
+        It is None for a task without such figures, and for a classifier, whose verdicts say them.
+        """
+        return None
+
+    def grades(self, labels: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return how many parts of each sample are right, and how many it has, if it is graded."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def describe(self, names: Names) -> str:
+        """Return words that follow "the attacker must", or none if any wrong class will do."""
+
+    def answer_text(self, answer: Tensor, names: Names) -> str:
+        """Return one sample's label or prediction, for a cell of a table."""
+        if answer.numel() > MOST_LISTED:
+            return f"{answer.numel():,} values"
+        return " ".join(f"{value:.6g}" for value in answer.flatten().tolist())
+
+    def words(self) -> list[str]:
+        """Return what tells this task's figures from those of any other."""
+        settings = self.record()
+        return [f"{settings.pop('name')} {mark_of(repr(settings))}"]
+
+    def record(self) -> dict[str, Any]:
+        """Return the name and the settings as JSON values, which ``from_record`` reads."""
+        return {"name": self.name, **{one.name: getattr(self, one.name) for one in fields(self)}}
+
+    @classmethod
+    def restored(cls, settings: Mapping[str, Any]) -> "Task":
+        """Return the task with the settings of a record."""
+        return cls(**settings)
+
+    def _set(self, name: str, value: object) -> None:
+        """Replace a setting by its checked form."""
+        object.__setattr__(self, name, value)
+
+
+def mark(values: Tensor) -> str:
+    """Return a short text that tells one table of targets or scales from another."""
+    return mark_of(repr(values.tolist()))
+
+
+def mark_of(text: str) -> str:
+    """Return a short checksum of a text."""
+    return f"#{zlib.crc32(text.encode()):08x}"
+
+
+def numbers(name: str, value: Any) -> float | tuple[float, ...]:
+    """Return a setting that is one number, or one for each output, as plain floats."""
+    given = as_tensor(name, value)
+    if given.dtype == torch.bool or given.numel() == 0 or given.isnan().any():
+        raise InputError(f"{name} must be a number, or one for each output, but is {value!r:.60}.")
+    return float(given) if given.ndim == 0 else tuple(given.double().flatten().tolist())
+
+
+def for_each_output(name: str, value: Any, outputs: int) -> list[Any]:
+    """Return a setting's value for each of the model's outputs."""
+    values = list(value) if isinstance(value, tuple) else [value]
+    if len(values) not in (1, outputs):
+        raise InputError(
+            f"{name} has {len(values)} values, but the model has {outputs} outputs. Give one "
+            "value, or one for each output."
+        )
+    return values * (outputs // len(values))
+
+
+def rows_of(values: list[Any], labels: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the same row of ``values`` for each sample."""
+    return torch.tensor(values, dtype=dtype, device=labels.device).expand(len(labels), -1)
+
+
+def float_type(model: Model) -> torch.dtype:
+    """Return the type in which the model's output is compared with a number."""
+    return torch.promote_types(model.traits.output_dtype, torch.float32)
+
+
+def require_one_per_output(y: Tensor, model: Model, remedy: str) -> None:
+    """Refuse labels that are not shaped like the output, or like that output flattened."""
+    shape = model.traits.shape
+    forms = [[size for size in form if size != 1] for form in (shape, [model.traits.columns])]
+    if [size for size in y.shape[1:] if size != 1] not in forms:
+        raise InputError(
+            f"The labels have shape {tuple(y.shape)}, but the model's output has shape "
+            f"{(len(y), *shape)}. {remedy}"
+        )
+
+
+def refuse_first(is_wrong: Tensor, y: Tensor, complaint: str) -> None:
+    """Raise an ``InputError`` about the first of the labels that ``is_wrong`` flags, if any."""
+    if is_wrong.any():
+        place = tuple(is_wrong.nonzero()[0].tolist())
+        raise InputError(f"Sample {place[0]} has the label {y[place].item()}, which {complaint}.")
+
+
+def own_output(model: Model, x: Tensor) -> Tensor:
+    """Return the model's real output for ``x`` on the host, averaged over its draws."""
+    return model.verdicts(x).real.to(HOST, float_type(model)).mean(0)
