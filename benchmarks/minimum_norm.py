@@ -1,35 +1,43 @@
-"""The smallest perturbations against FAB's and FMN's, and a curve against separate evaluations.
+"""The smallest perturbations against adv-lib's attacks, and a curve against separate evaluations.
 
-FMN is foolbox's, which is no dependency of this project. Put it in a folder of its own:
+adv-lib is no dependency of this project:
 
-    pip install --no-deps --target /tmp/foolbox foolbox eagerpy gitpython gitdb smmap
-    PYTHONPATH=/tmp/foolbox python benchmarks/minimum_norm.py distances
+    pip install --no-deps adv-lib
+    python benchmarks/minimum_norm.py optimality
     python benchmarks/minimum_norm.py curve
 """
 
 import argparse
+import sys
+import types
 from functools import partial
 
 import torch
 
 import fw_plugins
-from reference import Case, Counted, header, row, timed
+from reference import Case, Counted, header, row
 
 ORDER = {"Linf": torch.inf, "L2": 2, "L1": 1}
-IMAGES = {"cifar_resnet": 64, "cifar_l2": 64, "mnist_trades": 24}
+# AttackBench allows 2,000 passes, and a step takes two.
+STEPS = 1000
 
 
-def fab(model, x, y, norm):
-    import torchattacks
+def peers(norm):
+    """adv-lib's attacks for one norm, with the step sizes that its own examples use."""
+    # adv-lib imports visdom for plots that these attacks never draw.
+    sys.modules.setdefault("visdom", types.ModuleType("visdom"))
+    from adv_lib.attacks import alma, fmn, pdpgd
 
-    return torchattacks.FAB(model, norm, eps=float(x[0].numel()), steps=100)(x, y)
-
-
-def fmn(model, x, y, norm, steps):
-    import foolbox
-
-    attack = getattr(foolbox.attacks, f"{norm.replace('inf', 'Inf')}FMNAttack")(steps=steps)
-    return attack.run(foolbox.PyTorchModel(model, (0, 1), device=x.device), x, y)
+    attacks = {
+        "FMN": partial(fmn, norm=ORDER[norm], steps=STEPS, α_init=10 if norm == "Linf" else 1),
+        "PDPGD": partial(pdpgd, norm=ORDER[norm], num_steps=STEPS),
+    }
+    if norm != "Linf":  # ALMA has no form for Linf
+        first_step = {"L2": 0.1, "L1": 0.5}[norm]
+        attacks["ALMA"] = partial(
+            alma, distance=norm.lower(), num_steps=STEPS, init_lr_distance=first_step
+        )
+    return attacks
 
 
 def ours(model, x, y, norm, effort):
@@ -37,37 +45,52 @@ def ours(model, x, y, norm, effort):
     return found.adversarial
 
 
-ATTACKS = {
-    "FAB": fab,
-    "FMN-100": partial(fmn, steps=100),
-    "FMN-1000": partial(fmn, steps=1000),
-    "quick": partial(ours, effort="quick"),
-    "standard": partial(ours, effort="standard"),
-}
+def measure(attack, model, x, y, norm):
+    """Each image's distance, measured here, and the passes per image. A failure is infinite."""
+    counted = Counted(model).eval()
+    examples = attack(counted, x, y).detach().clamp(0, 1)
+    # The peers end on the boundary itself, so a tie within rounding counts for everyone.
+    logits = model(examples)
+    leads = (logits - logits.gather(1, y[:, None])).scatter(1, y[:, None], -torch.inf)
+    distance = (examples - x).flatten(1).norm(ORDER[norm], dim=1)
+    return distance.where(leads.amax(1) > -1e-5, torch.inf), counted.passes // len(x)
 
 
-def distances(options):
-    """Of the correctly classified images, and measured here. A failure counts as infinite."""
-    header("Model", "Images", "Attack", "Median distance", "Failed", "Passes per image", "Seconds")
-    for name in options.models or IMAGES:
-        case = Case.load(name, options.images or IMAGES.get(name, 64))
-        case.model.requires_grad_(False)  # or the peers would pay for the weights' gradients
-        correct, norm = case.model(case.x).argmax(1) == case.y, options.norm or case.norm
-        x, y = case.x[correct], case.y[correct]
-        for attack in options.attacks:
-            counted = Counted(case.model).eval()
-            examples, seconds = timed(ATTACKS[attack], counted, x, y, norm)
-            # The peers end on the boundary itself, so a tie within rounding counts for everyone.
-            logits = case.model(examples.clamp(0, 1)).detach()
-            own = logits.gather(1, y[:, None])
-            fooled = (logits - own).scatter(1, y[:, None], -torch.inf).amax(1) > -1e-5
-            moved = (examples - x).flatten(1).norm(ORDER[norm], dim=1).where(fooled, torch.inf)
-            cost = counted.passes // len(x), round(seconds)
-            row(name, len(x), attack, f"{moved.median():.5f}", int((~fooled).sum()), *cost)
+def optimality(distance, best):
+    """AttackBench's score (Cinà et al., 2025): 1 if no attack found a nearer example."""
+    farthest = best[best.isfinite()].max()
+    return float((farthest - distance).clamp_min(0).sum() / (farthest - best).clamp_min(0).sum())
+
+
+def correct_images(name, first, count):
+    case = Case.load(name, first + count)
+    case.model.requires_grad_(False)  # or the peers would pay for the weights' gradients
+    x, y = case.x[first:], case.y[first:]
+    correct = case.model(x).argmax(1) == y
+    return case.model, x[correct], y[correct]
+
+
+def compare(options):
+    names = "standard", "quick", "FMN", "PDPGD", "ALMA"
+    header("Model", "Images", "Norm", *names)
+    for name in options.models or ("cifar_l2", "mnist_fast", "mnist_trades"):
+        model, x, y = correct_images(name, options.first, options.images or 24)
+        for norm in options.norms:
+            attacks = {effort: partial(ours, norm=norm, effort=effort) for effort in names[:2]}
+            found = {
+                key: measure(attack, model, x, y, norm)
+                for key, attack in (attacks | peers(norm)).items()
+            }
+            best = torch.stack([distance for distance, _ in found.values()]).amin(0)
+            cells = {
+                key: f"{optimality(distance, best):.3f} ({passes:,})"
+                for key, (distance, passes) in found.items()
+            }
+            row(name, len(x), norm, *(cells.get(key, "") for key in names))
 
 
 def curve(options):
-    header("Model", "Way", "Standing at each radius", "Passes per image")
+    header("Model", "Way", "Unbroken at each radius", "Passes per image")
     for name in options.models or ("cifar_resnet",):
         case = Case.load(name, options.images or 200)
         radii = [(options.largest or 8 / 255) * step / 12 for step in range(1, 13)]
@@ -82,11 +105,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("table", choices=("distances", "curve"))
+    parser.add_argument("table", choices=("optimality", "curve"))
     parser.add_argument("--models", nargs="+")
-    parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=list(ATTACKS))
+    parser.add_argument("--norms", nargs="+", choices=ORDER, default=list(ORDER))
     parser.add_argument("--images", type=int)
-    parser.add_argument("--norm", choices=ORDER)
+    parser.add_argument("--first", type=int, default=100, help="the position of the first image")
     parser.add_argument("--largest", type=float, help="the curve's largest radius")
     options = parser.parse_args()
-    {"distances": distances, "curve": curve}[options.table](options)
+    {"optimality": compare, "curve": curve}[options.table](options)
