@@ -25,6 +25,7 @@ from fw_plugins.evaluation.distances import (
 from fw_plugins.evaluation.doubts import doubts
 from fw_plugins.evaluation.evidence import (
     AuditRecord,
+    DistanceRecord,
     Evidence,
     GuidedRecord,
     LinearModel,
@@ -251,7 +252,6 @@ class ChunkRun:
         if self._setup.below is not None:
             doubted = state.evidence.suspect | model.randomised
             state.distances = RadiusRecord.before_any_search(state.robust_up_to, doubted)
-            state.distances.is_rough = model.randomised
         state.evidence = None
         state.norms_done += 1
 
@@ -400,7 +400,7 @@ _RECORDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         *(ChunkState, Ledger, Cost, Audit, Verifier, RadiusRecord, SweepRecord, FollowUpRecord),
-        *(Evidence, Traits, LinearModel, MethodRecord, GuidedRecord, AuditRecord),
+        *(Evidence, Traits, LinearModel, MethodRecord, GuidedRecord, AuditRecord, DistanceRecord),
     )
 }
 

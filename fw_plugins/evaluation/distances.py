@@ -13,57 +13,41 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from fw_plugins.core.random import derive
 from fw_plugins.core.regions import NORM_TOLERANCE
 from fw_plugins.core.rows import indices, select
-from fw_plugins.engine.jobs import Outcome
+from fw_plugins.engine.jobs import Submission
 from fw_plugins.evaluation.doubts import doubts
-from fw_plugins.evaluation.estimates import slack
-from fw_plugins.evaluation.evidence import Evidence, highest
+from fw_plugins.evaluation.evidence import DistanceRecord, Evidence
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.radii import Radii
-from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
-from fw_plugins.evaluation.surrogate_methods import find_obstacles
+from fw_plugins.evaluation.shortening import (
+    STAGE,
+    polish,
+    shorten_by_restarts,
+    shorten_by_target,
+    shorten_from_clean,
+    shorten_from_example,
+)
+from fw_plugins.evaluation.stage import Stage, call
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
-from fw_plugins.evaluation.targets import linearize, measure_random_moves
 from fw_plugins.models.bpda.rules import BLOCKING
-from fw_plugins.models.model import FLOAT_NOISE, Model
+from fw_plugins.models.model import Model
 from fw_plugins.problem.verifier import Problem, Verifier
-from fw_plugins.search.minimum_norm import MinimumNorm
-from fw_plugins.search.search import Jobs, Start
 
-STAGE = "smallest perturbation"
-# On so many samples the smoothed gradient competes with the plain one, and must win this share.
-COMPARED, CLEAR_WIN = 16, 0.75
-# The key that sets the choice of those samples apart from the searches' random numbers.
-DRAW = -6
+# Restarts may stray this many times as far as the nearest example, and come back from there.
+RESTART_REACH = 4.0
 
 Policy = Callable[[Evidence, Plan], Stage[None]]
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The settings of one run of the minimum-norm search."""
-
-    start: Start
-    steps: int
-    first_size: float
-
-
-FROM_CLEAN = Budget("clean", 6, 0.5)
-BY_TARGET = Budget("clean", 10, 0.5)
-FROM_EXAMPLE = Budget("best", 20, 1.0)
-POLISH = Budget("best", 12, 0.25)
 
 
 @dataclass(kw_only=True)
 class SweepRecord:
     """The sweep that is under way."""
 
-    radius: Tensor
-    """Each sample's radius in it, or 0 for a sample that takes no part."""
     evidence: Evidence
+    radius: Tensor | None = None
+    """The radius at which the ensemble attacks each sample, or 0 for one that takes no part."""
     verifier: Verifier | None = None
     """The ensemble's verdicts at that radius. The minimum-norm search needs none of its own."""
 
@@ -77,10 +61,9 @@ class RadiusRecord:
     breaks: Tensor
     """How often the ensemble has broken each sample below its nearest example."""
     doubted: Tensor
-    """The samples on which the minimum-norm search is not taken at its word, even for speed."""
-    is_new: Tensor
-    """The samples whose nearest example has not been refined yet."""
-    is_rough: bool = False
+    """The samples whose gradient is suspect, or has led the minimum-norm search nowhere."""
+    refined_at: Tensor
+    """The distance at which each sample's example was last refined, or infinity."""
     doubts: dict[Doubt, int] = field(default_factory=dict)
     sweep: SweepRecord | None = None
     finished: list[str] = field(default_factory=list)
@@ -90,8 +73,8 @@ class RadiusRecord:
     def before_any_search(cls, robust_up_to: Tensor, doubted: Tensor) -> "RadiusRecord":
         """Return the record for samples that are known to withstand these radii."""
         breaks = torch.zeros_like(robust_up_to, dtype=torch.long)
-        is_new = torch.zeros_like(doubted)
-        return cls(robust_up_to=robust_up_to, breaks=breaks, doubted=doubted, is_new=is_new)
+        never = torch.full_like(robust_up_to, torch.inf, dtype=torch.float32)
+        return cls(robust_up_to=robust_up_to, breaks=breaks, doubted=doubted, refined_at=never)
 
 
 def search_radii(search: "RadiusSearch") -> Work[None]:
@@ -99,103 +82,18 @@ def search_radii(search: "RadiusSearch") -> Work[None]:
     if search.can_shorten:
         yield from search.shorten(shorten_from_clean, search.unsettled())
         yield from search.shorten(shorten_by_target, search.unsettled())
+    # A curve needs no fine distances, since the ensemble decides at each of its radii.
+    if search.can_shorten and search.radii.is_exact:
+        yield from search.refine("first")
+        if not search.model.randomised:
+            yield from search.shorten(shorten_by_restarts, search.unsettled(), RESTART_REACH)
+            yield from search.refine("restarted")
     while True:
-        if search.can_shorten:
-            yield from search.shorten(shorten_from_example, search.record.is_new)
-            yield from search.shorten(polish, search.record.is_new)
+        yield from search.refine("below")
         radius = search.radii_to_attack()
         if not radius.any():
             return
         yield from search.attack_below(radius)
-
-
-@once
-def shorten_from_clean(evidence: Evidence, plan: Plan) -> Stage[None]:
-    """Find a first distance by a short search from the clean input."""
-    yield from find_obstacles(evidence, plan)
-    yield from _shorten(evidence, plan, FROM_CLEAN, indices(evidence.unbroken))
-
-
-@once
-def shorten_by_target(evidence: Evidence, plan: Plan) -> Stage[None]:
-    """Search towards each target that its gap cannot rule out within the distance found so far.
-
-    The nearest target goes first, so that its example cuts the search for the others short.
-    """
-    yield from measure_random_moves(evidence, plan)
-    yield from _linearize_every_target(evidence, plan)
-    yield from find_obstacles(evidence, plan)
-    yield from _try_smoothing(evidence, plan)
-    linear = evidence.linear
-    while True:
-        allowed = slack(evidence, plan)
-        is_open = (linear.margin + allowed[:, None] * linear.gap > 0) | evidence.suspect[:, None]
-        is_open &= linear.margin.isfinite() & evidence.unbroken[:, None] & ~evidence.attacked
-        if not is_open.any():
-            return
-        nearest = evidence.ranked((linear.gap / -linear.margin).where(is_open, torch.nan), 1)
-        samples = indices(is_open.any(1))
-        aim = nearest[samples, 0], allowed[samples]
-        yield from _shorten(evidence, plan, BY_TARGET, samples, aim, smooths=_is_rough(evidence))
-        evidence.attacked[samples, aim[0]] = True
-
-
-@once
-def shorten_from_example(evidence: Evidence, plan: Plan) -> Stage[None]:
-    """Go on from the nearest example with smoothed ReLUs, which find a better basin."""
-    yield from find_obstacles(evidence, plan)
-    yield from _shorten(evidence, plan, FROM_EXAMPLE, indices(evidence.unbroken), smooths=True)
-
-
-@once
-def polish(evidence: Evidence, plan: Plan) -> Stage[None]:
-    """Finish the nearest example with short steps along the true gradient."""
-    yield from find_obstacles(evidence, plan)
-    yield from _shorten(evidence, plan, POLISH, indices(evidence.unbroken))
-
-
-@once
-def _linearize_every_target(evidence: Evidence, plan: Plan) -> Stage[None]:
-    yield from linearize(evidence, plan, every_target=True)
-
-
-@once
-def _try_smoothing(evidence: Evidence, plan: Plan) -> Stage[None]:
-    """Repeat the first search with smoothed ReLUs, which help only on rough models."""
-    if "relu" in evidence.obstacles:
-        samples = indices(highest(derive(evidence.seeds, DRAW), evidence.unbroken, COMPARED))
-        outcome = yield from _shorten(evidence, plan, FROM_CLEAN, samples, smooths=True)
-        if outcome is not None:
-            evidence.of("smoothed").add_gains(0, samples, outcome.fooled.float())
-
-
-def _is_rough(evidence: Evidence) -> bool:
-    return bool(evidence.of("smoothed").gain(0).nanmean() > CLEAR_WIN)
-
-
-def _shorten(
-    evidence: Evidence,
-    plan: Plan,
-    budget: Budget,
-    samples: Tensor,
-    aim: tuple[Tensor, Tensor] | tuple[()] = (),
-    *,
-    smooths: bool = False,
-) -> Stage[Outcome | None]:
-    """Run the minimum-norm search. ``aim`` gives each job a target, and the slack for its gap."""
-    # The other surrogates give a gradient other units than the scores.
-    kinds = BLOCKING | {"relu"} if smooths else BLOCKING
-    traits = evidence.traits
-    search = MinimumNorm(
-        steps=budget.steps,
-        first_size=budget.first_size,
-        momentum=plan.momentum,
-        surrogates=kinds & frozenset(evidence.obstacles),
-        noise=traits.noise,
-        accepts_thin=traits.draws == 1 and traits.noise <= FLOAT_NOISE,
-    )
-    jobs = Jobs.of(search, budget.start, samples, evidence.seeds[samples], *aim)
-    return (yield from run_jobs(STAGE, jobs))
 
 
 @dataclass(kw_only=True)
@@ -226,49 +124,74 @@ class RadiusSearch:
     def unsettled(self) -> Tensor:
         """Return a mask of the samples for which a nearer example would change the answer."""
         # In the widest ball the ensemble may miss what lies near, so for distances all take part.
-        return self._has_room() | self.radii.is_exact
+        return self._has_room() | (self.nearest.open & self.radii.is_exact)
 
     def radii_to_attack(self) -> Tensor:
         """Return the radius at which the ensemble meets each sample next, or 0."""
         record = self.record
-        if record.sweep is not None:
+        if record.sweep is not None and record.sweep.radius is not None:
             return record.sweep.radius
         is_due = self._has_room()
         if self.radii.is_exact and self.can_shorten and not self.plan.checks_distances:
-            is_due &= record.doubted
+            is_due &= record.doubted | (record.breaks > 0)
         radius = self.radii.next(self._broken_at(), record.robust_up_to, record.breaks)
         radius = radius.where(is_due, 0.0)
         return radius * (radius == radius.max()) if self.one_radius_at_a_time else radius
 
-    def shorten(self, stage: Policy, samples: Tensor) -> Work[None]:
-        """Run a stage of the minimum-norm search on a mask of samples, as far as their examples."""
+    def shorten(self, stage: Policy, samples: Tensor, reach: float = 1.0) -> Work[None]:
+        """Run a stage of the minimum-norm search, unless it has run before.
+
+        Args:
+            stage: The stage.
+            samples: A mask of the samples to run it on.
+            reach: Each sample's ball reaches this many times as far as its nearest example.
+        """
         record = self.record
         if stage.__name__ in record.finished:
             return
         if record.sweep is None:
-            largest = self.problem.feasible.eps.flatten(1).amax(1).cpu().double()
-            radius = self.nearest.distance.double().where(self.nearest.broken, largest) * samples
-            record.sweep = SweepRecord(radius=radius, evidence=self._first_evidence(radius))
-        radius, evidence = record.sweep.radius, record.sweep.evidence
+            evidence = self._first_evidence(samples)
+            unknown = torch.full_like(evidence.reached, torch.inf)
+            evidence.distances = DistanceRecord(nearest=_distances(self.nearest), by_target=unknown)
+            record.sweep = SweepRecord(evidence=evidence)
+        evidence = record.sweep.evidence
         if evidence.unbroken.any():
-            problem = _within(self.problem, radius)
-            sweep = _Shortening(self.model, problem, self.nearest, evidence, self.ledger, radius)
+            sweep = _Shortening(
+                self.model, self.problem, self.nearest, evidence, self.ledger, self.problem, reach
+            )
+            sweep.update_evidence()
             yield from sweep.run(stage(evidence, self.plan))
         record.doubted |= evidence.suspect & evidence.unbroken
         if stage is shorten_by_target:
-            record.is_rough |= _is_rough(evidence) or bool(evidence.suspect.all())
             led_nowhere = [finder != STAGE for finder in self.ledger.broken_by]
-            record.doubted |= torch.tensor(led_nowhere, device="cpu")
-            # A curve needs no fine distances, since the ensemble decides at each of its radii.
-            record.is_new = self._has_room() & self.radii.is_exact
+            record.doubted |= torch.tensor(led_nowhere, device="cpu") & evidence.unbroken
         record.finished.append(stage.__name__)
         self._end_sweep()
+
+    def refine(self, occasion: str) -> Work[None]:
+        """Shorten the examples that have come nearer since they were last refined.
+
+        Args:
+            occasion: The name under which a resumed run knows that this has been done.
+        """
+        record = self.record
+        if occasion in record.finished or not self.can_shorten:
+            return
+        for stage in (shorten_from_example, polish):
+            is_due = self._has_room() & (_distances(self.nearest) < record.refined_at)
+            if self.model.randomised:  # the search needs every draw to agree, and not only most
+                is_due &= record.breaks == 0
+            if not self.radii.is_exact:
+                is_due &= record.breaks > 0
+            yield from self.shorten(stage, is_due)
+        record.refined_at = _distances(self.nearest)
+        record.finished[-2:] = [occasion]
 
     def attack_below(self, radius: Tensor) -> Work[None]:
         """Run the ensemble at a radius for each sample, from its nearest example pulled inside."""
         record, problem = self.record, _within(self.problem, radius)
         if record.sweep is None:
-            evidence = self._first_evidence(radius)
+            evidence = self._first_evidence(radius > 0)
             # A radius of less than one level of a grid leaves nothing to search.
             for samples in indices(evidence.unbroken).split(self.model.batch_size):
                 batch = problem.feasible.batch(samples)
@@ -290,12 +213,10 @@ class RadiusSearch:
         record.doubts = dict(Counter(record.doubts) | found)
         record.robust_up_to = radius.where((radius > 0) & ~broken, record.robust_up_to)
         record.breaks += broken
-        record.doubted |= broken | evidence.suspect
+        record.doubted |= evidence.suspect & (radius > 0)
         _keep_nearer(self.nearest, below)
         self._end_sweep()
-        # The minimum-norm search needs every draw to agree, so it cannot better a majority.
-        record.is_new = broken & self._has_room() & (not self.model.randomised)
-        record.finished = [shorten_from_clean.__name__, shorten_by_target.__name__]
+        record.finished = [name for name in record.finished if name != "below"]
 
     def _pull_examples_inside(self, evidence: Evidence) -> Stage[None]:
         def verify(model: Model, problem: Problem, verifier: Verifier) -> None:
@@ -313,12 +234,17 @@ class RadiusSearch:
         if plan.audited_share == 1:
             return plan
         plan = plan.without_audit()  # an audit bounds only the figure at the largest radius
-        if self.radii.is_exact or not self.record.is_rough:  # Square must earn its rounds
-            return replace(plan, carried_roughness=0.0)
-        return plan
+        if not self.radii.is_exact:
+            return plan
+        # Just below a distance every method would go to its last round, for a hair's breadth.
+        # That is worth it only where the minimum-norm search, which tries every target, has failed.
+        doubted = self.record.doubted[self._has_room()].float().mean()
+        if self.can_shorten and doubted < 1 / 3:
+            plan = replace(plan, rounds=1, targets=plan.likeliest_targets)
+        return replace(plan, carried_roughness=0.0)
 
-    def _first_evidence(self, radius: Tensor) -> Evidence:
-        return first_evidence(self.model, self.problem, self.seeds, radius > 0, self.clean_margin)
+    def _first_evidence(self, samples: Tensor) -> Evidence:
+        return first_evidence(self.model, self.problem, self.seeds, samples, self.clean_margin)
 
     def _end_sweep(self) -> None:
         record = self.record
@@ -345,23 +271,38 @@ def broken_at(verifier: Verifier, rounding: float) -> Tensor:
 
 @dataclass
 class _Shortening(Sweep):
-    """A sweep that keeps the nearest example, and whose balls shrink to what it has found."""
+    """A sweep that keeps the nearest example, and whose balls shrink with what it finds."""
 
-    radius: Tensor
+    widest: Problem
+    reach: float
 
     def booked_as(self, name: str) -> str:
         return STAGE
 
-    def verify(self, samples: Tensor, points: Tensor) -> Tensor:
-        found = Verifier.empty(self.problem)
-        found.verify(self.model, self.problem, samples, points)
-        is_nearer = _keep_nearer(self.verifier, found)
-        self.radius[is_nearer] = self.verifier.distance[is_nearer].double()
-        self.problem = _within(self.problem, self.radius)
-        return is_nearer[samples]
+    def verify_claims(self, names: list[str], submissions: list[Submission]) -> None:
+        assert self.evidence.distances is not None
+        by_target = self.evidence.distances.by_target
+        for submission in submissions:
+            rows, found = indices(submission.ranks.isposinf()), Verifier.empty(self.problem)
+            with self.ledger.charging(STAGE, self.model):
+                points = select(submission.points, rows)
+                found.verify(self.model, self.problem, submission.samples[rows], points)
+            self.ledger.credit(STAGE, indices(_keep_nearer(self.verifier, found)))
+            samples, targets = submission.jobs.sample, submission.jobs.target[:, 0]
+            place = samples[targets >= 0], targets[targets >= 0]
+            by_target[place] = by_target[place].minimum(_distances(found)[place[0]])
 
     def update_evidence(self) -> None:
-        """Leave every sample under attack, since an example does not end this search."""
+        """Shrink the balls. Every sample stays under attack, since an example ends nothing here."""
+        assert self.evidence.distances is not None
+        self.evidence.distances.nearest = nearest = _distances(self.verifier)
+        largest = self.widest.feasible.eps.flatten(1).amax(1).cpu().double()
+        radius = (self.reach * nearest.double()).minimum(largest) * self.evidence.unbroken
+        self.problem = _within(self.widest, radius)
+
+
+def _distances(verifier: Verifier) -> Tensor:
+    return verifier.distance.where(verifier.broken, torch.inf)
 
 
 def _within(problem: Problem, radius: Tensor) -> Problem:

@@ -187,7 +187,8 @@ def _jobs(evidence: Evidence, plan: Plan, trial: Trial) -> Jobs:
         jobs = Jobs.of(search, "best", samples, seeds, targets, allowed)
         return replace(jobs, smoothing=0 * jobs.smoothing)
     if number == 0:
-        return Jobs.of(search, "clean", samples, seeds, targets, allowed)
+        jobs = Jobs.of(search, "clean", samples, seeds, targets, allowed)
+        return replace(jobs, smoothing=torch.full_like(jobs.smoothing, method.smoothing))
     least, most = plan.restart_smoothing  # no one width suits every model
     smoothing = least * (most / least) ** uniform(seeds + 1, 1)[:, 0]
     return replace(Jobs.of(search, "vertex", samples, seeds, targets, allowed), smoothing=smoothing)

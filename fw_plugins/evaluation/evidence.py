@@ -21,6 +21,8 @@ class Traits:
     """The shape of one input."""
     is_sparse: bool = False
     """Whether the region's vertices move only a few features."""
+    has_budget: bool = False
+    """Whether the features share one budget, of which each may take any part."""
     draws: int = 1
     """The number of runs over which a randomised model is averaged. It is 1 for any other."""
     obeys_seeds: bool = True
@@ -123,6 +125,15 @@ class AuditRecord:
 
 
 @dataclass(kw_only=True)
+class DistanceRecord:
+    """The distances of the examples that the minimum-norm search has found, or infinity."""
+
+    nearest: Tensor
+    by_target: Tensor
+    """``[samples, K]``: the nearest that a search aimed at each target has come."""
+
+
+@dataclass(kw_only=True)
 class Evidence:
     """Everything that is known about a chunk's samples. It changes only between rounds."""
 
@@ -165,6 +176,7 @@ class Evidence:
     """Why the exact solver left samples of a model that it recognised."""
     subset: Tensor | None = None
     """``[samples, needed]``: the best set of targets, for a goal that needs several at once."""
+    distances: DistanceRecord | None = None
     obstacles: list[Kind] = field(default_factory=list)
     """The kinds of operation in the model for which a surrogate gradient exists."""
     has_working_surrogate: bool = False

@@ -21,7 +21,7 @@ from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.rays import Rays
-from fw_plugins.search.search import Jobs, Search
+from fw_plugins.search.search import SMOOTHING, Jobs, Search
 from fw_plugins.search.square import Square
 
 # These surrogates give a gradient where the model has none.
@@ -62,6 +62,8 @@ class Method:
     """What it says about the model if it pays."""
     adds: frozenset[Kind] = frozenset()
     """The surrogates that it adds to those of the methods before it."""
+    smoothing: float = SMOOTHING
+    """The width at which its surrogates begin, in a job from the clean input."""
     tries_every_target: bool = False
     """Even its first trial goes to every likely target, since the scores may misrank them."""
     stops_by_gap: bool = True

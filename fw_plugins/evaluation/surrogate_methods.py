@@ -20,6 +20,7 @@ from fw_plugins.models.bpda.rules import BLOCKING, Kind
 from fw_plugins.models.model import Model
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.blocks import random_direction
+from fw_plugins.search.search import SMOOTHING
 
 # Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
 RESCALING: frozenset[Kind] = frozenset({"preprocessing", "softmax", "head", "saturation"})
@@ -41,6 +42,8 @@ class Entry:
     tries_every_target: bool = False
     unless_paying: tuple[str, ...] = ()
     """It is left out once one of these entries pays."""
+    smoothing: float = SMOOTHING
+    """The first width of its surrogates."""
 
 
 PLAIN = Entry("restarts", frozenset(), lifts_mask=False)
@@ -54,6 +57,11 @@ ENTRIES = (
     # Skipping the preprocessing is the cruder way to a gradient, for where the others fail.
     Entry("preprocessing", frozenset({"preprocessing"}), unless_paying=("cuts", "saturation")),
     Entry("relu", frozenset({"relu"}), lifts_mask=False),
+)
+# A region with a budget can spend it all on a few features. That reaches units that are far from
+# active, for any target, so on a rough model these are tried too.
+WIDE = Entry(
+    "wide relu", frozenset({"relu"}), lifts_mask=False, tries_every_target=True, smoothing=0.5
 )
 
 
@@ -96,7 +104,8 @@ def gradient_methods(evidence: Evidence, plan: Plan) -> list[Method]:
             tries_every_target=entry.tries_every_target,
             stops_by_gap=not kinds & RESCALING,
             # Smoothed ReLUs shorten the gradient, so the plain gap tells sooner what is in reach.
-            trusts_first_gap=kinds == {"relu"},
+            trusts_first_gap=kinds == {"relu"} and entry is not WIDE,
+            smoothing=entry.smoothing,
         )
         methods.append(method)
         # Two masks in a row hide the gradient until both are lifted.
@@ -112,6 +121,8 @@ def _entries(evidence: Evidence, plan: Plan, present: frozenset[Kind]) -> list[E
         if entry.kinds & present
         and not any(pays(evidence, plan, other) for other in entry.unless_paying)
     ]
+    if evidence.traits.has_budget and pays(evidence, plan, "relu", by_shortfall=False):
+        entries.append(WIDE)
     # The plain gradient sets the mark for the others. Smoothed ReLUs fade into it, and need none.
     only_smooths = bool(entries) and not any(
         entry.lifts_mask or evidence.of(entry.name).no_gradient.any() for entry in entries

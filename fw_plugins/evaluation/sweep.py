@@ -97,15 +97,10 @@ class Sweep:
         names = [self.booked_as(name) for name, _ in request.tables]
         submissions = [Submission(jobs, self.problem, self.verifier) for _, jobs in request.tables]
         yield submissions
-        samples, points, owners = best_claims(submissions)
-        with self.ledger.charging(names[0], self.model):
-            is_new = self.verify(samples, points)
+        self.verify_claims(names, submissions)
         outcomes = [None if submission.error else submission.outcome for submission in submissions]
-        for number, (name, submission, outcome) in enumerate(
-            zip(names, submissions, outcomes, strict=True)
-        ):
+        for name, submission, outcome in zip(names, submissions, outcomes, strict=True):
             self.ledger.charge(name, Cost(submission.passes, submission.seconds))
-            self.ledger.credit(name, samples[is_new & (owners == number)])
             if outcome is not None:
                 self.evidence.add_margins(
                     submission.jobs.sample, outcome.margins, outcome.undefined
@@ -117,11 +112,15 @@ class Sweep:
         """Return the stage to charge for work that was asked for under ``name``."""
         return name
 
-    def verify(self, samples: Tensor, points: Tensor) -> Tensor:
-        """Hand the verifier a point for each of the samples, and return which are new examples."""
+    def verify_claims(self, names: list[str], submissions: list[Submission]) -> None:
+        """Hand the verifier each sample's best point, and credit the stages that broke some."""
+        samples, points, owners = best_claims(submissions)
         before = self.verifier.broken[samples]
-        self.verifier.verify(self.model, self.problem, samples, points)
-        return self.verifier.broken[samples] & ~before
+        with self.ledger.charging(names[0], self.model):
+            self.verifier.verify(self.model, self.problem, samples, points)
+        is_new = self.verifier.broken[samples] & ~before
+        for number, name in enumerate(names):
+            self.ledger.credit(name, samples[is_new & (owners == number)])
 
     def update_evidence(self) -> None:
         """Copy the verifier's verdicts, so that the stages leave settled samples alone."""
@@ -138,6 +137,7 @@ def first_evidence(
     traits = Traits(
         shape=list(space.shape),
         is_sparse=space.kind.is_sparse,
+        has_budget=bool(space.kind.power),
         draws=model.draws,
         obeys_seeds=model.traits.obeys_seeds,
         noise=model.exact_noise,

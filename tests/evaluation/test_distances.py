@@ -219,3 +219,14 @@ def test_mistakes_are_named_before_any_attack():
     with pytest.raises(ValueError, match="misclassified already"):
         fw_plugins.evaluate(counter, (x, (y + 1) % 3), "auto")
     assert counter.backwards == []
+
+
+def test_a_class_behind_inactive_units_may_be_the_nearest():
+    """Class 2 has no gradient at the clean input, and wins once feature 0 has risen by 0.11."""
+    model = torch.nn.Sequential(torch.nn.Linear(8, 2), torch.nn.ReLU(), torch.nn.Linear(2, 3))
+    model[0].weight.data, model[0].bias.data = torch.eye(8)[:2], torch.tensor([-0.6, 0.0])
+    model[2].weight.data = torch.tensor([[0.0, 0.0], [0.0, 4.0], [200.0, 0.0]])
+    model[2].bias.data = torch.tensor([0.0, -3.2, -2.0])
+    found = nearest(model, torch.full((1, 8), 0.5), torch.tensor([0]), "L2")
+    assert model(found.adversarial).argmax(1) == 2
+    assert float(found.distance) == pytest.approx(0.11, rel=0.02)
