@@ -49,5 +49,6 @@ def _with_intervals(figures: Mapping[str, Any]) -> Summary:
     found = {"samples": samples, "findings": figures["findings"]}
     for name in ("clean", "robust"):
         found[f"{name}_accuracy"] = figures[name]
-        found[f"{name}_interval"] = wilson_interval(round(figures[name] * samples), samples)
+        by_count = wilson_interval(round(figures[name] * samples), samples)
+        found[f"{name}_interval"] = figures[f"{name}_interval"] or by_count
     return found

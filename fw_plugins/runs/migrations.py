@@ -166,7 +166,7 @@ def _checkpoint_from_1(checkpoint: Content) -> Content:
     if "history" not in checkpoint:  # best.pt
         return checkpoint
     absent: Content = {"batches": 0, "fallback": None, "setup": {}, "before": None}
-    absent["rate_factor"] = 1.0
+    absent |= {"rate_factor": 1.0, "reference weights": None}
     absent["radius"] = {"share": 1.0, "pooled": None}
     absent["starts"] = {"keys": None, "moves": None, "is_useful": True}
     checkpoint = absent | checkpoint

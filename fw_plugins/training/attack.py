@@ -7,12 +7,13 @@ attacks, but not their searches' bookkeeping.
 """
 
 import copy
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.core.checks import checked_inputs, checked_labels, leading_classes
+from fw_plugins.core.checks import checked_inputs
 from fw_plugins.core.rows import assign, mapped, tensors
 from fw_plugins.core.transfers import upload
 from fw_plugins.engine.cache import EngineCache
@@ -22,21 +23,15 @@ from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.feasible_set import FeasibleBatch
-from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.grids import FloatGrid
 from fw_plugins.problem.threat import Threat
 from fw_plugins.search.frank_wolfe import Distortion, update_momentum
+from fw_plugins.tasks import Task
 from fw_plugins.training.budgets import Auto, Budget
-from fw_plugins.training.objectives import (
-    Objective,
-    Trades,
-    are_class_indices,
-    class_shares,
-    cross_entropy,
-    decisions,
-)
+from fw_plugins.training.objectives import Objective, Trades
 from fw_plugins.training.radius import Reading
 from fw_plugins.training.starts import Start, WarmStarts
+from fw_plugins.training.targets import ClassTargets, check_labels, targets_of
 
 # A divergence from the clean logits is flat at the clean point. This much cross-entropy with the
 # predicted class chooses the first vertex there, since the oracle ignores scale. It is too little
@@ -71,7 +66,9 @@ class TrainingAttack:
     Args:
         module: The model, as an attacker meets it.
         threat: What the attacker may do.
+        task: What the model's output means.
         x: A batch of inputs.
+        y: Their labels.
         precision: The type of the model's autocast, or None for its own precision.
         budget: How many steps the attack takes, and of what size.
         objective: The training's loss, or None for cross-entropy.
@@ -85,12 +82,16 @@ class TrainingAttack:
         self,
         module: nn.Module,
         threat: Threat,
+        task: Task,
         x: Tensor,
+        y: Tensor,
         precision: torch.dtype | None,
         budget: Budget,
         objective: Objective | None,
     ) -> None:
         self.module, self.threat, self.objective = module, threat, objective
+        self.task = task
+        self._readout = task.readout(y)
         self.precision = precision
         self.device = device_of(module, x.device)
         self.feasible = threat.around(checked_inputs(x)[:1].clone(), self.device)
@@ -98,7 +99,9 @@ class TrainingAttack:
         self.budget = budget
         # Otherwise the first step also finds the clean logits.
         reads_clean = objective is not None and objective.reads_clean
-        self.starts_at_random = budget.starts_at_random and not reads_clean
+        # A distance from the clean embedding is flat at the clean point, whatever the budget.
+        is_random = budget.starts_at_random or task.trains_without_labels
+        self.starts_at_random = is_random and not reads_clean
         is_asked = isinstance(budget, Auto) and budget.warm_start
         self.may_start_warm = is_asked and self.starts_at_random and threat.kind.is_box
         reason = None
@@ -109,6 +112,7 @@ class TrainingAttack:
         self._buffers: dict[object, _BatchBuffers] = {}
         self._execution = Execution(str(self.device))
         self.review(x)
+        task.check(None, self.model)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_engine": None, "_buffers": {}}  # a graph cannot be copied
@@ -123,9 +127,14 @@ class TrainingAttack:
         # A resumed run probes at other moments, which must not move the run's random draws.
         with (
             seeded(0, self.device),
-            self._cache.engine_for(self.module, x, self._batch_size) as engine,
+            self._engine_for(x, may_wait=True) as engine,
         ):
             self.model = engine.model
+
+    def _engine_for(self, x: Tensor, *, may_wait: bool) -> AbstractContextManager[Engine]:
+        return self._cache.engine_for(
+            self.module, x, self._batch_size, readout=self._readout, may_wait=may_wait
+        )
 
     def reader_of(self, module: nn.Module) -> Model:
         """Return a reader for the update's pass through ``module``, which wraps the same model."""
@@ -140,31 +149,30 @@ class TrainingAttack:
         return is_alike and device_of(self.module, self.device) == self.device
 
     def check(self, x: Tensor, y: Tensor) -> None:
-        """Refuse a batch that is not feasible, or whose labels are not the model's classes."""
+        """Refuse a batch that is not feasible, or whose labels do not fit the model."""
         self.threat.around(checked_inputs(x), x.device)
-        checked_labels(leading_classes(y, self.model.classes), len(x), self.model.classes)
+        check_labels(self.task, self.model, y, len(x))
 
     def is_flawed(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the gist of ``check``, as a flag that stays on the device."""
-        flat, classes = x.flatten(1), self.model.classes
-        if are_class_indices(y, classes):
-            is_wrong = y.clamp(0, classes - 1) != y
-        else:
-            is_wrong = ~((class_shares(y, classes).sum(1) - 1).abs() < 0.01)
-        return (flat.clamp(*self._limits) != flat).any() | is_wrong.any()
+        flat = x.flatten(1)
+        is_outside = (flat.clamp(*self._limits) != flat).any()
+        if self.task.trains_without_labels:
+            return is_outside
+        return is_outside | targets_of(self.task, self.model, y).is_flawed()
 
     def read(self, x: Tensor, examples: Tensor, y: Tensor) -> Reading:
         """Return how the model's outputs vary with the labels, with and without the attack."""
-        model = self.model
+        model, targets = self.model, targets_of(self.task, self.model, y)
         with (
             eval_mode(self.module, restores_tensors=model.traits.writes_tensors),
             torch.no_grad(),
             model.lowered(self.precision),
             seeded(0, self.device),  # so that watching leaves the run's random draws as they are
         ):
-            clean = model(x).logits
-            attacked = clean if examples is x else model(examples).logits
-        return Reading.of(class_shares(y, model.classes), decisions(clean), clean, attacked)
+            clean = model(x, goal=targets.goal)
+            attacked = clean if examples is x else model(examples, goal=targets.goal)
+        return targets.read(clean, attacked)
 
     def __call__(
         self,
@@ -186,7 +194,7 @@ class TrainingAttack:
             measures: Also return the loss after each step, for one more forward pass.
             starts: The samples' earlier perturbations, to start from and to add these to.
         """
-        with self._cache.engine_for(self.module, x, self._batch_size, may_wait=False) as engine:
+        with self._engine_for(x, may_wait=False) as engine:
             self.model, run = engine.model, engine.executor.run
             buffers = self._buffers_for(engine, x, y)
             start = None if starts is None else starts.start(x)
@@ -257,6 +265,7 @@ class _BatchBuffers:
         # What ``load`` fills in.
         self._x = x.flatten(1).to(self._threat_eps, copy=True)
         self._y = y.clone()
+        self._targets = targets_of(attack.task, model, self._y)
         self._eps = self._threat_eps.repeat(len(x), 1)
         self._scale = 1.0
         self._noise = torch.zeros_like(self._x) if attack.starts_at_random else None
@@ -326,7 +335,8 @@ class _BatchBuffers:
         """Take step k of Algorithm 1 in Tsiligkaridis and Roberts (2021)."""
         feasible, point, budget = self._feasible, self._point, self._budget
         with self._model.lowered(self._precision):
-            _, [gradient] = self._model.gradients(feasible.inputs(point), self.ascended)
+            inputs, goal = feasible.inputs(point), self._targets.goal
+            _, [gradient] = self._model.gradients(inputs, self._ascended, goal=goal)
         direction = feasible.pull_back(gradient).nan_to_num(0.0, 1.0, -1.0)
         if budget.attack_momentum:
             update_momentum(self._direction, direction, budget.attack_momentum, self._count[:, 0])
@@ -347,30 +357,20 @@ class _BatchBuffers:
     def loss_at(self, inputs: Tensor) -> Tensor:
         """Return each sample's training loss at ``inputs``, for one forward pass."""
         with self._model.lowered(self._precision), torch.no_grad():
-            self.ascended(self._model(inputs).logits)
+            self._ascended(self._model(inputs, goal=self._targets.goal).logits)
         return self.loss.clone()
 
-    def ascended(self, logits: Tensor) -> Tensor:
+    def _ascended(self, logits: Tensor) -> Tensor:
         """Return the ``[B, 1]`` values that the attack raises, and note the training loss."""
-        classes, objective = self._model.classes, self._objective
-        if objective is None and are_class_indices(self._y, classes):
-            # The softplus of this is the cross-entropy, but its gradient cannot underflow.
-            labels = self._y.flatten().long().clamp(0, classes - 1)
-            values = Misclassify(labels, classes).loss("ce", logits)
-            self.loss.copy_(nn.functional.softplus(values.detach()))
-            return values[:, None]
-        shares = class_shares(self._y, classes)
-        if objective is None:
-            loss = cross_entropy(logits, shares)
-            hard = Misclassify(shares.argmax(1), classes).loss("ce", logits)
-            values = hard.where(shares.amax(1) == 1, loss)
+        targets, objective = self._targets, self._objective
+        if objective is None or not isinstance(targets, ClassTargets):
+            values, loss = targets.attack_losses(logits)
         else:
             is_first = self._count == 0
             clean_logits = logits.detach().where(is_first, self._clean_logits.to(logits.dtype))
             self._clean_logits.copy_(clean_logits)
-            values = loss = objective(logits, clean_logits, shares)
+            values = loss = objective(logits, clean_logits, targets.shares)
             if objective.reads_clean:
-                doubt = Misclassify(logits.argmax(1), classes).loss("ce", logits)
-                values = loss + TIE_BREAK * is_first[:, 0] * doubt
+                values = loss + TIE_BREAK * is_first[:, 0] * targets.doubt(logits)
         self.loss.copy_(loss.detach())
         return values[:, None]

@@ -141,7 +141,7 @@ class ExtraData:
 def _joined(y: Tensor, more: Tensor) -> Tensor:
     """Concatenate labels, of which pseudo-labels may be soft where the true ones are not."""
     parts = [y, more.to(y.device, non_blocking=True)]
-    if y.shape[1:] != more.shape[1:]:
+    if y.shape[1:] != more.shape[1:] and max(y.ndim, more.ndim) <= 2:
         classes = max(part[0].numel() for part in parts)
         parts = [class_shares(part, classes) if classes > 1 else part.flatten() for part in parts]
     return torch.cat(parts)

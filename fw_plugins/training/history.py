@@ -24,6 +24,8 @@ class Accuracies:
         passes: The passes that the evaluation took.
         seconds: Its duration.
         findings: Its reasons to doubt the figures.
+        clean_interval: The 95% interval of the clean accuracy, if it is known.
+        robust_interval: That of the robust accuracy.
     """
 
     clean: float
@@ -32,12 +34,16 @@ class Accuracies:
     passes: int = 0
     seconds: float = 0.0
     findings: tuple[str, ...] = ()
+    clean_interval: tuple[float, float] | None = None
+    robust_interval: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, result: Evaluation) -> "Accuracies":
         """Return the figures of ``result``."""
         figures = result.clean_accuracy, result.robust_accuracy
-        return cls(*figures, len(result), result.passes, result.seconds, tuple(result.findings))
+        intervals = result.clean_interval, result.robust_interval
+        cost = result.passes, result.seconds
+        return cls(*figures, len(result), *cost, tuple(result.findings), *intervals)
 
 
 @dataclass(frozen=True)
@@ -235,8 +241,8 @@ class Tally:
         is_flawed, self._is_flawed = self._is_flawed, None
         if is_flawed:
             raise InputError(
-                "A recent batch held NaN, inputs outside the bounds, or a label that is none of "
-                "the model's classes. Repair the data, or declare its bounds or normalization."
+                "A recent batch held NaN, inputs outside the bounds, or a label that does not "
+                "fit the model. Repair the data, or declare its bounds or normalization."
             )
         if not math.isfinite(self._loss):
             self._loss = 0.0

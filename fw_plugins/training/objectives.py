@@ -21,11 +21,6 @@ def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     return -(y * logits.log_softmax(-1).where(y > 0, 0)).sum(-1)
 
 
-def are_class_indices(y: Tensor, classes: int) -> bool:
-    """Return whether the labels are whole numbers, and not shares or one-hot rows."""
-    return not (y.is_floating_point() or y.shape[1:] == (classes,))
-
-
 def class_shares(y: Tensor, classes: int) -> Tensor:
     """Return any form of labels as rows of ``classes`` shares that add up to 1."""
     if y.shape[1:] == (classes,):
@@ -34,20 +29,6 @@ def class_shares(y: Tensor, classes: int) -> Tensor:
     if classes == 2 and y.is_floating_point():  # the probability of class 1
         return torch.cat([1 - column, column], 1).float()
     return (column == torch.arange(classes, device=y.device)).float()
-
-
-def mean_cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    """Return a batch's mean cross-entropy, for any form of labels."""
-    classes = logits.shape[1]
-    if not are_class_indices(y, classes):
-        return cross_entropy(logits, class_shares(y, classes).to(logits)).mean()
-    # The trainer reports a label that is out of range, on which a GPU's kernel would abort.
-    return nn.functional.cross_entropy(logits, y.flatten().long().clamp(0, classes - 1))
-
-
-def decisions(logits: Tensor) -> Tensor:
-    """Return the predicted classes as one-hot rows."""
-    return class_shares(logits.argmax(1), logits.shape[1])
 
 
 @dataclass(frozen=True)

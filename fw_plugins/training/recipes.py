@@ -36,7 +36,17 @@ OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 # Every word for a setting, in a recipe, in a trainer's constructor or in ART.
 SETTINGS = {field.name for field in fields(Recipe)} | {
-    *("model", "threat", "bounds", "normalization", "scale", "loss", "preprocess", "learning_rate"),
+    *(
+        "model",
+        "task",
+        "threat",
+        "bounds",
+        "normalization",
+        "scale",
+        "loss",
+        "preprocess",
+        "learning_rate",
+    ),
     *("scheduler", "scheduler_interval", "nb_epochs", "max_iter", "eps_step", "num_random_init"),
     *("verbose", "progress", "callbacks", "constraints"),
 }

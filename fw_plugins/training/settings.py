@@ -13,6 +13,7 @@ from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers, Threat
+from fw_plugins.tasks import Task
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.budgets import Auto, Budget, checked_budget
 from fw_plugins.training.objectives import Objective, UserObjective, checked_objective
@@ -28,6 +29,7 @@ class Settings:
         InputError: If a setting is out of range, or two of them contradict each other.
     """
 
+    task: Task
     eps: Numbers
     norm: Norm
     bounds: tuple[Numbers, Numbers] | None
@@ -53,6 +55,13 @@ class Settings:
         _require_function("preprocess", self.preprocess)
         if self.checked_objective is not None and self.loss is not None:
             raise InputError("The objective is also the update's loss. Give it or loss, not both.")
+        if self.task.has_classes and not self.task.is_plain:
+            raise InputError("Training has no targets, top_k or reject. Leave out the task.")
+        if self.checked_objective is not None and not self.task.has_classes:
+            raise InputError(
+                f"An objective such as TRADES needs class labels. The task is {self.task.name}, "
+                "which has a loss of its own. Leave it out, or give loss= for the update."
+            )
         if self.eps_ramp not in (None, "auto"):
             require_number("eps_ramp", self.eps_ramp, 0)
         require_choice("augment", self.augment, get_args(Augment))

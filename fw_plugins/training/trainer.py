@@ -29,9 +29,10 @@ from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
+from fw_plugins.tasks import Task, task_of
 from fw_plugins.training import devices
 from fw_plugins.training.attack import TrainingAttack
-from fw_plugins.training.augmentation import Augment, augmented
+from fw_plugins.training.augmentation import Augment, augmented, augmented_with_masks
 from fw_plugins.training.batches import (
     ExtraData,
     batch_count,
@@ -48,13 +49,14 @@ from fw_plugins.training.identity import identity_of, setup_of
 from fw_plugins.training.objectives import (
     UserObjective,
     class_shares,
-    mean_cross_entropy,
 )
 from fw_plugins.training.recipes import refuse_unread
+from fw_plugins.training.references import References, Unlabelled, blank_labels
 from fw_plugins.training.settings import EpsRamp, Settings
 from fw_plugins.training.steering import Steering, Turn
+from fw_plugins.training.targets import targets_of
 from fw_plugins.training.update import Interval, Update, in_training
-from fw_plugins.training.validation import first_batch, validated
+from fw_plugins.training.validation import first_batch, validated, with_references
 from fw_plugins.training.weights import TrainedWeights, Weights, copied, perturbed
 
 # Off a CPU, the loss is read for the progress bar, and checked, once in this many batches.
@@ -84,6 +86,8 @@ class AdversarialTrainer:
     Args:
         model: The module to train. It may be compiled, or wrapped in ``DistributedDataParallel``.
         optimizer: Its optimizer. Only ``perturb`` works without one.
+        task: What the model's output means: one of ``fw_plugins.tasks``, whose own loss is then
+            raised and lowered. By default the model is a classifier.
         eps: The radius of the attack. 0 trains without an attack.
         norm: The norm in which ``eps`` is measured.
         budget: How many attack steps each batch gets: a name, or an object from
@@ -124,6 +128,7 @@ class AdversarialTrainer:
         InputError: If a setting is wrong. The message names it, and the remedy.
     """
 
+    task = _setting("task")
     eps = _setting("eps")
     norm = _setting("norm")
     bounds = _setting("bounds")
@@ -146,6 +151,7 @@ class AdversarialTrainer:
         model: nn.Module,
         optimizer: Optimizer | None = None,
         *,
+        task: Task | None = None,
         eps: Numbers = 8 / 255,
         norm: Norm = "Linf",
         budget: Budget | str | None = None,
@@ -169,6 +175,7 @@ class AdversarialTrainer:
         preprocess: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.settings = Settings(
+            task=task_of(task),
             eps=eps,
             norm=norm,
             bounds=bounds,
@@ -215,6 +222,7 @@ class AdversarialTrainer:
         self._is_review_due = False
         self._tally = Tally()
         self.steering = Steering(self.budget.steps)
+        self._references = References()
         self.history: list[Epoch] = []
         self.before: Accuracies | None = None
         self.best_epoch: Epoch | None = None
@@ -333,8 +341,10 @@ class AdversarialTrainer:
             self.budget = name
             self._is_budget_default = True
         require_batches(loader)
-        if validation is not None:
-            self.check(*first_batch(validation))
+        if self.task.trains_without_labels:
+            loader = Unlabelled(loader)
+        elif validation is not None:
+            self.check(*first_batch(validation, self.task))
         extra = checked_extra(extra_data, extra_share, getattr(loader, "num_workers", 0))
         if extra is not None and isinstance(extra.data, tuple):
             self.check(*extra.data)
@@ -357,7 +367,7 @@ class AdversarialTrainer:
                 if progress and self.history:
                     tqdm.write(f"Loaded {out}, with {len(self.history)} of {epochs} epochs done.")
             if validation is not None and not self.history:
-                self.before = validated(self.predictor(), self.settings, validation)
+                self.before = self._validated(validation)
             for epoch in range(len(self.history), epochs):
                 if any(distributed.gather(any(c.should_stop(self) for c in self.callbacks))):
                     if progress:
@@ -427,7 +437,7 @@ class AdversarialTrainer:
         self._trained.synchronise()
         with self.averaged():
             if validation is not None:
-                found = validated(self.predictor(), self.settings, validation)
+                found = self._validated(validation)
                 record = distributed.gather(record)[0].validated(found)
             self.history.append(record)
             self.best_epoch = best_of([self.best_epoch, record])
@@ -439,6 +449,28 @@ class AdversarialTrainer:
         for callback in self.callbacks:
             callback.on_epoch_end(self, record)
         return record
+
+    def _validated(self, validation: Any) -> Accuracies:
+        return validated(self.predictor(), self.settings, self.labelled(validation))
+
+    def labelled(self, data: Any) -> Any:
+        """Return data to evaluate the model on. For ``Similarity``, that needs references.
+
+        Args:
+            data: Samples in any form that ``evaluate`` takes, or for ``Similarity`` a bare tensor.
+
+        Returns:
+            The same data, or if it lacks references, ``(x, y)`` with the embeddings that the
+            starting weights give.
+        """
+        if not self.task.trains_without_labels:
+            return data
+
+        def embed(x: Tensor) -> Tensor:
+            first = x[:PROBED_SAMPLES]
+            return self._references(self.attack_for(first, blank_labels(first)), x)
+
+        return with_references(data, embed)
 
     # One batch
 
@@ -463,7 +495,9 @@ class AdversarialTrainer:
             self._attack = TrainingAttack(
                 self.predictor(),
                 settings.threat,
+                settings.task,
                 x,
+                y,
                 PRECISIONS[settings.precision],
                 settings.step_budget,
                 settings.checked_objective,
@@ -478,12 +512,12 @@ class AdversarialTrainer:
             self._checked_labels = form
         return self._attack
 
-    def perturb(self, x: Any, y: Any) -> Tensor:
+    def perturb(self, x: Any, y: Any = None) -> Tensor:
         """Attack one batch, and leave the model as it is.
 
         Args:
             x: The inputs.
-            y: Their labels: class indices, or rows of probabilities.
+            y: Their labels, which may be soft. ``Similarity`` needs none.
 
         Returns:
             The adversarial examples, on the model's device.
@@ -497,18 +531,16 @@ class AdversarialTrainer:
                 "average and weight_perturbation are part of the update, which perturb leaves to "
                 "you. Drop them, or give the trainer an optimizer and call step."
             )
-        x, y = as_tensor("x", x), as_tensor("y", y)
-        attack = self.attack_for(x, y)
-        x, y = self._prepared(attack, x, y, owns_weights=False)
+        attack, x, y = self._prepared(x, y, owns_weights=False)
         turn = Turn(self.settings, attack, self._tally, len(self.history) + 1, None)
         return self.steering.attack(turn, x, y).examples
 
-    def step(self, x: Any, y: Any) -> float:
+    def step(self, x: Any, y: Any = None) -> float:
         """Attack one batch, and train on the examples.
 
         Args:
             x: The inputs.
-            y: Their labels: class indices, or rows of probabilities.
+            y: Their labels, which may be soft. ``Similarity`` needs none.
 
         Returns:
             The batch's mean loss.
@@ -522,10 +554,8 @@ class AdversarialTrainer:
     def _step(self, x: Any, y: Any) -> Tensor:
         """Do ``step``, but leave the loss on the device, so that the host need not wait."""
         update = self._require_update()
-        x, y = as_tensor("x", x), as_tensor("y", y)
-        attack = self.attack_for(x, y)
         model = self._synchronised()
-        x, y = self._prepared(attack, x, y, owns_weights=True)
+        attack, x, y = self._prepared(x, y, owns_weights=True)
         update.warmth = self.step_schedule.share_of(self.lr_warmup)
         turn = Turn(self.settings, attack, self._tally, len(self.history) + 1, update)
         found = self.steering.attack(turn, x, y)
@@ -550,36 +580,40 @@ class AdversarialTrainer:
         return value
 
     def _prepared(
-        self, attack: TrainingAttack, x: Tensor, y: Tensor, *, owns_weights: bool
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Any, y: Any, *, owns_weights: bool
+    ) -> tuple[TrainingAttack, Tensor, Tensor]:
         """Check the batch without waiting, move it to the model's device, and augment it."""
+        x, needs_labels = as_tensor("x", x), not self.task.trains_without_labels
+        given = x, as_tensor("y", y) if needs_labels else blank_labels(x)
+        attack = self.attack_for(*given)
         space = attack.feasible.space
-        given = x, y
         x, y = (part.to(space.device, non_blocking=True) for part in given)
         is_flawed = attack.is_flawed(x, y)
         if not (owns_weights and devices.is_free_to_read(is_flawed)):
             self._tally.add_flaw(is_flawed)
         elif is_flawed:
             attack.check(*given)
-        if self.augment != "none":  # whose zeros may lie outside the bounds
+        if self.augment != "none" and self.task.label_kind == "mask":
+            x, y = augmented_with_masks(x, y, self.augment)
+        elif self.augment != "none":  # whose zeros may lie outside the bounds
             flat = augmented(x, self.augment).flatten(1).clamp(space.low, space.high)
             x = flat.to(x.dtype).view(x.shape)
-        return x, y
+        return attack, x, y if needs_labels else self._references(attack, x)
 
     def _loss(
         self, attack: TrainingAttack, model: nn.Module, examples: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
         """Return the update's loss on ``examples``, for each sample or as their mean."""
         reader = attack.reader_of(self._behind_preprocess(model))
-        objective = self.settings.checked_objective
+        objective, targets = self.settings.checked_objective, targets_of(self.task, reader, y)
         with reader.lowered(attack.precision), reader.autocast():
             if self.loss is not None:
                 return torch.as_tensor(self.loss(reader.output(examples), y))
             # In one call, BatchNorm moves once, and DistributedDataParallel meets one graph.
             inputs = torch.cat([examples, x]) if self.settings.reads_clean else examples
-            logits = reader(inputs).logits
+            logits = reader(inputs, goal=targets.goal).logits
         if objective is None:
-            return mean_cross_entropy(logits, y)
+            return targets.mean_loss(logits)
         shares = class_shares(y, reader.classes)
         return objective(logits[: len(y)], logits[-len(y) :], shares)
 
@@ -611,6 +645,7 @@ class AdversarialTrainer:
         self.history = []
         self.before = self.best_epoch = self.best_weights = None
         self.steering.forget_model()
+        self._references = References()
         self._trained.forget_average()
         if self.update is not None:
             self.update.rate_factor = 1.0
@@ -630,6 +665,7 @@ class AdversarialTrainer:
             "history": [asdict(epoch) for epoch in self.history],
             "before": None if self.before is None else asdict(self.before),
             "batches": self.batches,
+            "reference weights": self._references.weights,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -647,5 +683,6 @@ class AdversarialTrainer:
         self.before = None if state["before"] is None else Accuracies(**state["before"])
         self.best_epoch = best_of(self.history)
         self.batches = state["batches"]
+        self._references = References(state["reference weights"])
         if self.update is not None:
             self.update.load_state_dict(state)

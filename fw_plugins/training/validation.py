@@ -1,7 +1,9 @@
 """The validation of a model during training, by the quick ensemble on held-out data."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fw_plugins.core import distributed
@@ -12,17 +14,18 @@ from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.verifier import UndefinedOutputError
+from fw_plugins.tasks import Task
 from fw_plugins.training.history import Accuracies
 from fw_plugins.training.settings import Settings
 
 
-def first_batch(validation: Any) -> tuple[Tensor, Tensor]:
+def first_batch(validation: Any, task: Task) -> tuple[Tensor, Tensor]:
     """Return the first samples of the validation data, to check before any training.
 
     Raises:
         InputError: If the data can be read only once, or holds no labelled samples.
     """
-    held_out = as_dataset(validation)
+    held_out = as_dataset(validation, has_classes=task.has_classes)
     if not held_out.is_repeatable:
         raise InputTypeError(
             "The validation data is read every epoch. Pass a DataLoader or (x, y)."
@@ -33,6 +36,16 @@ def first_batch(validation: Any) -> tuple[Tensor, Tensor]:
     return first.x, first.y
 
 
+def with_references(data: Any, embed: Callable[[Tensor], Tensor]) -> Any:
+    """Return the data with ``embed``'s embeddings as its labels, unless it has embeddings."""
+    samples = as_dataset((data, None) if isinstance(data, Tensor) else data, has_classes=False)
+    chunks = list(samples.chunks())
+    if all(chunk.y is not None and chunk.y[0].numel() > 1 for chunk in chunks):
+        return data
+    x = torch.cat([chunk.x for chunk in chunks])
+    return x, embed(x).to(HOST)
+
+
 def validated(model: nn.Module, settings: Settings, validation: Any) -> Accuracies:
     """Run the quick ensemble on the first rank, and return its figures on every rank.
 
@@ -41,7 +54,7 @@ def validated(model: nn.Module, settings: Settings, validation: Any) -> Accuraci
     """
     found = None
     if distributed.rank() == 0:
-        ensemble = Ensemble(threat=settings.threat, effort="quick")
+        ensemble = Ensemble(threat=settings.threat, task=settings.task, effort="quick")
         try:
             # A loader that shuffles must not move the run's random draws.
             with seeded(0, device_of(model, HOST)):

@@ -4,6 +4,7 @@ import torch
 from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
 from art.defences.preprocessor import FeatureSqueezing, LabelSmoothing, Mixup
 from art.estimators.classification import PyTorchClassifier
+from art.estimators.regression.pytorch import PyTorchRegressor
 from torch import nn
 
 import fw_plugins
@@ -233,3 +234,18 @@ def test_a_random_defence_treats_an_example_and_its_clean_twin_alike():
 def test_a_key_of_adapt_e_chooses_that_budget():
     trainer = AdversarialTrainerFWAdapt.from_config(classifier_of(), {"low_steps": 2})
     assert trainer.budget == AdaptE(low_steps=2)
+
+
+def test_a_regressor_trains_for_its_task():
+    x, y = arrays(32)
+    values, model = y.argmax(1).astype(np.float32), nn.Sequential(nn.Flatten(), nn.Linear(64, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    regressor = PyTorchRegressor(
+        model, nn.MSELoss(), (1, 8, 8), optimizer, clip_values=(0, 1), device_type="cpu"
+    )
+    with pytest.raises(ValueError, match="needs a task"):
+        AdversarialTrainerFWAdapt(regressor)
+    task = fw_plugins.tasks.Regression(3.0)
+    trainer = AdversarialTrainerFWAdapt(regressor, eps=0.01, task=task, verbose=False)
+    trainer.fit(x, values, (x, values), 4, 2)
+    assert trainer.history[-1].robust_accuracy > (values <= 3).mean()  # which 0 would get right

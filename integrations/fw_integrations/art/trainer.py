@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from art.defences.trainer.trainer import Trainer
 from art.estimators.classification import PyTorchClassifier
+from art.estimators.regression.pytorch import PyTorchRegressor
+from fw_plugins.tasks import Task, task_of
 from torch import Tensor
 
 from fw_integrations.art.base import check_eps_step, threat_of
@@ -39,7 +41,7 @@ from fw_plugins.training.objectives import UserObjective
 from fw_plugins.training.settings import EpsRamp
 
 PASSED_ON = (
-    *("precision", "accumulate", "max_grad_norm", "objective", "average"),
+    *("task", "precision", "accumulate", "max_grad_norm", "objective", "average"),
     *("weight_perturbation", "eps_ramp", "augment", "callbacks", "lr_warmup"),
 )
 SETTINGS = (
@@ -78,6 +80,8 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         eps_step: Has no effect, since each step goes towards a vertex of the ball.
         max_iter: The budget's high step count.
         num_random_init: 0 or 1. Either way each batch is attacked once.
+        task: What the model's output means, if it is not one class. Its own loss is then used.
+            A ``PyTorchRegressor`` needs one.
         norm: The norm of ``eps``: ``np.inf``, 2 or 1.
         budget: How many attack steps each batch gets, as in ``AdversarialTrainer``.
         objective: ``"trades"`` or a function takes the place of the classifier's loss.
@@ -114,6 +118,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         max_iter: int | None = None,
         num_random_init: int = 0,
         *,
+        task: Task | None = None,
         norm: float | str = np.inf,
         budget: Budget | str | None = None,
         objective: UserObjective = "ce",
@@ -131,7 +136,10 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         out: str | None = None,
         verbose: bool = True,
     ) -> None:
-        if not isinstance(classifier, PyTorchClassifier):
+        is_regressor = isinstance(classifier, PyTorchRegressor)
+        if is_regressor and task_of(task).has_classes:
+            raise InputError("A regressor needs a task. Pass task=tasks.Regression(tolerance).")
+        if not (is_regressor or isinstance(classifier, PyTorchClassifier)):
             raise InputTypeError(
                 f"The classifier is a {type(classifier).__name__}, but this trainer needs a "
                 "PyTorchClassifier. For others, give StochasticFrankWolfe to AdversarialTrainer."
@@ -146,6 +154,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         self.eps_step = eps_step
         self.max_iter = max_iter
         self.num_random_init = num_random_init
+        self.task = task
         self.norm = norm
         self.budget = budget
         self.objective = objective
@@ -176,13 +185,14 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
 
     @classmethod
     def from_config(
-        cls, classifier: PyTorchClassifier, config: Config
+        cls, classifier: PyTorchClassifier, config: Config, task: Task | None = None
     ) -> "AdversarialTrainerFWAdapt":
         """Build a trainer from a recipe.
 
         Args:
             classifier: The classifier to train. Its optimizer is used unless the config names one.
             config: A YAML file or a mapping, with the keys of ``fw-plugins train``'s recipes.
+            task: What the model's output means, if it is not one class.
 
         Returns:
             The trainer.
@@ -195,6 +205,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         settings |= {
             "extra_data": _extra_data(recipe, classifier),
             "extra_share": recipe.extra_share,
+            "task": task,
         }
         trainer = cls(classifier, recipe.epochs, recipe.batch_size, out=recipe.out, **settings)
         trainer._config = recipe
@@ -237,6 +248,8 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
             InputError: If the data is unfit, or ``out`` holds another run.
             DivergedError: If the loss or a weight becomes NaN or infinite.
         """
+        if task_of(self.task).trains_without_labels:
+            y = np.zeros(len(x))
         x, y = unpack((np.asarray(x), np.asarray(y)))
         recipe = self._recipe(nb_epochs, batch_size)
         seed = distributed.gather(new_seed())[0] if recipe.out is None else 0

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from art.estimators.classification import PyTorchClassifier
+from fw_plugins.tasks import task_of
 from torch import Tensor, nn
 
 from fw_integrations.art.estimators import as_module, preprocess_for_fit
@@ -18,18 +19,22 @@ class ClassifierTrainer(AdversarialTrainer):
     """A trainer whose attack meets the preprocessing for ``predict``, and its update ``fit``'s."""
 
     def __init__(self, classifier: PyTorchClassifier, optimizer: Any, **settings: Any) -> None:
-        loss = classifier.loss if settings["objective"] == "ce" else None
+        is_plain = settings["objective"] == "ce" and task_of(settings["task"]).has_classes
+        loss = classifier.loss if is_plain else None
         super().__init__(classifier.model, optimizer, loss=loss, **settings)
         if self.augment != "none" and not classifier.channels_first:
             raise InputError("augment needs channels first. Omit it, and augment in a generator.")
         self.classifier = classifier
 
     def predictor(self) -> nn.Module:
-        return as_module(self.classifier)
+        return as_module(self.classifier, self.task)
 
     def _loss(
         self, attack: TrainingAttack, model: nn.Module, examples: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
+        if not self.task.has_classes:
+            examples, y = preprocess_for_fit(self.classifier, examples, y)
+            return super()._loss(attack, model, examples, x, y)
         shares = class_shares(y, attack.model.classes)
         # A random defence, such as mixup, must treat an example and its clean twin alike.
         seed = new_seed() if self.settings.reads_clean else None
