@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 from tqdm.auto import tqdm
 
 from fw_plugins.cli.loading import data_of, model_of
@@ -16,6 +16,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.loading.sources import model_sources
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.settings.commands import Train
+from fw_plugins.tasks import Task
 from fw_plugins.training.batches import Rows
 from fw_plugins.training.recipes import sampler_of
 
@@ -73,34 +74,35 @@ class TrainingData:
         return DataLoader(train, batch_sampler=sampler, **loading), self.extra
 
 
-def model_and_data(settings: Train) -> tuple[LoadedModel, TrainingData]:
+def model_and_data(settings: Train, task: Task) -> tuple[LoadedModel, TrainingData]:
     """Load the model and the data. A source such as timm sizes its head by the data's classes."""
     unlimited = replace(settings, n=None)
     classes = None
     if settings.data and str(settings.model).partition(":")[0] in model_sources():
-        classes = data_of(unlimited, None, "train").class_count
-    model = model_of(settings, classes)
-    whole = data_of(settings, model, "train")
+        classes = data_of(unlimited, None, "train", task=task).class_count
+    model = model_of(settings, classes, task)
+    whole = data_of(settings, model, "train", task=task)
     extra = None
     if settings.extra_data is not None:
-        extra = data_of(replace(unlimited, data=settings.extra_data), model, "train", like=whole)
-    return model, TrainingData(whole, extra, _test_data(whole, unlimited, model))
+        named = replace(unlimited, data=settings.extra_data)
+        extra = data_of(named, model, "train", like=whole, task=task)
+    return model, TrainingData(whole, extra, _test_data(whole, unlimited, model, task))
 
 
-def _test_data(whole: IndexedDataset, settings: Train, model: LoadedModel) -> IndexedDataset | None:
+def _test_data(whole: IndexedDataset, settings: Train, model: LoadedModel, task: Task) -> IndexedDataset | None:
     """Return the samples that ``evaluate --n`` would take, or None if there is no test data."""
     if settings.test_samples == 0:
         return None
     try:
         named = replace(settings, data=settings.test_data or settings.data)
-        test = data_of(named, model, "test", like=whole)
+        test = data_of(named, model, "test", like=whole, task=task)
     except InputError:
         if settings.test_data is not None:
             raise
         return None
     # A source without splits gives the same rows whichever is asked for.
     rows = whole.rows[:COMPARED_SAMPLES]
-    overlaps = test.labels == whole.labels and not set(test.rows).isdisjoint(whole.rows)
+    overlaps = len(test.labels) == len(whole.labels) and not set(test.rows).isdisjoint(whole.rows)
     if overlaps and all(test.read(row).equal(whole.read(row)) for row in rows):
         if settings.test_data is not None:
             raise InputError(f"{settings.test_data} is the training data. Give other test data.")
@@ -119,5 +121,5 @@ def _decoded(data: IndexedDataset, workers: int) -> IndexedDataset:
 
 
 def _tensors(data: IndexedDataset, device: torch.device) -> tuple[Tensor, Tensor]:
-    x, y = zip(*(data[index] for index in range(len(data))), strict=True)
-    return torch.stack(x).to(device), torch.tensor(y, device=device)
+    x, y = default_collate([data[index] for index in range(len(data))])
+    return x.to(device), y.to(device)

@@ -181,6 +181,8 @@ def contents_of(data: Any) -> dict[str, str]:
     """
     data = getattr(data, "underlying", data)  # an adapter's loader names the data behind it
     data = (data.x, data.y) if isinstance(data, InMemoryDataset) else data
+    if isinstance(data, Tensor):  # inputs without labels
+        return {"samples": Digest.of([data])}
     if is_pair(data):
         return _digests(_unbatched([data]), is_limited=False)
     dataset = data if isinstance(data, Dataset) else getattr(data, "dataset", None)
