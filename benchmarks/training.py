@@ -73,7 +73,7 @@ class Shuffled:
 
 METHODS = {
     "auto": partial(ours, budget="auto"),
-    "auto-cold": partial(ours, budget=fw_plugins.budgets.Auto(warm_start=False)),
+    "auto-warm": partial(ours, budget=fw_plugins.budgets.Auto(warm_start=True)),
     "PGD(10)": partial(plain_loop, steps=10),
     "PGD(3)": partial(plain_loop, steps=3),
     "N-FGSM": partial(plain_loop, steps=1, attack=n_fgsm),

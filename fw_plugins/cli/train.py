@@ -25,6 +25,7 @@ from fw_plugins.reports.building import HTML, write_report
 from fw_plugins.runs.fingerprint import code_fingerprint, data_fingerprint, weights_fingerprint
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.settings.commands import Train
+from fw_plugins.tasks import Classification
 from fw_plugins.training import recipes
 from fw_plugins.training.checkpoints import BEST, LAST, history_record
 from fw_plugins.training.history import Accuracies, Comparison
@@ -41,10 +42,11 @@ def run(settings: Train) -> None:
     require_count("epochs", settings.epochs)
     require_count("test_samples", settings.test_samples, 0)
     method = recipes.trainer_settings(settings, imported)
+    task = Classification()
     device = chosen_device(settings.device)
     with distributed.joined(device), seeded(settings.seed + distributed.rank(), device):
         with seeded(settings.seed, device):  # every rank starts from the same weights
-            model, data = model_and_data(settings)
+            model, data = model_and_data(settings, task)
         model.to(device)
         if settings.channels_last:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -53,6 +55,7 @@ def run(settings: Train) -> None:
         trainer = AdversarialTrainer(
             model.network,
             optimizer,
+            task=task,
             scheduler=recipes.scheduler_of(settings, optimizer),
             preprocess=model.normalize,
             bounds=bounds_of(settings, data.whole),
@@ -64,7 +67,13 @@ def run(settings: Train) -> None:
         data = data.decoded(loading_options(device, settings.workers)["num_workers"])
         workers = 0 if data.fits_in_memory else settings.workers
         check = partial(
-            data_fingerprint, trainer.threat, model, seed=0, workers=workers, progress=True
+            data_fingerprint,
+            trainer.threat,
+            model,
+            task=task,
+            seed=0,
+            workers=workers,
+            progress=True,
         )
         checked = check(data.whole)
         if data.extra is not None:
@@ -131,8 +140,9 @@ def _summarise(
     """Compare the starting weights with those of the best checkpoint, and say how the run went."""
     comparison, lines = trainer.comparison, []
     if len(data):
+        labelled = trainer.labelled(data)
         best = trainer.best_weights or copied(trainer.network)
-        before, after = (_evaluated(trainer, w, data, settings.seed) for w in (start, best))
+        before, after = (_evaluated(trainer, w, labelled, settings.seed) for w in (start, best))
         # Findings about a figure near chance would blame the data, where training is the cause.
         figures = [replace(Accuracies.of(r), findings=_doubts(r)) for r in (before, after)]
         comparison = Comparison(words, *figures)
@@ -148,10 +158,10 @@ def _summarise(
 
 
 def _evaluated(
-    trainer: AdversarialTrainer, weights: Weights, data: IndexedDataset, seed: int
+    trainer: AdversarialTrainer, weights: Weights, data: object, seed: int
 ) -> Evaluation:
     trainer.network.load_state_dict(weights)
-    return Ensemble(threat=trainer.threat, seed=seed)(trainer.predictor(), data)
+    return Ensemble(threat=trainer.threat, task=trainer.task, seed=seed)(trainer.predictor(), data)
 
 
 def _doubts(result: Evaluation) -> tuple[str, ...]:

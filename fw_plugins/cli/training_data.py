@@ -78,7 +78,8 @@ def model_and_data(settings: Train, task: Task) -> tuple[LoadedModel, TrainingDa
     """Load the model and the data. A source such as timm sizes its head by the data's classes."""
     unlimited = replace(settings, n=None)
     classes = None
-    if settings.data and str(settings.model).partition(":")[0] in model_sources():
+    has_head = str(settings.model).partition(":")[0] in model_sources()
+    if settings.data and has_head and not task.trains_without_labels:
         classes = data_of(unlimited, None, "train", task=task).class_count
     model = model_of(settings, classes, task)
     whole = data_of(settings, model, "train", task=task)
@@ -89,7 +90,9 @@ def model_and_data(settings: Train, task: Task) -> tuple[LoadedModel, TrainingDa
     return model, TrainingData(whole, extra, _test_data(whole, unlimited, model, task))
 
 
-def _test_data(whole: IndexedDataset, settings: Train, model: LoadedModel, task: Task) -> IndexedDataset | None:
+def _test_data(
+    whole: IndexedDataset, settings: Train, model: LoadedModel, task: Task
+) -> IndexedDataset | None:
     """Return the samples that ``evaluate --n`` would take, or None if there is no test data."""
     if settings.test_samples == 0:
         return None

@@ -155,9 +155,9 @@ def _state_from_1(state: Content) -> Content:
 
 
 def _training_manifest_from_1(manifest: Content) -> Content:
-    """A run with the budget "auto" goes on with today's default for its attack's start."""
+    """A run with the budget "auto" had no warm starts."""
     identity = manifest["identity"]
-    warm_start = True if identity["budget"] == "auto" else None
+    warm_start = False if identity["budget"] == "auto" else None
     return manifest | {"identity": {"warm_start": warm_start} | identity}
 
 

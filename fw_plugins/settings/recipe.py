@@ -33,7 +33,7 @@ class Recipe:
     )
     check_every: int | None = setting(None, "for auto, one batch in so many takes all steps: 40")
     warm_start: bool | None = setting(
-        None, "for auto, start each sample from its perturbation of the last epoch: true"
+        None, "for auto, start each sample from its perturbation of the last epoch: false"
     )
     low_steps: int | None = setting(None, "the step count while distortion is high: 3")
     threshold: float | None = setting(

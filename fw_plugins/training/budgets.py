@@ -95,7 +95,7 @@ class Auto(Fixed):
 
     gain_share: float = 0.9
     check_every: int = 40
-    warm_start: bool = field(default=True, kw_only=True)
+    warm_start: bool = field(default=False, kw_only=True)
     name = "auto"
     attack_momentum = 0.5
     starts_at_random = True

@@ -28,7 +28,7 @@ class Slope(nn.Module):
 
 def trainer_of(slope, eps, lr=0.0, **settings):
     model = Slope(slope)
-    settings = {"budget": Auto(2, check_every=5, warm_start=False), **settings}
+    settings = {"budget": Auto(2, check_every=5), **settings}
     return AdversarialTrainer(model, SGD(model.parameters(), lr), eps=eps, **settings)
 
 

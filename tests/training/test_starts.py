@@ -8,12 +8,14 @@ from fw_plugins import AdversarialTrainer
 from fw_plugins.budgets import Auto
 from models import digits_problem, distance
 
+WARM = Auto(1, warm_start=True)
+
 
 def starts_and_ends(epochs, **settings):
     """For the last epoch's batch, where its attack began, and every epoch's examples."""
     model, seen, examples = digits_problem(12)[0], [], []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    trainer = AdversarialTrainer(model, eps=0.1, eps_ramp=0, **{"budget": Auto(1), **settings})
+    trainer = AdversarialTrainer(model, eps=0.1, eps_ramp=0, **{"budget": WARM, **settings})
     for x, y in epochs:
         trainer.begin_epoch(1)
         examples.append(trainer.perturb(x, y))
@@ -30,7 +32,7 @@ def test_each_sample_goes_on_from_its_own_example_in_any_order_and_batch():
     torch.testing.assert_close(moves.abs(), torch.full_like(moves, 0.1))  # the new ones: a vertex
 
 
-@pytest.mark.parametrize("cold", [{"budget": Auto(1, warm_start=False)}, {"budget": "fixed"}])
+@pytest.mark.parametrize("cold", [{"budget": Auto(1)}, {"budget": "fixed"}])
 def test_other_budgets_keep_nothing(cold):
     _, x, y = digits_problem(12)
     assert starts_and_ends([(x, y)], **cold)[2].state_dict()["starts"]["moves"] is None
@@ -48,7 +50,7 @@ def test_a_resumed_run_has_the_same_starts(tmp_path):
     def fitted(out, epochs):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
-        trainer = AdversarialTrainer(model, SGD(model.parameters(), 0.1), eps=0.1, eps_ramp=0)
+        trainer = AdversarialTrainer(model, SGD(model.parameters(), 0.1), eps=0.1, budget=WARM)
         trainer.fit([(x[:6], y[:6]), (x[6:], y[6:])], epochs, out=out, progress=False)
         return model.state_dict()
 

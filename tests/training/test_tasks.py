@@ -65,7 +65,9 @@ def test_with_default_settings_each_task_learns_and_is_validated_as_evaluate_wou
     model = build()
     trainer = AdversarialTrainer(model, Adam(model.parameters(), 0.1), task=task, eps=0.02)
     [epoch] = trainer.fit([(X, y)] * 30, 1, validation=(X[:8], y[:8]), progress=False)
-    found = fw_plugins.evaluate(model, (X[:8], y[:8]), 0.02, task=task, effort="quick", progress=False)
+    found = fw_plugins.evaluate(
+        model, (X[:8], y[:8]), 0.02, task=task, effort="quick", progress=False
+    )
     assert epoch.robust_accuracy == found.robust_accuracy > trainer.before.robust
     assert epoch.eps_share > 0.9
     assert not epoch.events

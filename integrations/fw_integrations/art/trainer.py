@@ -10,7 +10,6 @@ import torch
 from art.defences.trainer.trainer import Trainer
 from art.estimators.classification import PyTorchClassifier
 from art.estimators.regression.pytorch import PyTorchRegressor
-from fw_plugins.tasks import Task, task_of
 from torch import Tensor
 
 from fw_integrations.art.base import check_eps_step, threat_of
@@ -30,6 +29,7 @@ from fw_plugins.problem.threat import Numbers
 from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.settings.reading import Config, read_settings
 from fw_plugins.settings.recipe import Recipe
+from fw_plugins.tasks import Task, task_of
 from fw_plugins.training import recipes
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.batches import Rows

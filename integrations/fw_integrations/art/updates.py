@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from art.estimators.classification import PyTorchClassifier
-from fw_plugins.tasks import task_of
 from torch import Tensor, nn
 
 from fw_integrations.art.estimators import as_module, preprocess_for_fit
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import new_seed, seeded
+from fw_plugins.tasks import task_of
 from fw_plugins.training.attack import TrainingAttack
 from fw_plugins.training.objectives import class_shares
 from fw_plugins.training.trainer import AdversarialTrainer
