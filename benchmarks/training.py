@@ -132,7 +132,7 @@ def run(task, method, seed, folder):
     torch.manual_seed(seed)
     np.random.seed(seed)
     cost = train(METHODS[method], model, Shuffled(*data, SMALL_BATCH), epochs, eps, norm)
-    result = fw_plugins.evaluate(model, test, eps, norm, progress=False)
+    result = fw_plugins.evaluate(model, test, eps, norm, effort="quick", progress=False)
     return {"clean": result.clean_accuracy, "robust": result.robust_accuracy, **cost}
 
 

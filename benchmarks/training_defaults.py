@@ -55,6 +55,7 @@ def main():
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--eps-ramp", type=float, help="0 gives the full radius from the start")
+    parser.add_argument("--effort", default="standard", help="of the evaluation")
     parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--results", type=Path, default=Path("runs/training"), help="for CIFAR-10")
     args = parser.parse_args()
@@ -72,7 +73,9 @@ def main():
             )
             loader = Shuffled(x[:TRAINED], y[:TRAINED], args.batch_size)
             history = trainer.fit(loader, 4, progress=False)
-            result = fw_plugins.evaluate(model, (x[TRAINED:], y[TRAINED:]), eps, progress=False)
+            result = fw_plugins.evaluate(
+                model, (x[TRAINED:], y[TRAINED:]), eps, effort=args.effort, progress=False
+            )
             shares = result.clean_accuracy, result.robust_accuracy, history[-1].eps_share
             steps = ", ".join(f"{epoch.attack_steps:.1f}" for epoch in history)
             events = sum(len(epoch.events) for epoch in history)

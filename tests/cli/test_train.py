@@ -67,7 +67,7 @@ def test_the_report_has_the_trade_on_the_samples_that_evaluate_takes(command, fi
 def test_the_summary_begins_by_saying_that_a_run_has_failed(command, files):
     assert command(*FLAGS[:-1], "good", "--data=split.npz", "--batch-size=4", "--eps=0")[0] == 0
     x, y = files
-    np.savez("mislabelled.npz", x_train=x, y_train=(y + 1) % 10, x_test=x, y_test=y)
+    np.savez("mislabelled.npz", x_train=x[1:], y_train=(y[1:] + 1) % 10, x_test=x, y_test=y)
     flags = "--weights=good/best.pt", "--data=mislabelled.npz", "--batch-size=2", "--lr=1"
     printed = command(*FLAGS, *flags)[1]
     assert re.search("^The model ended worse than it began.*^On 40 test", printed, re.S | re.M)
