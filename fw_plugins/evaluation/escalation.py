@@ -61,6 +61,16 @@ def reaches(evidence: Evidence, plan: Plan, method: Method) -> list[Tensor]:
 
     That is a multiple of the typical gain. Gains are taken to have an exponential tail, so a
     round that costs twice as much is worth it over a reach that is shorter by a fixed amount.
+
+    One price per pass for every method would be simpler, and misses breaks on rough models. The
+    special cases are there for these reasons:
+
+    - A method that goes on from the best point gains in jumps, after rounds that gain nothing, so
+      it carries most of its hope on. A restart that gains nothing is nearly the last word, and
+      carrying as much would only add cost.
+    - The priors let a sample's own roughness speak for it. Without them, a hard sample that is
+      evaluated alone has no neighbour whose gain would keep the method going.
+    - The longer reach of those methods keeps such a sample in their last and dearest rounds.
     """
     record = evidence.of(method.name)
     carried = plan.carried_continuing if method.continues else plan.carried_restarting
