@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,29 +14,20 @@ from fw_plugins.core.transfers import upload
 from fw_plugins.data.dataset import Chunk, counting_from
 from fw_plugins.engine.jobs import Submission
 from fw_plugins.evaluation.audit import audit_counts
+from fw_plugins.evaluation.chunk_state import ChunkState, from_plain, to_plain
 from fw_plugins.evaluation.distances import (
     Policy,
     RadiusRecord,
     RadiusSearch,
-    SweepRecord,
     broken_at,
     search_radii,
 )
 from fw_plugins.evaluation.doubts import doubts
-from fw_plugins.evaluation.evidence import (
-    AuditRecord,
-    DistanceRecord,
-    Evidence,
-    GuidedRecord,
-    LinearModel,
-    MethodRecord,
-    Traits,
-)
 from fw_plugins.evaluation.findings import Doubt, broken_rule
 from fw_plugins.evaluation.follow_up import FollowUp, FollowUpRecord
 from fw_plugins.evaluation.plan import Effort, Plan, plan_for
 from fw_plugins.evaluation.radii import Radii
-from fw_plugins.evaluation.result import Audit, Cost, Evaluation, add_costs
+from fw_plugins.evaluation.result import Cost, Evaluation, add_costs
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.worst_case import WorstCase
 from fw_plugins.models.isolation import reseed
@@ -70,31 +61,6 @@ class Setup:
     one_radius_at_a_time: bool = False
 
 
-@dataclass(kw_only=True)
-class ChunkState:
-    """All that a chunk's run must save to go on where it was."""
-
-    labels: Tensor
-    prediction: Tensor
-    """The model's answer for each clean input."""
-    correct: Tensor
-    clean_margin: Tensor
-    verifier: Verifier
-    ledger: Ledger
-    robust_up_to: Tensor
-    """The radius that each sample has withstood in an earlier run, or 0."""
-    proved: Tensor
-    """The samples that have been proved under every norm so far."""
-    doubts: dict[Doubt, int]
-    audits: list[Audit] = field(default_factory=list)
-    norms_done: int = 0
-    evidence: Evidence | None = None
-    """The evidence of the sweep at the largest radius that is under way."""
-    follow_up: FollowUpRecord | None = None
-    follow_ups_done: int = 0
-    distances: RadiusRecord | None = None
-
-
 class ChunkRun:
     """Takes one chunk through the ensemble under each norm, and then through the smaller radii.
 
@@ -112,9 +78,8 @@ class ChunkRun:
         self._earlier: Evaluation | None = None
         self._trusts_earlier = False
         positions = torch.arange(chunk.first, chunk.first + len(chunk.x), device="cpu")
-        self._seeds = derive(
-            derive(torch.full_like(positions, int(setup.seed) % 2**32), 0), positions
-        )
+        run_seed = derive(torch.full_like(positions, int(setup.seed) % 2**32), 0)
+        self._seeds = derive(run_seed, positions)
         self._work = self._evaluate()
 
     def advance(self) -> None:
@@ -338,11 +303,11 @@ class ChunkRun:
 
     def state(self) -> dict[str, Any]:
         """Return the state as plain values and tensors. They change when the run goes on."""
-        return {"state": _plain(self._state)}
+        return {"state": to_plain(self._state)}
 
     def restore(self, saved: dict[str, Any]) -> None:
         """Go on from what ``state`` returned, whose tensors may lie on the host."""
-        self._state = _records(saved["state"], self._feasible_sets[0].home)
+        self._state = from_plain(saved["state"], self._feasible_sets[0].home)
 
     def result(self) -> Evaluation:
         """Return the chunk's result, or before it is done, its result so far."""
@@ -394,39 +359,3 @@ class ChunkRun:
             ),
         )
         return mapped(lambda part: upload(part, device), result)
-
-
-_RECORDS: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        *(ChunkState, Ledger, Cost, Audit, Verifier, RadiusRecord, SweepRecord, FollowUpRecord),
-        *(Evidence, Traits, LinearModel, MethodRecord, GuidedRecord, AuditRecord, DistanceRecord),
-    )
-}
-
-
-def _plain(value: Any) -> Any:
-    """Turn records into dictionaries that name their class, so that loading runs no code."""
-    if is_dataclass(value):
-        parts = {part.name: _plain(getattr(value, part.name)) for part in fields(value)}
-        return {"record": type(value).__name__, "fields": parts}
-    if isinstance(value, dict):
-        return {"items": [[key, _plain(item)] for key, item in value.items()]}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
-
-
-def _records(value: Any, device: torch.device) -> Any:
-    """Undo ``_plain``. The examples go back to ``device``."""
-    if isinstance(value, list):
-        return [_records(item, device) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "items" in value:
-        return {key: _records(item, device) for key, item in value["items"]}
-    parts = {name: _records(item, device) for name, item in value["fields"].items()}
-    record = _RECORDS[value["record"]](**parts)
-    return (
-        replace(record, examples=record.examples.to(device))
-        if isinstance(record, Verifier)
-        else record
-    )

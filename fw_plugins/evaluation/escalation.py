@@ -111,25 +111,22 @@ def _trials(evidence: Evidence, plan: Plan, gradients: list[Method]) -> list[Tri
     for method in applicable_methods(evidence, plan, gradients):
         if trials and not method.has_gradient and evidence.unchecked_or_suspect.any():
             break  # on such samples it can be dear, and so waits to be judged by what it adds
-        record, reach, is_busy = (
-            evidence.of(method.name),
-            reaches(evidence, plan, method),
-            is_waiting,
-        )
+        reach = reaches(evidence, plan, method)
+        # A sample is in one of a method's rounds at a time, so that each can build on the last.
+        is_busy = is_waiting
         for number in range(len(reach)):
-            wanted = _in_reach(evidence, method, number, reach[number]) & ~is_busy
-            is_busy = is_busy | wanted
+            in_reach = _in_reach(evidence, method, number, reach[number]) & ~is_busy
+            is_busy = is_busy | in_reach
             if number == 0 and method in gradients:  # the others start from what this finds
-                is_waiting = wanted
-            if number < method.audited_rounds:
-                wanted = wanted | (
-                    evidence.full_effort & evidence.unbroken & ~record.has_run(number)
-                )
+                is_waiting = in_reach
+            wanted = in_reach | _audited(evidence, method, number)
             if number == 0:
-                wanted = wanted | _closest_calls(evidence, plan, method)
-            trials += [Trial(method, number, wanted)] if wanted.any() else []
+                wanted |= _closest_calls(evidence, plan, method)
+            if wanted.any():
+                trials.append(Trial(method, number, wanted))
         further = _further_targets(evidence, plan, method, reach[0])
-        trials += [Trial(method, 0, further)] if further.any() else []
+        if further.any():
+            trials.append(Trial(method, 0, further))
     return trials
 
 
@@ -152,6 +149,12 @@ def _in_reach(evidence: Evidence, method: Method, number: int, reach: Tensor) ->
     elif method.required_for is not None:
         is_due |= method.required_for
     return evidence.unbroken & is_due & ~record.has_run(number)
+
+
+def _audited(evidence: Evidence, method: Method, number: int) -> Tensor:
+    """Return the samples that get one of a method's rounds as a part of the full effort."""
+    is_due = evidence.full_effort & (number < method.audited_rounds)
+    return evidence.unbroken & is_due & ~evidence.of(method.name).has_run(number)
 
 
 def _further_targets(evidence: Evidence, plan: Plan, method: Method, reach: Tensor) -> Tensor:
