@@ -1,5 +1,6 @@
 """One chunk's way through an evaluation, from its clean predictions to its result."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -299,7 +300,7 @@ class ChunkRun:
             submission.started + submission.finished for submission in self.submissions
         ) / max(2 * jobs, 1)
         sweeps = len(self._feasible_sets) if self._setup.below is None else RADIUS_SWEEPS
-        return 1 - LEFT_AFTER_ROUND ** ((self._state.ledger.rounds + within) / sweeps)
+        return 1 - math.pow(LEFT_AFTER_ROUND, (self._state.ledger.rounds + within) / sweeps)
 
     def state(self) -> dict[str, Any]:
         """Return the state as plain values and tensors. They change when the run goes on."""

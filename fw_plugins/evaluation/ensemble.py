@@ -164,7 +164,7 @@ class Ensemble:
                 )
             for norm in eps:
                 require_choice("norm", norm, REGIONS)
-            *others, (norm, eps) = [(name, float(eps[name])) for name in REGIONS if name in eps]  # type: ignore[assignment]
+            *others, (norm, eps) = [(name, float(eps[name])) for name in REGIONS if name in eps]
             settings |= {"norm": norm, "other_norms": tuple(others)}
         radii = as_tensor("eps", eps)
         if radii.ndim > 1 or radii.numel() == 0:

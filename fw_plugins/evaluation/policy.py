@@ -29,7 +29,7 @@ from fw_plugins.evaluation.targets import (
 from fw_plugins.models.model import Model
 from fw_plugins.problem.verifier import Problem, Verifier
 
-OutsideAttack = Callable[[Model, Problem, Verifier, Tensor], None]
+OutsideAttack = Callable[[Model, Problem, Verifier, Tensor], object]
 """An attack with a loop of its own. It hands the verifier its examples for the given samples."""
 
 

@@ -14,7 +14,7 @@ from fw_plugins.evaluation.radii import TOLERANCE
 from fw_plugins.evaluation.stage import Stage, once, run_jobs, run_side_by_side
 from fw_plugins.evaluation.surrogate_methods import find_obstacles
 from fw_plugins.evaluation.targets import linearize, measure_random_moves
-from fw_plugins.models.bpda.rules import BLOCKING
+from fw_plugins.models.bpda.rules import BLOCKING, Kind
 from fw_plugins.models.model import FLOAT_NOISE
 from fw_plugins.search.minimum_norm import MinimumNorm
 from fw_plugins.search.search import Jobs, Start
@@ -149,7 +149,7 @@ def _jobs(
 ) -> Jobs:
     """Return jobs of the minimum-norm search. ``number`` sets the seeds of a round apart."""
     # The other surrogates give a gradient other units than the scores.
-    kinds = BLOCKING | {"relu"} if budget.smoothing else BLOCKING
+    kinds: frozenset[Kind] = BLOCKING | {"relu"} if budget.smoothing else BLOCKING
     traits = evidence.traits
     search = MinimumNorm(
         steps=budget.steps,
