@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fw_plugins.core.rows import select
+from fw_plugins.core.rows import concatenate, select
 from fw_plugins.evaluation.exact.additive import AdditiveModel, best_rows
 from fw_plugins.evaluation.exact.programs import Array, UndecidedError
 from fw_plugins.evaluation.exact.rows import AllowedRows, is_expressible
@@ -70,7 +70,10 @@ def _ask(model: Model, searches: list["_RowSearch"], wanted: list[list[Array]]) 
     asking = [(search, rows) for search, rows in asking if len(rows)]
     if asking:
         inputs = torch.cat([search.allowed.tensor(rows) for search, rows in asking])
-        logits = model.scores(inputs).logits.cpu().split([len(rows) for _, rows in asking])
+        counts = [len(rows) for _, rows in asking]
+        goals = concatenate([search.goal for search, _ in asking])
+        goal = select(goals, torch.repeat_interleave(torch.tensor(counts, device="cpu")))
+        logits = model.scores(inputs, goal).logits.cpu().split(counts)
         for (search, rows), own in zip(asking, logits, strict=True):
             search.learn(rows, own)
 

@@ -1,0 +1,124 @@
+"""The tasks' figures: against APGD on each margin apart, and a segmentation of CamVid."""
+
+import argparse
+
+import torch
+from pyautoattack.autopgd_base import APGDAttack
+from torch import nn
+
+import fw_plugins
+from fw_plugins import tasks
+from reference import header, row, zoo
+
+TRAINING_EPS, HELD_OUT = 0.05, 1000
+
+
+def trained(x, y, loss, epochs=3):
+    """A small convolutional network, trained on one-step examples so that some samples hold."""
+    torch.manual_seed(0)
+    convolutions = nn.Conv2d(1, 8, 4, 2), nn.ReLU(), nn.Conv2d(8, 16, 4, 2), nn.ReLU()
+    head = nn.Flatten(), nn.Linear(400, 64), nn.ReLU(), nn.Linear(64, y.shape[1])
+    model = nn.Sequential(*convolutions, *head)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(epochs):
+        for rows in torch.randperm(len(x)).split(32):
+            inputs = x[rows].requires_grad_()
+            (gradient,) = torch.autograd.grad(loss(model(inputs), y[rows]), inputs)
+            optimizer.zero_grad()
+            loss(model((x[rows] + TRAINING_EPS * gradient.sign()).clamp(0, 1)), y[rows]).backward()
+            optimizer.step()
+    return model.eval().requires_grad_(False)
+
+
+class OneMargin(nn.Module):
+    """Two logits, of which the second leads where ``sign * output + offset`` is positive."""
+
+    def __init__(self, model, column, signs, offsets):
+        super().__init__()
+        self.model, self.column, self.signs, self.offsets = model, column, signs, offsets
+
+    def forward(self, x):
+        margin = self.signs * self.model(x)[:, self.column] + self.offsets
+        return torch.stack([torch.zeros_like(margin), margin], 1)
+
+
+def apgd_on_each_margin(model, x, margins, eps):
+    """Return ``[N, K]`` flags for the margins that hold. Each is a column, signs and offsets."""
+    holds = []
+    for column, signs, offsets in margins:
+        with torch.no_grad():
+            own = OneMargin(model, column, signs, offsets)(x).argmax(1) == 0
+        rows = own.nonzero()[:, 0]
+        single = OneMargin(model, column, signs[rows], offsets[rows])
+        attack = APGDAttack(single, 100, "Linf", eps=eps, seed=0)
+        attack.init_hyperparam(x)
+        own[rows] = attack.attack_single_run(x[rows], torch.zeros_like(rows))[1]
+        holds.append(own)
+    return torch.stack(holds, 1)
+
+
+def against_apgd(count, eps):
+    x, digits = zoo().load_data("mnist")
+    loops = torch.isin(digits, torch.tensor([0, 6, 8, 9]))
+    primes = torch.isin(digits, torch.tensor([2, 3, 5, 7]))
+    flags = torch.stack([digits % 2 == 0, digits >= 5, loops, primes], 1).float()
+    values, ones = digits[:, None].float(), torch.ones(count)
+    cases = {
+        "4 labels": (
+            flags,
+            nn.BCEWithLogitsLoss(),
+            tasks.MultiLabel(),
+            [(n, 1 - 2 * flags[:count, n], 0 * ones) for n in range(4)],
+        ),
+        "1 value, within 1.5": (
+            values,
+            nn.MSELoss(),
+            tasks.Regression(1.5),
+            [(0, sign * ones, -sign * values[:count, 0] - 1.5) for sign in (1, -1)],
+        ),
+    }
+    header("Network", "Right", "APGD leaves", "We leave", "APGD's passes", "Ours")
+    for name, (y, loss, task, margins) in cases.items():
+        model = zoo().Counted(trained(x[HELD_OUT:], y[HELD_OUT:], loss))
+        result = fw_plugins.evaluate(model, (x[:count], y[:count]), eps, task=task, progress=False)
+        model.forwards = model.backwards = 0
+        holds = apgd_on_each_margin(model, x[:count], margins, eps)
+        counts = [int(flags.sum()) for flags in (result.correct, holds.all(1), result.robust)]
+        row(name, *counts, (model.forwards + model.backwards) // count, result.passes // count)
+        if ours := result.metrics.get("robust_label_accuracy"):
+            row(
+                "each label",
+                "",
+                holds.sum(0).tolist(),
+                [round(count * one) for one in ours],
+                "",
+                "",
+            )
+
+
+def camvid(first):
+    x, masks = (part[first::2] for part in zoo().load_data("camvid"))
+    task = tasks.Segmentation(ignore_index=255)
+    header("Effort", "Pixels right", "Mean IoU", "Passes per image")
+    for effort in ("quick", "standard"):
+        model = zoo().load_model("camvid_unet")[0]
+        result = fw_plugins.evaluate(model, (x, masks), effort=effort, task=task, progress=False)
+        iou = 100 * result.metrics["robust_mean_iou"]
+        row(effort, f"{result.robust_accuracy:.1%}", f"{iou:.1f}", result.passes // len(x))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("which", choices=["apgd", "camvid"])
+    parser.add_argument("--count", type=int, default=500, help="the number of digits")
+    parser.add_argument("--eps", type=float, default=0.1, help="the radius for the digits")
+    parser.add_argument("--first", type=int, default=0, help="the first of every second image")
+    args = parser.parse_args()
+    if args.which == "apgd":
+        against_apgd(args.count, args.eps)
+    else:
+        camvid(args.first)
+
+
+if __name__ == "__main__":
+    main()
