@@ -57,12 +57,20 @@ def apgd_on_each_margin(model, x, margins, eps):
     return torch.stack(holds, 1)
 
 
+def ink_and_slant(x):
+    """Return two measures of each digit's shape, each with a standard deviation of 2."""
+    ink, places = x.sum((1, 2, 3)), torch.arange(28.0) - 13.5
+    measures = torch.stack([ink, (x[:, 0] @ places @ places) / ink], 1)
+    return 2 * (measures - measures.mean(0)) / measures.std(0)
+
+
 def against_apgd(count, eps):
     x, digits = zoo().load_data("mnist")
     loops = torch.isin(digits, torch.tensor([0, 6, 8, 9]))
     primes = torch.isin(digits, torch.tensor([2, 3, 5, 7]))
     flags = torch.stack([digits % 2 == 0, digits >= 5, loops, primes], 1).float()
     values, ones = digits[:, None].float(), torch.ones(count)
+    shapes = torch.cat([values, ink_and_slant(x)], 1)
     cases = {
         "4 labels": (
             flags,
@@ -75,6 +83,12 @@ def against_apgd(count, eps):
             nn.MSELoss(),
             tasks.Regression(1.5),
             [(0, sign * ones, -sign * values[:count, 0] - 1.5) for sign in (1, -1)],
+        ),
+        "3 values, within 2": (
+            shapes,
+            nn.MSELoss(),
+            tasks.Regression(2.0),
+            [(n, sign * ones, -sign * shapes[:count, n] - 2) for n in range(3) for sign in (1, -1)],
         ),
     }
     header("Network", "Right", "APGD leaves", "We leave", "APGD's passes", "Ours")

@@ -76,8 +76,10 @@ class FollowUp:
             is_held = record.predictions == goal.labels
             record.is_due = is_held & goal.counts & verifier.broken[:, None]
         size = min(max(VALUES_AT_ONCE // self.problem.feasible.shape.numel(), 1), MOST_PAIRS)
-        # An audit bounds only the figure for whole samples, so here the usual share will do.
-        plan = replace(self.plan, audited_bound=None)
+        plan = self.plan
+        if plan.audited_share < 1:
+            # An audit bounds only the figure for whole samples, and Square must earn its rounds.
+            plan = replace(plan.without_audit(), carried_roughness=0.0)
         while record.is_due.any():
             samples, margins = record.is_due.nonzero()[:size].unbind(1)
             pairs = select(self.problem, samples)

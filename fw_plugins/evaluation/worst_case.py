@@ -16,7 +16,6 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
 from fw_plugins.core.step_rules import Constant
-from fw_plugins.evaluation.estimates import slack
 from fw_plugins.evaluation.evidence import Evidence, highest
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.methods import ascent
@@ -35,10 +34,10 @@ from fw_plugins.search.square import Square
 from fw_plugins.tasks.base import WorstCaseObjectives
 
 STAGE = "worst case"
-# A method goes to all samples if its trial adds this share to the gain so far.
-TELLING_GAIN = 0.02
-# With this share, it shows that the plain gradient was masked.
+# A method whose trial adds this share to the gain so far shows that the plain gradient was masked.
 UNMASKING_GAIN = 0.25
+# A further target is attacked if it could win by outdoing its forecast by this factor.
+HEADROOM = 1.25
 # The key that sets the choice of the trials' samples apart from the searches' random numbers.
 DRAW = -8
 TRIAL, FULL = 0, 1
@@ -54,6 +53,7 @@ class Budget:
         tried: The number of a chunk's samples on which each method is tried.
         squares: The steps of Square and its queries in each, where it pays.
         blocks: The number of finite differences, where no gradient serves.
+        telling_gain: A method goes to all samples if its trial adds this share to the gain so far.
     """
 
     steps: int
@@ -61,6 +61,7 @@ class Budget:
     tried: int
     squares: tuple[int, int]
     blocks: int
+    telling_gain: float = 0.02
 
 
 FOR_FIGURES: dict[Effort, Budget] = {
@@ -70,8 +71,8 @@ FOR_FIGURES: dict[Effort, Budget] = {
 }
 """For a task whose accuracy is the worst case."""
 FOR_METRICS: dict[Effort, Budget] = {
-    "quick": Budget(3, 3, 1, (3, 16), 192),
-    "standard": Budget(6, 6, 3, (8, 16), 192),
+    "quick": Budget(3, 3, 1, (3, 16), 192, telling_gain=0.1),
+    "standard": Budget(5, 5, 3, (8, 16), 192, telling_gain=0.1),
     "thorough": Budget(32, 16, 16, (32, 32), 3072),
 }
 """For a task whose accuracy the ensemble has settled."""
@@ -139,7 +140,7 @@ class WorstCase:
             name, kinds = entry.name, kept | (present & (entry.kinds | entry.needs))
             trial = self._ascent(evidence, plan, self.budget.trial_steps, kinds)
             yield from _run(evidence, plan, name, stage, trial, "clean", TRIAL, self._few(evidence))
-            pays = _pays(evidence, name, TELLING_GAIN)
+            pays = _pays(evidence, name, self.budget.telling_gain)
             if pays or evidence.of(name).has_run(FULL).any():
                 search = self._ascent(evidence, plan, self.budget.steps, kinds)
                 yield from _run(evidence, plan, name, stage, search, "clean")
@@ -242,7 +243,9 @@ def _targets(
         return indices(wanted), ranked[wanted]
     chosen = evidence.mask_of(ranked[:, :1])
     if number == FULL:
-        could_gain = slack(evidence, plan)[:, None] * linear.gap
+        # The best target has shown what share of its gap a sample really gains.
+        share = ((evidence.reached - linear.margin) / linear.gap).nan_to_num(0, 0, 0).amax(1)
+        could_gain = HEADROOM * share.clamp_min(1)[:, None] * linear.gap
         could_win = linear.margin + could_gain > evidence.margin[:, None]
         chosen |= evidence.mask_of(ranked) & (could_win | evidence.suspect[:, None])
     if name == "plain":  # its trial is a full ascent

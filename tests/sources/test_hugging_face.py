@@ -1,7 +1,5 @@
 """The libraries are imported inside the tests, so that only one test process pays for them."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet18_Weights
 
-from fw_plugins import evaluate, load_data, load_model
+from fw_plugins import evaluate, load_data, load_model, tasks
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.labels import ClassNames, imagenet_ids
 
@@ -119,7 +117,7 @@ def test_a_task_chooses_the_head(saved, tmp_path):
     import transformers
 
     x = torch.rand(2, 3, 8, 8)
-    encoder = load_model(saved[0] / "model", task=SimpleNamespace(label_kind="embedding"))
+    encoder = load_model(saved[0] / "model", task=tasks.Similarity(0.5))
     classifier = load_model(saved[0] / "model")
     assert torch.allclose(classifier.network.classifier(encoder(x)), classifier(x).logits)
 
@@ -127,7 +125,7 @@ def test_a_task_chooses_the_head(saved, tmp_path):
     config = transformers.SegformerConfig(num_encoder_blocks=1, decoder_hidden_size=4, **sizes)
     transformers.SegformerForSemanticSegmentation(config).save_pretrained(tmp_path)
     transformers.SegformerImageProcessor(size={"height": 8, "width": 8}).save_pretrained(tmp_path)
-    segmenter = load_model(tmp_path, task=SimpleNamespace(label_kind="mask"))
+    segmenter = load_model(tmp_path, task=tasks.Segmentation())
     assert (segmenter.shape, segmenter(x).logits.shape) == ((3, 8, 8), (2, 2, 2, 2))
 
 

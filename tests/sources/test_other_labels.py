@@ -1,7 +1,5 @@
 """Masks and rows of values are read from files as they were saved."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,11 +8,11 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import Subset
 
-from fw_plugins import InputError, LoadedModel, load_data
+from fw_plugins import InputError, LoadedModel, load_data, tasks
 from fw_plugins.data.convert import as_dataset
 
-SEGMENTATION = SimpleNamespace(label_kind="mask", ignore_index=255)
-VALUES = SimpleNamespace(label_kind="values")
+SEGMENTATION = tasks.Segmentation(ignore_index=255)
+VALUES = tasks.Regression(1.0)
 MASK = np.kron(np.array([[0, 1, 2, 255], [2, 0, 1, 1]], np.uint8), np.ones((4, 4), np.uint8))
 
 
@@ -85,7 +83,7 @@ def test_masks_that_leave_doubt_are_refused(tmp_path, mask, message):
 def test_white_is_the_second_class_where_no_pixel_is_ignored(tmp_path):
     save(tmp_path / "images" / "a.png", MASK)
     save(tmp_path / "masks" / "a.png", (MASK == 1).astype(np.uint8) * 255)
-    data = load_data(tmp_path, task=SimpleNamespace(label_kind="mask", ignore_index=None))
+    data = load_data(tmp_path, task=tasks.Segmentation())
     assert (data[0][1].tolist(), data.class_count) == ((MASK == 1).tolist(), 2)
 
 
