@@ -76,12 +76,13 @@ def diagnose(
         bounds=data.bounds(bounds),
         normalization=normalization,
         scale=data.scale(),
+        constraints=data.constraints(),
     )
     if not (isinstance(eps, Real) and eps > 0):
         raise InputError("A diagnosis needs room to attack in. Give one eps above 0, like 8/255.")
     for name, count in {"n": n, "queries": queries, "batch_size": batch_size or 1}.items():
         require_count(name, count)
-    module = as_module(model)
+    module = as_module(model, data.columns)
     first = list(islice(data.chunks(n, seed=seed), 1))
     if not first:
         raise NoSamplesError

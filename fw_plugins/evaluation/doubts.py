@@ -57,7 +57,7 @@ def _is_stepped(evidence: Evidence) -> Tensor:
     Inside torch the steps can be seen. Outside it, they show where a short move leaves most of
     the margins as they were, which a model that is merely cut off from autograd does not do.
     """
-    survivors = evidence.unbroken & evidence.no_gradient
+    survivors = evidence.unbroken & evidence.no_gradient & ~evidence.responsive
     if DISCRETE.intersection(evidence.obstacles):
         return survivors
     moved = evidence.linear.moved[..., 0].topk(evidence.traits.needed).values[:, -1]

@@ -162,6 +162,8 @@ class Evidence:
     """The samples whose margins levelled off far short of what their gaps promised."""
     flat: Tensor
     """The samples whose scores did not respond to finite differences."""
+    responsive: Tensor
+    """The rows of a table whose margin responded to nearly every change of a single column."""
     undefined: Tensor
     """The samples for which the model returned NaN at some point."""
     full_effort: Tensor
@@ -214,6 +216,7 @@ class Evidence:
             gradient_mismatch=torch.zeros_like(unbroken),
             plateau=torch.zeros_like(unbroken),
             flat=torch.zeros_like(unbroken),
+            responsive=torch.zeros_like(unbroken),
             undefined=torch.zeros_like(unbroken),
             full_effort=torch.zeros_like(unbroken),
             first_target=torch.full_like(seeds, -1),
@@ -247,7 +250,7 @@ class Evidence:
     @property
     def unmoved(self) -> Tensor:
         """The samples whose scores no search has changed."""
-        return self.flat & (self.margin == self.clean_margin)
+        return self.flat & (self.margin == self.clean_margin) & ~self.responsive
 
     def of(self, method: str) -> MethodRecord:
         """Return the record of a method, which is empty until it has run."""

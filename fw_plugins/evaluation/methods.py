@@ -324,7 +324,7 @@ def _coordinates(evidence: Evidence, plan: Plan) -> Method | None:
         stage="coordinate search",
         searches=[Coordinates(steps=steps, width=width) for steps, width in budgets],
         tried_on=every,
-        required_for=every,
+        required_for=~evidence.responsive,  # the table search has followed the others' slopes
         continues=True,
         pays=pays(evidence, plan, "coordinates"),
     )

@@ -44,7 +44,7 @@ def ensemble(
         outside: Further attacks for the survivors, each with its stage's name.
     """
     yield from solve_if_possible(evidence, plan)
-    yield from run_outside_attack(evidence, "table", "table search", search_table)
+    yield from attack_constrained_rows(evidence, plan)
     yield from break_easy_samples(evidence, plan)
     yield from measure_random_moves(evidence, plan)
     yield from attack_targets_in_reach(evidence, plan)
@@ -77,6 +77,18 @@ def attack_far_side_unmasked(evidence: Evidence, plan: Plan) -> Stage[None]:
     kinds = unmasking_surrogates(evidence, gradient_methods(evidence, plan))
     if evidence.traits.is_curved and kinds:
         yield from attack_far_side(evidence, plan, kinds)
+
+
+@once
+def attack_constrained_rows(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Search a table's categories, whole numbers and rules with an exact oracle."""
+
+    def search(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> None:
+        is_responsive = search_table(model, problem, verifier, samples)
+        # A large forest responds to any change too, but only in steps.
+        evidence.responsive[samples] = is_responsive & (evidence.unsolved is None)
+
+    yield from run_outside_attack(evidence, "table", "table search", search)
 
 
 @once

@@ -33,9 +33,11 @@ ORACLE_STAGES = 4
 # After a step without progress, a sample is left unless this multiple of the additive model's
 # worst error would break it.
 TRUST = 3.0
+# A margin is responsive if more than this share of the first changes moves it.
+RESPONSIVE_SHARE = 0.9
 
 
-def search_table(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> None:
+def search_table(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> Tensor:
     """Attack rows whose constraints the other searches follow only roughly. Skip any other input.
 
     Args:
@@ -43,13 +45,16 @@ def search_table(model: Model, problem: Problem, verifier: Verifier, samples: Te
         problem: The rows, their feasible set and their goal.
         verifier: Takes the best row of each sample.
         samples: The samples to attack.
+
+    Returns:
+        Flags for the samples whose margin responded to nearly every change, as a smooth model's do.
     """
-    space = problem.feasible.space
+    space, skipped = problem.feasible.space, torch.zeros_like(samples, dtype=torch.bool)
     if not isinstance(space, TableSpace) or not is_expressible(problem.feasible.batch(samples[:1])):
-        return
+        return skipped
     is_knapsack = space.limits.is_whole.any() and bool(space.kind.power)
     if not (space.changes_categories or space.limits.rules or is_knapsack):
-        return
+        return skipped
     searches = [
         _RowSearch(AllowedRows(problem.feasible.batch(sample)), select(problem.goal, sample))
         for sample in samples.split(1)
@@ -62,6 +67,7 @@ def search_table(model: Model, problem: Problem, verifier: Verifier, samples: Te
         running = [search for search in running if search.goes_on()]
     best = torch.cat([search.allowed.tensor(search.best) for search in searches])
     verifier.verify_inputs(model, problem, samples, best)
+    return skipped.new_tensor([search.is_responsive for search in searches])
 
 
 def _ask(model: Model, searches: list["_RowSearch"], wanted: list[list[Array]]) -> None:
@@ -99,6 +105,7 @@ class _RowSearch:
         self._is_in_rule = np.any([0 * allowed.origin, *(rule[0] for rule in allowed.rules())], 0)
         self.best, self.margin = allowed.origin, -np.inf
         self._best_margins = self._gains = np.zeros(0)
+        self.is_responsive = False
         self._seen: set[bytes] = set()
         self._margin_before, self._error = -np.inf, 0.0
 
@@ -127,6 +134,9 @@ class _RowSearch:
             margins = as_array(each.double())
         is_first = not len(self._gains)
         if is_first:  # the first row is the sample itself
+            self.is_responsive = int((margin != margin[0]).sum()) > RESPONSIVE_SHARE * (
+                len(rows) - 1
+            )
             self._best_margins = np.nan_to_num(margins[0], neginf=0, posinf=0)
             self._gains = np.zeros((self._code(rows).shape[1], margins.shape[1]))
         steps = self._code(rows) - self._code(self.best[None])

@@ -90,8 +90,9 @@ def transfer(
     Raises:
         InputError: If the model has other classes, or the data is not that of the run.
     """
-    result, module = opened(run), as_module(model)
+    result = opened(run)
     data = None if data is None else as_dataset(data, model)
+    module = as_module(model, () if data is None else data.columns)
     pairs = ((part, None) for part in parts_of(run)) if data is None else with_data(run, data)
     on_examples, on_clean = [], []
     for part, chunk in pairs:

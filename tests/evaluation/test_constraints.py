@@ -241,6 +241,17 @@ def test_a_curve_from_zero_with_a_target(kind):
         assert share == np.mean(Case("L1", eps).robust(model.predict, x[bad], y[bad]))
 
 
+@pytest.mark.parametrize("changes", [0, 1])
+def test_a_smooth_model_is_not_called_stepped_for_the_threats_own_steps(changes):
+    """Here only whole numbers move, or only categories."""
+    model, (x, y) = pipeline("network"), (part[4:10] for part in loans())
+    case = Case(eps=0.5, changes=changes, frozen=tuple(SCALE) if changes else ())
+    result = fw_plugins.evaluate(model, (x, y), **case.settings, **QUICK)
+    assert result.robust.tolist() == case.robust(model.predict, x, y)
+    assert result.robust.any()
+    assert result.is_reliable
+
+
 def test_what_was_taken_as_what_and_the_rows_that_break_a_rule_are_reported():
     model, (x, y) = pipeline("linear"), (part[:8] for part in loans())
     options = Case(eps=0.5, rules=("amount <= 2 * months - 8",)).settings
