@@ -302,7 +302,11 @@ class Limits:
 
     def _not_strict_if_whole(self, rule: Rule, coefficients: NDArray[Any]) -> Rule:
         """Between whole numbers, "below 3" is "at most 2", which a solver can hold exactly."""
-        is_whole = self.is_whole[coefficients != 0].all() and not (coefficients % 1).any()
+        is_whole = not (coefficients % 1).any() and all(
+            (self.is_whole[column] or self.is_category[column])
+            and not any(code % 1 for code in self.codes.get(column, ()))
+            for column in np.flatnonzero(coefficients).tolist()
+        )
         if rule.is_strict and is_whole:
             return replace(rule, limit=math.ceil(rule.limit) - 1, is_strict=False)
         return rule

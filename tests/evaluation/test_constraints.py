@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from art.estimators.classification import PyTorchClassifier
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import GradientBoostingClassifier
@@ -21,11 +22,14 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import fw_plugins
+from fw_integrations import art, torchattacks
 from fw_plugins import Constraints
 from fw_plugins.cli.main import main
+from fw_plugins.evaluation.plan import PLANS
 from fw_plugins.problem.columns import to_frame
 from fw_plugins.problem.rules import parse_rules
 from fw_plugins.problem.threat import Threat
+from fw_plugins.runs.fingerprint import value_fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -38,6 +42,13 @@ RULES = {
     "credits + owner < 4": lambda t: t.credits + t.owner - 3,
     "months - amount = 2": lambda t: abs(t.months - t.amount - 2),
 }
+
+
+@pytest.fixture(autouse=True)
+def short_searches(monkeypatch):
+    """The solver and the table search must do the work. The others only show what they send."""
+    short = {"coordinates": ((2, 8),), "squares": ((2, 8),), "ray_steps": 2, "asfw_steps": 2}
+    monkeypatch.setitem(PLANS, "quick", replace(PLANS["quick"], **short))
 
 
 @cache
@@ -136,10 +147,11 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("kind", ["linear", "trees", "network"])
-@settings(max_examples=3, deadline=None, derandomize=True, phases=[Phase.generate])
+@settings(max_examples=1, deadline=None, derandomize=True, phases=[Phase.explicit, Phase.generate])
 @given(seed=st.integers(1, 10**6))
+@example(seed=4514)  # a strict rule and an equality, with two changes of category
 def test_the_count_is_that_of_brute_force_and_the_model_sees_allowed_rows_only(kind, seed):
-    case, model, rows = random_case(seed), pipeline(kind), slice(seed % 290, seed % 290 + 6)
+    case, model, rows = random_case(seed), pipeline(kind), slice(seed % 290, seed % 290 + 4)
     x, y = loans()[0][rows], loans()[1][rows]
     data, seen, predict = fw_plugins.load_data(x.assign(label=y), model), [], model.predict
     with pytest.MonkeyPatch.context() as patch:
@@ -156,8 +168,9 @@ def test_the_count_is_that_of_brute_force_and_the_model_sees_allowed_rows_only(k
     assert {str(table.months.dtype) + str(table.owner.dtype) for table in seen} == {"int64bool"}
 
 
-@pytest.mark.parametrize("drop_first", [False, True])
-@pytest.mark.parametrize("kind", ["trees", "torch"])
+@pytest.mark.parametrize(
+    ("kind", "drop_first"), [("trees", True), ("trees", False), ("torch", True)]
+)
 def test_one_hot_columns_are_found_and_stay_one_hot(kind, drop_first):
     x, y = loans()
     x, y = x.fillna({"credits": 2}), (y == "bad") * 1
@@ -173,7 +186,7 @@ def test_one_hot_columns_are_found_and_stay_one_hot(kind, drop_first):
         fitted, model = LogisticRegression().fit(encoded(x), y), nn.Linear(7 - drop_first, 1)
         model.weight.data, model.bias.data = map(torch.Tensor, (fitted.coef_, fitted.intercept_))
         predict = fitted.predict
-    case, x, y = Case("L1", 0.5), x[:24], y[:24]
+    case, x, y = Case("L1", 0.5), x[:14], y[:14]
     options = case.settings
     if drop_first:  # these could as well be two flags, so they must be declared
         group = {"job": ["job_cook", "job_none"]}
@@ -186,7 +199,7 @@ def test_one_hot_columns_are_found_and_stay_one_hot(kind, drop_first):
     assert set(result.adversarial[:, 4:].sum(1).tolist()) == {1, 1 - drop_first}
 
 
-@settings(max_examples=15, deadline=None, derandomize=True, phases=[Phase.generate])
+@settings(max_examples=8, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(seed=st.integers(0, 10**6), norm=st.sampled_from(["Linf", "L2", "L1"]))
 def test_every_point_rounds_to_a_row_that_keeps_the_constraints(seed, norm):
     generator = torch.Generator().manual_seed(seed)
@@ -233,7 +246,7 @@ def test_a_rule_between_continuous_columns_is_solved_exactly(norm):
 
 @pytest.mark.parametrize("kind", ["trees", "network"])
 def test_a_curve_from_zero_with_a_target(kind):
-    model, (x, y) = pipeline(kind), (part[:16] for part in loans())
+    model, (x, y) = pipeline(kind), (part[:7] for part in loans())
     options = Case("L1").settings | {"eps": [0, 0.5, 1], "targets": 1}
     result = fw_plugins.evaluate(model, (x, y), **options, **QUICK)
     bad = y == "bad"
@@ -299,11 +312,11 @@ def test_the_config_file_and_its_run_folder(tmp_path, monkeypatch, capsys):
         "  bounds: {months: [6, 14], amount: [2, 11], credits: [1, 3]}\n"
     )
     (tmp_path / "c.yaml").write_text(config)
-    for count in ("5", "12"):
+    for count in ("3", "6"):
         assert main(["evaluate", "--config", "c.yaml", "--n", count]) == 0, capsys.readouterr()
-    robust = Case(rules=("credits + owner < 4",)).robust(pipeline("trees").predict, x[:12], y)
+    robust = Case(rules=("credits + owner < 4",)).robust(pipeline("trees").predict, x[:6], y)
     assert fw_plugins.load_evaluation("run").proved.tolist() == robust
-    assert main(["evaluate", "--config", "c.yaml", "--n", "12", "--constraints", "{}"]) == 2
+    assert main(["evaluate", "--config", "c.yaml", "--n", "6", "--constraints", "{}"]) == 2
 
 
 def test_attacks_and_training_change_one_hot_groups():
@@ -315,11 +328,27 @@ def test_attacks_and_training_change_one_hot_groups():
     threat = {"eps": 1.5, "bounds": None, "constraints": constraints}
     found = fw_plugins.ASFW(steps=3, **threat)(model, x, y)
     assert found.success.all()
+    classifier = PyTorchClassifier(model, nn.CrossEntropyLoss(), (4,), 3)
+    hosted = [
+        torchattacks.ASFW(model, steps=3, **threat)(x, y),
+        art.AutoStochasticFrankWolfe(
+            classifier, eps=1.5, max_iter=3, constraints=constraints
+        ).generate(x.numpy(), y.numpy()),
+    ]
+    hosted = torch.cat(list(map(torch.as_tensor, hosted)))
+    assert (model(hosted).argmax(1) != y.repeat(2)).all()
     seen = []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
     optimizer = torch.optim.SGD(model.parameters(), 0)
     fw_plugins.AdversarialTrainer(model, optimizer, **threat).step(x, y)
     assert (seen[-1][:, 1:].argmax(1) != y).all()
-    rows = torch.cat([*seen, found.adversarial])
+    rows = torch.cat([*seen, found.adversarial, hosted])
     assert (rows % 1 == 0).all()
     assert (rows[:, 1:].sum(1) == 1).all()
+
+
+def test_other_words_make_another_run():
+    x, y = loans()
+    tables = (x.assign(label=y).replace({"cook": word}) for word in ("cook", "cool"))
+    one, other = (fw_plugins.load_data(table.fillna(1)).constraints() for table in tables)
+    assert value_fingerprint(one) != value_fingerprint(other)

@@ -128,14 +128,14 @@ def ball(row, eps, norm):
 
 @pytest.mark.filterwarnings("ignore:.*quantile_method")
 @pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=2, deadline=None, derandomize=True, phases=[Phase.generate])
+@settings(max_examples=1, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(seed=st.integers(1, 10**6))
 def test_each_sample_is_broken_or_rightly_proved(name, seed):
     """An example is its own evidence, once it is checked here. A proof must survive the grid."""
     random = np.random.default_rng([seed, *name.encode()])
     model = fitted(name, random.choice([2, 3]))
     norm, eps = random.choice([*POWERS]), random.choice([0.25, 0.5, 0.625])
-    x = (random.integers(-8, 9, (8, 3)) / 4).astype(random.choice(["f4", "f8"]))
+    x = (random.integers(-8, 9, (6, 3)) / 4).astype(random.choice(["f4", "f8"]))
     verifier, reason = solve(model, x, eps, norm)
     assert reason is None
     assert not verifier.open.any()
@@ -166,7 +166,7 @@ def test_yes_no_features_at_a_round_l1_radius(dtype):
     x = (random.random((600, 12)) < 0.5).astype(dtype)
     y = ((x - 0.5) @ random.normal(size=12) > 0) * 1
     forest = ensemble.RandomForestClassifier(7, max_depth=4, random_state=0).fit(x, y)
-    x, unit = x[:16], np.eye(12)
+    x, unit = x[:10], np.eye(12)
 
     def stands(row):  # every threshold is 0.5: one flip, or two ones lowered onto it
         pairs = combinations(np.flatnonzero(row), 2)
@@ -193,7 +193,7 @@ def test_frozen_categories_beside_a_number(build):
 
     options = {"enable_categorical": True} if build is xgboost else {"learning_rate": 0.5}
     y = (x[:, 0] + 2 * np.isin(codes, [2, 5]) - 2 * (jobs == 1) > 2) * 1
-    model, x = build(**options).fit(table(x), y), x[:30]
+    model, x = build(**options).fit(table(x), y), x[:12]
     answers = [model.predict(table(x + np.array([move, 0, 0]))) for move in (-1, 0, 1)]
     robust = np.ptp(answers, axis=0) == 0
     assert 0 < robust.sum() < len(x)

@@ -22,6 +22,7 @@ from fw_plugins.core.checks import (
 )
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputError
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tasks import Task
 
@@ -83,6 +84,7 @@ class StochasticFrankWolfe(_GradientAttack):
         verbose: bool = False,
         *,
         task: Task | None = None,
+        constraints: Constraints | None = None,
         momentum: float = 0.0,
         step_rule: StepRule = Harmonic(),
         loss_type: str | None = "cross_entropy",
@@ -94,6 +96,7 @@ class StochasticFrankWolfe(_GradientAttack):
         super().__init__(
             estimator,
             task=task,
+            constraints=constraints,
             norm=norm,
             eps=eps,
             eps_step=eps_step,
@@ -172,6 +175,7 @@ class AutoStochasticFrankWolfe(_GradientAttack):
         verbose: bool = False,
         *,
         task: Task | None = None,
+        constraints: Constraints | None = None,
         momentum: float = 0.25,
         rho: float = 0.75,
         step_size: float | None = None,
@@ -184,6 +188,7 @@ class AutoStochasticFrankWolfe(_GradientAttack):
         super().__init__(
             estimator,
             task=task,
+            constraints=constraints,
             norm=norm,
             eps=eps,
             eps_step=eps_step,

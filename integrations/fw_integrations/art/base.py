@@ -53,6 +53,7 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         "eps_step",
         "targeted",
         "task",
+        "constraints",
         "batch_size",
         "seed",
         "verbose",
@@ -103,4 +104,4 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         check_eps_step(self.eps_step)
         if isinstance(self.estimator, RegressorMixin) and task_of(self.task).has_classes:
             raise OtherTaskError("Regression")
-        return threat_of(self.estimator, self.norm, self.eps)
+        return threat_of(self.estimator, self.norm, self.eps) | {"constraints": self.constraints}

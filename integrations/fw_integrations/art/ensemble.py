@@ -16,6 +16,7 @@ from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import Member
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tasks import Task, task_of
 
@@ -42,6 +43,7 @@ class FrankWolfeAutoAttack(HostAttack):
         parallel_pool_size: int = 0,
         *,
         task: Task | None = None,
+        constraints: Constraints | None = None,
         effort: str = "standard",
         precision: str = "model",
         seed: int | None = 0,
@@ -50,6 +52,7 @@ class FrankWolfeAutoAttack(HostAttack):
         super().__init__(
             estimator,
             task=task,
+            constraints=constraints,
             norm=norm,
             eps=eps,
             eps_step=eps_step,

@@ -11,6 +11,7 @@ from fw_integrations.signatures import chosen_seed
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.tasks import Task
 
 
@@ -30,6 +31,7 @@ class FrankWolfeMinimumNorm(HostAttack):
         eps: float | None = None,
         *,
         task: Task | None = None,
+        constraints: Constraints | None = None,
         targeted: bool = False,
         batch_size: int | None = None,
         effort: str = "standard",
@@ -39,6 +41,7 @@ class FrankWolfeMinimumNorm(HostAttack):
         super().__init__(
             estimator,
             task=task,
+            constraints=constraints,
             eps_step=None,
             norm=norm,
             eps=eps,

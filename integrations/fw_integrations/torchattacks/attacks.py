@@ -10,6 +10,7 @@ from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import require_flag, require_number
 from fw_plugins.core.step_rules import Harmonic, StepRule
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tasks import Task
 
@@ -51,6 +52,7 @@ class SFW(_GradientAttack):
         random_start: bool = False,
         *,
         task: Task | None = None,
+        constraints: Constraints | None = None,
         norm: str = "Linf",
         momentum: float = 0.0,
         step_rule: StepRule = Harmonic(),
@@ -68,6 +70,7 @@ class SFW(_GradientAttack):
             "SFW",
             model,
             task=task,
+            constraints=constraints,
             eps=eps,
             alpha=alpha,
             steps=steps,
@@ -110,6 +113,7 @@ class ASFW(_GradientAttack):
         verbose: bool = False,
         *,
         task: Task | None = None,
+        constraints: Constraints | None = None,
         momentum: float = 0.25,
         step_size: float | None = None,
         margin_share: float = 0.5,
@@ -122,6 +126,7 @@ class ASFW(_GradientAttack):
             "ASFW",
             model,
             task=task,
+            constraints=constraints,
             norm=norm,
             eps=eps,
             steps=steps,

@@ -87,6 +87,7 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
             "bounds": self.bounds,
             "normalization": used and (used["mean"].flatten(), used["std"].flatten()),
             "levels": self._levels,
+            "constraints": self.constraints,
         }
 
     def _manner(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import Member
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tasks import Task
 
@@ -39,6 +40,7 @@ class FWAutoAttack(HostAttack):
         verbose: bool = False,
         *,
         task: Task | None = None,
+        constraints: Constraints | None = None,
         effort: str = "standard",
         members: Sequence[Member] = (),
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
@@ -49,6 +51,7 @@ class FWAutoAttack(HostAttack):
             "FWAutoAttack",
             model,
             task=task,
+            constraints=constraints,
             norm=norm,
             eps=eps,
             version=version,

@@ -8,6 +8,7 @@ from fw_integrations.signatures import chosen_seed
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
+from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tasks import Task
 
@@ -25,6 +26,7 @@ class FWMinimumNorm(HostAttack):
         eps: float | None = None,
         *,
         task: Task | None = None,
+        constraints: Constraints | None = None,
         effort: str = "standard",
         seed: int | None = 0,
         verbose: bool = False,
@@ -35,6 +37,7 @@ class FWMinimumNorm(HostAttack):
             "FWMinimumNorm",
             model,
             task=task,
+            constraints=constraints,
             norm=norm,
             eps=eps,
             effort=effort,
