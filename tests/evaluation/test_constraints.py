@@ -12,6 +12,7 @@ from art.estimators.classification import PyTorchClassifier
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from sklearn.compose import make_column_transformer
+from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -349,6 +350,7 @@ def test_attacks_and_training_change_one_hot_groups():
 
 def test_other_words_make_another_run():
     x, y = loans()
+    model = DummyClassifier().fit(x, y)  # which lists no categories
     tables = (x.assign(label=y).replace({"cook": word}) for word in ("cook", "cool"))
-    one, other = (fw_plugins.load_data(table.fillna(1)).constraints() for table in tables)
+    one, other = (fw_plugins.load_data(table, model).constraints() for table in tables)
     assert value_fingerprint(one) != value_fingerprint(other)
