@@ -24,7 +24,7 @@ class SFW(Attack):
     Use one object for many batches: it keeps what it has learned of the model.
 
     Args:
-        norm: "Linf", "L2" or "L1".
+        norm: "Linf", "L2", "L1", "L0" or "patch".
         eps: The radius: one number, one for each sample, or for Linf any shape that broadcasts to
             the inputs.
         bounds: The valid range of the data, in the units of eps, or None.

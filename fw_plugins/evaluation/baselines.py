@@ -72,8 +72,10 @@ def _step(
     except NoGradientError:
         return point
     region = feasible.region
-    direction = region.unit_step(feasible.pull_back(gradient).nan_to_num(0, 0, 0))
-    point = point + size * region.eps * direction
+    gradient = feasible.pull_back(gradient).nan_to_num(0, 0, 0)
+    if region.is_whole:  # eps is no length: step towards the vertex, and keep the largest moves
+        return region.pull_inside(point + size * region.farthest(gradient))
+    point = point + size * region.eps * region.unit_step(gradient)
     if not region.is_box:  # onto the ball first, and then into the bounds, as the papers do
         point = region.unit_step(point) * region.norm(point).minimum(region.eps)
     return region.pull_inside(point)

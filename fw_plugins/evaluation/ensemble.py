@@ -19,7 +19,7 @@ from fw_plugins.core.checks import (
     require_flag,
 )
 from fw_plugins.core.devices import PRECISIONS, Precision, loading_options
-from fw_plugins.core.regions import REGIONS, Norm
+from fw_plugins.core.regions import Norm, order_of
 from fw_plugins.data.batches import require_one_shape
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Chunk, InMemoryDataset, counting_from
@@ -162,9 +162,8 @@ class Ensemble:
                 raise InputError(
                     'A union takes one radius for each norm, as {"Linf": 0.03, "L2": 1}.'
                 )
-            for norm in eps:
-                require_choice("norm", norm, REGIONS)
-            *others, (norm, eps) = [(name, float(eps[name])) for name in REGIONS if name in eps]
+            names = sorted(eps, key=lambda name: (order_of(name), name))
+            *others, (norm, eps) = [(name, float(eps[name])) for name in names]
             settings |= {"norm": norm, "other_norms": tuple(others)}
         radii = as_tensor("eps", eps)
         if radii.ndim > 1 or radii.numel() == 0:

@@ -23,6 +23,8 @@ class Traits:
     """Whether the region's vertices move only a few features."""
     has_budget: bool = False
     """Whether the features share one budget, of which each may take any part."""
+    is_whole: bool = False
+    """Whether the region limits which pixels change, so that its radius is a count."""
     draws: int = 1
     """The number of runs over which a randomised model is averaged. It is 1 for any other."""
     obeys_seeds: bool = True

@@ -20,6 +20,7 @@ from fw_plugins.problem.objectives import Loss, OwnScore, Reversed
 from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.pruning import Pruning
 from fw_plugins.search.rays import Rays
 from fw_plugins.search.search import SMOOTHING, Jobs, Search
 from fw_plugins.search.square import Square
@@ -96,6 +97,8 @@ def opening_search(plan: Plan) -> FrankWolfe:
 
 def ascent(traits: Traits, plan: Plan, steps: int, **options: Any) -> FrankWolfe:
     """Return a Frank-Wolfe search that can cross the whole region, with a falling step size."""
+    if traits.is_whole:
+        return FrankWolfe(steps=steps + plan.hull_steps, **options)
     if traits.is_sparse:  # at eps, the oracle would keep choosing the same few features
         steps *= plan.sparse_steps
         return FrankWolfe(steps=steps, rule=Shrinking(), momentum=plan.momentum, **options)
@@ -291,6 +294,8 @@ def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: 
     gain, until the chunk has spent many queries.
     """
     rounds = 1 if evidence.has_working_surrogate else plan.rounds
+    if evidence.traits.is_whole and not evidence.unchecked_or_suspect.any():
+        rounds = min(rounds, plan.pixel_square_rounds)
     searches = [Square(steps=steps, width=width) for steps, width in plan.squares[:rounds]]
     record, findings = evidence.of("square"), {one.finding for one in gradients if one.pays}
     queries = sum(
@@ -341,10 +346,11 @@ def _rays(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None
     is_flat, measured = evidence.unmoved, evidence.of("differences").has_run(0)
     if not is_unmasked and measured.any() and evidence.flat[measured].all():
         is_flat = is_flat | (evidence.no_gradient & (evidence.margin == evidence.clean_margin))
+    search = Pruning if evidence.traits.is_whole else Rays
     return Method(
         name="rays",
         stage="label-only search",
-        searches=[Rays(steps=plan.ray_steps // evidence.traits.draws)],
+        searches=[search(steps=plan.ray_steps // evidence.traits.draws)],
         tried_on=is_flat | pays(evidence, plan, "reversal"),
         required_for=is_flat,
         audited_rounds=0,

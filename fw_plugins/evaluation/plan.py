@@ -28,6 +28,8 @@ class Plan:
     """The steps for one pair of sample and target."""
     sparse_steps: int = 3
     """A sparse region gets this many times the steps, since most are spent in wider ones."""
+    hull_steps: int = 18
+    """A region that limits which pixels change gets this many more, for the same reason."""
 
     # Which targets are tried.
     targets: int = 9
@@ -94,6 +96,8 @@ class Plan:
     reversal_steps: int = 5
     squares: tuple[tuple[int, int], ...] = ((3, 16), (8, 16), (8, 32), (16, 32), (32, 32), (64, 32))
     """Each round's steps, and its queries in one step."""
+    pixel_square_rounds: int = 2
+    """Where pixels are counted, later rounds gain less than restarts with a sound gradient do."""
     coordinates: tuple[tuple[int, int], ...] = ((64, 64), (64, 128))
     difference_blocks: tuple[int, ...] = (192, 3072, 3072, 3072)
     ray_steps: int = 4000

@@ -54,3 +54,13 @@ class Bisected(Radii):
     def next(self, fell: Tensor, held: Tensor, falls: Tensor) -> Tensor:
         stride = (TOLERANCE * 2.0 ** (falls - 1).clamp_min(0)).clamp_max(0.5)
         return (fell * (1 - stride)).maximum((held + fell) / 2).minimum(self.highest(fell))
+
+
+class WholeBisected(Bisected):
+    """The same among the whole numbers, for a radius that is a count."""
+
+    def highest(self, fell: Tensor) -> Tensor:
+        return super().highest(fell).floor()
+
+    def next(self, fell: Tensor, held: Tensor, falls: Tensor) -> Tensor:
+        return super().next(fell, held, falls).floor().maximum(held + 1)

@@ -1,6 +1,7 @@
 """The stages of the minimum-norm search, which bring an example nearer to its sample."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +17,9 @@ from fw_plugins.evaluation.surrogate_methods import find_obstacles
 from fw_plugins.evaluation.targets import linearize, measure_random_moves
 from fw_plugins.models.bpda.rules import BLOCKING, Kind
 from fw_plugins.models.model import FLOAT_NOISE
+from fw_plugins.search.fewest_pixels import FewestPixels
 from fw_plugins.search.minimum_norm import MinimumNorm
-from fw_plugins.search.search import Jobs, Start
+from fw_plugins.search.search import Jobs, Search, Start
 
 STAGE = "smallest perturbation"
 # Restarts are tried on so many samples, and go to the others only if one of these comes nearer.
@@ -150,15 +152,20 @@ def _jobs(
     """Return jobs of the minimum-norm search. ``number`` sets the seeds of a round apart."""
     # The other surrogates give a gradient other units than the scores.
     kinds: frozenset[Kind] = BLOCKING | {"relu"} if budget.smoothing else BLOCKING
+    kinds &= frozenset(evidence.obstacles)
     traits = evidence.traits
-    search = MinimumNorm(
-        steps=budget.steps,
-        first_size=budget.first_size,
-        momentum=plan.momentum,
-        surrogates=kinds & frozenset(evidence.obstacles),
-        noise=traits.noise,
-        accepts_thin=traits.draws == 1 and traits.noise <= FLOAT_NOISE,
-    )
+    search: Search[Any]
+    if traits.is_whole:
+        search = FewestPixels(steps=budget.steps + plan.hull_steps, surrogates=kinds)
+    else:
+        search = MinimumNorm(
+            steps=budget.steps,
+            first_size=budget.first_size,
+            momentum=plan.momentum,
+            surrogates=kinds,
+            noise=traits.noise,
+            accepts_thin=traits.draws == 1 and traits.noise <= FLOAT_NOISE,
+        )
     seeds = evidence.seeds_for(samples, number, -1 if targets is None else targets)
     jobs = Jobs.of(search, budget.start, samples, seeds, targets)
     if budget.smoothing:

@@ -16,7 +16,7 @@ from fw_plugins.data.dataset import Bounds, Chunk, Dataset
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import Doubt
-from fw_plugins.evaluation.radii import Bisected, Radii
+from fw_plugins.evaluation.radii import Bisected, Radii, WholeBisected
 from fw_plugins.evaluation.result import Cost
 from fw_plugins.evaluation.wording import radius_text
 from fw_plugins.models.model import Model
@@ -121,7 +121,7 @@ class DistanceSearch(Ensemble):
         )
 
     def _below(self) -> Radii:
-        return Bisected()
+        return WholeBisected() if self.threat.kind.is_whole else Bisected()
 
     def _feasible_set(
         self, threat: Threat, model: Model, chunk: Chunk, whole: FeasibleSet | None
@@ -238,6 +238,7 @@ def auto_radii(model: UserModel, data: Dataset, settings: Mapping[str, Any]) -> 
         step = max(_round_up(reach / width * intervals / MOST_RADII), 1) * width
     else:
         intervals, step = 1, _round_up(reach / MOST_RADII)
+        step = max(step, 1) if search.threat.kind.is_whole else step
     counts = range(1, math.ceil(reach * intervals / step) + 1)
     return sorted({min(float(f"{count * step:.12g}") / intervals, width) for count in counts})
 

@@ -138,6 +138,7 @@ def first_evidence(
         shape=list(space.shape),
         is_sparse=space.kind.is_sparse,
         has_budget=bool(space.kind.power),
+        is_whole=space.kind.is_whole,
         draws=model.draws,
         obeys_seeds=model.traits.obeys_seeds,
         noise=model.exact_noise,

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.random import derive, symmetric, uniform
+from fw_plugins.core.regions.pixels import MOST_CHANNELS
 from fw_plugins.core.transfers import HOST, upload
 
-# An axis this short holds channels, which are not each other's neighbours.
-MOST_CHANNELS = 4
 # A random block covers between these shares of the positions, evenly on a log scale.
 SMALLEST_SHARE, LARGEST_SHARE = 1 / 2000, 1 / 8
 PATCHES = 64

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fw_plugins.core.regions import Region
+from fw_plugins.core.regions import PixelRegion, Region
 from fw_plugins.search.blocks import cuts, partition
+from fw_plugins.search.hull import unrounded
 from fw_plugins.search.search import Response, Search, State
 
 STEP_SIZES = (1.0, 0.7, 0.4, 0.2)
@@ -19,7 +20,7 @@ WIDTH = 64
 
 @dataclass(frozen=True)
 class DifferencesState(State):
-    """The state of such jobs. A measurement may leave the ball, so ``feasible`` is twice as wide.
+    """The state of such jobs. A measurement may leave the ball, so ``feasible`` is wider.
 
     Attributes:
         ball: The threat's own region.
@@ -64,8 +65,10 @@ class FiniteDifferences(Search[DifferencesState]):
 
     def start(self, state: State) -> DifferencesState:
         count, half = len(state.point), self.width // 2
+        limits_pixels = isinstance(state.feasible.region, PixelRegion)
+        wide = unrounded(state.feasible) if limits_pixels else state.feasible.widened(2.0)
         return DifferencesState(
-            **replace(state, feasible=state.feasible.widened(2.0)).shared(),
+            **replace(state, feasible=wide).shared(),
             ball=state.feasible.region,
             gradients=state.point.new_zeros(count, self.steps * half, state.target.shape[1]),
             widths=state.margin.new_zeros(count, half),
@@ -75,7 +78,10 @@ class FiniteDifferences(Search[DifferencesState]):
         point, wide, half = state.point, state.feasible.region, self.width // 2
         labels = partition(state.feasible.space.shape, self.blocks, point.device)
         blocks = (labels == self._measured(state).T[..., None]).to(point.dtype)
-        move = blocks * (state.ball.eps / wide.norm(blocks).clamp_min(1))
+        if isinstance(wide, PixelRegion):  # a pixel that moves goes all the way
+            move = blocks * (wide.upper - wide.lower)
+        else:
+            move = blocks * (state.ball.eps / wide.norm(blocks).clamp_min(1))
         ends = torch.cat([(point + move).minimum(wide.upper), (point - move).maximum(wide.lower)])
         state.widths.copy_((ends[:half] - ends[half:]).sum(2).T)
         is_last = state.step == self.steps - 1
@@ -85,6 +91,8 @@ class FiniteDifferences(Search[DifferencesState]):
         directions = state.gradients.index_select(1, labels).permute(2, 0, 1)
         vertices = state.ball.vertex(directions, point.expand_as(directions))
         tried = torch.cat([point.lerp(vertices, size) for size in STEP_SIZES])
+        if not state.ball.is_convex:
+            tried = state.ball.pull_inside(tried)
         tried = tried.repeat(-(-self.width // len(tried)), 1, 1)[: self.width]
         return tried.where(is_last[:, None], ends)
 

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
+from fw_plugins.core.regions import PixelRegion
 from fw_plugins.core.rows import assign, copy_where
 from fw_plugins.core.step_rules import Linear, RuleState, StepRule, at_step, per_job, per_step
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.objectives import Objective, TargetMargin
+from fw_plugins.search.hull import Hull, unrounded
 from fw_plugins.search.search import Response, Search, State
 from fw_plugins.search.stopping import GapRule, StoppingRule
 
@@ -76,6 +78,7 @@ class FrankWolfeState(State):
         gap: What is left to gain, by the last step's linear model.
         has_gradient: The direction was not zero at some step.
         not_finite: It held NaN or infinity at some step.
+        hull: The jobs' course in a region that limits which pixels change, or else None.
     """
 
     objective: Objective
@@ -87,6 +90,7 @@ class FrankWolfeState(State):
     not_finite: Tensor
     regions: RegionSchedule | None
     distortion: Distortion | None
+    hull: Hull | None
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,8 @@ class FrankWolfeMeasures:
 @dataclass(frozen=True, kw_only=True)
 class FrankWolfe(Search[FrankWolfeState]):
     """Frank-Wolfe ascent: each step moves towards the vertex that the gradient points at.
+
+    In L0 and for a patch, a ``Hull`` takes the place of the rule and the momentum.
 
     Attributes:
         objective: What to maximise.
@@ -134,7 +140,8 @@ class FrankWolfe(Search[FrankWolfeState]):
 
     def start(self, state: State) -> FrankWolfeState:
         point, zeros, regions = state.point, state.feasible.space.origin(len(state.point)), None
-        if radii := self.rule.radii(self.steps):
+        hull = Hull.start(state) if isinstance(state.feasible.region, PixelRegion) else None
+        if hull is None and (radii := self.rule.radii(self.steps)):
             regions = RegionSchedule(state.feasible, per_step(radii, point))
             state = replace(state, feasible=state.feasible.widened(radii[0]))
         return FrankWolfeState(
@@ -148,10 +155,16 @@ class FrankWolfe(Search[FrankWolfeState]):
             not_finite=torch.zeros_like(state.done),
             regions=regions,
             distortion=Distortion(zeros, zeros) if self.observes_distortion else None,
+            hull=hull,
         )
 
     def propose(self, state: FrankWolfeState) -> Tensor:
         return state.point[None]
+
+    def inputs(self, state: FrankWolfeState, points: Tensor) -> Tensor:
+        if state.hull is None:
+            return state.feasible.inputs(points)
+        return unrounded(state.feasible).inputs(points)
 
     def losses(self, state: FrankWolfeState, logits: Tensor) -> Tensor:
         return state.objective.values(state, logits)[:, None]
@@ -159,6 +172,9 @@ class FrankWolfe(Search[FrankWolfeState]):
     def update(self, state: FrankWolfeState, points: Tensor, response: Response) -> None:
         logits, running = response.logits[0], ~state.done
         loss = self.losses(state, logits)[:, 0].to(state.gap.dtype)
+        if state.hull is not None:
+            self._update_in_hull(state, state.hull, points, response, loss)
+            return
         is_feasible = None if state.regions is None else state.regions.is_final(state)
         if self.ends_early:
             state.observe(points, response, is_feasible)
@@ -184,6 +200,31 @@ class FrankWolfe(Search[FrankWolfeState]):
         move = state.feasible.region.vertex(state.direction, state.point).sub_(state.point)
         state.point.addcmul_(move, step_size[:, None])  # x <- x + gamma (v - x)
         return step_size, vecdot(move, state.direction)
+
+    def _update_in_hull(
+        self, state: FrankWolfeState, hull: Hull, points: Tensor, response: Response, loss: Tensor
+    ) -> None:
+        running, merit = ~state.done, loss
+        if self.ends_early:
+            state.observe(points, response, hull.is_member)
+            # An objective may change from step to step, so members are compared by their margins.
+            aimed = response.margins[0].gather(1, state.target.clamp_min(0)).amin(1)
+            merit = response.margin[0].where(state.target[:, 0] < 0, aimed).to(loss.dtype)
+        # The gap at a member says little, and nor does that at the hull's first, random point.
+        may_give_up = ~hull.is_member & (state.step > 2)
+        state.direction.copy_(response.gradients[0])
+        self._check_direction(state, running)
+
+        step_size, gap = hull.advance(state, state.direction, merit)
+
+        state.objective.advance(state, response.logits[0], step_size, gap)
+        if state.distortion is not None:
+            state.distortion.observe(state.direction, (step_size * running)[:, None])
+        copy_where(running, gap, state.gap)
+        finished = state.fooled | (may_give_up & state.stopping.is_finished(state, loss))
+        # The gap that a job reports counts from its best member.
+        copy_where(running, (merit + gap - hull.leader.merit).clamp_min(0), state.gap)
+        state.count_step(finished if self.ends_early else None)
 
     def _check_direction(self, state: FrankWolfeState, running: Tensor) -> None:
         length = vector_norm(state.direction, dim=1)

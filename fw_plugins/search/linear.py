@@ -18,8 +18,9 @@ def _random_moves(state: State, count: int) -> Tensor:
     """Return ``[count, B, D]``: a short random move, the same at full length, then others."""
     region = state.feasible.region
     keys = torch.arange(count - 1, device=state.seed.device)[:, None]
-    signs = symmetric(derive(state.seed, keys), state.point.shape[1]).sign_().to(state.point)
-    moves = region.along(signs)
+    noise = symmetric(derive(state.seed, keys), state.point.shape[1])
+    # Where only some pixels may move, the sizes of the noise choose them.
+    moves = region.along((noise if region.is_whole else noise.sign_()).to(state.point))
     return torch.cat([SHORT * moves[:1], moves])
 
 

@@ -240,6 +240,10 @@ class Search(ABC, Generic[S]):
     def update(self, state: S, points: Tensor, response: Response) -> None:
         """Change the state in place. What a finished job has found must stay as it is."""
 
+    def inputs(self, state: S, points: Tensor) -> Tensor:
+        """Return the model's inputs at the proposed points."""
+        return state.feasible.inputs(points)
+
     def losses(self, state: S, logits: Tensor) -> Tensor:
         """Return the ``[B, R]`` losses whose gradients a search with gradients needs."""
         raise NotImplementedError
@@ -274,7 +278,7 @@ def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None
     """Take one step for every job of the state, with the model averaged over ``draws`` calls."""
     draws = 1 if search.is_paired and model.traits.obeys_seeds else draws
     points = search.propose(state)
-    inputs = state.feasible.inputs(points)
+    inputs = search.inputs(state, points)
     with model.lowered(search.precision), full_precision() if search.is_exact else nullcontext():
         drawn = [search.query(state, model, inputs) for _ in range(draws)]
         response = _response(state, drawn, points.shape[:2], model.noise)

@@ -16,6 +16,7 @@ class Square(Search[State]):
     """A search whose every step scores a point, and ``width - 1`` random changes to it.
 
     The next point has all the changes that helped, so little is lost by trying them side by side.
+    Where the region is not convex, two changes need not fit together, and it has only the best.
     """
 
     def shared_part(self) -> "Square":
@@ -34,9 +35,14 @@ class Square(Search[State]):
     def update(self, state: State, points: Tensor, response: Response) -> None:
         best_before = state.margin.clone()
         margins = state.observe(points, response)
+        region = state.feasible.region
         # A change that makes no difference is kept too, which crosses a plateau.
-        helped = (margins[1:] >= margins[0])[..., None]
-        merged = state.point + ((points[1:] - state.point) * helped).sum(0)
-        state.point.copy_(state.feasible.region.pull_inside(merged))
+        if region.is_convex:
+            helped = (margins[1:] >= margins[0])[..., None]
+            merged = state.point + ((points[1:] - state.point) * helped).sum(0)
+            state.point.copy_(region.pull_inside(merged))
+        else:
+            top = margins.roll(-1, 0).argmax(0).add_(1).remainder_(self.width)
+            state.point.copy_(points.take_along_dim(top[None, :, None], 0)[0])
         copy_where(margins.amax(0) < best_before, state.best, state.point)
         state.count_step(state.fooled)

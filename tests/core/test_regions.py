@@ -93,7 +93,7 @@ def test_l2_oracle_in_float32_on_a_gradient_of_wide_range(scale):
     torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("norm", REGIONS)
+@pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])
 @given(problem=problems)
 def test_rows_are_independent_and_every_point_offered_is_a_member(norm, problem):
     region, direction, _ = make(norm, *problem, rows=4)
@@ -111,14 +111,14 @@ def test_rows_are_independent_and_every_point_offered_is_a_member(norm, problem)
         assert region.contains(point).all()
 
 
-@pytest.mark.parametrize("norm", REGIONS)
+@pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])
 def test_a_zero_direction_stays_put(norm):
     region, direction, _ = make(norm, 0, 10, 0.5, rows=3)
     point = region.pull_inside(torch.rand_like(region.lower) - 0.5)
     assert torch.equal(region.vertex(torch.zeros_like(direction), point), point)
 
 
-@pytest.mark.parametrize("norm", REGIONS)
+@pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])
 def test_membership_refuses_outsiders(norm):
     region = REGIONS[norm].within(torch.ones(4, 1), torch.zeros(4, 2), torch.full((4, 2), 9.0))
     points = torch.tensor([[0.5, 0.5], [1.01, 0], [0, -1.01], [torch.nan, 0]])

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fw_plugins import ASFW, steps
-from fw_plugins.core.regions import REGIONS
 from fw_plugins.core.rows import mapped
 from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.threat import Threat
@@ -116,7 +115,7 @@ def test_momentum_follows_algorithm_3():
     torch.testing.assert_close(solution.point, point)
 
 
-@pytest.mark.parametrize("norm", REGIONS)
+@pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])
 def test_on_a_concave_problem_the_gap_bounds_the_shortfall_and_vanishes(norm):
     peak = ball(norm).pull_inside(noise(2)) / 2
     gaps = []

@@ -9,7 +9,7 @@ from art.estimators.classification import PyTorchClassifier
 import fw_plugins
 from fw_integrations import art, torchattacks
 
-ART_NORMS = {"Linf": np.inf, "L2": 2, "L1": 1}
+ART_NORMS = {"Linf": np.inf, "L2": 2, "L1": 1, "L0": 0}
 
 
 def art_classifier(model, shape, classes=10, **options):
@@ -37,7 +37,7 @@ def _torchattacks(kind):
 
 def _art(kind):
     def attack(model, x, y, eps, norm="Linf", **settings):
-        made = kind(art_classifier(model, x.shape[1:]), ART_NORMS[norm], eps, **settings)
+        made = kind(art_classifier(model, x.shape[1:]), ART_NORMS.get(norm, norm), eps, **settings)
         return torch.from_numpy(made.generate(x.detach().numpy(), y.numpy()))
 
     return attack

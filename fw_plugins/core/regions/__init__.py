@@ -9,15 +9,29 @@ A set that is not convex also says so, and rounds to a member in ``pull_inside``
 """
 
 from fw_plugins.core.regions.balls import L1Region, L2Region, LinfRegion
-from fw_plugins.core.regions.region import NORM_TOLERANCE, REGIONS, Norm, Region, region_named
+from fw_plugins.core.regions.l0 import L0Region
+from fw_plugins.core.regions.patch import PatchRegion
+from fw_plugins.core.regions.pixels import PixelRegion
+from fw_plugins.core.regions.region import (
+    NORM_TOLERANCE,
+    REGIONS,
+    Norm,
+    Region,
+    order_of,
+    region_named,
+)
 
 __all__ = [
     "NORM_TOLERANCE",
     "REGIONS",
+    "L0Region",
     "L1Region",
     "L2Region",
     "LinfRegion",
     "Norm",
+    "PatchRegion",
+    "PixelRegion",
     "Region",
+    "order_of",
     "region_named",
 ]

@@ -51,6 +51,8 @@ class Region(ABC):
     """A vertex moves only a few coordinates."""
     is_convex: ClassVar[bool] = True
     """A mixture of members is a member. If not, a point is rounded before the model sees it."""
+    is_whole: ClassVar[bool] = False
+    """eps is a count, so only whole radii differ from each other."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -223,6 +225,16 @@ def region_named(norm: Norm) -> type[Region]:
         return variant
     require_choice("norm", norm, REGIONS)
     return REGIONS[norm]
+
+
+def order_of(norm: Norm) -> int:
+    """Return the place of a norm in the one order in which a union takes them.
+
+    Raises:
+        InputError: If there is no such region.
+    """
+    region_named(norm)
+    return list(REGIONS).index(norm if norm in REGIONS else norm.partition(" ")[0])
 
 
 def random_share(seed: Tensor, dtype: torch.dtype) -> Tensor:

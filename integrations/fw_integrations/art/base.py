@@ -13,12 +13,13 @@ from torch import nn
 
 from fw_integrations.art.estimators import as_module
 from fw_plugins.core.checks import require_flag, require_number
+from fw_plugins.core.regions import REGIONS
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError, OtherTaskError
 from fw_plugins.tasks import task_of
 
-NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1"}
+NORMS: dict[float | str, str] = {np.inf: "Linf", "inf": "Linf", 2: "L2", 1: "L1", 0: "L0"}
 
 
 CLASSIFIER_OR_REGRESSOR = (ClassifierMixin, RegressorMixin)
@@ -37,8 +38,8 @@ def check_eps_step(eps_step: Any) -> None:
 
 def threat_of(estimator: Any, norm: float | str, eps: Any) -> dict[str, Any]:
     name = name_of_norm(norm)
-    if name not in NORMS.values():
-        raise InputError(f'norm must be 1, 2, np.inf or "inf", not {norm!r}.')
+    if not isinstance(name, str) or name.partition(" ")[0] not in REGIONS:
+        raise InputError(f'norm must be 0, 1, 2, np.inf, "inf" or "patch", not {norm!r}.')
     if np.ndim(eps) == 1 and np.shape(eps) == tuple(estimator.input_shape or ())[-1:]:
         eps = np.asarray(eps)[None]  # ART's arrays broadcast as NumPy's do: this is per feature
     return {"norm": name, "eps": eps, "bounds": estimator.clip_values}

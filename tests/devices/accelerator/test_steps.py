@@ -13,10 +13,12 @@ from fw_plugins.problem.objectives import Loss, Reversed
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.coordinates import Coordinates
+from fw_plugins.search.fewest_pixels import FewestPixels
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.linear import Linearisation, Probes
 from fw_plugins.search.minimum_norm import MinimumNorm
+from fw_plugins.search.pruning import Pruning
 from fw_plugins.search.rays import Rays
 from fw_plugins.search.search import Jobs
 from fw_plugins.search.square import Square
@@ -39,6 +41,17 @@ SEARCHES = {
     "rays": (Rays(steps=4), "Linf"),
     "coordinates": (Coordinates(steps=4, width=4), "Linf"),
     "differences": (FiniteDifferences.over(SHAPE, 16), "Linf"),
+    **{
+        f"{name} in {norm}": (search, norm)
+        for norm in ("L0", "patch")
+        for name, search in {
+            "hull": FrankWolfe(steps=9),
+            "fewest pixels": FewestPixels(steps=5),
+            "square": Square(steps=3, width=4),
+            "pruning": Pruning(steps=4),
+            "differences": FiniteDifferences.over(SHAPE, 16),
+        }.items()
+    },
 }
 
 
@@ -48,7 +61,9 @@ def outcome_on(device, search, norm, goal=Misclassify, levels=None):
     model, x = nn.Sequential(*layers), torch.randint(256, (6, *SHAPE)) / 255
     labels, rows = model(x).argmax(1), torch.arange(len(x))
     targets = (labels[:, None] + torch.tensor([1, 2])) % CLASSES
-    feasible = Threat(norm=norm, eps=0.02, levels=levels).around(x, device)
+    feasible = Threat(norm=norm, eps=2 if REGIONS[norm].is_whole else 0.02, levels=levels).around(
+        x, device
+    )
     problem = Problem(feasible, goal(labels, CLASSES))
     submission = Submission(
         Jobs.of(search, "clean", rows, rows, targets), problem, Verifier.empty(problem)
