@@ -151,7 +151,7 @@ def test_rounding_that_cannot_stay_within_eps_is_refused():
 @pytest.mark.parametrize(
     ("settings", "mask", "message"),
     [
-        ({"norm": "L0"}, None, "'Linf', 'L2', 'L1'"),
+        ({"norm": "L3"}, None, "'Linf', 'L2', 'L1'"),
         ({"steps": 0}, None, "at least 1"),
         ({"loss": "hinge"}, None, "'ce', 'margin', 'dlr'"),
         ({"momentum": 1}, None, "below 1"),

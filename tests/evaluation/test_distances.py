@@ -206,7 +206,7 @@ def test_mistakes_are_named_before_any_attack():
     model, x, y = linear_problem(3)
     counter = Counter(model)
     for settings, cause in [
-        ({"norm": "L0"}, "norm must be"),
+        ({"norm": "L3"}, "norm must be"),
         ({"max_eps": -1}, "max_eps must be"),
         ({"max_eps": 8}, "8/255"),
         ({"effort": "reference"}, "effort must be"),

@@ -125,7 +125,7 @@ def test_a_curve_under_another_goal():
         ({"scale": -1.0}, "not negative"),
         ({"scale": torch.ones(5)}, "does not broadcast"),
         ({"scale": torch.rand(24, 3, 4, 4)}, "only in which features are 0"),
-        ({"eps": {"Linf": 0.1, "L0": 1}}, "'Linf', 'L2', 'L1'"),
+        ({"eps": {"Linf": 0.1, "L3": 1}}, "'Linf', 'L2', 'L1'"),
         ({"eps": {"Linf": [0.1, 0.2]}}, "one radius"),
         ({"top_k": 2, "effort": "reference"}, "AutoAttack"),
         ({"reject": 0, "baselines": True}, "baselines"),
