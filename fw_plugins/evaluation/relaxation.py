@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
-from fw_plugins.core.step_rules import Linear, Shrinking
 from fw_plugins.core.transfers import upload
 from fw_plugins.evaluation.evidence import Evidence, GuidedRecord, highest
 from fw_plugins.evaluation.methods import ascent
@@ -37,7 +36,6 @@ FITTING_POINTS = 32
 TELLING_GAIN = 0.03
 # A guide is trusted if the real model confirms at least this share of the successes it claims.
 CONFIRMED_SHARE = 0.75
-CROSSINGS_MOMENTUM = 0.5
 
 
 @dataclass(frozen=True)
@@ -91,13 +89,15 @@ def _follow(evidence: Evidence, plan: Plan, name: str) -> Stage[None]:
         return
 
     def fit(model: Model, problem: Problem, verifier: Verifier) -> list[RelaxedFrankWolfe]:
-        return _searches(evidence, _guide(evidence, name, model, problem), problem)
+        return _searches(evidence, plan, _guide(evidence, name, model, problem), problem)
 
     # A guide cannot be saved, but a resumed run fits the same one again.
     searches = yield from call(STAGE, fit)
     if record is None:
         record = yield from _first_record(evidence, plan, name, searches)
         evidence.guided[name] = record
+    # With other batches, a resumed run's fit may not find the staircase again.
+    record.searches = [min(n, len(searches) - 1) for n in record.searches] if searches else []
     while (due := _due(evidence, plan, record)).any():
         yield from _attempt(evidence, name, record, [searches[n] for n in record.searches], due)
         evidence.has_working_surrogate = any(_is_trusted(evidence, one) for one in evidence.guided)
@@ -122,18 +122,21 @@ def _guide(evidence: Evidence, name: str, model: Model, problem: Problem) -> Gui
     return None if guide.relaxation is None and name == RELAXED else guide
 
 
-def _searches(evidence: Evidence, guide: Guide | None, problem: Problem) -> list[RelaxedFrankWolfe]:
+def _searches(
+    evidence: Evidence, plan: Plan, guide: Guide | None, problem: Problem
+) -> list[RelaxedFrankWolfe]:
     """Return the searches that can follow a guide in this region."""
     if guide is None:
         return []
-    steps, rule = ATTEMPTS[0].steps, Shrinking() if evidence.traits.is_sparse else Linear()
-    annealed = RelaxedFrankWolfe(steps=steps, rule=rule, guide=guide)
-    if guide.staircase is None or problem.feasible.kind.power is None:
-        return [annealed]
-    return [
-        Crossings(steps=steps, momentum=CROSSINGS_MOMENTUM, guide=guide.straightened()),
-        annealed,
-    ]
+    steps = ATTEMPTS[0].steps
+    rule = ascent(evidence.traits, plan, steps).rule
+    searches = [RelaxedFrankWolfe(steps=steps, rule=rule, guide=guide)]
+    if guide.staircase is not None and problem.feasible.kind.power is not None:
+        searches.append(Crossings(steps=steps, guide=guide.straightened()))
+    if "relu" in evidence.obstacles:  # behind the steps, the network may be rough too
+        kinds = guide.kinds | {"relu"}
+        searches += [replace(one, guide=replace(one.guide, kinds=kinds)) for one in searches]
+    return searches
 
 
 def _first_record(
@@ -149,7 +152,7 @@ def _first_record(
     )
     if not searches:
         return record
-    guide, samples = searches[-1].guide, indices(evidence.unbroken)
+    guide, samples = searches[0].guide, indices(evidence.unbroken)
 
     def measure(model: Model, problem: Problem, verifier: Verifier) -> None:
         for batch in samples.split(model.batch_size):
@@ -165,8 +168,8 @@ def _first_record(
     # But a choice that only bends the scores, and leaves them a gradient, is cheaper to skip.
     only_bends = "head" in evidence.obstacles and not evidence.no_gradient.any()
     is_required = name == SURROGATE or ("choice" in guide.kinds and not only_bends)
-    if is_required and len(searches) == 1:
-        record.searches = [0]
+    if is_required and not isinstance(searches[-1], Crossings):
+        record.searches = list(range(len(searches)))
     else:
         record.searches = yield from _compare(evidence, plan, record, searches, is_required)
     return record
@@ -193,14 +196,9 @@ def _compare(
     ]
     tables.append(replace(tables[0], search=plain))
     outcomes = yield from run_side_by_side([(STAGE, jobs) for jobs in tables])
-    *gains, plain_gain = (
-        0.0
-        if outcome is None
-        else float(
-            (outcome.margin.clamp_max(0) - evidence.clean_margin[samples]).nan_to_num(0, 0, 0).sum()
-        )
-        for outcome in outcomes
-    )
+    clean = evidence.clean_margin[samples]
+    margins = [clean if outcome is None else outcome.margin.clamp_max(0) for outcome in outcomes]
+    *gains, plain_gain = (float((margin - clean).nan_to_num(0, 0, 0).sum()) for margin in margins)
     order = sorted(range(len(searches)), key=lambda number: -gains[number])
     says_nothing = plain_gain <= 0 or not evidence.unbroken[samples].any()
     if is_required or says_nothing:
@@ -212,7 +210,7 @@ def _due(evidence: Evidence, plan: Plan, record: GuidedRecord) -> Tensor:
     """Return the ``[samples, K]`` mask of the targets that get their next attempt now."""
     is_new = record.attempts == 0
     is_open = (evidence.unbroken & ~record.clean.isnan().all(1) & bool(record.searches))[:, None]
-    count = plan.targets if evidence.traits.needed == 1 else 1
+    count = ATTEMPTS[0].targets if evidence.traits.needed == 1 else 1
     likeliest = evidence.ranked(record.blurred, count)
 
     def among_first(number: int) -> Tensor:
@@ -252,8 +250,9 @@ def _attempt(
     if number:
         jobs = replace(jobs, start="uniform", smoothing=torch.full_like(jobs.smoothing, first))
     outcome = yield from run_jobs(STAGE, jobs)
+    is_first = not record.attempts.any()
     record.attempts[place] += 1
-    if outcome is None or outcome.measures.no_gradient.all():
+    if outcome is None or (is_first and outcome.measures.no_gradient.all()):
         record.searches = []
         return
     loss = outcome.measures.relaxed_loss.float()

@@ -67,11 +67,6 @@ class Crossings(RelaxedFrankWolfe):
         copy_where(running, point, state.point)
         return running / (state.step + 1.0), gap
 
-    def _is_finished(
-        self, state: FrankWolfeState, loss: Tensor, is_feasible: Tensor | None
-    ) -> Tensor:
-        return state.stopping.is_finished(state, loss)  # a step that changes nothing is no end
-
 
 def knapsack(gain: Tensor, cost: Tensor, budget: Tensor) -> Tensor:
     """Return a mask of the items to take: those with the most gain per cost that fit.

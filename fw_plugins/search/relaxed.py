@@ -81,6 +81,13 @@ class RelaxedFrankWolfe(FrankWolfe):
         with torch.no_grad():
             return model(inputs, goal=state.goal), gradients
 
+    def _is_finished(
+        self, state: FrankWolfeState, loss: Tensor, is_feasible: Tensor | None
+    ) -> Tensor:
+        """A small gap is no reason to rest here, since the steps are still sharpening."""
+        finished = state.stopping.is_finished(state, loss)
+        return finished if is_feasible is None else finished & is_feasible
+
     def measures(self, state: FrankWolfeState) -> RelaxedMeasures:
         assert isinstance(state, RelaxedState)
         return RelaxedMeasures(**vars(super().measures(state)), relaxed_loss=state.relaxed_loss)

@@ -226,6 +226,13 @@ def test_a_model_that_refuses_relaxed_values_is_left_to_plain_bpda():
     assert relaxation is None
 
 
+def test_a_value_that_lies_exactly_on_a_step_makes_no_level_of_its_own():
+    x = torch.linspace(0, 1, 6 * 167 + 1)[1:].view(-1, 6)
+    x[83, 2] = 0.5
+    staircase = relaxed(lambda v: MEMBERS[0]((v - 0.5).sign()), x)[1].stand_in
+    assert staircase.levels.flatten().tolist() == [-1, 1]
+
+
 def art(defence):
     return lambda x: torch.from_numpy(defence(x.detach().numpy().copy())[0]).float()
 

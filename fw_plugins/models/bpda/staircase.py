@@ -18,6 +18,8 @@ MOST_STEPS = 512
 CHANGING_SHARE = 0.5
 # Outputs that differ by less than this share of their range count as equal.
 TOLERANCE = 1e-5
+# A level is too narrow to count if it has less than this share of the mean width.
+NARROW_SHARE = 0.01
 # A value is put this share of a level's width beyond a step, so that rounding cannot undo it.
 CLEARANCE = 1e-5
 # Inputs and outputs are fitted on at most about this many values.
@@ -165,11 +167,18 @@ def _steps(inputs: Tensor, outputs: Tensor) -> tuple[Tensor, ...] | None:
     ):
         return None
     below, above = inputs[:-1][changes], inputs[1:][changes]
+    levels = torch.cat([outputs[:1], outputs[1:][changes]])
+    span = (inputs[-1:] - inputs[:1]).clamp_min(TOLERANCE)
+    if len(below) == 0:
+        return below, above, levels, span
+    # A level of next to no width, such as that of sign(0), is part of one step.
+    is_wide = above[1:] - below[:-1] > NARROW_SHARE * span / len(below)
+    is_kept = functional.pad(is_wide, (1, 1), value=True)
+    below, above = below[is_kept[:-1]], above[is_kept[1:]]
     places = (below + above) / 2
-    # The outer levels are as wide as their neighbours, or for a single step, reach to both ends.
-    inner = places.diff() if len(places) > 1 else (inputs[-1:] - inputs[:1]).clamp_min(TOLERANCE)
-    sides = torch.cat([inner[:1], inner[: max(len(places) - 1, 0)], inner[-1:]])[: len(places) + 1]
-    return below, above, torch.cat([outputs[:1], outputs[1:][changes]]), sides
+    # A sigmoid reaches to the middle of a level, so the outer levels count double.
+    sides = torch.cat([2 * inputs[:1] - places[:1], places, 2 * inputs[-1:] - places[-1:]]).diff()
+    return below, above, levels[is_kept], sides.clamp_min(NARROW_SHARE * span / len(below))
 
 
 def _extended(
