@@ -48,18 +48,21 @@ class Attempt:
         reach: A target gets it if it lacks less than this multiple of what the runs have gained.
         widths: The first and the last width. Coarse steps need a sharp end, and many fine ones a
             soft end, so the attempts differ.
+        search: The rank of its search among those that are worth running.
     """
 
     steps: int
     targets: int
     reach: float
     widths: tuple[float, float]
+    search: int = 0
 
 
 ATTEMPTS = (
     Attempt(steps=30, targets=9, reach=1.5, widths=(FIRST_WIDTH, LAST_WIDTH)),
     Attempt(steps=40, targets=2, reach=0.3, widths=(FIRST_WIDTH, 4 * LAST_WIDTH)),
-    Attempt(steps=80, targets=2, reach=0.15, widths=(FIRST_WIDTH / 2, LAST_WIDTH / 2)),
+    Attempt(steps=50, targets=2, reach=0.15, widths=(FIRST_WIDTH / 2, LAST_WIDTH / 2), search=1),
+    Attempt(steps=100, targets=1, reach=0.1, widths=(FIRST_WIDTH, 2 * LAST_WIDTH)),
 )
 
 
@@ -243,8 +246,9 @@ def _attempt(
     """Run the next attempt on some targets, which have all had the same number."""
     samples, targets = place = due.nonzero(as_tuple=True)
     number = int(record.attempts[place][0])
-    steps, (first, last) = ATTEMPTS[number].steps, ATTEMPTS[number].widths
-    search = replace(searches[number % len(searches)], steps=steps, last_width=last)
+    attempt = ATTEMPTS[number]
+    first, last = attempt.widths
+    search = replace(searches[attempt.search % len(searches)], steps=attempt.steps, last_width=last)
     seeds = evidence.seeds_for(samples, zlib.crc32(name.encode()), number, targets)
     jobs = _jobs(evidence, search, samples, targets, seeds)
     if number:
