@@ -87,7 +87,8 @@ def evaluate(
             each of several norms, such as ``{"Linf": 8/255, "L2": 0.5}``, all of which a sample
             must withstand.
         norm: How a change is measured: "Linf" limits each value's change, "L2" the change's
-            Euclidean length, and "L1" the sum of all changes.
+            Euclidean length, and "L1" the sum of all changes. "L0" counts the pixels or columns
+            that change, and "patch" is the side of a square that may be replaced, anywhere.
         effort: "quick" is for validation during training. "standard" gives a random audit the full
             effort, and "thorough" every unbroken sample. "reference" runs the real AutoAttack on
             the samples that "standard" leaves.

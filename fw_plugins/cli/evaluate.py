@@ -17,6 +17,7 @@ from fw_plugins.cli.loading import (
     table_of,
     threat_of,
 )
+from fw_plugins.cli.tasks import task_of
 from fw_plugins.cli.transfer import run_transfer
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
@@ -36,13 +37,14 @@ def run(settings: Evaluate) -> bool:
         return True
     _require_consistent(settings)
     parsed = {"targets": table_of("targets", settings.targets), "scale": scale_of(settings.scale)}
+    task = task_of(settings, settings.threshold)
     device = chosen_device(settings.device)
     with distributed.joined(device), ExitStack() as cleanup:
         if distributed.count() > 1 or settings.png:
             require("out", settings.out, "runs/first")
         with seeded(0, device):  # a model may set parts of itself at random
-            model = model_of(settings).to(device)
-        data = data_of(settings, model)
+            model = model_of(settings, task=task).to(device)
+        data = data_of(settings, model, task=task)
         threat = threat_of(settings, model, data)
         if settings.png:
             require_images(data[0][0].shape, threat["bounds"])
@@ -52,7 +54,7 @@ def run(settings: Evaluate) -> bool:
             settings.out or cleanup.enter_context(TemporaryDirectory()),
             about=about(settings, model, data),
             workers=settings.workers,
-            **_passed_on(settings) | parsed | threat,
+            **_passed_on(settings) | parsed | threat | {"task": task},
         )
         say(result)
         if settings.png and settings.out and distributed.rank() == 0:
@@ -82,5 +84,6 @@ def _require_consistent(settings: Evaluate) -> None:
         raise InputError("--per-class holds each class to --fail-under. Add that, such as 0.4.")
     changed = [settings.targets, settings.reject, settings.scale]
     is_plain = settings.top_k == 1 and all(value is None for value in changed)
+    is_plain = is_plain and settings.task == Evaluate.task
     if settings.png and (not is_plain or isinstance(settings.eps, dict)):
         raise InputError(PLAIN_ONLY)

@@ -11,7 +11,7 @@ from fw_plugins.settings.commands import Evaluate
 
 def run_transfer(settings: Evaluate, folder: str) -> None:
     """Print how the examples in ``folder`` do on the model that the settings name."""
-    for name in ("eps", "norm", "out", "fail_under", "baselines", "autoattack", "png"):
+    for name in ("eps", "norm", "out", "fail_under", "baselines", "autoattack", "png", "task"):
         if getattr(settings, name) != getattr(Evaluate, name):
             raise InputError(
                 f"--transfer scores the examples in {folder} and attacks nothing, so "

@@ -16,7 +16,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.classification import ClassAccuracy, accuracy_per_class, near_chance
 from fw_plugins.evaluation.comparison import AutoAttackComparison
 from fw_plugins.evaluation.findings import VOIDING, Doubt, describe
-from fw_plugins.evaluation.source import SHOWN, Shown, Source, digests_of, moves_of
+from fw_plugins.evaluation.source import SHOWN, Shown, Source, digests_of, moves_of, places_of
 from fw_plugins.evaluation.wording import count_words, threat_label, threat_words, typed_radius
 from fw_plugins.evaluation.wording import radius_text as radius_text
 from fw_plugins.tasks import Classification, Task
@@ -598,6 +598,7 @@ class Evaluation:
             digests=digests_of(clean, self.labels),
             shape=tuple(clean.shape[1:]),
             moves=moves_of(clean, self.adversarial),
+            places=places_of(clean, self.adversarial, self.broken),
             shown=tuple(
                 Shown(row, clean[row].clone(), self.adversarial[row].clone()) for row in rows
             ),

@@ -63,6 +63,7 @@ class Source:
         shown: The first few broken samples.
         moves: For inputs that are rows of features, 1 where an example raised a feature, -1 where
             it lowered it, and 0 elsewhere. Runs before release 0.3 have none.
+        places: For images, how many of the broken samples' examples changed each pixel.
         setup: The run's settings. It is empty for the result of a host's attack class.
     """
 
@@ -71,6 +72,7 @@ class Source:
     shape: tuple[int, ...] = ()
     shown: tuple[Shown, ...] = ()
     moves: Tensor | None = None
+    places: Tensor | None = None
     setup: Setup = field(default_factory=Setup)
 
     @staticmethod
@@ -83,12 +85,14 @@ class Source:
             names += part.names
         digests = tuple(digest for part in parts for digest in part.digests)
         moves = [part.moves for part in parts if part.moves is not None]
+        places = [part.places for part in parts if part.places is not None]
         return replace(
             parts[0],
             names=tuple(names),
             digests=digests if len(digests) == len(names) else (),
             shown=tuple(shown[:SHOWN]),
             moves=torch.cat(moves) if len(moves) == len(parts) else None,
+            places=torch.stack(places).sum(0) if len(places) == len(parts) else None,
         )
 
 
@@ -106,6 +110,14 @@ def moves_of(clean: Tensor, examples: Tensor) -> Tensor | None:
     if clean.ndim != 2:
         return None
     return (examples.cpu() - clean.cpu()).sign().to(torch.int8)
+
+
+def places_of(clean: Tensor, examples: Tensor, broken: Tensor) -> Tensor | None:
+    """Return ``Source.places`` for these samples."""
+    if not is_image(clean.shape[1:]):
+        return None
+    is_changed = (examples.to(clean.device) != clean).any(1).cpu()
+    return is_changed[broken.cpu()].sum(0)
 
 
 def is_image(shape: Sequence[int]) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from fw_plugins.core.regions import REGIONS
+from fw_plugins.core.regions import Region, region_named
+from fw_plugins.errors import InputError
 from fw_plugins.evaluation.source import Source, is_image
 from fw_plugins.problem.threat import in_255ths
 
@@ -52,12 +53,22 @@ def count_words(count: int, shape: Sequence[int] = ()) -> str:
     return f"{count:,} {noun if count == 1 else noun + 's'}"
 
 
-def limit_words(norm: str, eps: str, shape: Sequence[int] = ()) -> str:
-    """Return what one ball allows, such as "each pixel may change by at most 8/255 (Linf)".
+def counts_places(norm: str) -> bool:
+    """Return whether eps counts pixels or columns, which may then change by any amount."""
+    return bool(getattr(_region(norm), "is_whole", False))
 
-    A stored run may name a region of the user's own, which this process need not know.
-    """
-    template = REGIONS[norm].limit_in_words if norm in REGIONS else "the change may reach {eps}"
+
+def _region(norm: str) -> type[Region]:
+    """Return a norm's region, or the base class for one that only a stored run knows."""
+    try:
+        return region_named(norm)
+    except InputError:
+        return Region
+
+
+def limit_words(norm: str, eps: str, shape: Sequence[int] = ()) -> str:
+    """Return what one ball allows, such as "each pixel may change by at most 8/255 (Linf)"."""
+    template = _region(norm).limit_in_words
     return f"{template.format(eps=eps, value='pixel' if is_image(shape) else 'feature')} ({norm})"
 
 

@@ -189,6 +189,10 @@ def _is_same_model(one: Run, other: Run) -> bool:
     assert other.result is not None
     if one.label != other.label or not one.has_data_of(other):
         return False
+    # A row has one clean accuracy, but top-k or another tolerance changes what is right.
+    both = one.result.counted & other.result.counted
+    if not torch.equal(one.result.correct[both], other.result.correct[both]):
+        return False
     prints = [
         [run.summary["fingerprints"].get(key) for key in ("model weights", "model code")]
         for run in (one, other)

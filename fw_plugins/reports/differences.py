@@ -64,15 +64,23 @@ def paired_differences(first: Run, second: Run) -> list[Difference]:
         threats are otherwise the same.
 
     Raises:
-        InputError: If the runs share no samples.
+        InputError: If the runs share no samples, or their figures are shares of pixels.
     """
-    if not (found := differences(opened(first), opened(second))):
+    results = opened(first), opened(second)
+    if any(result.task.is_graded for result in results):
+        raise InputError(
+            "The paired test counts samples, but these figures are shares of pixels. Compare each "
+            "image's robust_accuracy in result.table()."
+        )
+    if not (found := differences(*results)):
         raise InputError("The two runs share no samples. Evaluate both on the same data.")
     return found
 
 
 def differences(first: Evaluation, second: Evaluation) -> list[Difference]:
-    """Return what ``paired_differences`` does, or nothing if the runs share no samples."""
+    """Return what ``paired_differences`` does, or nothing if it would refuse."""
+    if first.task.is_graded or second.task.is_graded:
+        return []
     ours, theirs = _shared_rows(first, second)
     places = {radius_key(eps): index + 1 for index, eps in enumerate(second.radii)}
     steps: list[tuple[float | None, int, int]] = [(None, 0, 0)]
@@ -117,7 +125,7 @@ def _by_file(result: Evaluation) -> Iterable[Hashable]:
     data, names = result.source.setup.about.get("data"), result.source.names
     if data is None or all(map(str.isdigit, names)):
         return ()
-    return [(data, *pair) for pair in zip(names, result.labels.tolist(), strict=True)]
+    return [(data, *pair) for pair in zip(names, map(str, result.labels.tolist()), strict=True)]
 
 
 def _numbered(keys: Iterable[Hashable]) -> dict[Hashable, int]:

@@ -1,22 +1,19 @@
 """HTML pages that need no other file, rendered by Jinja from ``templates``."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from torch import Tensor
 
 from fw_plugins.diagnostics.result import Diagnosis
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import is_image
 from fw_plugins.evaluation.wording import limit_words, radius_text, stage_words
 from fw_plugins.reports import pictures, tables
-from fw_plugins.reports.columns import changed_cells, columns_of
 from fw_plugins.reports.comparison import Comparison, Run
 from fw_plugins.reports.formats import percent
+from fw_plugins.reports.gallery import gallery_of
 from fw_plugins.runs.format import write_text
 
 PAGE_SUFFIXES = (".html", ".htm")
@@ -61,8 +58,7 @@ def write_page(path: Path, run: Run) -> None:
             run=run.summary,
             result=run.result,
             comparison=Comparison([run]),
-            gallery=list(_gallery(run.result)),
-            changed_rows=list(_changed_rows(run.result)),
+            **gallery_of(run.result),
         )
     write_text(path, page)
 
@@ -96,41 +92,3 @@ def file_or_folder(out: Path, name: str, other_suffixes: Sequence[str] = ()) -> 
 
 def _render(template: str, **values: Any) -> str:
     return TEMPLATES.get_template(f"{template}.html").render(**values)
-
-
-def _gallery(result: Evaluation) -> Iterator[dict[str, Any]]:
-    """Yield the pictures and the captions of the first broken samples, if they are images."""
-    source = result.source
-    for row, *pair in source.shown if is_image(source.shape) else ():
-        clean, example = _as_unit(torch.stack(pair).float().cpu(), source.setup.identity)
-        change = example - clean
-        yield _caption(result, row) | {
-            "clean": pictures.image(clean),
-            "change": pictures.image(0.5 + change / (2.5 * change.abs().max())),
-            "example": pictures.image(example),
-        }
-
-
-def _changed_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
-    """Yield the changed cells and the captions of the first broken samples, if they are rows."""
-    columns = columns_of(result)
-    for row, clean, example in result.source.shown if columns else ():
-        yield _caption(result, row) | {"cells": changed_cells(columns, clean.cpu(), example.cpu())}
-
-
-def _caption(result: Evaluation, row: int) -> dict[str, Any]:
-    return {
-        "name": result.source.names[row],
-        "label": result.class_name(int(result.labels[row])),
-        "prediction": result.class_name(int(result.adversarial_prediction[row])),
-        "eps": result.threat_label(result.radii[result.withstood[row]]),
-    }
-
-
-def _as_unit(images: Tensor, identity: Mapping[str, Any]) -> Tensor:
-    """Return images with their normalisation undone, and with values from 0 to 1."""
-    if identity["normalization"]:
-        mean, std = (images.new_tensor(part).view(-1, 1, 1) for part in identity["normalization"])
-        images = images * std + mean
-    low, high = float(images.min()), float(images.max())
-    return images if -1e-3 < low <= high < 1.001 else (images - low) / (high - low)

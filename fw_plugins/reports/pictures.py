@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from matplotlib import rc_context
+import torch
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -19,7 +20,7 @@ from fw_plugins.reports.comparison import Column, Comparison
 from fw_plugins.reports.summaries import Summary
 from fw_plugins.runs.format import atomic
 
-CLEAN, ROBUST = "#8a94a3", "#1f6fd0"
+CLEAN, ROBUST, BROKEN = "#8a94a3", "#1f6fd0", "#d1402f"
 COLOURS = (ROBUST, "#e08a00", "#009e73", "#cc79a7", "#d1402f", "#56b4e9", "#6a4c93", "#1b2330")
 # Each model has a marker of its own too, so that a figure can be read in black and white.
 MARKERS = "os^Dv<>P"
@@ -36,6 +37,36 @@ def _png(save: Callable[..., object]) -> str:
 def image(unit: Tensor) -> str:
     """Return an image of shape ``[channels, height, width]``, with values from 0 to 1."""
     return _png(to_pil_image((unit.float().clamp(0, 1) * 255).round().byte()).save)
+
+
+def coloured(mask: Tensor) -> Tensor:
+    """Return a mask as an image with a colour for each class, and black where it has no label."""
+    palette = torch.from_numpy(colormaps["tab20"](range(20))[:, :3])
+    mask = mask.cpu().long()
+    # The palette has a dark and a light shade of ten hues. The dark ones come first.
+    shades = 2 * mask % 20 + mask // 10 % 2
+    return (palette[shades] * (mask >= 0)[..., None]).permute(2, 0, 1)
+
+
+def places(counts: Tensor) -> str:
+    """Return the heat map of how many examples changed each pixel."""
+    figure, (axes,) = _panels(1, 3.2, width=4.2)
+    bar = figure.colorbar(axes.imshow(counts.numpy(), vmin=0), label="examples")
+    bar.locator = MaxNLocator(5, integer=True)
+    axes.set_axis_off()
+    return _png(figure.savefig)
+
+
+def errors(clean: Tensor, attacked: Tensor, robust: Tensor, tolerance: float | None) -> str:
+    """Return the scatter plot of each sample's error under attack against its clean error."""
+    figure, (axes,) = _panels(1, 3.2, width=5.5)
+    colours = [ROBUST if flag else BROKEN for flag in robust.tolist()]
+    axes.scatter(clean.cpu().numpy(), attacked.cpu().numpy(), 14, colours, alpha=0.7)
+    if tolerance is not None:
+        axes.axhline(tolerance, color=CLEAN, lw=1)
+        axes.axvline(tolerance, color=CLEAN, lw=1)
+    axes.set(xlabel="error without an attack", ylabel="worst error found", xlim=0, ylim=0)
+    return _png(figure.savefig)
 
 
 def _panels(count: int, height: float, width: float = 9) -> tuple[Figure, Any]:
@@ -150,7 +181,7 @@ def surfaces(found: Diagnosis) -> str:
 def margins(found: Diagnosis) -> str:
     """Return the scatter plot of each sample's white-box margin against that of Square."""
     figure, (axes,) = _panels(1, 3.6)
-    colours = ["#d1402f" if won else ROBUST for won in found.square_won.tolist()]
+    colours = [BROKEN if won else ROBUST for won in found.square_won.tolist()]
     axes.scatter(
         found.white_box_margin.numpy(), found.square_margin.numpy(), 14, colours, alpha=0.7
     )

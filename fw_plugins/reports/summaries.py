@@ -36,6 +36,8 @@ def evaluation_summary(manifest: Manifest, result: Evaluation) -> Summary:
         "eps": result.radii[-1],
         "threat": result.threat,
         "threat_label": result.threat_label(result.radii[-1]),
+        "task": result.task.record(),
+        "metrics": {name: _finite(value) for name, value in result.metrics.items()},
         "scales": dict(manifest.scales),
         "columns": column_use(result),
         "headline": result.headline,
@@ -61,6 +63,13 @@ def evaluation_summary(manifest: Manifest, result: Evaluation) -> Summary:
         "stages": {name: asdict(cost) for name, cost in result.stages.items()},
         "classes": [asdict(one) for one in result.per_class],
     }
+
+
+def _finite(value: float | list[float]) -> Any:
+    """Return a metric with None in place of NaN, which JSON does not have."""
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return value if np.isfinite(value) else None
 
 
 def _autoattack(result: Evaluation) -> Summary | None:

@@ -48,7 +48,7 @@ def accuracy_table(comparison: Comparison, *, without_notes: bool = False) -> Ta
                 groups.append(threat)
                 cells.append([found.get(attack, Share(None)) for found in figures])
     size = f" on {min(counts):,} samples" if len(counts) == 1 else ""
-    notes = [f"Accuracy in %{size}, with 95% Wilson intervals.", *_accuracy_notes(comparison)]
+    notes = [f"Accuracy in %{size}, with 95% intervals.", *_accuracy_notes(comparison)]
     return Table(titles, list(zip(*cells, strict=True)), len(words), notes, groups)
 
 
@@ -116,7 +116,7 @@ def differences_table(comparison: Comparison) -> Table:
             )
     notes = [PAIRED] if rows else []
     if apart:
-        notes.append(f"These share no samples: {'; '.join(apart)}.")
+        notes.append(f"These share no samples, or count pixels: {'; '.join(apart)}.")
     return Table([*titles, "Low", "High", "p"], rows, 3, notes)
 
 

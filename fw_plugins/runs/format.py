@@ -226,8 +226,9 @@ def _encoded(chunk: StoredChunk) -> Content:
     tensors["shown"] = torch.tensor(
         [one.row for one in source.shown], dtype=torch.long, device="cpu"
     )
-    if source.moves is not None:
-        tensors["moves"] = source.moves
+    for name, tensor in {"moves": source.moves, "places": source.places}.items():
+        if tensor is not None:
+            tensors[name] = tensor
     tensors["shown_clean"] = torch.cat(
         [tensors["adversarial"][:0], *(one.clean[None].cpu() for one in source.shown)]
     )
@@ -271,7 +272,12 @@ def _decoded(content: Content, shape: tuple[int, ...], shown: tuple[Shown, ...])
         execution=content["execution"] and Execution(**content["execution"]),
         autoattack=content["autoattack"] and AutoAttackComparison.from_dict(content["autoattack"]),
         source=Source(
-            tuple(content["names"]), tuple(content["digests"]), shape, shown, tensors.get("moves")
+            tuple(content["names"]),
+            tuple(content["digests"]),
+            shape,
+            shown,
+            tensors.get("moves"),
+            tensors.get("places"),
         ),
         **{part.name: tensors[part.name] for part in fields(Evaluation) if part.name in tensors},
     )

@@ -39,6 +39,7 @@ from fw_plugins.runs.folder import (
     environment,
 )
 from fw_plugins.runs.format import Manifest, StoredChunk, read_chunk
+from fw_plugins.runs.model_state import state_fingerprint, value_fingerprint
 from fw_plugins.runs.recheck import Recheck, first_answers
 
 SECONDS_BETWEEN_SAVES = 60.0
@@ -127,7 +128,7 @@ def _manifest(
     search = {
         "release": facts["versions"]["fw-plugins"],
         "code": fingerprint.search_fingerprint(),
-        "model": fingerprint.state_fingerprint(model, seen.first) or _unknown(),
+        "model": state_fingerprint(model, seen.first) or _unknown(),
         "helpers": _fingerprint(ensemble.helpers()),
     }
     return Manifest(
@@ -138,7 +139,7 @@ def _manifest(
 
 
 def _fingerprint(value: object) -> str:
-    return fingerprint.value_fingerprint(value) or distributed.gather(_unknown())[0]
+    return value_fingerprint(value) or distributed.gather(_unknown())[0]
 
 
 def _unknown() -> str:

@@ -91,6 +91,11 @@ def transfer(
         InputError: If the model has other classes, or the data is not that of the run.
     """
     result = opened(run)
+    if not result.task.has_classes:
+        raise InputError(
+            f"Transfer is scored only for classifiers, but the run's task is {result.task.name}. "
+            "Take the examples from load_evaluation(folder).adversarial."
+        )
     data = None if data is None else as_dataset(data, model)
     module = as_module(model, () if data is None else data.columns)
     pairs = ((part, None) for part in parts_of(run)) if data is None else with_data(run, data)

@@ -7,12 +7,14 @@ from fw_plugins.settings.recipe import Recipe
 from fw_plugins.settings.values import (
     any_eps,
     names,
+    norm_name,
     number,
     numbers,
     radii,
     setting,
     share,
     text_or_mapping,
+    wholes,
 )
 
 CONSTRAINTS_HELP = (
@@ -76,18 +78,52 @@ class Sources:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(Sources):
+class TaskSettings:
+    """The settings that say what a model's output means. Each is named as in its task."""
+
+    task: Literal[
+        "classification", "multi-label", "regression", "similarity", "margin", "segmentation"
+    ] = setting("classification", "what the model's output means")
+    chosen: tuple[int, ...] | None = setting(
+        None, "for multi-label, the indices of the labels under attack; by default all", wholes
+    )
+    tolerance: tuple[float, ...] | None = setting(
+        None, "for regression, the largest error that is right: one, or one per output", numbers
+    )
+    relative: bool | None = setting(None, "the tolerance is a share of the true value")
+    direction: tuple[str, ...] | None = setting(
+        None, "the errors that count: both, up or down; one, or one per output", names
+    )
+    impersonate: bool | None = setting(
+        None, "for similarity, the references are those of others, which the attacker must match"
+    )
+    function: str | None = setting(
+        None, "for margin, file.py:name of function(output, y), which is wrong where it is above 0"
+    )
+    ignore_index: int | None = setting(None, "for segmentation, the value of unlabelled pixels")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(TaskSettings, Sources):
     """Measure clean and robust accuracy, and write a report."""
 
     eps: tuple[float, ...] | dict[str, float] | str | None = setting(
         None, "8/255; 2/255,8/255 for a curve; Linf=8/255,L2=0.5 for a union; or auto", any_eps
     )
-    norm: Literal["Linf", "L2", "L1"] | None = setting(None, "by default Linf, or the model's")
+    norm: str | None = setting(
+        None, "Linf, L2, L1, L0 or patch; by default Linf, or the model's", norm_name
+    )
     effort: Literal["quick", "standard", "thorough", "reference"] = setting(
         "standard",
         "thorough gives all survivors the full effort, and reference AutoAttack",
     )
     levels: int | None = setting(None, "256 keeps examples to values that 8-bit images can hold")
+    threshold: tuple[float, ...] | None = setting(
+        None,
+        "for multi-label, the score above which a label is present: 0; for similarity, the least "
+        "cosine of a match",
+        numbers,
+    )
     targets: str | None = setting(None, "the class to reach, or an .npy file with one for each row")
     top_k: int = setting(1, "a sample is right while its label is among so many top classes")
     reject: int | None = setting(None, "pushing a sample into this class is no success")

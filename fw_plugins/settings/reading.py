@@ -106,7 +106,7 @@ class Parser(ArgumentParser):
                 continue
             self.flags += flags_of(field.name)
             form: dict[str, Any] = {}
-            if field.type is bool:  # the flag alone means true
+            if field.type in (bool, bool | None):  # the flag alone means true
                 form = {"nargs": "?", "const": True, "metavar": "true|false"}
             elif choices := _choices(field):
                 form = {"metavar": "{" + ",".join(choices) + "}"}

@@ -108,6 +108,11 @@ def whole(value: object) -> int:
     raise InputError(f"{value!r} is not a whole number. Write it like 1000 or 1e3.")
 
 
+def wholes(value: object) -> tuple[int, ...]:
+    """Read a list of whole numbers, or such numbers with commas between them."""
+    return tuple(map(int, numbers(value, whole)))
+
+
 def switch(value: object) -> bool:
     """Read true or false, also as yes, no, on or off."""
     if str(value).lower() not in SWITCHES:
@@ -120,6 +125,13 @@ def text(value: object) -> str:
     if not isinstance(value, str | PathLike):
         raise InputError(f"{value!r} is not text. Put it in quotes.")
     return str(value)
+
+
+def norm_name(value: object) -> str:
+    """Read the name of a norm, in any letter case and also as ART writes it: inf, 2 or 1."""
+    written = str(value).strip().lower()
+    match = re.fullmatch(r"l?(inf|\d)", written)
+    return f"L{match[1]}" if match else written
 
 
 def text_or_mapping(value: object) -> str | dict[str, Any]:

@@ -29,7 +29,7 @@ def all_lead(model, sample, eps, pairs):
 
 def assert_exact(result, falls):
     assert 0.15 < np.mean(falls) < 0.85
-    assert result.robust.tolist() == [not fell for fell in falls]
+    assert (result.robust | ~result.counted).tolist() == [not fell for fell in falls]
     assert result.findings == []
 
 
@@ -43,7 +43,8 @@ def test_chosen_targets(each):
         for sample, label, t in zip(x, y.tolist(), targets.tolist(), strict=True)
     ]
     assert_exact(result, falls)
-    assert torch.equal(model(result.adversarial).argmax(1)[~result.robust], targets[~result.robust])
+    assert torch.equal(result.counted, targets != y)
+    assert torch.equal(model(result.adversarial).argmax(1)[result.broken], targets[result.broken])
 
 
 def test_top_k():
@@ -139,8 +140,8 @@ def test_mistakes_are_named(settings, message):
 @pytest.mark.parametrize(
     ("flags", "settings", "words"),
     [
-        ("--eps 0.1 --top-k 2", {"eps": 0.1, "top_k": 2}, "top-2"),
-        ("--eps 0.1 --targets targets.npy", {"eps": 0.1, "targets": np.arange(12) % 3}, "chosen"),
+        ("--eps 0.1 --top-k 2", {"eps": 0.1, "top_k": 2}, "out of the top 2"),
+        ("--eps 0.1 --targets targets.npy", {"eps": 0.1, "targets": np.arange(12) % 3}, "own target"),
         ("--eps 0.1 --scale scale.npy", {"eps": 0.1, "scale": np.eye(8)}, "scale"),
         ("--eps Linf=2/255,L2=0.1", {"eps": {"Linf": 2 / 255, "L2": 0.1}}, "L2"),
     ],

@@ -99,4 +99,4 @@ def test_runs_of_the_last_release_compare_and_admit_that_they_had_no_audit(comma
 def test_help_lists_the_choices(capsys):
     with pytest.raises(SystemExit):
         main(["evaluate", "--help"])
-    assert "--norm {Linf,L2,L1}" in capsys.readouterr().out
+    assert "--effort {quick,standard,thorough,reference}" in capsys.readouterr().out

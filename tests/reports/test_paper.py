@@ -74,6 +74,27 @@ def test_autoattack_on_fewer_samples_stands_beside_our_figure_on_those(tmp_path)
     assert "left 3 unbroken in 900 passes" in (tmp_path / "report.html").read_text("utf-8")
 
 
+def test_runs_that_differ_in_what_is_right_do_not_share_a_clean_accuracy(tmp_path):
+    data = torch.tensor([[0.9, 0.5, 0.1], [0.5, 0.9, 0.1]]), torch.tensor([0, 0])
+    for k in (1, 2):
+        result = fw_plugins.evaluate(torch.nn.Identity(), data, 0.1, top_k=k, **QUICK)
+        result.save(tmp_path / str(k), about={"model": "same"})
+    table = fw_plugins.compare_runs(tmp_path / "1", tmp_path / "2", format="csv")
+    assert [row["Clean"] for row in csv.DictReader(io.StringIO(table))] == ["0.5", "1.0"]
+
+
+def test_the_report_shows_where_patches_landed(tmp_path):
+    x, y = torch.zeros(3, 1, 3, 3), torch.zeros(3, dtype=torch.long)
+
+    def model(images):
+        return torch.stack([0.5 + 0 * images[:, 0, 0, 0], images[:, 0, 2, 1]], 1)
+
+    fw_plugins.run_evaluation(model, (x, y), tmp_path, 1, norm="patch", chunk_size=2, **QUICK)
+    places = fw_plugins.load_evaluation(tmp_path).source.places
+    assert places.tolist() == [[0] * 3] * 2 + [[0, 3, 0]]
+    assert "Where the changes landed" in (tmp_path / "report.html").read_text("utf-8")
+
+
 def test_out_writes_what_its_suffix_says(runs, command):
     assert command("report", *runs, "--labels", ",".join(LABELS), "--out", "curve.pdf")[0] == 0
     figure = Path("curve.pdf").read_bytes()

@@ -16,7 +16,7 @@ from torch import nn
 import fw_plugins
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.models.wrapping import as_module
-from fw_plugins.runs.fingerprint import state_fingerprint
+from fw_plugins.runs.model_state import state_fingerprint
 from models import Counter, Fragile, Then, linear_problem
 
 X = np.array([[0.1, 0.5], [0.2, 0.5], [0.3, 0.5], [0.8, 0.5], [0.9, 0.5], [0.95, 0.5]], "f")
