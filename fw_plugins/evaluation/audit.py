@@ -3,11 +3,11 @@
 import math
 
 from fw_plugins.core.random import derive
+from fw_plugins.evaluation.confidence import Audit
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.evidence import AuditRecord, Evidence, highest
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import attack_through_guides
-from fw_plugins.evaluation.result import Audit
 from fw_plugins.evaluation.stage import Stage, once
 
 # The key that sets the audit's random numbers apart from those of the searches.

@@ -18,9 +18,10 @@ from fw_plugins.core.transfers import HOST
 from fw_plugins.data.dataset import Chunk
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.comparison import AutoAttackComparison
+from fw_plugins.evaluation.costs import Cost, add_costs
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import run_autoattack
-from fw_plugins.evaluation.result import BASELINES, Cost, Evaluation, add_costs
+from fw_plugins.evaluation.result import BASELINES, Evaluation
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.problem.feasible_set import FeasibleBatch
@@ -163,17 +164,17 @@ def with_autoattack(
     )
     # FAB's examples often lie within a smaller radius of the curve too.
     smaller = torch.tensor(result.radii[:-1], device=HOST)
-    withstood = (verifier.distance[:, None] > smaller).sum(1)
-    result = _with_examples(result, AUTOATTACK, verifier, withstood, cost)
+    unbroken_radii = (verifier.distance[:, None] > smaller).sum(1)
+    result = _with_examples(result, AUTOATTACK, verifier, unbroken_radii, cost)
     return replace(result, autoattack=AutoAttackComparison.join([result.autoattack, comparison]))
 
 
 def _with_examples(
-    result: Evaluation, stage: str, verifier: Verifier, withstood: Tensor | int, cost: Cost
+    result: Evaluation, stage: str, verifier: Verifier, unbroken_radii: Tensor | int, cost: Cost
 ) -> Evaluation:
-    """Take over the examples that leave a sample with fewer radii ``withstood`` than it had."""
-    withstood = torch.as_tensor(withstood, device=HOST).expand(len(result))
-    rows = indices(verifier.broken & (withstood < result.withstood.cpu()))
+    """Take over the examples that leave a sample with fewer ``unbroken_radii`` than it had."""
+    unbroken_radii = torch.as_tensor(unbroken_radii, device=HOST).expand(len(result))
+    rows = indices(verifier.broken & (unbroken_radii < result.unbroken_radii.cpu()))
     broken_by = list(result.broken_by)
     costs = [result.stages, {stage: replace(cost, broken=len(rows))}]
     for row in rows.tolist():
@@ -186,7 +187,7 @@ def _with_examples(
 
     return replace(
         result,
-        withstood=merged(result.withstood, withstood),
+        unbroken_radii=merged(result.unbroken_radii, unbroken_radii),
         adversarial=merged(result.adversarial, verifier.examples),
         adversarial_prediction=merged(result.adversarial_prediction, verifier.prediction),
         margin=merged(result.margin, verifier.margin),

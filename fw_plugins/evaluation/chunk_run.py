@@ -16,6 +16,7 @@ from fw_plugins.data.dataset import Chunk, counting_from
 from fw_plugins.engine.jobs import Submission
 from fw_plugins.evaluation.audit import audit_counts
 from fw_plugins.evaluation.chunk_state import ChunkState, from_plain, to_plain
+from fw_plugins.evaluation.costs import Cost, add_costs
 from fw_plugins.evaluation.distances import (
     Policy,
     RadiusRecord,
@@ -28,7 +29,7 @@ from fw_plugins.evaluation.findings import Doubt, broken_rule
 from fw_plugins.evaluation.follow_up import FollowUp, FollowUpRecord
 from fw_plugins.evaluation.plan import Effort, Plan, plan_for
 from fw_plugins.evaluation.radii import Radii
-from fw_plugins.evaluation.result import Cost, Evaluation, add_costs
+from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.worst_case import WorstCase
 from fw_plugins.models.isolation import reseed
@@ -155,8 +156,8 @@ class ChunkRun:
 
     def _take_over(self, state: ChunkState, problem: Problem, earlier: Evaluation) -> None:
         model, count, verifier = self._setup.model, len(earlier), state.verifier
-        withstood, rows = earlier.withstood.cpu(), problem.samples[:count]
-        was_broken = withstood < len(earlier.radii)
+        unbroken_radii, rows = earlier.unbroken_radii.cpu(), problem.samples[:count]
+        was_broken = unbroken_radii < len(earlier.radii)
         state.ledger.costs = add_costs([earlier.stages, state.ledger.costs])
         if self._trusts_earlier:
             stored = replace(
@@ -169,7 +170,7 @@ class ChunkRun:
             )
             verifier.adopt(rows, stored)
             radii = state.robust_up_to.new_tensor([0, *earlier.radii])
-            state.robust_up_to[rows] = radii[withstood.clamp_min(0)]
+            state.robust_up_to[rows] = radii[unbroken_radii.clamp_min(0)]
             state.doubts = dict(Counter(state.doubts) | earlier.doubts)
             if earlier.radii[-1] == self._setup.radii[-1]:
                 state.audits = list(earlier.audits)
@@ -315,17 +316,19 @@ class ChunkRun:
         assert self._state is not None
         state, setup, device = self._state, self._setup, self.chunk.x.device
         verifier, examples = state.verifier, state.verifier.examples.to(device)
-        withstood = torch.zeros_like(self._seeds)
+        unbroken_radii = torch.zeros_like(self._seeds)
         found = Counter(state.doubts)
         if setup.below is not None:
-            withstood = setup.below.count_below(
+            unbroken_radii = setup.below.count_below(
                 broken_at(verifier, self._feasible_sets[-1].space.slack)
             )
             found |= Counter({} if state.distances is None else state.distances.doubts)
             if setup.below.is_exact:  # a closest call from that far away is of no use
                 rows = indices(~verifier.broken).to(device)
                 examples = examples.index_copy(0, rows, self.chunk.x[rows])
-        withstood = withstood.where(verifier.broken, len(setup.radii)).where(state.correct, -1)
+        unbroken_radii = unbroken_radii.where(verifier.broken, len(setup.radii)).where(
+            state.correct, -1
+        )
         breaks = Counter(stage for stage in state.ledger.broken_by if stage is not None)
         costs = add_costs([state.ledger.costs, dict.fromkeys(breaks, Cost())])
         earlier = self._earlier
@@ -338,7 +341,7 @@ class ChunkRun:
             classes=setup.model.classes,
             labels=state.labels,
             prediction=state.prediction,
-            withstood=withstood,
+            unbroken_radii=unbroken_radii,
             broken_by=tuple(state.ledger.broken_by),
             adversarial=examples,
             adversarial_prediction=verifier.prediction,

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fw_plugins.evaluation.confidence import Audit
+from fw_plugins.evaluation.costs import Cost
 from fw_plugins.evaluation.distances import (
     RadiusRecord,
     SweepRecord,
@@ -21,7 +23,6 @@ from fw_plugins.evaluation.evidence import (
 )
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.follow_up import FollowUpRecord
-from fw_plugins.evaluation.result import Audit, Cost
 from fw_plugins.evaluation.sweep import Ledger
 from fw_plugins.problem.verifier import Verifier
 

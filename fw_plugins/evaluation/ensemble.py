@@ -356,7 +356,7 @@ class Ensemble:
             classes=2,
             labels=labels,
             prediction=labels,
-            withstood=labels,
+            unbroken_radii=labels,
             broken_by=(),
             adversarial=x.clone(),
             adversarial_prediction=labels,

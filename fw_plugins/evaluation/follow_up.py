@@ -12,11 +12,11 @@ from torch import Tensor
 
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
+from fw_plugins.evaluation.costs import Cost
 from fw_plugins.evaluation.distances import Policy
 from fw_plugins.evaluation.doubts import doubts
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.result import Cost
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.models.model import Model
 from fw_plugins.problem.goals import Goal, SeparateMargins

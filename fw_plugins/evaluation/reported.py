@@ -80,7 +80,7 @@ class ReportedEnsemble(Ensemble):
         settings["scale"] = data.scale(settings.get("scale"))
         settings["constraints"] = data.constraints(settings.get("constraints"))
         if isinstance(eps, str) and eps == "auto":
-            if cls.over(0.0, **settings).variant:
+            if cls.over(0.0, **settings | {"task": None}).variant:
                 raise InputError(
                     'eps="auto" knows only a plain ball. List the radii for this threat.'
                 )

@@ -15,10 +15,11 @@ from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.classification import ClassAccuracy, accuracy_per_class, near_chance
 from fw_plugins.evaluation.comparison import AutoAttackComparison
+from fw_plugins.evaluation.confidence import Audit, could_fall, pooled_interval, wilson_interval
+from fw_plugins.evaluation.costs import Cost, add_costs
 from fw_plugins.evaluation.findings import VOIDING, Doubt, describe
 from fw_plugins.evaluation.source import SHOWN, Shown, Source, digests_of, moves_of, places_of
 from fw_plugins.evaluation.wording import count_words, threat_label, threat_words, typed_radius
-from fw_plugins.evaluation.wording import radius_text as radius_text
 from fw_plugins.tasks import Classification, Task
 from fw_plugins.tasks.base import Answers, Metrics
 from fw_plugins.version import __version__
@@ -26,99 +27,10 @@ from fw_plugins.version import __version__
 BASELINES = ("FGSM", "PGD-20")
 # How the facts begin that say what was made of a table's columns. The figure depends on them.
 TABLE_FACTS = ("columns ", "constraints", "one-hot groups", "whole numbers")
-CONFIDENCE = 0.95
 # A summary prints so many of the values of a metric that has one for each class.
 MOST_PRINTED = 8
 
 Result = TypeVar("Result", bound="Evaluation")
-
-
-@dataclass(frozen=True)
-class Cost:
-    """What one stage cost, and what it achieved.
-
-    Attributes:
-        passes: The samples that it sent through the model, forward or backward.
-        seconds: The time that it took.
-        broken: The samples whose example it found.
-    """
-
-    passes: int = 0
-    seconds: float = 0.0
-    broken: int = 0
-
-    def __add__(self, other: "Cost") -> "Cost":
-        return Cost(
-            self.passes + other.passes, self.seconds + other.seconds, self.broken + other.broken
-        )
-
-
-@dataclass(frozen=True)
-class Audit:
-    """The outcome of giving the full effort to some unbroken samples of one chunk, in one norm.
-
-    Attributes:
-        survivors: The samples that were unbroken and unproved when the audit began.
-        sampled: Those of them that were drawn at random for the full effort.
-        broken: Those of the drawn samples that the full effort broke.
-        spared: The samples that remain unbroken without having met the full effort.
-    """
-
-    survivors: int
-    sampled: int
-    broken: int
-    spared: int
-
-
-def could_fall(audits: Sequence[Audit]) -> int:
-    """Return a 95% upper bound on how many of the spared samples the full effort would break.
-
-    Each such sample had at least the smallest chunk's chance of being drawn, so the number that
-    were missed for those that were found is at most negative binomial.
-    """
-    from scipy.stats import nbinom  # slow to import
-
-    spared = [audit for audit in audits if audit.spared]
-    chance = min((audit.sampled / audit.survivors for audit in spared if audit.sampled), default=0)
-    unsampled = sum(audit.spared for audit in spared if not audit.sampled)
-    found = sum(audit.broken for audit in audits)
-    missed = int(nbinom.ppf(CONFIDENCE, 1 + found, chance)) if chance else 0
-    return min(missed + unsampled, sum(audit.spared for audit in spared))
-
-
-def add_costs(accounts: Sequence[dict[str, Cost]]) -> dict[str, Cost]:
-    """Return each stage's total cost over several accounts."""
-    total: dict[str, Cost] = {}
-    for account in accounts:
-        for stage, cost in account.items():
-            total[stage] = total.get(stage, Cost()) + cost
-    return total
-
-
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
-    """Return Wilson's 95% interval for a share, which covers the choice of the samples alone."""
-    from scipy.stats import binomtest  # slow to import
-
-    if count == 0:
-        return 0.0, 1.0
-    low, high = binomtest(successes, count).proportion_ci(CONFIDENCE, "wilson")
-    return float(low), float(high)
-
-
-def pooled_interval(right: Tensor, parts: Tensor) -> tuple[float, float]:
-    """Return a 95% interval for the share of all parts that are right, given each sample's counts.
-
-    The pixels of one image are not independent, so the samples are the units of a ratio estimate.
-    """
-    from scipy.stats import t  # slow to import
-
-    right, parts = (counts.cpu().double()[parts.cpu() > 0] for counts in (right, parts))
-    if len(parts) < 2:
-        return 0.0, 1.0
-    share = float(right.sum() / parts.sum())
-    error = float((right - share * parts).std() / parts.mean()) / len(parts) ** 0.5
-    reach = error * float(t.ppf((1 + CONFIDENCE) / 2, len(parts) - 1))
-    return max(share - reach, 0.0), min(share + reach, 1.0)
 
 
 @dataclass(frozen=True, repr=False)
@@ -135,7 +47,8 @@ class Evaluation:
         classes: The number of the model's classes, or of its outputs or margins.
         labels: The true classes, or the task's labels. A mask is -1 where it has no label.
         prediction: The model's class for the clean input, or what the task calls a prediction.
-        withstood: How many of the radii the sample withstood, or -1 if it was wrong to begin with.
+        unbroken_radii: The number of radii at which the sample is unbroken, or -1 if it was wrong
+            to begin with.
         broken_by: The stage that found the example: "clean" if none was needed, and None for a
             sample that is unbroken.
         adversarial: The verified example from the smallest radius that had one, or else the
@@ -167,7 +80,7 @@ class Evaluation:
     classes: int
     labels: Tensor
     prediction: Tensor
-    withstood: Tensor
+    unbroken_radii: Tensor
     broken_by: tuple[str | None, ...]
     adversarial: Tensor
     adversarial_prediction: Tensor
@@ -191,7 +104,7 @@ class Evaluation:
             object.__setattr__(self, "worst_prediction", self.margin.new_zeros(len(self), 0))
         for name, flag in {"proved": False, "counted": True}.items():
             if getattr(self, name) is None:
-                flags = torch.full_like(self.withstood, flag, dtype=torch.bool)
+                flags = torch.full_like(self.unbroken_radii, flag, dtype=torch.bool)
                 object.__setattr__(self, name, flags)
 
     def __len__(self) -> int:
@@ -202,12 +115,12 @@ class Evaluation:
     @property
     def correct(self) -> Tensor:
         """Whether the sample is counted, and right without an attack."""
-        return self.counted & (self.withstood >= 0)
+        return self.counted & (self.unbroken_radii >= 0)
 
     @property
     def robust(self) -> Tensor:
         """Whether the sample is counted, and no attack broke it."""
-        return self.counted & (self.withstood == len(self.radii))
+        return self.counted & (self.unbroken_radii == len(self.radii))
 
     @property
     def broken(self) -> Tensor:
@@ -312,7 +225,7 @@ class Evaluation:
 
     def robust_at(self, eps: float) -> Tensor:
         """Return whether each sample is counted and unbroken at ``eps``, one of the radii."""
-        return self.counted & (self.withstood > self.radii.index(eps))
+        return self.counted & (self.unbroken_radii > self.radii.index(eps))
 
     def require_counted(self) -> None:
         """Raise an ``InputError`` if there are samples, but the figures count none of them."""
@@ -489,7 +402,7 @@ class Evaluation:
             "prediction": self.prediction.tolist(),
             "status": self.status,
             "broken_by": list(self.broken_by),
-            "broken_at": list(map(radii.get, self.withstood.tolist())),
+            "broken_at": list(map(radii.get, self.unbroken_radii.tolist())),
             "adversarial_prediction": classes,
             "margin": self.margin.tolist(),
             "distance": self.distance.tolist(),
@@ -517,7 +430,7 @@ class Evaluation:
         return columns | {
             "status": self.status,
             "broken_by": list(self.broken_by),
-            "broken_at": list(map(dict(enumerate(self.radii)).get, self.withstood.tolist())),
+            "broken_at": list(map(dict(enumerate(self.radii)).get, self.unbroken_radii.tolist())),
             "margin": self.margin.tolist(),
             "distance": self.distance.tolist(),
             "proved": self.proved.tolist(),
@@ -610,9 +523,11 @@ class Evaluation:
         if radii == self.radii:
             return self
         places = torch.tensor([self.radii.index(eps) for eps in radii], device="cpu")
-        withstood = (self.withstood[:, None] > places).sum(1).where(self.withstood >= 0, -1)
+        unbroken_radii = (
+            (self.unbroken_radii[:, None] > places).sum(1).where(self.unbroken_radii >= 0, -1)
+        )
         # These broke only beyond the radii, so no closest call is known, and no audit covers them.
-        beyond = (withstood == len(radii)) & self.broken
+        beyond = (unbroken_radii == len(radii)) & self.broken
         count = int(beyond.sum())
         broken_by = tuple(
             None if is_beyond else stage
@@ -623,7 +538,7 @@ class Evaluation:
         return replace(
             self,
             radii=radii,
-            withstood=withstood,
+            unbroken_radii=unbroken_radii,
             broken_by=broken_by,
             adversarial_prediction=self.adversarial_prediction.index_put(
                 (beyond,), self.prediction[beyond]

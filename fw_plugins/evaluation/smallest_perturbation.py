@@ -14,10 +14,10 @@ from fw_plugins.core.regions import NORM_TOLERANCE, Norm
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Bounds, Chunk, Dataset
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
+from fw_plugins.evaluation.costs import Cost
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import Doubt
 from fw_plugins.evaluation.radii import Bisected, Radii, WholeBisected
-from fw_plugins.evaluation.result import Cost
 from fw_plugins.evaluation.wording import radius_text
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel

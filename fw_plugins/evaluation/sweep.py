@@ -11,8 +11,8 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
 from fw_plugins.engine.jobs import Outcome, Submission, best_claims
+from fw_plugins.evaluation.costs import Cost
 from fw_plugins.evaluation.evidence import Evidence, Traits
-from fw_plugins.evaluation.result import Cost
 from fw_plugins.evaluation.stage import Call, Round, Stage
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model

@@ -9,7 +9,8 @@ from scipy.stats import binomtest, norm
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.result import CONFIDENCE, Evaluation
+from fw_plugins.evaluation.confidence import CONFIDENCE
+from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.reports.summaries import radius_key
 from fw_plugins.runs.revisit import Run, opened
 
@@ -90,7 +91,9 @@ def differences(first: Evaluation, second: Evaluation) -> list[Difference]:
         ) in places:
             steps.append((eps, index + 1, places[radius_key(eps)]))
     return [
-        _difference(eps, first.withstood[ours].cpu() >= a, second.withstood[theirs].cpu() >= b)
+        _difference(
+            eps, first.unbroken_radii[ours].cpu() >= a, second.unbroken_radii[theirs].cpu() >= b
+        )
         for eps, a, b in steps
         if ours
     ]

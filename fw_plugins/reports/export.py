@@ -132,9 +132,9 @@ def _rounded(
 ) -> Iterator[tuple[int, Tensor, int, float, float]]:
     """Yield each sample's row, 8-bit image, prediction, eps and distance, at its least radius."""
     settings = {k: part.source.setup.identity[k] for k in ("norm", "bounds", "normalization")}
-    withstood, left = part.withstood.cpu(), part.correct.cpu().clone()
+    unbroken_radii, left = part.unbroken_radii.cpu(), part.correct.cpu().clone()
     for index, eps in enumerate(part.radii):
-        wanted = indices(left & (withstood <= index))
+        wanted = indices(left & (unbroken_radii <= index))
         for rows in wanted.split(model.batch_size) if len(wanted) else ():
             threat, labels = Threat(eps=eps, **settings), select(part.labels, rows)
             problem = _in_8_bits(problem_of(threat, model, select(clean, rows), labels))

@@ -70,7 +70,7 @@ def _errors(result: Evaluation) -> str | None:
 
 
 def _caption(result: Evaluation, row: int) -> dict[str, Any]:
-    radius = result.radii[min(int(result.withstood[row]), len(result.radii) - 1)]
+    radius = result.radii[min(int(result.unbroken_radii[row]), len(result.radii) - 1)]
     return {
         "name": result.source.names[row],
         "before": _answer(result, row, result.prediction),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fw_plugins.evaluation.result import wilson_interval
+from fw_plugins.evaluation.confidence import wilson_interval
 from fw_plugins.evaluation.wording import limit_words, radius_text
 from fw_plugins.reports.summaries import Summary, provenance
 from fw_plugins.runs.format import Manifest

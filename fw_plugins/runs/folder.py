@@ -250,7 +250,7 @@ class RunFolder:
         Raises:
             InputError: If the folder holds anything but this same result.
         """
-        own = Digest.of([result.labels, result.withstood, result.adversarial, result.margin])
+        own = Digest.of([result.labels, result.unbroken_radii, result.adversarial, result.margin])
         if not (self.exists and self.manifest().id == own):
             self._require_empty()
         setup = result.source.setup

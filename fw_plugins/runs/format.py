@@ -21,7 +21,9 @@ from safetensors.torch import save
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.comparison import AutoAttackComparison
-from fw_plugins.evaluation.result import Audit, Cost, Evaluation
+from fw_plugins.evaluation.confidence import Audit
+from fw_plugins.evaluation.costs import Cost
+from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import Setup, Shown, Source
 from fw_plugins.runs.migrations import FORMAT_VERSION, Content, Kind, migrated
 from fw_plugins.tasks import from_record

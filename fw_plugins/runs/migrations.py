@@ -93,8 +93,9 @@ def _threat_words_from_1(variant: str) -> Content:
 
 def _chunk_from_1(chunk: Content) -> Content:
     """Release 0.1 had no audit, so each of its unbroken samples counts as spared."""
-    tensors = chunk["tensors"]
-    unbroken = int((tensors["withstood"] == len(chunk["radii"])).sum())
+    tensors = dict(chunk["tensors"])
+    tensors["unbroken_radii"] = tensors.pop("withstood")
+    unbroken = int((tensors["unbroken_radii"] == len(chunk["radii"])).sum())
     absent: Content = {
         "run": None,
         "variant": "",

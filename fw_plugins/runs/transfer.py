@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.errors import InputError
+from fw_plugins.evaluation.confidence import wilson_interval
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.result import wilson_interval
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.runs.revisit import Run, opened, parts_of, with_data

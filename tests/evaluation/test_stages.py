@@ -10,12 +10,12 @@ import torch
 import fw_plugins.evaluation
 from fw_plugins.engine.jobs import Outcome
 from fw_plugins.evaluation.audit import audit, audit_counts, sample_size
+from fw_plugins.evaluation.confidence import Audit, could_fall
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.estimates import on_plateau
 from fw_plugins.evaluation.evidence import Evidence, Traits
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.policy import run_asfw_where_gap_fails
-from fw_plugins.evaluation.result import Audit, could_fall
 from fw_plugins.evaluation.surrogate_methods import ENTRIES, PLAIN
 from fw_plugins.evaluation.targets import attack_targets_in_reach, break_easy_samples
 from fw_plugins.search.frank_wolfe import FrankWolfeMeasures

@@ -67,7 +67,7 @@ def test_a_curve_on_levels_is_no_higher_than_its_radii_one_by_one(norm, levels):
     result = evaluate(model, x, y, radii, norm, "quick", levels=256)
     for index, eps in enumerate(radii):
         if norm == "Linf":
-            assert torch.equal(result.withstood > index, best_margin(model, x, y, eps) <= 0)
+            assert torch.equal(result.unbroken_radii > index, best_margin(model, x, y, eps) <= 0)
         else:
             alone = evaluate(model, x, y, eps, norm, "quick", levels=256)
             assert result.curve[eps] <= alone.robust_accuracy

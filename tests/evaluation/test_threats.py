@@ -141,7 +141,11 @@ def test_mistakes_are_named(settings, message):
     ("flags", "settings", "words"),
     [
         ("--eps 0.1 --top-k 2", {"eps": 0.1, "top_k": 2}, "out of the top 2"),
-        ("--eps 0.1 --targets targets.npy", {"eps": 0.1, "targets": np.arange(12) % 3}, "own target"),
+        (
+            "--eps 0.1 --targets targets.npy",
+            {"eps": 0.1, "targets": np.arange(12) % 3},
+            "own target",
+        ),
         ("--eps 0.1 --scale scale.npy", {"eps": 0.1, "scale": np.eye(8)}, "scale"),
         ("--eps Linf=2/255,L2=0.1", {"eps": {"Linf": 2 / 255, "L2": 0.1}}, "L2"),
     ],

@@ -25,7 +25,7 @@ def run(model, data, out, eps=0.08, **settings):
 
 
 def assert_same(one, other):
-    for name in ("adversarial", "withstood", "margin", "distance", "prediction"):
+    for name in ("adversarial", "unbroken_radii", "margin", "distance", "prediction"):
         assert torch.equal(getattr(one, name), getattr(other, name)), name
     assert (one.broken_by, one.passes, one.findings) == (
         other.broken_by,

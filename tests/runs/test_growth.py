@@ -30,7 +30,7 @@ def test_more_samples_leave_the_finished_ones_alone(tmp_path):
     run(model, x, y, tmp_path, [0.005, 0.01])
     after = fw_plugins.load_evaluation(tmp_path)
     assert first.stat().st_mtime_ns == written
-    assert torch.equal(after.withstood, exact(model, x, y, after.radii))
+    assert torch.equal(after.unbroken_radii, exact(model, x, y, after.radii))
     assert torch.equal(after.adversarial[:20], before.adversarial)
     assert sum(audit.spared for audit in after.audits) == after.robust.sum()
     assert after.held_against.keys() == before.held_against.keys() != set()
@@ -42,11 +42,11 @@ def test_other_radii_join_the_curve_and_each_call_gets_its_own(tmp_path):
     for eps in ([0.01], [0.02], [0.005], [0.01, 0.015]):
         result = run(counter, x, y, tmp_path, eps)
         assert result.radii == tuple(eps)
-        assert torch.equal(result.withstood, exact(model, x, y, eps))
+        assert torch.equal(result.unbroken_radii, exact(model, x, y, eps))
         assert [stage is None for stage in result.broken_by] == result.robust.tolist()
     stored = fw_plugins.load_evaluation(tmp_path)
     assert stored.radii == (0.005, 0.01, 0.015, 0.02)
-    assert torch.equal(stored.withstood, exact(model, x, y, stored.radii))
+    assert torch.equal(stored.unbroken_radii, exact(model, x, y, stored.radii))
     counter.backwards.clear()
     run(counter, x, y, tmp_path, 0.01)
     assert counter.backwards == []
@@ -125,7 +125,7 @@ def test_a_stopped_growth_lends_nothing_to_one_by_other_samples(tmp_path, monkey
     assert torch.allclose(
         result.margin[result.robust], best_margin(model, x, y, 0.02)[rows][result.robust], atol=1e-4
     )
-    assert torch.equal(result.withstood, exact(model, x[rows], y[rows], [0.02]))
+    assert torch.equal(result.unbroken_radii, exact(model, x[rows], y[rows], [0.02]))
     assert torch.equal(result.labels, y[rows])
 
 
