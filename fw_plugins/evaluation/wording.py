@@ -55,7 +55,7 @@ def count_words(count: int, shape: Sequence[int] = ()) -> str:
 
 def counts_places(norm: str) -> bool:
     """Return whether eps counts pixels or columns, which may then change by any amount."""
-    return bool(getattr(_region(norm), "is_whole", False))
+    return _region(norm).is_whole
 
 
 def _region(norm: str) -> type[Region]:

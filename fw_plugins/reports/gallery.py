@@ -75,7 +75,7 @@ def _caption(result: Evaluation, row: int) -> dict[str, Any]:
         "name": result.source.names[row],
         "before": _answer(result, row, result.prediction),
         "after": _answer(result, row, result.adversarial_prediction),
-        "eps": result.threat_label(radius),
+        "eps": f"{result.norm} {result.eps_text(radius)}",
     }
 
 
