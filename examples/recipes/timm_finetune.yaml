@@ -1,13 +1,15 @@
 # Hardens a pretrained timm model, which gets a new head if your classes need one:
 #   fw-plugins train --config examples/recipes/timm_finetune.yaml --data FOLDER
-# The low rate and the warm-up keep what the model knows. Only the head learns fast.
+# The warm-up and the decay by layer keep what the model knows. The rate suits timm's ResNets:
+# for a vision transformer, start from --lr 2e-5.
 model: timm:resnet18.a1_in1k
 augment: crop-flip
 eps: 2/255
+steps: 3
 epochs: 10
-batch_size: 32
+batch_size: 16
 optimizer: adamw
-lr: 1e-4
+lr: 5e-4
 head_lr: 1e-3
 layer_decay: 0.9
 lr_warmup: 1
