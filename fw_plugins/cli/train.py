@@ -49,7 +49,7 @@ def run(settings: Train) -> None:
             model, data = model_and_data(settings, task)
         model.to(device)
         if settings.channels_last:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         torch.backends.cudnn.benchmark = True
         optimizer = recipes.optimizer_of(settings, model.network)
         trainer = AdversarialTrainer(
