@@ -73,7 +73,7 @@ def test_distances_and_curves_are_exact_on_a_linear_model(norm):
     found = fw_plugins.smallest_perturbation(model, (x, y), norm, "quick", progress=False)
     assert found.distance.tolist() == (robust.sum(0) + 1).tolist()
     curve = evaluate(model, x, y, [1, 2, 3], norm=norm)
-    assert curve.withstood.tolist() == robust[:3].sum(0).tolist()
+    assert curve.unbroken_radii.tolist() == robust[:3].sum(0).tolist()
 
 
 def test_a_union_leaves_what_withstands_each_threat():
