@@ -40,7 +40,7 @@ def sigma_zero(case):
 
 @torch.no_grad()
 def sparse_rs(case, eps):
-    """Sparse-RS for L0 (Croce et al., 2022). Return the unbroken images, and the passes for each."""
+    """Sparse-RS for L0 (Croce et al., 2022). Return the unbroken count and the passes."""
     generator, (count, channels) = torch.Generator().manual_seed(0), case.x.shape[:2]
     clean = case.x.flatten(2)
     pixels = torch.rand(count, clean.shape[2], generator=generator).argsort(1)[:, :eps]

@@ -338,10 +338,15 @@ class _BatchBuffers:
             inputs, goal = feasible.inputs(point), self._targets.goal
             _, [gradient] = self._model.gradients(inputs, self._ascended, goal=goal)
         direction = feasible.pull_back(gradient).nan_to_num(0.0, 1.0, -1.0)
-        if budget.attack_momentum:
+        step_size = budget.c / (budget.c + self._count)
+        if feasible.region.is_whole:
+            # Rounding a mixture of vertices would leave half-changed pixels. So where pixels are
+            # counted, the gradients are mixed instead, and each step goes all the way.
+            direction = self._direction.add_(nn.functional.normalize(direction, dim=1, eps=1e-30))
+            step_size = torch.ones_like(step_size)
+        elif budget.attack_momentum:
             update_momentum(self._direction, direction, budget.attack_momentum, self._count[:, 0])
             direction = self._direction
-        step_size = budget.c / (budget.c + self._count)
         point.lerp_(feasible.region.vertex(direction, point), step_size)  # x <- x + gamma (v - x)
         if self._signs is not None:
             self._signs.observe(direction, step_size)

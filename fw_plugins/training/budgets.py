@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_choice, require_count, require_flag, require_number
-from fw_plugins.core.regions import REGIONS
+from fw_plugins.core.regions import region_named
 from fw_plugins.core.step_rules import Harmonic
 from fw_plugins.errors import InputError
 from fw_plugins.runs.folder import RunFolder
@@ -249,7 +249,7 @@ def checked_budget(budget: Budget | str, norm: str) -> Budget:
     if not isinstance(budget, Budget):
         require_choice("budget", budget, BUDGETS)
         budget = BUDGETS[budget]()
-    if isinstance(budget, _Adaptive) and not REGIONS[norm].is_box:
+    if isinstance(budget, _Adaptive) and not region_named(norm).is_box:
         raise InputError(
             f'The budget "{budget.name}" reads the distortion, which needs the Linf norm. '
             f'For {norm}, use the budget "auto" or "fixed".'

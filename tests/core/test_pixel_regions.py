@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fw_plugins.errors import InputError
 from fw_plugins.problem.threat import Threat
 from fw_plugins.search.blocks import random_blocks
-from tests.support.pixels import best_gain, is_allowed
+from pixel_sets import best_gain, is_allowed
 
 NORMS = ["L0", "patch", "patch 1:2", "patch 3:2"]
 shapes = st.tuples(st.integers(1, 3), st.integers(1, 6), st.integers(1, 6))

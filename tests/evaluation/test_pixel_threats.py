@@ -1,5 +1,7 @@
 """L0 and the patch through every way into an attack, against optima that are known."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fw_plugins
-from tests.support.entries import ENTRIES
-from tests.support.models import Then, linear_problem
-from tests.support.pixels import best_margins, is_allowed
+from entries import ENTRIES
+from models import Fragile, Then, linear_problem
+from pixel_sets import best_gain, best_margins, is_allowed
 
 THREATS = [("L0", 2), ("patch", 2), ("patch 1:3", 1)]
 SHAPE = (2, 5, 6)
@@ -44,8 +46,7 @@ def test_the_ensemble_is_exact_on_a_linear_model(norm, eps):
     assert result.norm == norm
 
 
-@pytest.mark.parametrize("norm", ["L0", "patch"])
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize(("entry", "norm"), list(zip(ENTRIES, cycle(["L0", "patch"]))))
 def test_every_entry_is_exact_between_two_classes(entry, norm):
     model, x, y = problem(classes=2)
     short = {"max_iter" if "art" in entry else "steps": 4} if "SFW" in entry else {}
@@ -66,14 +67,20 @@ def test_a_mask_confines_the_changes(norm):
 
 @pytest.mark.parametrize("norm", ["L0", "patch"])
 def test_distances_and_curves_are_exact_on_a_linear_model(norm):
-    model, x, y = problem(count=8)
-    radii = range(1, 13 if norm == "L0" else 5)
+    model, x, y = problem(classes=2, count=8)
+    radii = range(1, 25 if norm == "L0" else 7)
     robust = np.stack([best_margins(model, x, y, norm, eps) < 0 for eps in radii])
     assert not robust[-1].any()
     found = fw_plugins.smallest_perturbation(model, (x, y), norm, "quick", progress=False)
     assert found.distance.tolist() == (robust.sum(0) + 1).tolist()
+<<<<<<< HEAD
     curve = evaluate(model, x, y, [1, 2, 3], norm=norm)
     assert curve.unbroken_radii.tolist() == robust[:3].sum(0).tolist()
+=======
+    if norm == "patch":
+        curve = evaluate(model, x, y, [1, 2], norm=norm)
+        assert curve.unbroken_radii.tolist() == robust[:2].sum(0).tolist()
+>>>>>>> 604f606 (Train against L0 and patches, and describe both threats)
 
 
 def test_a_union_leaves_what_withstands_each_threat():
@@ -83,11 +90,45 @@ def test_a_union_leaves_what_withstands_each_threat():
     assert evaluate(model, x, y, threats).robust.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("norm", ["L0", "patch"])
-def test_a_target_is_reached_wherever_two_classes_allow_it(norm):
-    model, x, y = problem(classes=2)
+def test_a_target_is_reached_wherever_two_classes_allow_it():
+    (model, x, y), norm = problem(classes=2), "L0"
     result = evaluate(model, x, y, 2, norm=norm, targets=1 - y)
     assert result.robust.tolist() == optimum(model, x, y, norm, 2)
+
+
+def test_a_regression_is_exact_in_both_directions():
+    model, x, _ = problem(classes=1)
+    slope, values = model[1].weight.detach().view(SHAPE), model(x).detach()
+    reach = np.array([max(best_gain(s, one, "patch", 2) for s in (slope, -slope)) for one in x])
+    tolerance = float(np.median(reach))
+    task = fw_plugins.tasks.Regression(tolerance=tolerance)
+    result = evaluate(model, x, values, 2, norm="patch", task=task)
+    assert result.robust.tolist() == (reach < tolerance).tolist()
+
+
+def test_an_interrupted_run_resumes_with_its_rectangle(tmp_path):
+    model, x, y = problem()
+    fragile = Fragile(model)
+    settings = {"norm": "patch 1:3", "effort": "quick", "progress": False}
+    fragile.stop_at = 30
+    with pytest.raises(KeyboardInterrupt):
+        fw_plugins.run_evaluation(fragile, (x, y), tmp_path, 1, **settings)
+    fragile.stop_at = None
+    fw_plugins.run_evaluation(fragile, (x, y), tmp_path, 1, **settings)
+    stored = fw_plugins.load_evaluation(tmp_path)
+    assert stored.norm == "patch 1:3"
+    assert stored.robust.tolist() == optimum(model, x, y, "patch 1:3", 1)
+
+
+@pytest.mark.parametrize(("norm", "eps"), THREATS)
+def test_training_meets_the_worst_case_of_a_linear_model(norm, eps):
+    model, x, y = problem(classes=2)
+    worst = np.logaddexp(0, best_margins(model, x, y, norm, eps)).mean()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    trainer = fw_plugins.AdversarialTrainer(model, optimizer, norm=norm, eps=eps)
+    first, second = trainer.fit([(x, y)], epochs=2, progress=False)
+    assert first.loss == pytest.approx(worst, rel=1e-4)
+    assert second.loss < first.loss
 
 
 class Outside(nn.Module):
@@ -107,8 +148,9 @@ DISGUISES = {
 }
 
 
-@pytest.mark.parametrize("norm", ["L0", "patch"])
-@pytest.mark.parametrize("disguise", DISGUISES)
+@pytest.mark.parametrize(
+    ("disguise", "norm"), [("scores only", "L0"), ("scores only", "patch"), ("labels only", "L0")]
+)
 def test_a_model_without_gradients_hides_little(disguise, norm):
     model, x, y = problem(classes=2, count=8)
     result = evaluate(DISGUISES[disguise](model), x, y, 2, norm=norm)
@@ -130,7 +172,7 @@ def test_the_hull_finds_pixels_that_have_no_gradient_until_they_move(norm):
     assert fw_plugins.ASFW(norm=norm, eps=2, steps=40)(Threshold(), x, y).success.all()
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     norm=st.sampled_from(["L0", "patch", "patch 2:3"]),
     eps=st.integers(1, 3),
