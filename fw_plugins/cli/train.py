@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from fw_plugins.cli.loading import about, bounds_of, require, say, scale_of, source_flags
+from fw_plugins.cli.tasks import task_of
 from fw_plugins.cli.training_data import model_and_data
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
@@ -42,7 +43,7 @@ def run(settings: Train) -> None:
     require_count("epochs", settings.epochs)
     require_count("test_samples", settings.test_samples, 0)
     method = recipes.trainer_settings(settings, imported)
-    task = Classification()
+    task = task_of(settings, settings.task_threshold, "--task-threshold") or Classification()
     device = chosen_device(settings.device)
     with distributed.joined(device), seeded(settings.seed + distributed.rank(), device):
         with seeded(settings.seed, device):  # every rank starts from the same weights
@@ -115,7 +116,9 @@ def run(settings: Train) -> None:
         weights = str(out / (BEST if trainer.best_epoch else LAST))
         source = source_flags(replace(settings, weights=weights, weights_key=None), model)
         flags = shlex.join(f"--{key}={value}" for key, value in source.items() if key != "data")
-        needed = "--data and --eps" if settings.scale is None else "--data, --eps and --scale"
+        needed = "--data and --eps"
+        if trainer.scale is not None or not task.has_classes:
+            needed = "--data, and the same threat and task"
         say(f"Report: {out / HTML}\nNext, with {needed}: fw-plugins evaluate {flags}")
 
 

@@ -151,13 +151,16 @@ class Evaluate(TaskSettings, Sources):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(Recipe, Sources):
+class Train(Recipe, TaskSettings, Sources):
     """Train or fine-tune a model against Frank-Wolfe attacks."""
 
     scale: str | dict[str, Any] | None = setting(
         None, "a feature may move by eps times its scale, written as for evaluate", text_or_mapping
     )
     constraints: dict[str, Any] | None = setting(None, CONSTRAINTS_HELP)
+    task_threshold: tuple[float, ...] | None = setting(
+        None, "the threshold of multi-label or similarity, which evaluate calls threshold", numbers
+    )
     channels_last: bool = setting(False, "keep the model's weights in the channels-last layout")
     validation: int | None = setting(
         None, "training samples held out to choose the best epoch: a tenth, at most 1000"

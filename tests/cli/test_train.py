@@ -167,3 +167,26 @@ def test_mistakes_are_named_before_a_folder_is_made(flags, message, command, fil
     code, _, error = command(*FLAGS, "--data", "plain.npz", *flags.split())
     assert (code, Path("run").exists()) == (2, False)
     assert message in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "labels_of"),
+    [
+        ("--task regression --tolerance 3 --model m.py:value", lambda x, y: y.float()),
+        (
+            "--task segmentation --model m.py:mask --augment crop",
+            lambda x, y: (x[:, 0] > 0.5).long(),
+        ),
+        ("--task similarity --task-threshold 0.9 --model networks:linear", None),
+    ],
+)
+def test_it_trains_for_a_task(flags, labels_of, command, files):
+    models = "value = lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 1))\n"
+    Path("m.py").write_text(f"from torch import nn\n{models}mask = lambda: nn.Conv2d(1, 2, 1)")
+    x, y = files
+    np.savez("task.npz", x=x, **({} if labels_of is None else {"y": labels_of(x, y)}))
+    more = "--data task.npz --eps 0.02 --epochs 1 --optimizer adamw --steps 1 --out run"
+    code, printed, error = command("train", *flags.split(), *more.split())
+    assert code == 0, error
+    assert "On 4 held-out samples" in printed
+    assert json.loads(Path("run/run.json").read_bytes())["identity"]["task"]["name"] in flags
