@@ -132,7 +132,7 @@ def keys(table):
 
 def random_case(seed):
     random = np.random.default_rng(seed)
-    norm = str(random.choice(["Linf", "L2", "L1"]))
+    norm = str(random.choice(["Linf", "L2", "L1", "L0"]))
 
     def some(names, chance):
         return tuple(name for name in names if random.random() < chance)
@@ -150,7 +150,7 @@ def random_case(seed):
 @pytest.mark.parametrize("kind", ["linear", "trees", "network"])
 @settings(max_examples=1, deadline=None, derandomize=True, phases=[Phase.explicit, Phase.generate])
 @given(seed=st.integers(1, 10**6))
-@example(seed=4514)  # a strict rule and an equality, with two changes of category
+@example(seed=0)  # L0, with a strict rule and a change of category
 def test_the_count_is_that_of_brute_force_and_the_model_sees_allowed_rows_only(kind, seed):
     case, model, rows = random_case(seed), pipeline(kind), slice(seed % 290, seed % 290 + 4)
     x, y = loans()[0][rows], loans()[1][rows]
