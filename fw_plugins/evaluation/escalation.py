@@ -184,13 +184,14 @@ def _later_slack(evidence: Evidence, plan: Plan) -> Tensor:
 
 def _jobs(evidence: Evidence, plan: Plan, trial: Trial) -> Jobs:
     method, number, allowed = trial.method, trial.number, None
+    restarts = method.restarts or plan.restarts
     if trial.wanted.ndim == 2:
         samples, targets = trial.wanted.nonzero().unbind(1)
         turn = targets
         if method.stops_by_gap:
             allowed = _later_slack(evidence, plan)[samples]
     else:
-        count = 1 if method.continues else plan.restarts[number]
+        count = 1 if method.continues else restarts.counts[number]
         samples = indices(trial.wanted).repeat_interleave(count)
         turn = count + torch.arange(len(samples), device="cpu") % count
         targets = _targets_by_turn(evidence, plan, trial, samples, turn)
@@ -202,7 +203,7 @@ def _jobs(evidence: Evidence, plan: Plan, trial: Trial) -> Jobs:
     if number == 0:
         jobs = Jobs.of(search, "clean", samples, seeds, targets, allowed)
         return replace(jobs, smoothing=torch.full_like(jobs.smoothing, method.smoothing))
-    least, most = plan.restart_smoothing  # no one width suits every model
+    least, most = restarts.smoothing  # no one width suits every model
     smoothing = least * (most / least) ** uniform(seeds + 1, 1)[:, 0]
     return replace(Jobs.of(search, "vertex", samples, seeds, targets, allowed), smoothing=smoothing)
 

@@ -63,16 +63,19 @@ def is_surprising(evidence: Evidence, plan: Plan) -> Tensor:
 def on_plateau(evidence: Evidence, plan: Plan) -> Tensor:
     """Return a mask of the samples whose sound gradient promised a break that did not come.
 
-    That is so if it promised several, or one for which less than half of the gap was gained. Such
-    margins have levelled off, as when one member of a committee is fooled and the rest are sure.
-    Gains are zero on a plateau however near its edge is, so they cannot say where to stop. Where a
-    third of the searched samples are on one, all count.
+    That is so if it promised several, or one for which less than half of the gap was gained, or
+    any at all in a model that bends its logits by an operation that saturates. Such margins have
+    levelled off, as when one member of a committee is fooled and the rest are sure. Gains are zero
+    on a plateau however near its edge is, so they cannot say where to stop. Where a third of the
+    searched samples are on one, all count.
     """
     linear = evidence.linear
     is_searched = evidence.attacked.any(1) & (evidence.margin <= 0) & ~evidence.suspect
     unkept = evidence.attacked & (linear.margin + linear.gap > 0)
     is_far_off = plan.least_slack * (evidence.reached - linear.margin) < linear.gap
-    own = is_searched & ((unkept.sum(1) > 1) | (unkept & is_far_off).any(1))
+    obstacles = set(evidence.obstacles)
+    saturates = "head" in obstacles and bool(obstacles & {"softmax", "saturation"})
+    own = is_searched & ((unkept.sum(1) > 1) | (unkept & (is_far_off | saturates)).any(1))
     return own | (~evidence.suspect & (own.sum() > is_searched.sum() / 3))
 
 

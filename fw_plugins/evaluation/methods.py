@@ -14,7 +14,7 @@ from fw_plugins.core.rows import indices
 from fw_plugins.core.step_rules import Halving, Linear, Shrinking
 from fw_plugins.evaluation.estimates import is_surprising, pays, surprise, typical_gain
 from fw_plugins.evaluation.evidence import Evidence, Traits
-from fw_plugins.evaluation.plan import Plan
+from fw_plugins.evaluation.plan import Plan, Restarts
 from fw_plugins.models.bpda.rules import BLOCKING, Kind
 from fw_plugins.problem.objectives import Loss, OwnScore, Reversed
 from fw_plugins.search.coordinates import Coordinates
@@ -65,6 +65,8 @@ class Method:
     """The surrogates that it adds to those of the methods before it."""
     smoothing: float = SMOOTHING
     """The width at which its surrogates begin, in a job from the clean input."""
+    restarts: Restarts | None = None
+    """How it restarts, if not as the plan says for all."""
     tries_every_target: bool = False
     """Even its first trial goes to every likely target, since the scores may misrank them."""
     stops_by_gap: bool = True
@@ -210,7 +212,8 @@ def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Metho
     return Method(
         name="untargeted",
         stage="surrogate gradient" if kinds else "random restarts",
-        searches=[search] * len(plan.restarts[: plan.rounds]),
+        searches=[search] * len(plan.plateau_restarts.counts[: plan.rounds]),
+        restarts=plan.plateau_restarts,
         tried_on=evidence.plateau,
         required_for=evidence.plateau,
         audited_rounds=plan.audited_restart_rounds,
@@ -255,7 +258,7 @@ def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Method 
     return Method(
         name="reversal",
         stage="reversed gradient",
-        searches=[search] * len(plan.restarts[: plan.rounds]),
+        searches=[search] * len(plan.restarts.counts[: plan.rounds]),
         tried_on=~evidence.no_gradient,
         required_for=torch.ones_like(evidence.unbroken) if is_reversed else None,
         pays=is_reversed,
@@ -293,11 +296,13 @@ def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: 
     Its gains come late and in jumps. So on a rough sample it keeps its prior through rounds without
     gain, until the chunk has spent many queries.
     """
-    rounds = 1 if evidence.has_working_surrogate else plan.rounds
-    if evidence.traits.is_whole and not evidence.unchecked_or_suspect.any():
-        rounds = min(rounds, plan.pixel_square_rounds)
-    searches = [Square(steps=steps, width=width) for steps, width in plan.squares[:rounds]]
     record, findings = evidence.of("square"), {one.finding for one in gradients if one.pays}
+    is_paying, rounds = pays(evidence, plan, "square"), plan.rounds
+    if evidence.has_working_surrogate:
+        rounds = 1
+    elif not (findings or is_paying or evidence.unchecked_or_suspect.any()):
+        rounds = min(rounds, plan.smooth_square_rounds)
+    searches = [Square(steps=steps, width=width) for steps, width in plan.squares[:rounds]]
     queries = sum(
         int(record.has_run(number).sum()) * search.steps * search.width
         for number, search in enumerate(searches)
@@ -314,7 +319,7 @@ def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: 
         continues=True,
         prior=prior,
         lasting_prior=hope * is_rough * plan.prior_queries / (plan.prior_queries + queries),
-        pays=pays(evidence, plan, "square"),
+        pays=is_paying,
         finding="rough",
     )
 

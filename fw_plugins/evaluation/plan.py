@@ -11,6 +11,16 @@ Effort = Literal["quick", "standard", "thorough", "reference"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Restarts:
+    """How a method restarts: first from the clean input, and then from random vertices."""
+
+    counts: tuple[int, ...]
+    """The number of restarts for a sample in each round, which run side by side."""
+    smoothing: tuple[float, float]
+    """The range from which a random restart draws the first width of its surrogates."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """The numbers that the stages go by.
 
@@ -84,10 +94,9 @@ class Plan:
 
     # Each method's rounds.
     restart_steps: int = 16
-    restarts: tuple[int, ...] = (1, 2, 8)
-    """The number of restarts for a sample in each round, which run side by side."""
-    restart_smoothing: tuple[float, float] = (0.05, 0.4)
-    """The range from which a restart draws the first width of its surrogates."""
+    restarts: Restarts = Restarts(counts=(1, 2, 8), smoothing=(0.05, 0.4))
+    plateau_restarts: Restarts = Restarts(counts=(1, 4, 8), smoothing=(0.03, 0.1))
+    """Leaving a plateau is a matter of the start, and wide surrogates make all starts end alike."""
     polishes: tuple[tuple[int, float], ...] = ((16, 0.25),) * 3
     """Each round's steps and first step size."""
     plateau_steps: int = 32
@@ -98,6 +107,8 @@ class Plan:
     """Each round's steps, and its queries in one step."""
     pixel_square_rounds: int = 2
     """Where pixels are counted, later rounds gain less than restarts with a sound gradient do."""
+    smooth_square_rounds: int = 4
+    """Where nothing has outdone the plain gradient, even the closest call gets only so many."""
     coordinates: tuple[tuple[int, int], ...] = ((64, 64), (64, 128))
     difference_blocks: tuple[int, ...] = (192, 3072, 3072, 3072)
     ray_steps: int = 4000

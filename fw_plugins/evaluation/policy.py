@@ -11,6 +11,7 @@ from torch import Tensor
 from fw_plugins.core.rows import indices
 from fw_plugins.evaluation.audit import audit
 from fw_plugins.evaluation.escalation import escalate
+from fw_plugins.evaluation.estimates import on_plateau
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.exact import solve_exactly
 from fw_plugins.evaluation.methods import absolute_score_jobs, full_asfw_jobs, unmasking_surrogates
@@ -50,7 +51,7 @@ def ensemble(
     yield from attack_targets_in_reach(evidence, plan)
     yield from attack_sets_of_targets(evidence, plan)
     yield from attack_far_side(evidence, plan)
-    yield from find_obstacles(evidence, plan)
+    yield from find_obstacles_and_plateaus(evidence, plan)
     yield from attack_through_guides(evidence, plan)
     yield from escalate(evidence, plan)
     yield from attack_far_side_unmasked(evidence, plan)
@@ -69,6 +70,15 @@ def solve_if_possible(evidence: Evidence, plan: Plan) -> Stage[None]:
         evidence.unsolved = solve_exactly(model, problem, verifier, samples) or evidence.unsolved
 
     yield from run_outside_attack(evidence, "solver", "exact solver", solve)
+
+
+@once
+def find_obstacles_and_plateaus(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Record which operations need a surrogate, and which samples' margins have levelled off."""
+    yield from find_obstacles(evidence, plan)
+    # A goal with several conditions may be out of reach though each of them alone is not.
+    if not (evidence.traits.is_joint or evidence.traits.is_curved):
+        evidence.plateau = on_plateau(evidence, plan)
 
 
 @once

@@ -92,7 +92,7 @@ def gradient_methods(evidence: Evidence, plan: Plan) -> list[Method]:
         method = Method(
             name=entry.name,
             stage="surrogate gradient" if kinds else "random restarts",
-            searches=[search] * len(plan.restarts[: plan.rounds]),
+            searches=[search] * len(plan.restarts.counts[: plan.rounds]),
             tried_on=torch.ones_like(evidence.unbroken),
             required_for=evidence.suspect,
             audited_rounds=plan.audited_restart_rounds,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fw_plugins.core.rows import indices
 from fw_plugins.engine.jobs import Outcome
-from fw_plugins.evaluation.estimates import closeness, likely_targets, on_plateau, slack
+from fw_plugins.evaluation.estimates import closeness, likely_targets, slack
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.methods import ascent, opening_search
 from fw_plugins.evaluation.plan import Plan
@@ -54,7 +54,7 @@ def attack_targets_in_reach(evidence: Evidence, plan: Plan) -> Stage[None]:
         yield from linearize(evidence, plan)
         wanted = _targets_in_reach(evidence, plan)
         if not wanted.any():
-            break
+            return
         samples, targets = wanted.nonzero().unbind(1)
         search = ascent(evidence.traits, plan, plan.pair_steps, precision=plan.precision)
         allowed = slack(evidence, plan)[samples]
@@ -64,9 +64,6 @@ def attack_targets_in_reach(evidence: Evidence, plan: Plan) -> Stage[None]:
         _forget_refused_wins(evidence, plan)
         if outcome is not None:
             record_promises(evidence, jobs, outcome)
-    # A goal with several conditions may be out of reach though each of them alone is not.
-    if not (evidence.traits.is_joint or evidence.traits.is_curved):
-        evidence.plateau = on_plateau(evidence, plan)
 
 
 def attack_far_side(

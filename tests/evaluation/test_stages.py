@@ -120,6 +120,8 @@ def test_a_plateau_is_a_promise_of_a_break_that_was_not_kept():
     evidence = linearized(margins, gaps)
     evidence.attacked[:], evidence.reached[:], evidence.margin[:] = True, -0.7, -0.7
     assert on_plateau(evidence, PLAN).tolist() == [True, True] + [False] * 7
+    committee = replace(evidence, obstacles=["head", "softmax"])
+    assert on_plateau(committee, PLAN).tolist() == [True] * 3 + [False] * 6
     evidence.linear.gap[:4] = 12.0  # more than a third
     assert on_plateau(evidence, PLAN).all()
 
