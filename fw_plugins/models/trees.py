@@ -59,6 +59,8 @@ class Tree:
 class Forest:
     """Trees whose leaves add up to a score for each class. The highest score is the prediction.
 
+    A regressor's values follow a first score to which no leaf adds.
+
     Attributes:
         trees: The trees.
         values: Converts features into the array that the trees compare, as the library does.
@@ -124,7 +126,7 @@ def holds_trees(estimator: Any) -> bool:
 
 
 def read_forest(classifier: Any) -> Forest:
-    """Read the trees of a fitted classifier.
+    """Read the trees of a fitted classifier or regressor.
 
     Raises:
         UnreadableError: The prediction is not the highest sum of leaves, or the kind is unknown.
@@ -152,6 +154,17 @@ def _read_vote(model: Any) -> Forest:
     )
 
 
+def _read_mean(model: Any) -> Forest:
+    """Read a single regression tree, or a forest that averages its trees' values."""
+    members = getattr(model, "estimators_", [model])
+    values = (member.tree_.value[..., 0] / len(members) for member in members)
+    trees = [
+        _sklearn_tree(member, np.pad(own, ((0, 0), (1, 0))))
+        for member, own in zip(members, values, strict=True)
+    ]
+    return Forest(trees, _as_float32, model.predict)
+
+
 def _read_adaboost(model: Any) -> Forest:
     count = len(model.classes_)
     votes = np.where(np.eye(count), 1, -1 / (count - 1)) / model.estimator_weights_.sum()
@@ -170,7 +183,7 @@ def _read_gradient_boosting(model: Any) -> Forest:
         for members in model.estimators_
         for member, own in zip(members, _class_units(model, len(members)), strict=True)
     ]
-    return Forest(trees, _as_float32, model.decision_function)
+    return Forest(trees, _as_float32, getattr(model, "decision_function", model.predict))
 
 
 def _read_histogram_boosting(model: Any) -> Forest:
@@ -195,7 +208,11 @@ def _read_histogram_boosting(model: Any) -> Forest:
         for members in model._predictors
         for member, own in zip(members, _class_units(model, len(members)), strict=True)
     ]
-    return Forest(trees, dense, model.decision_function)
+    if hasattr(model, "classes_"):
+        return Forest(trees, dense, model.decision_function)
+    if model.loss not in ("squared_error", "absolute_error", "quantile"):
+        raise UnreadableError(f"under the loss {model.loss}, a prediction is no sum of leaves")
+    return Forest(trees, dense, model.predict)
 
 
 def _read_lightgbm(model: Any) -> Forest:
@@ -330,8 +347,11 @@ def _class_shares(member: Any) -> NDArray[np.float64]:
 
 
 def _class_units(model: Any, per_round: int) -> NDArray[np.float64]:
-    """Boosting grows a tree for each class in a round, or for two classes only the second's."""
-    return np.eye(len(model.classes_))[-per_round:]
+    """Boosting grows a tree for each class in a round, or for two classes only the second's.
+
+    A regressor's one value stands in the second place too.
+    """
+    return np.eye(len(model.classes_) if hasattr(model, "classes_") else 2)[-per_round:]
 
 
 def _require_objective(objective: str, known: tuple[str, ...]) -> None:
@@ -371,4 +391,10 @@ READERS: dict[str, Callable[[Any], Forest]] = {
     "LGBMClassifier": _read_lightgbm,
     "XGBClassifier": _read_xgboost,
     "XGBRFClassifier": _read_xgboost,
+    "DecisionTreeRegressor": _read_mean,
+    "ExtraTreeRegressor": _read_mean,
+    "RandomForestRegressor": _read_mean,
+    "ExtraTreesRegressor": _read_mean,
+    "GradientBoostingRegressor": _read_gradient_boosting,
+    "HistGradientBoostingRegressor": _read_histogram_boosting,
 }

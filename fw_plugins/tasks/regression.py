@@ -60,6 +60,13 @@ class ExceedTolerance(SeparateMargins):
         margins = (torch.stack([error, -error], -2) - self._allowed[:, None]) / self._unit[:, None]
         return margins.flatten(-2).where(self.counts, -torch.inf)
 
+    def half_planes(self) -> Tensor:
+        """Return ``[N, K, 1 + O]`` weights on 1 and the outputs, with each margin's sign."""
+        units = torch.eye(self.labels.shape[1], dtype=self.labels.dtype, device=self.labels.device)
+        slopes = torch.cat([units, -units]).expand(len(self.labels), -1, -1)
+        offsets = torch.cat([-self.labels - self._allowed, self.labels - self._allowed], 1)
+        return torch.cat([offsets[..., None], slopes], 2)
+
     def combine(self, margins: Tensor) -> Tensor:
         """Choose one side where the error is zero, since the two sides' gradients would cancel."""
         return margins.max(-1).values

@@ -1,4 +1,4 @@
-"""Fitted trees and linear classifiers, with the steps before them, as the programs need them."""
+"""Fitted trees and linear models, with the steps before them, as the programs need them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -23,6 +23,11 @@ LINEAR_CLASSIFIERS = (
     *("LogisticRegression", "LogisticRegressionCV", "LinearSVC", "LinearDiscriminantAnalysis"),
     *("RidgeClassifier", "RidgeClassifierCV", "SGDClassifier", "Perceptron"),
 )
+# Each of these predicts that sum itself.
+LINEAR_REGRESSORS = (
+    *("LinearRegression", "Ridge", "RidgeCV", "Lasso", "LassoCV", "ElasticNet", "ElasticNetCV"),
+    *("BayesianRidge", "HuberRegressor", "SGDRegressor", "LinearSVR"),
+)
 # The most values of a whole column that are listed, where the features are not linear in it.
 MOST_LISTED_VALUES = 5000
 
@@ -42,7 +47,9 @@ class SampleProgram(Protocol):
 
 
 class ReadModel(ABC):
-    """A classifier whose scores are known exactly.
+    """An estimator whose scores are known exactly.
+
+    A regressor's scores are a constant 1 and then its values, so a tolerance is a weighted sum.
 
     Raises:
         UnreadableError: The classifier, or a step before it, cannot be read.
@@ -50,9 +57,16 @@ class ReadModel(ABC):
 
     def __init__(self, module: Estimator) -> None:
         self.preprocessing = Preprocessing(module.estimator)
-        self._rows = module.rows
+        self._rows, self.regresses = module.rows, module.suggested_task == "Regression"
         if self.preprocessing.obstacle is not None:
             raise UnreadableError(self.preprocessing.obstacle)
+
+    def _as_scores(self, given: Any, constant: float = 1.0) -> Array:
+        """Return a column for each score. A classifier's single one is its second class's."""
+        scores = np.array(given, float).reshape(len(given), -1)
+        if self.regresses:
+            return np.c_[np.full(len(scores), constant), scores]
+        return np.c_[np.zeros(len(scores)), scores] if scores.shape[1] == 1 else scores
 
     def given(self, x: Array) -> Any:
         """Return what the classifier is given for flat inputs."""
@@ -86,9 +100,10 @@ class TreeModel(ReadModel):
 
     def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
         x = _origins(feasible)
-        rest = _for_each_class(self.forest.real_scores(self.given(x)))
+        rest = self._as_scores(self.forest.real_scores(self.given(x)))
         rest -= self.forest.sums(self._features(x))
-        rest -= rest[:, :1].copy()
+        if not self.regresses:  # only the differences of class scores count
+            rest -= rest[:, :1].copy()
         start = rest[0] if self.forest.is_boosted else np.zeros_like(rest[0])
         if not (np.abs(rest - start) <= self.forest.score_error).all():
             raise UnreadableError(MISREAD)
@@ -98,21 +113,21 @@ class TreeModel(ReadModel):
 
 
 def is_linear(estimator: Any) -> bool:
-    """Return whether a fitted pipeline ends in a linear classifier."""
+    """Return whether a fitted pipeline ends in a linear classifier or regressor."""
     last = steps_of(estimator)[-1]
     is_linear_svc = kind_of(last) == "SVC" and last.kernel == "linear" and len(last.classes_) == 2
-    return is_linear_svc or kind_of(last) in LINEAR_CLASSIFIERS
+    return is_linear_svc or kind_of(last) in (*LINEAR_CLASSIFIERS, *LINEAR_REGRESSORS)
 
 
 class LinearModel(ReadModel):
-    """A linear classifier. Behind steps that act on each column alone, its scores are additive."""
+    """A linear model. Behind steps that act on each column alone, its scores are additive."""
 
     def __init__(self, module: Estimator) -> None:
         super().__init__(module)
         classifier = self.preprocessing.classifier
         weights = np.atleast_2d(dense(classifier.coef_)).T
-        self.weights = _for_each_class(weights)
-        self.bias = _for_each_class(np.broadcast_to(classifier.intercept_, (1, weights.shape[1])))
+        self.weights = self._as_scores(weights, constant=0.0)
+        self.bias = self._as_scores(np.broadcast_to(classifier.intercept_, (1, weights.shape[1])))
         self._sources = np.array([feature.column for feature in self.preprocessing.features])
         self._forms: dict[int, list[Form]] = {}
         for feature in self.preprocessing.features:
@@ -121,7 +136,8 @@ class LinearModel(ReadModel):
     def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
         x = _origins(feasible)
         given = self.given(x)
-        real = _for_each_class(self.preprocessing.classifier.decision_function(given))
+        last = self.preprocessing.classifier
+        real = self._as_scores((last.predict if self.regresses else last.decision_function)(given))
         features = dense(given)
         errors = np.abs(features @ self.weights + self.bias - real)
         if not (errors <= self._error(features, x.dtype)).all():
@@ -189,9 +205,3 @@ class _LinearProgram:
 def _origins(feasible: FeasibleBatch) -> Array:
     """Return the clean samples, flat and as the model sees them."""
     return as_array(feasible.inputs(torch.zeros_like(feasible.clean)).flatten(1).to(feasible.clean))
-
-
-def _for_each_class(scores: Any) -> Array:
-    """Return scores with a column for each class. A single one is the second class's."""
-    scores = np.array(scores, float).reshape(len(scores), -1)
-    return np.c_[np.zeros(len(scores)), scores] if scores.shape[1] == 1 else scores

@@ -27,6 +27,7 @@ from fw_plugins.models.trees import holds_trees
 from fw_plugins.problem.columns import EMPTY
 from fw_plugins.problem.goals import ClassGoal, Goal, PredictLabel
 from fw_plugins.problem.verifier import Problem, Verifier
+from fw_plugins.tasks.regression import ExceedTolerance
 
 # The most sets of classes that are tried for one sample, where several must overtake the label.
 MOST_TARGET_SETS = 1000
@@ -38,7 +39,7 @@ _READ: WeakKeyDictionary[Model, ReadModel] = WeakKeyDictionary()
 def solve_exactly(
     model: Model, problem: Problem, verifier: Verifier, samples: Tensor | None = None
 ) -> str | None:
-    """Break or prove each sample of a fitted tree ensemble or linear classifier.
+    """Break or prove each sample of a fitted tree ensemble or linear model.
 
     For any other model, do nothing.
 
@@ -70,8 +71,9 @@ def solve_exactly(
 
 
 def _require_solvable(model: Model, problem: Problem, samples: Tensor) -> None:
-    if not isinstance(problem.goal, ClassGoal) or isinstance(problem.goal, PredictLabel):
-        raise UnreadableError("the solver knows only the goal of changing the predicted class")
+    kind = ExceedTolerance if model.traits.suggested_task == "Regression" else ClassGoal
+    if not isinstance(problem.goal, kind) or isinstance(problem.goal, PredictLabel):
+        raise UnreadableError("the solver knows only a wrong class, and a regressor's tolerance")
     if not is_expressible(problem.feasible.batch(samples[:1])):
         raise UnreadableError(f"the solver does not know the norm {problem.feasible.kind.name}")
     if getattr(model.module, "normalize", None) is not None:
@@ -130,6 +132,9 @@ def _solve_sample(
 
 def _ways_to_succeed(goal: Goal, promise: Array) -> Iterator[Array]:
     """Yield matrices of which one must map the scores to positive values, the likeliest first."""
+    if isinstance(goal, ExceedTolerance):
+        yield from as_array(goal.half_planes()[0, goal.candidates[0], None]).astype(float)
+        return
     targets = sorted(indices(goal.candidates[0]).tolist(), key=lambda target: -promise[target])
     if goal.needed > 1 and math.comb(len(targets), goal.needed) > MOST_TARGET_SETS:
         raise UndecidedError
