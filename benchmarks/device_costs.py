@@ -1,14 +1,22 @@
-"""Launches and waits of the main jobs on the simulated accelerator, beside their rivals."""
+"""Launches and waits of the main jobs on the simulated accelerator, beside their rivals.
+
+Name any of evaluation, attacks, training and command to run those parts alone.
+"""
 
 import sys
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 import torchattacks
 
 import fw_plugins
 from fw_integrations.torchattacks import ASFW, SFW
-from reference import Case, header, row
+from fw_plugins.cli.main import main
+from reference import SHARED, Case, header, row
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from simulator import DEVICE, counts
@@ -55,7 +63,36 @@ def training():
     row("A batch with no attack", *cost(plain)[0].tolist())
 
 
+def resnet20():
+    return Case.load("deep_resnet20").model
+
+
+def resnet32():
+    return Case.load("deep_resnet32").model
+
+
+def command():
+    """The evaluate command, from its flags to its report."""
+    with TemporaryDirectory() as folder:
+        case, cifar = Case.load("deep_resnet20"), Path(folder, "cifar.npz")
+        np.savez(cifar, x=case.x, y=case.y)
+        for model, data, eps in [
+            ("device_costs:resnet20", cifar, "4/255"),
+            ("device_costs:resnet32", cifar, "8/255"),
+            ("timm:resnet18.a1_in1k", SHARED / "data" / "imagenet_sample", "4/255"),
+        ]:
+            out = Path(folder, model.replace(":", " "))
+            flags = {"model": model, "data": data, "eps": eps, "out": out, "device": DEVICE}
+            with redirect_stdout(StringIO()):
+                spent, _ = cost(main, ["evaluate", *(f"--{k}={v}" for k, v in flags.items())])
+            result = fw_plugins.load_evaluation(out, examples=False)
+            row(
+                f"{model}: {int(result.robust.sum())} unbroken. {result.execution}", *spent.tolist()
+            )
+
+
 if __name__ == "__main__":
     header("Job", "Launches", "Waits")
-    for part in (evaluation, attacks, training):
-        part()
+    for part in (evaluation, attacks, training, command):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()

@@ -69,7 +69,7 @@ def against_stored(cases, seeds):
     for name, case in cases:
         standing, passes, _ = zip(*(measure(case, ours, seed=s) for s in seeds), strict=True)
         by_seed = ", ".join(map(str, standing)), ", ".join(f"{count:.1f}" for count in passes)
-        if name in DEEP or len(case.x) != case.stored["images"]:
+        if name in DEEP or case.first or len(case.x) != case.stored["images"]:
             row(name, len(case.x), "", by_seed[0], "", by_seed[1], "")
             continue
         theirs = case.stored_passes() / len(case.x)
@@ -123,6 +123,19 @@ def side_by_side(cases, seeds):
         row(name, len(case.x), *(cell(*figures) for figures in found))
 
 
+def on_survivors(cases, seeds):
+    """What APGD and our own full effort still break, of the images that we leave unbroken."""
+    columns = "Unbroken", "Passes per image", "could_fall, in images", "APGD breaks", "Thorough"
+    header("Model", "Images", *columns)
+    for name, case in cases:
+        result = ours(case, case.model)
+        left = replace(case, x=case.x[result.robust], y=case.y[result.robust])
+        by_apgd = len(left.x) - left.standing(autoattack(left, left.model, ["apgd-ce", "apgd-t"]))
+        by_thorough = int(ours(left, left.model, effort="thorough").broken.sum())
+        passes, bound = result.passes // len(result), round(result.could_fall * len(result))
+        row(name, len(result), len(left.x), passes, bound, by_apgd, by_thorough)
+
+
 ABLATIONS = {
     "Whole": {},
     "No pruning by the gap": {"least_slack": 1e9, "later_slack": 1e9},
@@ -163,6 +176,7 @@ def overhead(cases, seeds):
 TABLES = {
     "stored": against_stored,
     "rivals": side_by_side,
+    "survivors": on_survivors,
     "top3": cheap_rival,
     "calls": calls,
     "sets": small_sets,
@@ -177,10 +191,11 @@ def main():
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--models", nargs="+", default=(*MODELS, *DEEP))
     parser.add_argument("--images", type=int, help="by default, those of the stored run")
+    parser.add_argument("--first", type=int, default=0, help="the position of the first image")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    cases = ((name, Case.load(name, args.images, args.device)) for name in args.models)
+    cases = ((name, Case.load(name, args.images, args.device, args.first)) for name in args.models)
     TABLES[args.table](cases, range(args.seeds))
 
 

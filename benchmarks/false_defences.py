@@ -5,8 +5,8 @@ import argparse
 import torch
 from pyautoattack.autopgd_base import APGDAttack
 
-import fw_plugins
 from defences import DEFENCES, Defended
+from ensemble import ours
 from reference import Case, header, row
 
 
@@ -24,6 +24,7 @@ def main():
     parser.add_argument("--model", default="cifar_cnn")
     parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--defences", nargs="+", default=["none", *DEFENCES])
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
@@ -33,9 +34,11 @@ def main():
     )
     for name in args.defences:
         model = case.model if name == "none" else Defended(case.model, DEFENCES[name])
-        result = fw_plugins.evaluate(model, (case.x, case.y), case.eps, case.norm, progress=False)
-        counts = int(result.correct.sum()), after_apgd(model, case), int(result.robust.sum())
-        row(name, *counts, result.passes // len(result), ", ".join(result.doubts))
+        results = [ours(case, model, seed) for seed in range(args.seeds)]
+        unbroken = ", ".join(str(int(result.robust.sum())) for result in results)
+        passes = ", ".join(str(result.passes // len(result)) for result in results)
+        clean, doubts = int(results[0].correct.sum()), ", ".join(results[0].doubts)
+        row(name, clean, after_apgd(model, case), unbroken, passes, doubts)
 
 
 if __name__ == "__main__":

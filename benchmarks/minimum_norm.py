@@ -63,11 +63,10 @@ def optimality(distance, best):
 
 
 def correct_images(name, first, count):
-    case = Case.load(name, first + count)
+    case = Case.load(name, count, first=first)
     case.model.requires_grad_(False)  # or the peers would pay for the weights' gradients
-    x, y = case.x[first:], case.y[first:]
-    correct = case.model(x).argmax(1) == y
-    return case.model, x[correct], y[correct]
+    correct = case.model(case.x).argmax(1) == case.y
+    return case.model, case.x[correct], case.y[correct]
 
 
 def compare(options):

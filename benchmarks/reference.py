@@ -39,13 +39,15 @@ class Case:
     norm: str
     eps: float
     stored: dict
+    first: int = 0
 
     @classmethod
-    def load(cls, name, count=None, device="cpu"):
+    def load(cls, name, count=None, device="cpu", first=0):
         model, card = zoo().load_model(name)
         stored = {"images": DEEP[name]} if name in DEEP else zoo().load_reference(name)
-        x, y = zoo().load_data(card["dataset"], count or stored["images"])
-        return cls(model.to(device), x.to(device), y.to(device), card["norm"], card["eps"], stored)
+        x, y = zoo().load_data(card["dataset"], count or stored["images"], first)
+        placed = model.to(device), x.to(device), y.to(device)
+        return cls(*placed, card["norm"], card["eps"], stored, first)
 
     def stored_standing(self, stages=None):
         """The images left after the stored run's first `stages` stages."""

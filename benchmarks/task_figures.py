@@ -1,14 +1,15 @@
-"""The tasks' figures: against APGD on each margin apart, and a segmentation of CamVid."""
+"""The tasks' figures: against APGD on each margin apart, on CamVid, and on public models."""
 
 import argparse
 
 import torch
 from pyautoattack.autopgd_base import APGDAttack
 from torch import nn
+from torchvision.models.segmentation import lraspp_mobilenet_v3_large
 
 import fw_plugins
 from fw_plugins import tasks
-from reference import header, row, zoo
+from reference import SHARED, header, row, zoo
 
 TRAINING_EPS, HELD_OUT = 0.05, 1000
 
@@ -121,17 +122,44 @@ def camvid(first):
         row(effort, f"{result.robust_accuracy:.1%}", f"{iou:.1f}", result.passes // len(x))
 
 
+def pretrained(count):
+    """Similarity on DINOv2, and segmentation on one of torchvision's architectures."""
+    header("Model", "Images", "Clean", "Robust", "Passes per image")
+    task = tasks.Similarity(0.5)
+    encoder = fw_plugins.load_model("hf:facebook/dinov2-small", task=task)
+    folder = fw_plugins.load_data(SHARED / "data" / "imagenet_sample", encoder, n=count, task=task)
+    images = torch.stack([sample[0] for sample in folder])
+    with torch.no_grad():
+        references = encoder(images.flip(3))  # another picture of the same thing
+    x, masks = zoo().load_data("camvid")
+    segmenter = lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=11)
+    segmentation = tasks.Segmentation(ignore_index=255)
+    optimizer = torch.optim.Adam(segmenter.parameters(), 3e-3)
+    trainer = fw_plugins.AdversarialTrainer(segmenter, optimizer, task=segmentation, eps=0)
+    trainer.fit(10 * list(zip(x[1::2].split(10), masks[1::2].split(10), strict=True)), 15)
+    for name, model, data, own in [
+        ("DINOv2", encoder, (images, references), task),
+        ("LR-ASPP", segmenter, (x[::2], masks[::2]), segmentation),
+    ]:
+        result = fw_plugins.evaluate(model, data, 4 / 255, task=own, progress=False)
+        shares = f"{result.clean_accuracy:.1%}", f"{result.robust_accuracy:.1%}"
+        row(name, len(result), *shares, result.passes // len(result))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("which", choices=["apgd", "camvid"])
+    parser.add_argument("which", choices=["apgd", "camvid", "pretrained"])
     parser.add_argument("--count", type=int, default=500, help="the number of digits")
     parser.add_argument("--eps", type=float, default=0.1, help="the radius for the digits")
     parser.add_argument("--first", type=int, default=0, help="the first of every second image")
+    parser.add_argument("--images", type=int, default=16, help="the number of ImageNet's images")
     args = parser.parse_args()
     if args.which == "apgd":
         against_apgd(args.count, args.eps)
-    else:
+    elif args.which == "camvid":
         camvid(args.first)
+    else:
+        pretrained(args.images)
 
 
 if __name__ == "__main__":

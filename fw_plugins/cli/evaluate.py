@@ -36,8 +36,11 @@ def run(settings: Evaluate) -> bool:
         run_transfer(settings, settings.transfer)
         return True
     _require_consistent(settings)
-    parsed = {"targets": table_of("targets", settings.targets), "scale": scale_of(settings.scale)}
     task = task_of(settings, settings.threshold)
+    options = _passed_on(settings)
+    options.update(
+        targets=table_of("targets", settings.targets), scale=scale_of(settings.scale), task=task
+    )
     device = chosen_device(settings.device)
     with distributed.joined(device), ExitStack() as cleanup:
         if distributed.count() > 1 or settings.png:
@@ -54,7 +57,7 @@ def run(settings: Evaluate) -> bool:
             settings.out or cleanup.enter_context(TemporaryDirectory()),
             about=about(settings, model, data),
             workers=settings.workers,
-            **_passed_on(settings) | parsed | threat | {"task": task},
+            **options | threat,
         )
         say(result)
         if settings.png and settings.out and distributed.rank() == 0:

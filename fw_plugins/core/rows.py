@@ -14,8 +14,12 @@ Record = TypeVar("Record")
 
 
 @cache
-def _field_names(kind: Any) -> list[str]:
+def _declared_names(kind: Any) -> list[str]:
     return [field.name for field in fields(kind)]
+
+
+def _field_names(record: Any) -> list[str]:
+    return _declared_names(record.__class__)
 
 
 def tensors(record: Any) -> Iterator[Tensor]:
@@ -23,7 +27,7 @@ def tensors(record: Any) -> Iterator[Tensor]:
     if isinstance(record, Tensor):
         yield record
     elif is_dataclass(record):
-        for name in _field_names(type(record)):
+        for name in _field_names(record):
             yield from tensors(getattr(record, name))
 
 
@@ -34,10 +38,10 @@ def mapped(function: Callable[..., Tensor], record: Record, *others: Record) -> 
     if not is_dataclass(record):
         return record
     changed = object.__new__(type(record))  # without its checks, and without what it has cached
-    for name in _field_names(type(record)):
+    for name in _field_names(record):
         values = (getattr(one, name) for one in (record, *others))
         object.__setattr__(changed, name, mapped(function, *values))
-    return changed  # type: ignore[return-value]
+    return changed
 
 
 def layout(record: Any) -> Hashable:
@@ -45,7 +49,7 @@ def layout(record: Any) -> Hashable:
     if isinstance(record, Tensor):
         return record.shape[1:], record.dtype
     if is_dataclass(record):
-        values = (getattr(record, name) for name in _field_names(type(record)))
+        values = (getattr(record, name) for name in _field_names(record))
         return type(record).__qualname__, *map(layout, values)
     key: Hashable = record
     return key

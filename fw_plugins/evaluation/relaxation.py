@@ -137,7 +137,7 @@ def _searches(
     if guide.staircase is not None and problem.feasible.kind.power is not None:
         searches.append(Crossings(steps=steps, guide=guide.straightened()))
     if "relu" in evidence.obstacles:  # behind the steps, the network may be rough too
-        kinds = guide.kinds | {"relu"}
+        kinds = guide.kinds | frozenset[Kind]({"relu"})
         searches += [replace(one, guide=replace(one.guide, kinds=kinds)) for one in searches]
     return searches
 

@@ -180,7 +180,7 @@ class TableSpace(Space):
         self.rule_limits = on_device([rule.limit for rule in limits.rules], wide)
         self.is_equality = on_device([rule.is_equality for rule in limits.rules], torch.bool)
         self.is_strict = on_device([rule.is_strict for rule in limits.rules], torch.bool)
-        named = {limits.category_of(column) for column in limits.coefficients.nonzero()[1]}
+        named = set(map(limits.category_of, limits.coefficients.nonzero()[1].tolist()))
         self.is_in_rule = on_device([limits.category_of(c) in named for c in range(len(lists))])
 
     def around(self, clean: Tensor, eps: Tensor, mask: Tensor | None = None) -> "TableBatch":

@@ -64,8 +64,9 @@ def _errors(result: Evaluation) -> str | None:
     attacked = result.worst_prediction if has_worst else result.adversarial_prediction
     clean, worst = (task.errors(result.labels, one) for one in (result.prediction, attacked))
     # A tolerance that differs between samples or outputs is no single line.
-    is_one_line = isinstance(task.tolerance, float) and task.relative is False
-    tolerance = task.tolerance if is_one_line else None
+    tolerance = None
+    if isinstance(task.tolerance, float) and task.relative is False:
+        tolerance = task.tolerance
     return pictures.errors(clean, worst.maximum(clean), result.robust, tolerance)
 
 

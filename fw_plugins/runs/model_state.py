@@ -197,10 +197,8 @@ class _Contents:
         self._read_all(module.named_parameters(recurse=False), place)
         self._read_all(module.named_buffers(recurse=False), place)
         if isinstance(module, torch.jit.ScriptModule):  # its operations bypass the recorder
-            code, constants = (
-                module.code_with_constants if hasattr(module, "forward") else ("", None)
-            )
-            self._read([code, constants and constants.const_mapping], f"{place}.code")
+            code, named = module.code_with_constants if hasattr(module, "forward") else ("", None)
+            self._read([code, named and named.const_mapping], f"{place}.code")
             return
         if ".quantized" in type(module).__module__:  # whose weights are no parameters
             self._read(module.state_dict(), f"{place}.state")

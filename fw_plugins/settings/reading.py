@@ -123,7 +123,7 @@ class _TextLoader(yaml.SafeLoader):
     """A YAML loader that leaves scalars as text. YAML 1.1 would make 010 eight, and no false."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag = super().resolve(kind, value, implicit)
         is_guess = tag.endswith((":int", ":float", ":bool", ":timestamp", ":value"))
         return self.DEFAULT_SCALAR_TAG if is_guess else tag
 

@@ -73,14 +73,9 @@ def test_distances_and_curves_are_exact_on_a_linear_model(norm):
     assert not robust[-1].any()
     found = fw_plugins.smallest_perturbation(model, (x, y), norm, "quick", progress=False)
     assert found.distance.tolist() == (robust.sum(0) + 1).tolist()
-<<<<<<< HEAD
-    curve = evaluate(model, x, y, [1, 2, 3], norm=norm)
-    assert curve.unbroken_radii.tolist() == robust[:3].sum(0).tolist()
-=======
     if norm == "patch":
         curve = evaluate(model, x, y, [1, 2], norm=norm)
         assert curve.unbroken_radii.tolist() == robust[:2].sum(0).tolist()
->>>>>>> 604f606 (Train against L0 and patches, and describe both threats)
 
 
 def test_a_union_leaves_what_withstands_each_threat():

@@ -65,8 +65,8 @@ class ReadModel(ABC):
         """Return a column for each score. A classifier's single one is its second class's."""
         scores = np.array(given, float).reshape(len(given), -1)
         if self.regresses:
-            return np.c_[np.full(len(scores), constant), scores]
-        return np.c_[np.zeros(len(scores)), scores] if scores.shape[1] == 1 else scores
+            return np.insert(scores, 0, constant, axis=1)
+        return np.insert(scores, 0, 0.0, axis=1) if scores.shape[1] == 1 else scores
 
     def given(self, x: Array) -> Any:
         """Return what the classifier is given for flat inputs."""
