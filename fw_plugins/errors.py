@@ -16,6 +16,10 @@ class NoSamplesError(InputError):
         super().__init__("The data holds no samples. Check its path and any filter on it.")
 
 
+class NoSplitError(InputError):
+    """The data lacks the split that was asked for."""
+
+
 class DivergedError(ArithmeticError):
     """Training has reached a loss or a weight that is NaN or infinite."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import art.attacks.evasion
 import art.defences.trainer
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torchattacks
@@ -34,6 +35,15 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
+def loans(count=100):
+    random = np.random.default_rng(0)
+    ranges = {"months": (12, 48), "amount": (1000, 6000), "credits": (1, 4), "age": (18, 70)}
+    table = pd.DataFrame({name: random.integers(*both, count) for name, both in ranges.items()})
+    table["purpose"] = random.choice(["car", "home", "travel"], count)
+    table["housing"] = random.choice(["own", "rent"], count)
+    return table.assign(risk=np.where(table.amount > 100 * table.months, "bad", "good"))
+
+
 @pytest.fixture
 def readers_own(command):
     """The files and the variables that the samples take for granted."""
@@ -43,6 +53,7 @@ def readers_own(command):
     np.savez("test.npz", x=images, y=labels)
     Path("images/n01440764").mkdir(parents=True)
     Image.new("RGB", (40, 30)).save("images/n01440764/black.png")
+    loans().to_csv("loans.csv", index=False)
     shutil.copytree(ROOT / "examples", "examples")
     dataset, x, y = TensorDataset(images, labels), images.numpy(), labels.numpy()
     classifier = art_classifier(
@@ -57,8 +68,8 @@ def readers_own(command):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_samples_run_and_links_lead_somewhere(page, readers_own, command, monkeypatch):
-    for block in blocks(page, "python"):
-        if named := re.match(r"# (\w+\.py)\n", block):  # a file for the reader to save
+    for block in blocks(page, "python") + blocks(page, "yaml"):
+        if named := re.match(r"# (\w+\.\w+)\n", block):  # a file for the reader to save
             Path(named[1]).write_text(block)
     for line in "".join(blocks(page, "sh")).splitlines():
         name, *arguments = shlex.split(line, comments=True)

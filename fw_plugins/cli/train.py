@@ -11,7 +11,7 @@ import torch
 
 from fw_plugins.cli.loading import about, bounds_of, require, say, scale_of, source_flags
 from fw_plugins.cli.tasks import task_of
-from fw_plugins.cli.training_data import model_and_data
+from fw_plugins.cli.training_data import leave_out_test_split, model_and_data
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
 from fw_plugins.core.devices import chosen_device, loading_options
@@ -79,7 +79,7 @@ def run(settings: Train) -> None:
         checked = check(data.whole)
         if data.extra is not None:
             check(data.extra)
-        test = _sound_test_data(data.test, check, is_named=settings.test_data is not None)
+        test = _sound_test_data(data.test, check, settings)
         train, validation = data.split(settings.validation)
         loader, extra = data.feeds(train, settings, device)
         identity = recipes.identity_of(settings) | {
@@ -123,16 +123,14 @@ def run(settings: Train) -> None:
 
 
 def _sound_test_data(
-    test: IndexedDataset | None, check: Callable[[IndexedDataset], object], *, is_named: bool
+    test: IndexedDataset | None, check: Callable[[IndexedDataset], object], settings: Train
 ) -> IndexedDataset | None:
-    """Check the test data. A fault in a split that nobody asked for is no reason not to train."""
+    """Return the test data if it passes the check."""
     try:
         if test is not None:
             check(test)
     except InputError as error:
-        if is_named:
-            raise
-        say(f"The test split is left out. {error}")
+        leave_out_test_split(error, settings)
         return None
     return test
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 from tqdm.auto import tqdm
 
-from fw_plugins.cli.loading import data_of, model_of
+from fw_plugins.cli.loading import data_of, model_of, say
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import loading_options
 from fw_plugins.data.dataset import IndexedDataset
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, NoSplitError
 from fw_plugins.loading.sources import model_sources
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.settings.commands import Train
@@ -99,9 +99,8 @@ def _test_data(
     try:
         named = replace(settings, data=settings.test_data or settings.data)
         test = data_of(named, model, "test", like=whole, task=task)
-    except InputError:
-        if settings.test_data is not None:
-            raise
+    except InputError as error:
+        leave_out_test_split(error, settings)
         return None
     # A source without splits gives the same rows whichever is asked for.
     rows = whole.rows[:COMPARED_SAMPLES]
@@ -111,6 +110,18 @@ def _test_data(
             raise InputError(f"{settings.test_data} is the training data. Give other test data.")
         return None
     return test.subset(settings.test_samples)
+
+
+def leave_out_test_split(error: InputError, settings: Train) -> None:
+    """Say why there is no test data. A fault in a split that nobody asked for stops no training.
+
+    Raises:
+        InputError: ``error`` itself, if the user named the test data.
+    """
+    if settings.test_data is not None:
+        raise error
+    if not isinstance(error, NoSplitError):
+        say(f"The test split is left out. {error}")
 
 
 def _decoded(data: IndexedDataset, workers: int) -> IndexedDataset:

@@ -18,7 +18,7 @@ from fw_plugins.core.checks import as_tensor, checked_labels
 from fw_plugins.data.classes import ClassMatcher
 from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.data.preprocessing import Preprocessing
-from fw_plugins.errors import InputError, NoSamplesError
+from fw_plugins.errors import InputError, NoSamplesError, NoSplitError
 
 KEYS = (
     ("x", "y"),
@@ -99,10 +99,11 @@ def _unlabelled(x: Any, y: NDArray[Any], preprocessing: Preprocessing) -> Indexe
     return IndexedDataset(read=read, labels=(), rows=range(len(x)), about=about)
 
 
-def read_npz(path: Path, split: str) -> tuple[Any, Any, Any]:
+def read_npz(path: Path, split: str, *, needs_labels: bool = True) -> tuple[Any, Any, Any]:
     """Return the inputs, the labels and any class names in an .npz file. Nothing is unpickled.
 
     Test inputs stay in the file. Training reads rows in any order, and so holds them in memory.
+    Labels that are absent and not needed come back as zeros.
 
     Raises:
         InputError: If the file is damaged, or lacks the inputs or the labels.
@@ -111,14 +112,20 @@ def read_npz(path: Path, split: str) -> tuple[Any, Any, Any]:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
             pairs = [(f"{x}_{split}", f"{y}_{split}") for x, y in KEYS] + list(KEYS)
             keys = next((pair for pair in pairs if set(pair) <= set(file.files)), None)
-            if keys is None:
-                raise ValueError(f"it has no x and y, but {', '.join(file.files) or 'nothing'}")
-            stored = _StoredRows(path, keys[0])
-            streams = split == "test" and not stored.is_fortran and not stored.dtype.hasobject
-            names = file["class_names"] if "class_names" in file.files else ()
-            return stored if streams else file[keys[0]], file[keys[1]], names
+            if keys is None and not needs_labels:
+                keys = next((pair for pair in pairs if pair[0] in file.files), None)
+            if keys is not None:
+                stored = _StoredRows(path, keys[0])
+                streams = split == "test" and not stored.is_fortran and not stored.dtype.hasobject
+                labels = file.get(keys[1], np.zeros(len(stored)))
+                return stored if streams else file[keys[0]], labels, file.get("class_names", ())
+            held = ", ".join(file.files) or "nothing"
     except DAMAGE as error:
         raise _damaged(path, error) from None
+    raise NoSplitError(
+        f"{path} has no x and y to {split} on, but {held}. "
+        "Save it again with numpy.savez(path, x=inputs, y=labels)."
+    )
 
 
 @dataclass(frozen=True)

@@ -109,13 +109,14 @@ class Cells:
             )
 
     def as_column(
-        self, kind: ColumnKind | None, fitted: Sequence[Any] | None
+        self, kind: ColumnKind | None, fitted: Sequence[Any] | None, *, may_be_whole: bool = True
     ) -> tuple[Column, NDArray[np.float64]]:
         """Return the column, without its range, and its numbers.
 
         Args:
             kind: The kind that the user gave it, if any.
             fitted: The categories that the model was fitted on, if it takes categories here.
+            may_be_whole: Whether round values show that the column holds whole numbers.
         """
         if (self.are_words and fitted is None) or (fitted and not are_numbers(fitted)):
             if kind not in (None, "category"):
@@ -126,7 +127,8 @@ class Cells:
         is_whole = filled == filled.round()
         is_category = fitted is not None or self.are_flags or str(self.values.dtype) == "category"
         if kind is None:
-            kind = "category" if is_category else "whole" if is_whole.all() else "number"
+            quantity: ColumnKind = "whole" if may_be_whole and is_whole.all() else "number"
+            kind = "category" if is_category else quantity
         elif kind == "whole":
             self.refuse(numbers != numbers.round(), "which is not whole. Give it the type number.")
         elif kind == "number" and fitted is not None:

@@ -326,6 +326,8 @@ class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
         rows: The rows that are in use, in their order.
         files: The file of each row, if the inputs are image files.
         has_classes: Whether the labels are class indices, and not masks or values.
+        is_labelled: False if the labels are mere placeholders. The chunks then have none, and an
+            attack takes the model's own answers.
         choose_rows: How ``subset`` chooses among the rows.
     """
 
@@ -334,6 +336,7 @@ class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
     rows: Sequence[int]
     files: Sequence[str] = ()
     has_classes: bool = True
+    is_labelled: bool = True
     choose_rows: Callable[["IndexedDataset", int], Sequence[int]] = representative_rows
 
     def __len__(self) -> int:
@@ -397,7 +400,8 @@ class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
         return replace(self, read=Compose([self.read, change]))
 
     def _chunks(self, size: int | None, wanted: Wanted, loading: dict[str, Any]) -> Iterator[Chunk]:
-        return load_chunks(self, size, wanted, loading, lambda batch: (batch[0], batch[1]))
+        chunks = load_chunks(self, size, wanted, loading, lambda batch: (batch[0], batch[1]))
+        return chunks if self.is_labelled else (replace(chunk, y=None) for chunk in chunks)
 
 
 def load_chunks(

@@ -18,7 +18,7 @@ from fw_plugins.models.columns import feature_names, fitted_categories
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.numpy_models import estimator_of
 from fw_plugins.models.wrapping import as_module
-from fw_plugins.problem.columns import EMPTY, Column, ColumnKind
+from fw_plugins.problem.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column, ColumnKind
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.settings.values import suggestion
 
@@ -323,10 +323,16 @@ def _encode(table: Table, model: ModelColumns, kinds: Mapping[str, ColumnKind]) 
     cells = Cells.of(table, list(dict.fromkeys(sources.values())))
     if model.names is None and model.is_new and not model.takes_cells:
         sources = _with_one_hot(cells)
+    # A text file has no types, and a few values may be round by chance. If the model was made for
+    # arrays too, nothing speaks for whole numbers, and free ones can only lower the figure.
+    is_short_text = table.delimiter is not None and len(table.cells) < FEWEST_TO_TELL_TYPES
+    may_be_whole = model.names is not None or not is_short_text
     encoded = {}
     for position, (name, source) in enumerate(sources.items()):
         if name == source:
-            column, numbers = cells[name].as_column(kinds.get(name), model.categories.get(position))
+            column, numbers = cells[name].as_column(
+                kinds.get(name), model.categories.get(position), may_be_whole=may_be_whole
+            )
             _require_taken(cells[name], column, numbers, model)
             encoded[name] = column, numbers
         elif name not in encoded:

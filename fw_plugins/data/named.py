@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from torch import nn
 
 from fw_plugins.core.checks import require_choice, require_count
@@ -118,10 +119,11 @@ def load_data(
     data = reader.read(spec, Path(data_dir))
     if like is not None:
         require_one_shape([like[0][0].shape, data[0][0].shape])
+    if kind == "embedding" and label is None:  # one number for each sample is no reference
+        data = replace(data, is_labelled=torch.as_tensor(data[0][1]).numel() > 1)
     if kind != "class":
-        return replace(data, has_classes=False, has_own_order=True, choose_rows=first_rows).subset(
-            n
-        )
+        data = replace(data, has_classes=False, has_own_order=True, choose_rows=first_rows)
+        return data.subset(n)
     return replace(data, has_own_order=class_order not in (None, "names")).subset(n)
 
 

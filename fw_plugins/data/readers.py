@@ -49,6 +49,8 @@ class Reader(ABC):
         labels: The columns of labels that the user named.
         ignore: A table's columns that are no features.
         images: The folder of the files that a table lists, if the user named it.
+        needs_labels: Whether the task needs labels. If not, samples that have none get their
+            classes or zeros in that place.
     """
 
     where: str
@@ -60,6 +62,7 @@ class Reader(ABC):
     labels: list[str]
     ignore: list[str]
     images: Path | None
+    needs_labels: bool = True
 
     @abstractmethod
     def _arrays(self, x: Any, y: Any, class_names: Any) -> IndexedDataset:
@@ -118,7 +121,7 @@ class Reader(ABC):
             table = tables.read_table(path, self._header_names())
             return self._table(table.without(self.ignore), path.parent)
         self._require_no_table_settings()
-        return self._arrays(*arrays.read_npz(path, self.split))
+        return self._arrays(*arrays.read_npz(path, self.split, needs_labels=self.needs_labels))
 
     def _folder(self, root: Path) -> IndexedDataset:
         if hugging_face.is_saved(root):
@@ -269,12 +272,9 @@ class ValueReader(Reader):
 
     Attributes:
         outputs: The names of the model's outputs, if it has any. Label columns are matched to them.
-        needs_labels: Whether the task needs labels. If not, images in a folder or a named set have
-            their classes or zeros in that place.
     """
 
     outputs: Sequence[str]
-    needs_labels: bool
 
     def _header_names(self) -> Sequence[str]:
         named = [part.strip() for label in self.labels for part in (*label.split(","), label)]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, NoSplitError
 
 # The likeliest first.
 WORDS = {
@@ -38,7 +38,7 @@ def chosen_split(where: object, names: Iterable[str], split: str, remedy: str = 
     matches = ([name for name in names if _word(name) == word] for word in WORDS[split])
     found: list[str] = next(filter(None, matches), [])
     if len(found) != 1:
-        raise InputError(
+        raise (InputError if found else NoSplitError)(
             f"{where} holds {', '.join(names)}, of which not exactly one is a {split} set{remedy}"
         )
     return found[0]

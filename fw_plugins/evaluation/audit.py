@@ -2,6 +2,9 @@
 
 import math
 
+import torch
+from torch import Tensor
+
 from fw_plugins.core.random import derive
 from fw_plugins.evaluation.confidence import Audit
 from fw_plugins.evaluation.escalation import escalate
@@ -18,20 +21,39 @@ RISK = 0.05
 
 @once
 def audit(evidence: Evidence, plan: Plan) -> Stage[None]:
-    """Give the full effort to a random sample of the survivors, and to all if one breaks."""
+    """Give the full effort to a random sample of the survivors, and to more if one breaks."""
     if evidence.audit is None:
         survivors = evidence.unbroken.clone()
         count = sample_size(int(survivors.sum()), len(survivors), plan)
         drawn = highest(derive(evidence.seeds, DRAW), survivors, count)
-        evidence.audit = AuditRecord(survivors=survivors, drawn=drawn)
+        evidence.audit = AuditRecord(
+            survivors=survivors, drawn=drawn, shortfall=-evidence.best_estimate
+        )
         # On a plateau no gain can say who is safe. An effort without an audit spares them too.
         evidence.full_effort |= drawn | (evidence.plateau & (count > 0))
-    yield from attack_through_guides(evidence, plan)
-    yield from escalate(evidence, plan)
-    if (evidence.audit.drawn & ~evidence.unbroken).any():
-        evidence.full_effort |= evidence.unbroken
+    while True:
         yield from attack_through_guides(evidence, plan)
         yield from escalate(evidence, plan)
+        further = _put_in_doubt(evidence, evidence.audit, plan) & ~evidence.full_effort
+        if not further.any():
+            return
+        evidence.full_effort |= further
+
+
+def _put_in_doubt(evidence: Evidence, record: AuditRecord, plan: Plan) -> Tensor:
+    """Return the survivors that need the full effort too, given the breaks since the draw.
+
+    A close call that breaks speaks only for those that lack a few times as much. Any other break
+    shows that the estimates cannot be trusted, and speaks for all.
+    """
+    if not (record.drawn & ~evidence.unbroken).any():
+        return torch.zeros_like(evidence.unbroken)
+    broken = record.survivors & ~evidence.unbroken
+    reach = plan.reach * record.shortfall[broken].max()
+    were_close_calls = 0 < reach < record.shortfall[record.survivors].median()
+    if were_close_calls and not (evidence.suspect | evidence.plateau).any():
+        return evidence.unbroken & ~(record.shortfall > reach)
+    return evidence.unbroken
 
 
 def sample_size(survivors: int, samples: int, plan: Plan) -> int:

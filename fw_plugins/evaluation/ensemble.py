@@ -292,12 +292,9 @@ class Ensemble:
             outside.append(("autoattack", run_autoattack))
         objectives = self.task.worst_case_objectives(model)
         budgets = FOR_FIGURES if self.task.is_graded else FOR_METRICS
+        budget = budgets["standard" if self.effort == "reference" else self.effort]
         # The ensemble has run the outside attacks already, unless the task is graded.
-        worst_case = WorstCase(
-            objectives,
-            budgets[self.effort],
-            outside if self.task.is_graded else (),
-        )
+        worst_case = WorstCase(objectives, budget, outside if self.task.is_graded else ())
         return Setup(
             model=model,
             task=self.task,

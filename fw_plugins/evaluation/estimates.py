@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.plan import Plan
+from fw_plugins.models.bpda.rules import saturates_last
 
 # Fewer survivors than this have no typical shortfall.
 FEWEST_TO_COMPARE = 10
@@ -60,23 +61,45 @@ def is_surprising(evidence: Evidence, plan: Plan) -> Tensor:
     return surprise(evidence) > plan.telling_gain * evidence.linear.gap.nan_to_num(0).amax(1)
 
 
-def on_plateau(evidence: Evidence, plan: Plan) -> Tensor:
-    """Return a mask of the samples whose sound gradient promised a break that did not come.
+def unkept_promises(evidence: Evidence, share: float = torch.inf) -> Tensor:
+    """Return a mask of the targets whose sound gradient promised a break that did not come.
 
-    That is so if it promised several, or one for which less than half of the gap was gained, or
-    any at all in a model that bends its logits by an operation that saturates. Such margins have
-    levelled off, as when one member of a committee is fooled and the rest are sure. Gains are zero
-    on a plateau however near its edge is, so they cannot say where to stop. Where a third of the
-    searched samples are on one, all count.
+    Args:
+        evidence: What is known of the samples.
+        share: Count only the targets that gained less than this share of their gap.
     """
+    # A goal with several conditions may be out of reach though each of them alone is not.
+    if evidence.traits.is_joint or evidence.traits.is_curved:
+        return torch.zeros_like(evidence.attacked)
     linear = evidence.linear
-    is_searched = evidence.attacked.any(1) & (evidence.margin <= 0) & ~evidence.suspect
-    unkept = evidence.attacked & (linear.margin + linear.gap > 0)
-    is_far_off = plan.least_slack * (evidence.reached - linear.margin) < linear.gap
-    obstacles = set(evidence.obstacles)
-    saturates = "head" in obstacles and bool(obstacles & {"softmax", "saturation"})
-    own = is_searched & ((unkept.sum(1) > 1) | (unkept & (is_far_off | saturates)).any(1))
-    return own | (~evidence.suspect & (own.sum() > is_searched.sum() / 3))
+    is_promised = evidence.attacked & (linear.margin + linear.gap > 0)
+    fell_short = evidence.reached - linear.margin < share * linear.gap
+    return is_promised & fell_short & _is_searched(evidence)[:, None]
+
+
+def is_far_overestimated(evidence: Evidence, plan: Plan) -> Tensor:
+    """Return a mask of the samples that were promised a break, and gained under half of the gap."""
+    return unkept_promises(evidence, 1 / plan.least_slack).any(1)
+
+
+def on_plateau(evidence: Evidence, plan: Plan) -> Tensor:
+    """Return a mask of the samples whose margins have levelled off.
+
+    That happens when one member of a committee is fooled and the rest are sure. Gains are zero on a
+    plateau however near its edge is, so they cannot say where to stop.
+
+    In a model that saturates after its last layer, one unkept promise shows a plateau. In any
+    other, a few such samples show only a deep network's curvature. But where a third of the
+    searched ones have missed one promise by far, or several clearly, all samples count.
+    """
+    own = unkept_promises(evidence).any(1) & saturates_last(evidence.obstacles)
+    missed_several = unkept_promises(evidence, 1 - plan.telling_gain).sum(1) > 1
+    signs = own | missed_several | is_far_overestimated(evidence, plan)
+    return own | (~evidence.suspect & (signs.sum() > _is_searched(evidence).sum() / 3))
+
+
+def _is_searched(evidence: Evidence) -> Tensor:
+    return evidence.attacked.any(1) & (evidence.margin <= 0) & ~evidence.suspect
 
 
 def typical_gain(evidence: Evidence, gains: Tensor) -> Tensor:

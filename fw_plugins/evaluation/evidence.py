@@ -124,6 +124,8 @@ class AuditRecord:
     survivors: Tensor
     """The samples from which it was drawn."""
     drawn: Tensor
+    shortfall: Tensor
+    """What each sample seemed to lack at the time of the draw."""
 
 
 @dataclass(kw_only=True)

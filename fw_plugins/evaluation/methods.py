@@ -12,7 +12,13 @@ from torch import Tensor
 
 from fw_plugins.core.rows import indices
 from fw_plugins.core.step_rules import Halving, Linear, Shrinking
-from fw_plugins.evaluation.estimates import is_surprising, pays, surprise, typical_gain
+from fw_plugins.evaluation.estimates import (
+    is_far_overestimated,
+    is_surprising,
+    pays,
+    surprise,
+    typical_gain,
+)
 from fw_plugins.evaluation.evidence import Evidence, Traits
 from fw_plugins.evaluation.plan import Plan, Restarts
 from fw_plugins.models.bpda.rules import BLOCKING, Kind
@@ -146,14 +152,16 @@ def full_asfw_jobs(evidence: Evidence, plan: Plan, gradients: list[Method]) -> J
     """Return a full run of ASFW on cross-entropy for each survivor whose gap cannot be trusted.
 
     It is the counterpart of APGD (Croce and Hein, 2020), and no gap cuts it short. A gap is not
-    trusted on a plateau, for a suspect gradient, or where a surrogate shows that the model
-    saturates. A surrogate that pays and keeps the scores' units has a sound gap of its own.
+    trusted on a plateau, where it has promised far too much, for a suspect gradient, or where a
+    surrogate shows that the model saturates. A surrogate that pays and keeps the scores' units has
+    a sound gap of its own.
     """
     unmasking = [one for one in gradients if one.pays and one.finding != "rough"]
     is_restored = evidence.has_working_surrogate or (bool(unmasking) and unmasking[-1].stops_by_gap)
     saturates = any(method.adds & SATURATING for method in unmasking)
     is_masked = (evidence.suspect | saturates) & (not is_restored)
-    samples = indices(evidence.unbroken & (evidence.plateau | is_masked))
+    is_misled = evidence.plateau | is_masked | is_far_overestimated(evidence, plan)
+    samples = indices(evidence.unbroken & is_misled)
     kinds = frozenset[Kind]()
     if unmasking and evidence.no_gradient.any():
         kinds = unmasking[-1].searches[0].surrogates & RESTORING
@@ -298,9 +306,14 @@ def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: 
     """
     record, findings = evidence.of("square"), {one.finding for one in gradients if one.pays}
     is_paying, rounds = pays(evidence, plan, "square"), plan.rounds
+    is_rough = is_surprising(evidence, plan) | ("rough" in findings)
+    is_in_doubt = bool(evidence.unchecked_or_suspect.any())
+    is_mostly_rough = (is_rough | evidence.plateau)[evidence.unbroken].float().mean() > 0.5
     if evidence.has_working_surrogate:
         rounds = 1
-    elif not (findings or is_paying or evidence.unchecked_or_suspect.any()):
+    elif evidence.traits.is_whole and not is_in_doubt:
+        rounds = min(rounds, plan.pixel_square_rounds)
+    elif not (findings or is_paying or is_in_doubt or is_mostly_rough):
         rounds = min(rounds, plan.smooth_square_rounds)
     searches = [Square(steps=steps, width=width) for steps, width in plan.squares[:rounds]]
     queries = sum(
@@ -310,7 +323,6 @@ def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: 
     prior = hope = plan.carried_roughness * roughness * ~evidence.suspect
     if "misleading gradient" not in findings:  # no mask explains what outdid the gaps
         hope = prior.fmax(plan.carried_roughness * surprise(evidence) * ~evidence.suspect)
-    is_rough = is_surprising(evidence, plan) | ("rough" in findings)
     return Method(
         name="square",
         stage="square search",

@@ -76,9 +76,7 @@ def solve_if_possible(evidence: Evidence, plan: Plan) -> Stage[None]:
 def find_obstacles_and_plateaus(evidence: Evidence, plan: Plan) -> Stage[None]:
     """Record which operations need a surrogate, and which samples' margins have levelled off."""
     yield from find_obstacles(evidence, plan)
-    # A goal with several conditions may be out of reach though each of them alone is not.
-    if not (evidence.traits.is_joint or evidence.traits.is_curved):
-        evidence.plateau = on_plateau(evidence, plan)
+    evidence.plateau = on_plateau(evidence, plan)
 
 
 @once

@@ -13,6 +13,8 @@ ColumnKind = Literal["number", "whole", "category"]
 # The number that stands for an empty cell in the inputs, which are thus always finite. Every float
 # type that tables use holds it exactly, and no attack comes near it.
 EMPTY = -(2.0**100)
+# Fewer rows than this could look whole, or one-hot, by chance.
+FEWEST_TO_TELL_TYPES = 10
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.problem.columns import EMPTY, Column
+from fw_plugins.problem.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column
 from fw_plugins.problem.rules import Rule, parse_rules
 from fw_plugins.settings.values import suggestion
 
@@ -19,8 +19,6 @@ Name = str | int
 """A column's name, or for inputs without names its position."""
 
 NAME_LISTS = ("frozen", "only_rise", "only_fall", "drop_first", "whole", "names")
-# Fewer rows than this could look like one-hot columns by chance.
-FEWEST_TO_TELL_ONE_HOT = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -346,7 +344,7 @@ def _is_one_hot(rows: NDArray[Any]) -> NDArray[np.bool_]:
 
 def _one_hot_groups(positions: Mapping[str, int], rows: NDArray[Any]) -> dict[str, list[str]]:
     """Find the columns that are named like job_clerk and job_cook, and have one 1 in every row."""
-    if len(rows) < FEWEST_TO_TELL_ONE_HOT:
+    if len(rows) < FEWEST_TO_TELL_TYPES:
         return {}
     is_binary = ((rows == 0) | (rows == 1)).all(0)
     left = [name for name, position in positions.items() if is_binary[position]]

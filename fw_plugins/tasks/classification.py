@@ -1,5 +1,7 @@
 """Classification, the default task: the model chooses one class for each sample."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -82,12 +84,8 @@ class Classification(Task):
 
     def labels(self, y: Any, count: int, model: Model) -> Tensor:
         given = as_tensor("y", y).to(HOST)
-        try:
+        with naming_other_task(given, model):
             return checked_labels(given, count, model.classes)
-        except InputError as error:
-            if advice := other_task_advice(given, model.traits.columns):
-                raise InputError(f"{error} {advice}") from None
-            raise
 
     def as_labels(self, y: Tensor, model: Model) -> Tensor:
         return y.argmax(1) if y.shape[1:] == (model.classes,) else y.flatten().long()
@@ -190,6 +188,17 @@ def mixed_labels_as_classes(y: Tensor, model: Model) -> Tensor:
         return leading_classes(y, model.classes)
     except InputError:
         return y  # which ``labels`` then refuses, and with better advice
+
+
+@contextmanager
+def naming_other_task(y: Tensor, model: Model) -> Iterator[None]:
+    """Add to any refusal of the labels ``y`` the name of the task that would fit them."""
+    try:
+        yield
+    except InputError as error:
+        if advice := other_task_advice(y, model.traits.columns):
+            raise InputError(f"{error} {advice}") from None
+        raise
 
 
 def other_task_advice(y: Tensor, outputs: int) -> str:

@@ -17,6 +17,7 @@ from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.models.model import Model
 from fw_plugins.problem.goals import Goal, Misclassify, Output
 from fw_plugins.tasks.base import Task
+from fw_plugins.tasks.classification import naming_other_task
 from fw_plugins.training.objectives import class_shares, cross_entropy
 from fw_plugins.training.radius import Reading
 
@@ -166,6 +167,7 @@ def targets_of(task: Task, model: Model, y: Tensor) -> Targets:
 def check_labels(task: Task, model: Model, y: Any, count: int) -> None:
     """Refuse labels that do not fit the task, the model, or ``count`` samples."""
     if task.has_classes:  # training also takes soft labels, on which no class leads
-        checked_labels(leading_classes(y, model.classes), count, model.classes)
+        with naming_other_task(y, model):
+            checked_labels(leading_classes(y, model.classes), count, model.classes)
     elif not task.trains_without_labels:
         task.labels(y, count, model)

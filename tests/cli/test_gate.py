@@ -83,3 +83,15 @@ def test_without_a_bound_the_summary_says_so_and_the_gate_is_shut(doubt):
     assert "No bound is known" in repr(result)
     assert "detach" not in repr(result)
     assert (reasons_to_fail(sound, 0.5), len(reasons_to_fail(result, 0.5))) == ([], 1)
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(2, 0), (10, 2)])
+def test_round_values_in_a_text_file_are_whole_only_if_there_are_enough(rows, expected, command):
+    Path("m.py").write_text(
+        "from sklearn.tree import DecisionTreeClassifier\n"
+        "stump = lambda: DecisionTreeClassifier().fit([[-1], [1]], [0, 1])"
+    )
+    Path("t.csv").write_text("a,label\n" + "-2,0\n2,1\n" * (rows // 2))
+    flags = "--model m.py:stump --data t.csv --eps 0.2 --fail-under 0.9"
+    code, _, error = command("evaluate", *flags.split())
+    assert (code, "allows no change" in error) == (expected, expected == 2)

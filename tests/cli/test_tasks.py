@@ -5,8 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fw_plugins
+from fw_plugins import tasks
+from linear_tasks import linear
 
 LINE = "evaluate --model torch.nn:Identity --data d.npz --eps 0.1 --effort quick --out run"
 X = np.array([[0.5, 0.9], [0.45, 0.2], [0.75, 0.3]], "f")
@@ -68,3 +71,18 @@ def test_a_margin_is_the_users_own_function(command):
 def test_flags_that_do_not_fit_the_task_are_refused(command, flags, message):
     code, _, error = command(*LINE.split(), *flags.split())
     assert (code, message in error) == (2, True)
+
+
+def test_samples_without_references_are_matched_to_their_own_embeddings(command):
+    model, x = linear(2)
+    torch.save(model.state_dict(), "weights.pt")
+    Path("m.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(12, 2)")
+    np.savez("x.npz", x=x)
+    flags = "--model m.py:build --weights weights.pt --data x.npz --eps 0.05 --out run"
+    flags += " --task similarity --threshold 0.93"
+    for more in ("--n 10", ""):  # the second call grows the first one's folder
+        code, _, error = command("evaluate", *f"{flags} {more}".split())
+        assert code == 0, error
+    expected = fw_plugins.evaluate(model, (x, model(x)), 0.05, task=tasks.Similarity(0.93))
+    assert 0 < expected.robust.sum() < len(x)
+    assert torch.equal(fw_plugins.load_evaluation("run").robust, expected.robust)

@@ -112,7 +112,7 @@ def test_training_data_never_passes_for_test_data(command, files):
 
 def test_a_faulty_test_split_is_named_and_left_out(command, files):
     x, y = files
-    np.savez("faulty.npz", x_train=x, y_train=y, x_test=x, y_test=y + 10)
+    np.savez("faulty.npz", x_train=x, y_train=y, x_test=1 - x, y_test=y + 10)
     code, printed, _ = command(*FLAGS, "--data", "faulty.npz")
     assert code == 0
     assert re.search("The test split is left out.*held-out samples", printed, re.DOTALL)

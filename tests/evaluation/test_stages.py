@@ -13,7 +13,7 @@ from fw_plugins.evaluation.audit import audit, audit_counts, sample_size
 from fw_plugins.evaluation.confidence import Audit, could_fall
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.estimates import on_plateau
-from fw_plugins.evaluation.evidence import Evidence, Traits
+from fw_plugins.evaluation.evidence import AuditRecord, Evidence, Traits
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.policy import run_asfw_where_gap_fails
 from fw_plugins.evaluation.surrogate_methods import ENTRIES, PLAIN
@@ -119,7 +119,9 @@ def test_a_plateau_is_a_promise_of_a_break_that_was_not_kept():
     gaps = [[12.0, 12.0], [30.0, 1.0], [10.5, 1.0], *[[8.0, 8.0]] * 6]
     evidence = linearized(margins, gaps)
     evidence.attacked[:], evidence.reached[:], evidence.margin[:] = True, -0.7, -0.7
-    assert on_plateau(evidence, PLAN).tolist() == [True, True] + [False] * 7
+    assert not on_plateau(evidence, PLAN).any()
+    ((_, jobs),) = drive(run_asfw_where_gap_fails(evidence, PLAN), evidence)
+    assert jobs.sample.tolist() == [1]  # it gained less than half of its gap
     committee = replace(evidence, obstacles=["head", "softmax"])
     assert on_plateau(committee, PLAN).tolist() == [True] * 3 + [False] * 6
     evidence.linear.gap[:4] = 12.0  # more than a third
@@ -150,6 +152,21 @@ def test_the_audit_reaches_samples_that_look_safe_and_one_break_widens_it():
     evidence = spread_out(200)
     drive(audit(evidence, replace(PLAN, reach=0.0)), evidence, one_falls)
     assert audit_counts(evidence) == Audit(200, len(drawn), 1, 0)
+
+
+def test_a_close_call_that_breaks_in_the_audit_widens_it_to_its_likes():
+    evidence = spread_out(200)
+    drawn = torch.arange(200) % 20 == 9  # the first of them lacks 1.0
+    evidence.audit = AuditRecord(
+        survivors=evidence.unbroken.clone(), drawn=drawn, shortfall=-evidence.best_estimate
+    )
+    evidence.full_effort |= drawn
+
+    def falls(name, jobs):
+        return torch.where((jobs.sample == 9) & (name == "reversed gradient"), 1.01, 0.0)
+
+    drive(audit(evidence, PLAN), evidence, falls)
+    assert torch.equal(evidence.full_effort, drawn | (torch.arange(200) < 10 * PLAN.reach))
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ def test_a_classifier_with_its_own_predict_is_attacked_through_it():
     torch.testing.assert_close(result.margin, best_margin(shifted, x, shifted(x).argmax(1), 0.02))
 
 
-@pytest.mark.parametrize("norm", ART_NORMS)
+@pytest.mark.parametrize("norm", DUAL)
 @pytest.mark.parametrize("learner", [LogisticRegression(), LinearSVC(), svc(kernel="linear")])
 def test_linear_scikit_learn_models_fall_as_the_closed_form_says(learner, norm):
     _, x, y = linear_problem(shape=(6,), count=40)

@@ -89,9 +89,9 @@ def margin():
     """One margin with two sides."""
     model, x = linear(2)
     y = model(x).sum(1) + 0.01 * torch.randn(len(x))
-    task = tasks.Margin(lambda output, y: (output.sum(1) - y).abs() - 0.13)
+    task = tasks.Margin(lambda output, y: (output.sum(1) - y).abs() - 0.1095)
     rows = torch.tensor([[1.0, 1.0], [-1.0, -1.0]]).expand(len(x), -1, -1)
-    return model, x, y, task, rows, torch.stack([-y - 0.13, y - 0.13], 1)
+    return model, x, y, task, rows, torch.stack([-y - 0.1095, y - 0.1095], 1)
 
 
 PROBLEMS = [multi_label, regression, similarity, margin]

@@ -108,5 +108,5 @@ def test_evenly_mixed_labels_train_and_multi_hot_ones_do_not():
     model, x, y = linear_problem(3)
     two_hot = torch.eye(3)[y] + torch.eye(3)[y].roll(1, 1)
     assert trainer_of(model).step(x, two_hot / 2) > 0
-    with pytest.raises(InputError, match="Multi-hot"):
+    with pytest.raises(InputError, match=r"add up to 2.*tasks\.MultiLabel"):
         trainer_of(model).step(x, two_hot)

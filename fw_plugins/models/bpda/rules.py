@@ -5,7 +5,7 @@ result, or None where it does not apply. A new surrogate is one more function un
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -43,6 +43,11 @@ SOFTMAX_HEAT = 5.0
 
 SmoothForm = Callable[..., Tensor | Choice | None]
 F = TypeVar("F", bound=SmoothForm)
+
+
+def saturates_last(kinds: Collection[Kind]) -> bool:
+    """Return whether a model with these operations may saturate after its last layer."""
+    return "head" in kinds and ("softmax" in kinds or "saturation" in kinds)
 
 
 @dataclass(frozen=True)
