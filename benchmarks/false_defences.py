@@ -37,8 +37,8 @@ def main():
         results = [ours(case, model, seed) for seed in range(args.seeds)]
         unbroken = ", ".join(str(int(result.robust.sum())) for result in results)
         passes = ", ".join(str(result.passes // len(result)) for result in results)
-        clean, doubts = int(results[0].correct.sum()), ", ".join(results[0].doubts)
-        row(name, clean, after_apgd(model, case), unbroken, passes, doubts)
+        clean, findings = int(results[0].correct.sum()), ", ".join(results[0].finding_counts)
+        row(name, clean, after_apgd(model, case), unbroken, passes, findings)
 
 
 if __name__ == "__main__":

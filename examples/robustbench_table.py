@@ -26,13 +26,13 @@ def attacks(model, steps):
 
 
 def accuracy(model, attack, data, device):
-    standing = 0
+    unbroken = 0
     for x, y in DataLoader(data, 128):
         x, y = x.to(device), y.to(device)
         examples = attack(x, y)
         with torch.no_grad():
-            standing += int(((model(examples).argmax(1) == y) & (model(x).argmax(1) == y)).sum())
-    return standing / len(data)
+            unbroken += int(((model(examples).argmax(1) == y) & (model(x).argmax(1) == y)).sum())
+    return unbroken / len(data)
 
 
 parser = argparse.ArgumentParser(description=__doc__)

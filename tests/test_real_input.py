@@ -12,7 +12,15 @@ from torch import nn
 
 from entries import ENTRIES, GRADIENT_ATTACKS
 from fw_plugins import GradientWarning
-from models import Counter, Then, best_margin, digits_problem, distance, linear_problem, standing
+from models import (
+    Counter,
+    Then,
+    best_margin,
+    count_correct,
+    digits_problem,
+    distance,
+    linear_problem,
+)
 
 EPS = 0.02
 gradient_attacks = pytest.mark.parametrize("attack", GRADIENT_ATTACKS, indirect=True)
@@ -25,7 +33,7 @@ def attack(request):
 
 @torch.no_grad()
 def assert_optimal(examples, model, x, y):
-    """Exactly the samples that the closed form says can fall have fallen."""
+    """Exactly the samples that the closed form says can be broken are broken."""
     assert examples.shape == x.shape
     assert distance(examples, x).max() <= EPS * 1.00001
     can_fall = best_margin(model, x.float(), y, EPS) > 0
@@ -75,15 +83,15 @@ def test_zero_eps_changes_nothing(attack, norm):
 def test_an_empty_batch_one_sample_and_all_wrong(attack):
     model, x, y = linear_problem()
     assert attack(model, x[:0], y[:0], EPS).shape == (0, 3, 4, 4)
-    assert standing(model, attack(Then(model, torch.squeeze), x[:1], y[:1], 0.2), y[:1]) == 0
-    assert standing(model, attack(model, x, 1 - y, EPS), 1 - y) == 0
+    assert count_correct(model, attack(Then(model, torch.squeeze), x[:1], y[:1], 0.2), y[:1]) == 0
+    assert count_correct(model, attack(model, x, 1 - y, EPS), 1 - y) == 0
 
 
 @pytest.mark.parametrize("classes", [3, 1000])
 def test_few_and_many_classes_cost_the_same(attack, classes):
     model, x, y = linear_problem(classes)
     counter = Counter(model)
-    assert standing(model, attack(counter, x, y, 0.2), y) == 0
+    assert count_correct(model, attack(counter, x, y, 0.2), y) == 0
     assert counter.passes <= 25 * len(x)
 
 
@@ -114,8 +122,10 @@ def test_output_forms(attack, form):
 )
 def test_rescaled_outputs_are_attacked_as_hard_as_logits(attack, after):
     model, x, y = digits_problem()
-    plain = standing(model, attack(model, x, y, 0.1), y)
-    assert standing(model, attack(Then(model, after), x, y, 0.1), y) <= plain + 1 < len(x) / 1.5
+    plain = count_correct(model, attack(model, x, y, 0.1), y)
+    assert (
+        count_correct(model, attack(Then(model, after), x, y, 0.1), y) <= plain + 1 < len(x) / 1.5
+    )
 
 
 @pytest.mark.parametrize(
@@ -147,7 +157,7 @@ def test_autocast_leaves_the_callers_training_step_its_gradients(attack):
         examples = attack(model, x, y, 0.2)
         model(examples).sum().backward()
     assert examples.dtype == torch.float32
-    assert standing(model, examples, y) == 0
+    assert count_correct(model, examples, y) == 0
     assert model[1].weight.grad is not None
 
 

@@ -10,7 +10,7 @@ from reference import Case
 
 
 @pytest.mark.parametrize("name", ["cifar_cnn", "cifar_l2", "mnist_fast"])
-def test_asfw_leaves_no_more_standing_than_the_stored_apgd_run(name, shared):
+def test_asfw_leaves_no_more_unbroken_than_the_stored_apgd_run(name, shared):
     fw_plugins.register("torchattacks")
     case = Case.load(name, 100)
     examples = torchattacks.ASFW(case.model, case.norm, case.eps)(case.x, case.y)

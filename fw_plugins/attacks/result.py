@@ -8,7 +8,7 @@ from fw_plugins.engine.executors import Execution
 
 
 class GradientWarning(UserWarning):
-    """Some samples withstood an attack that had no usable gradient, so they were not tested."""
+    """Some samples survived an attack that had no usable gradient, so they were not tested."""
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ def _summarise(
         best = trainer.best_weights or copied(trainer.network)
         before, after = (_evaluated(trainer, w, labelled, settings.seed) for w in (start, best))
         # Findings about a figure near chance would blame the data, where training is the cause.
-        figures = [replace(Accuracies.of(r), findings=_doubts(r)) for r in (before, after)]
+        figures = [replace(Accuracies.of(r), findings=_findings(r)) for r in (before, after)]
         comparison = Comparison(words, *figures)
         lines = [
             f"On {len(data):,} {words}, at {trainer.norm} {trainer.eps:.4g}:",
@@ -165,13 +165,13 @@ def _evaluated(
     return Ensemble(threat=trainer.threat, task=trainer.task, seed=seed)(trainer.predictor(), data)
 
 
-def _doubts(result: Evaluation) -> tuple[str, ...]:
-    return tuple(describe(result.doubts))
+def _findings(result: Evaluation) -> tuple[str, ...]:
+    return tuple(describe(result.finding_counts))
 
 
 def _lines(name: str, result: Evaluation) -> list[str]:
     intervals = (result.clean_interval, result.robust_interval)
     ranges = " and ".join(f"{low:.1%} to {high:.1%}" for low, high in intervals)
     figures = f"clean {result.clean_accuracy:.1%}, robust {result.robust_accuracy:.1%}"
-    findings = [f"    Finding: {finding}" for finding in _doubts(result)]
+    findings = [f"    Finding: {finding}" for finding in _findings(result)]
     return [f"  {name:<6}  {figures}  (95% intervals: {ranges})", *findings]

@@ -67,14 +67,14 @@ class Diagnosis:
 
     @property
     def square_won(self) -> Tensor:
-        """Flags for the samples that withstood the gradient, where Square got clearly closer."""
+        """Flags for the samples unbroken by the gradient, where Square got clearly closer."""
         gain = self.white_box_margin - self.clean_margin
         is_closer = self.square_margin > self.white_box_margin + CLEAR_LEAD * gain
         return is_closer & (self.white_box_margin <= 0)
 
     @property
     def square_wins(self) -> float:
-        """The share of the samples that withstood the gradient attacks on which Square won."""
+        """The share of the samples unbroken by the gradient attacks on which Square won."""
         return self._share_of_held(self.square_won)
 
     @property

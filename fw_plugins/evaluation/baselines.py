@@ -93,7 +93,7 @@ def with_baselines(
     for index, eps in enumerate(result.radii):
         problem = problem_of(replace(ensemble.threat, eps=eps), model, chunk.x, result.labels)
         for name, attack in attacks.items():
-            if (name, eps) in result.held_against:
+            if (name, eps) in result.baseline_counts:
                 continue
             verifier = Verifier.empty(problem)
             passes, began = model.passes, time.perf_counter()
@@ -108,9 +108,11 @@ def with_baselines(
                     )
                     verifier.verify(model, problem, batch, points)
             cost = Cost(model.passes - passes, time.perf_counter() - began)
-            held = len(correct) - int(verifier.broken.sum())
+            unbroken = len(correct) - int(verifier.broken.sum())
             result = _with_examples(result, name, verifier, index, cost)
-            result = replace(result, held_against={**result.held_against, (name, eps): held})
+            result = replace(
+                result, baseline_counts={**result.baseline_counts, (name, eps): unbroken}
+            )
     return result
 
 

@@ -24,8 +24,8 @@ from fw_plugins.evaluation.distances import (
     broken_at,
     search_radii,
 )
-from fw_plugins.evaluation.doubts import doubts
-from fw_plugins.evaluation.findings import Doubt, broken_rule
+from fw_plugins.evaluation.finding_counts import count_findings
+from fw_plugins.evaluation.findings import FindingKind, broken_rule
 from fw_plugins.evaluation.follow_up import FollowUp, FollowUpRecord
 from fw_plugins.evaluation.plan import Effort, Plan, plan_for
 from fw_plugins.evaluation.radii import Radii
@@ -131,7 +131,7 @@ class ChunkRun:
             if stricter is not None:
                 verifier.start_over(model, problem)
         ledger.credit("clean", indices(verifier.broken))
-        found: dict[Doubt, int] = {}
+        found: dict[FindingKind, int] = {}
         if model.randomised:
             found["randomised"] = count
         if model.traits.returns == "warped":  # the searches follow the last layer instead
@@ -148,7 +148,7 @@ class ChunkRun:
             ledger=ledger,
             robust_up_to=torch.zeros_like(self._seeds, dtype=torch.float64),
             proved=~verifier.broken,
-            doubts=found,
+            finding_counts=found,
         )
         if self._earlier is not None:
             self._take_over(state, problem, self._earlier)
@@ -171,7 +171,7 @@ class ChunkRun:
             verifier.adopt(rows, stored)
             radii = state.robust_up_to.new_tensor([0, *earlier.radii])
             state.robust_up_to[rows] = radii[unbroken_radii.clamp_min(0)]
-            state.doubts = dict(Counter(state.doubts) | earlier.doubts)
+            state.finding_counts = dict(Counter(state.finding_counts) | earlier.finding_counts)
             if earlier.radii[-1] == self._setup.radii[-1]:
                 state.audits = list(earlier.audits)
             state.proved[rows] &= earlier.proved.cpu() | ~self._is_settled(state)[rows]
@@ -209,16 +209,16 @@ class ChunkRun:
         sweep.update_evidence()
         if setup.task.is_graded:
             yield from sweep.run(setup.worst_case(state.evidence, plan))
-            found = setup.worst_case.doubts(state.evidence)
+            found = setup.worst_case.count_findings(state.evidence)
         else:
             yield from sweep.run(setup.ensemble(state.evidence, plan))
-            found = doubts(state.evidence, plan)
-        state.doubts = dict(Counter(state.doubts) | found)
+            found = count_findings(state.evidence, plan)
+        state.finding_counts = dict(Counter(state.finding_counts) | found)
         state.audits.append(audit_counts(state.evidence))
         state.proved &= is_settled | verifier.proved
         if self._setup.below is not None:
-            doubted = state.evidence.suspect | model.randomised
-            state.distances = RadiusRecord.before_any_search(state.robust_up_to, doubted)
+            suspect = state.evidence.suspect | model.randomised
+            state.distances = RadiusRecord.before_any_search(state.robust_up_to, suspect)
         state.evidence = None
         state.norms_done += 1
 
@@ -247,7 +247,7 @@ class ChunkRun:
             yield from search.attack_each_margin(setup.ensemble)
         else:
             yield from search.find_worst_cases(setup.worst_case)
-        state.doubts = dict(Counter(state.doubts) | Counter(record.doubts))
+        state.finding_counts = dict(Counter(state.finding_counts) | Counter(record.finding_counts))
         record.is_due = None
         state.follow_ups_done += 1
 
@@ -273,7 +273,7 @@ class ChunkRun:
 
         Args:
             earlier: The stored result.
-            trusted: Also take over the radii that its samples withstood. Otherwise its examples
+            trusted: Also take over the radii that left its samples unbroken. Otherwise its examples
                 are verified again, and all its other samples are attacked again.
         """
         self._earlier, self._trusts_earlier = earlier, trusted
@@ -317,12 +317,12 @@ class ChunkRun:
         state, setup, device = self._state, self._setup, self.chunk.x.device
         verifier, examples = state.verifier, state.verifier.examples.to(device)
         unbroken_radii = torch.zeros_like(self._seeds)
-        found = Counter(state.doubts)
+        found = Counter(state.finding_counts)
         if setup.below is not None:
             unbroken_radii = setup.below.count_below(
                 broken_at(verifier, self._feasible_sets[-1].space.slack)
             )
-            found |= Counter({} if state.distances is None else state.distances.doubts)
+            found |= Counter({} if state.distances is None else state.distances.finding_counts)
             if setup.below.is_exact:  # a closest call from that far away is of no use
                 rows = indices(~verifier.broken).to(device)
                 examples = examples.index_copy(0, rows, self.chunk.x[rows])
@@ -348,9 +348,9 @@ class ChunkRun:
             margin=verifier.margin,
             distance=verifier.distance,
             stages={name: replace(cost, broken=breaks[name]) for name, cost in costs.items()},
-            doubts=found,
+            finding_counts=found,
             audits=tuple(state.audits),
-            held_against=earlier.held_against if earlier and has_baselines else {},
+            baseline_counts=earlier.baseline_counts if earlier and has_baselines else {},
             proved=(
                 state.proved & ~verifier.broken & (state.norms_done == len(self._feasible_sets))
             ),

@@ -21,7 +21,7 @@ from fw_plugins.evaluation.evidence import (
     MethodRecord,
     Traits,
 )
-from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.follow_up import FollowUpRecord
 from fw_plugins.evaluation.sweep import Ledger
 from fw_plugins.problem.verifier import Verifier
@@ -39,10 +39,10 @@ class ChunkState:
     verifier: Verifier
     ledger: Ledger
     robust_up_to: Tensor
-    """The radius that each sample has withstood in an earlier run, or 0."""
+    """The largest radius at which an earlier run left each sample unbroken, or 0."""
     proved: Tensor
     """The samples that have been proved under every norm so far."""
-    doubts: dict[Doubt, int]
+    finding_counts: dict[FindingKind, int]
     audits: list[Audit] = field(default_factory=list)
     norms_done: int = 0
     evidence: Evidence | None = None

@@ -16,9 +16,9 @@ from torch import Tensor
 from fw_plugins.core.regions import NORM_TOLERANCE
 from fw_plugins.core.rows import indices, select
 from fw_plugins.engine.jobs import Submission
-from fw_plugins.evaluation.doubts import doubts
 from fw_plugins.evaluation.evidence import DistanceRecord, Evidence
-from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.finding_counts import count_findings
+from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.radii import Radii
 from fw_plugins.evaluation.shortening import (
@@ -60,21 +60,21 @@ class RadiusRecord:
     """The largest radius at which the ensemble has failed on each sample, or 0."""
     breaks: Tensor
     """How often the ensemble has broken each sample below its nearest example."""
-    doubted: Tensor
+    suspect: Tensor
     """The samples whose gradient is suspect, or has led the minimum-norm search nowhere."""
     refined_at: Tensor
     """The distance at which each sample's example was last refined, or infinity."""
-    doubts: dict[Doubt, int] = field(default_factory=dict)
+    finding_counts: dict[FindingKind, int] = field(default_factory=dict)
     sweep: SweepRecord | None = None
     finished: list[str] = field(default_factory=list)
     """The sweeps that have ended, which a resumed run skips."""
 
     @classmethod
-    def before_any_search(cls, robust_up_to: Tensor, doubted: Tensor) -> "RadiusRecord":
-        """Return the record for samples that are known to withstand these radii."""
+    def before_any_search(cls, robust_up_to: Tensor, suspect: Tensor) -> "RadiusRecord":
+        """Return the record for samples that are known to be unbroken at these radii."""
         breaks = torch.zeros_like(robust_up_to, dtype=torch.long)
         never = torch.full_like(robust_up_to, torch.inf, dtype=torch.float32)
-        return cls(robust_up_to=robust_up_to, breaks=breaks, doubted=doubted, refined_at=never)
+        return cls(robust_up_to=robust_up_to, breaks=breaks, suspect=suspect, refined_at=never)
 
 
 def search_radii(search: "RadiusSearch") -> Work[None]:
@@ -133,7 +133,7 @@ class RadiusSearch:
             return record.sweep.radius
         is_due = self._has_room()
         if self.radii.is_exact and self.can_shorten and not self.plan.checks_distances:
-            is_due &= record.doubted | (record.breaks > 0)
+            is_due &= record.suspect | (record.breaks > 0)
         radius = self.radii.next(self._broken_at(), record.robust_up_to, record.breaks)
         radius = radius.where(is_due, 0.0)
         return radius * (radius == radius.max()) if self.one_radius_at_a_time else radius
@@ -161,10 +161,10 @@ class RadiusSearch:
             )
             sweep.update_evidence()
             yield from sweep.run(stage(evidence, self.plan))
-        record.doubted |= evidence.suspect & evidence.unbroken
+        record.suspect |= evidence.suspect & evidence.unbroken
         if stage is shorten_by_target:
             led_nowhere = [finder != STAGE for finder in self.ledger.broken_by]
-            record.doubted |= torch.tensor(led_nowhere, device="cpu") & evidence.unbroken
+            record.suspect |= torch.tensor(led_nowhere, device="cpu") & evidence.unbroken
         record.finished.append(stage.__name__)
         self._end_sweep()
 
@@ -206,14 +206,14 @@ class RadiusSearch:
         yield from sweep.run(self.policy(evidence, plan))
 
         broken = below.broken
-        found = doubts(evidence, plan)
+        found = count_findings(evidence, plan)
         if BLOCKING.intersection(evidence.obstacles) and STAGE in self.ledger.broken_by:
             # The surrogates led to these examples. Just short of a step they can gain nothing more.
             del found["stepped scores"]
-        record.doubts = dict(Counter(record.doubts) | found)
+        record.finding_counts = dict(Counter(record.finding_counts) | found)
         record.robust_up_to = radius.where((radius > 0) & ~broken, record.robust_up_to)
         record.breaks += broken
-        record.doubted |= evidence.suspect & (radius > 0)
+        record.suspect |= evidence.suspect & (radius > 0)
         _keep_nearer(self.nearest, below)
         self._end_sweep()
         record.finished = [name for name in record.finished if name != "below"]
@@ -238,8 +238,8 @@ class RadiusSearch:
             return plan
         # Just below a distance every method would go to its last round, for a hair's breadth.
         # That is worth it only where the minimum-norm search, which tries every target, has failed.
-        doubted = self.record.doubted[self._has_room()].float().mean()
-        if self.can_shorten and doubted < 1 / 3:
+        suspect = self.record.suspect[self._has_room()].float().mean()
+        if self.can_shorten and suspect < 1 / 3:
             plan = replace(plan, rounds=1, targets=plan.likeliest_targets)
         return replace(plan, carried_roughness=0.0)
 

@@ -360,7 +360,7 @@ class Ensemble:
             margin=scores,
             distance=scores,
             stages={},
-            doubts=Counter(),
+            finding_counts=Counter(),
             audits=(),
             task=self.task,
             proved=labels.bool(),

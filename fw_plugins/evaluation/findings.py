@@ -1,6 +1,6 @@
 """Findings, which are the reasons to doubt a figure, in plain words.
 
-The ensemble counts the samples to which each kind of doubt applies. This file words the counts.
+The ensemble counts the samples to which each kind of finding applies. This file words the counts.
 """
 
 import warnings
@@ -8,14 +8,14 @@ from collections.abc import Mapping
 
 from fw_plugins.evaluation.wording import count_words
 
-Doubt = str
+FindingKind = str
 """A key of ``WORDING`` or ``OBSTACLES``, ``UNSOLVED`` followed by the cause, or a broken rule."""
 
 UNSOLVED = "unsolved: "
 BROKEN_RULE = "broken rule in row "
 # The most rows that a finding lists.
 MOST_LISTED = 10
-WORDING: dict[Doubt, str] = {
+WORDING: dict[FindingKind, str] = {
     "no gradient": (
         "The model gives no gradient with respect to its input, since it computes outside torch's "
         "autograd. Surrogate gradients, where they apply, and gradient-free searches took over. "
@@ -58,7 +58,7 @@ WORDING: dict[Doubt, str] = {
         "broken when most fresh draws misclassify it, so a single draw can be wrong more often."
     ),
 }
-OBSTACLES: dict[Doubt, str] = {
+OBSTACLES: dict[FindingKind, str] = {
     "rounding": "rounding, or a cast to whole numbers",
     "threshold": "a sign, a threshold or a comparison",
     "choice": "a choice, such as argmax or topk, as in a vote or among neighbours",
@@ -72,29 +72,29 @@ OBSTACLES: dict[Doubt, str] = {
     "head": "what the model does to its logits after the last layer",
 }
 # With one of these, nothing bounds what another attack would break, and no gate is passed.
-VOIDING: tuple[Doubt, ...] = ("flat scores", "stepped scores", "unguided", "undefined")
+VOIDING: tuple[FindingKind, ...] = ("flat scores", "stepped scores", "unguided", "undefined")
 
 
 class FindingWarning(UserWarning):
     """The warning that carries a finding, where a host's interface returns only the examples."""
 
 
-def warn_of(doubts: Mapping[Doubt, int]) -> None:
-    """Issue a ``FindingWarning`` for each finding, given the number of samples with each doubt."""
-    for finding in describe(doubts):
+def warn_of(finding_counts: Mapping[FindingKind, int]) -> None:
+    """Issue a ``FindingWarning`` for each finding, given the number of samples of each kind."""
+    for finding in describe(finding_counts):
         warnings.warn(finding, FindingWarning, stacklevel=3)
 
 
-def broken_rule(rule: str, row: int) -> Doubt:
+def broken_rule(rule: str, row: int) -> FindingKind:
     """Return the key which says that a clean row, by its position in the data, breaks a rule."""
     return f"{BROKEN_RULE}{row}: {rule}"
 
 
-def _describe_broken_rules(doubts: Mapping[Doubt, int]) -> list[str]:
+def _describe_broken_rules(finding_counts: Mapping[FindingKind, int]) -> list[str]:
     rows: dict[str, list[int]] = {}
-    for doubt in doubts:
-        if doubt.startswith(BROKEN_RULE):
-            row, _, rule = doubt.removeprefix(BROKEN_RULE).partition(": ")
+    for kind in finding_counts:
+        if kind.startswith(BROKEN_RULE):
+            row, _, rule = kind.removeprefix(BROKEN_RULE).partition(": ")
             rows.setdefault(rule, []).append(int(row))
     return [
         f"Before any attack, the rule {rule!r} is broken by row "
@@ -105,22 +105,22 @@ def _describe_broken_rules(doubts: Mapping[Doubt, int]) -> list[str]:
     ]
 
 
-def describe(doubts: Mapping[Doubt, int]) -> list[str]:
-    """Return the findings as sentences, given the number of samples with each doubt."""
+def describe(finding_counts: Mapping[FindingKind, int]) -> list[str]:
+    """Return the findings as sentences, given the number of samples of each kind."""
     found = [
         wording.format(samples=count_words(count))
-        for doubt, wording in WORDING.items()
-        if (count := doubts.get(doubt))
+        for kind, wording in WORDING.items()
+        if (count := finding_counts.get(kind))
     ]
-    for doubt, count in doubts.items():
-        if count and doubt.startswith(UNSOLVED):
+    for kind, count in finding_counts.items():
+        if count and kind.startswith(UNSOLVED):
             found.append(
                 f"The trees were not solved exactly for {count_words(count)} counted as robust, "
-                f"because {doubt.removeprefix(UNSOLVED)}. Searches took over, which can miss "
+                f"because {kind.removeprefix(UNSOLVED)}. Searches took over, which can miss "
                 "examples in a tree model."
             )
-    found += _describe_broken_rules(doubts)
-    if obstacles := [words for doubt, words in OBSTACLES.items() if doubts.get(doubt)]:
+    found += _describe_broken_rules(finding_counts)
+    if obstacles := [words for kind, words in OBSTACLES.items() if finding_counts.get(kind)]:
         found.append(
             f"In the gradient's way: {'; '.join(obstacles)}. A surrogate gradient saw through "
             "this gradient masking, and the unchanged model confirmed every example."

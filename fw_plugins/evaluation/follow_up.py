@@ -14,8 +14,8 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
 from fw_plugins.evaluation.costs import Cost
 from fw_plugins.evaluation.distances import Policy
-from fw_plugins.evaluation.doubts import doubts
-from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.finding_counts import count_findings
+from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.models.model import Model
@@ -34,13 +34,13 @@ class FollowUpRecord:
         predictions: The worst verified answer for each sample, or for each of its margins.
         margin: The margin of that answer, for a worst case.
         is_due: The pairs of sample and margin that are still to be attacked, once they are known.
-        doubts: The reasons to doubt it.
+        finding_counts: The number of samples to which each kind of finding applies.
     """
 
     predictions: Tensor
     margin: Tensor
     is_due: Tensor | None = None
-    doubts: dict[Doubt, int] = field(default_factory=dict)
+    finding_counts: dict[FindingKind, int] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -66,7 +66,7 @@ class FollowUp:
     def attack_each_margin(self, ensemble: Policy) -> Work[None]:
         """Run the ensemble on each margin that is not yet wrong, of each sample that is.
 
-        The margins of an unbroken sample have all withstood the ensemble already.
+        The margins of an unbroken sample have all met the ensemble already.
         """
         goal, record, verifier = self.problem.goal, self.record, self.verifier
         assert isinstance(goal, SeparateMargins)
@@ -93,8 +93,8 @@ class FollowUp:
             record.predictions[place] = sweep.verifier.prediction[found, margins[found]]
             record.is_due[samples, margins] = False
             most = len(samples.unique())
-            seen = {doubt: min(n, most) for doubt, n in doubts(sweep.evidence, plan).items()}
-            record.doubts = dict(Counter(record.doubts) | Counter(seen))
+            seen = {kind: min(n, most) for kind, n in count_findings(sweep.evidence, plan).items()}
+            record.finding_counts = dict(Counter(record.finding_counts) | Counter(seen))
             self.ledger.charge("each label", sum(sweep.ledger.costs.values(), Cost()))
 
     def find_worst_cases(self, worst_case: Policy) -> Work[None]:

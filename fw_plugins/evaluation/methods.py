@@ -160,8 +160,8 @@ def full_asfw_jobs(evidence: Evidence, plan: Plan, gradients: list[Method]) -> J
     is_restored = evidence.has_working_surrogate or (bool(unmasking) and unmasking[-1].stops_by_gap)
     saturates = any(method.adds & SATURATING for method in unmasking)
     is_masked = (evidence.suspect | saturates) & (not is_restored)
-    is_misled = evidence.plateau | is_masked | is_far_overestimated(evidence, plan)
-    samples = indices(evidence.unbroken & is_misled)
+    is_misleading = evidence.plateau | is_masked | is_far_overestimated(evidence, plan)
+    samples = indices(evidence.unbroken & is_misleading)
     kinds = frozenset[Kind]()
     if unmasking and evidence.no_gradient.any():
         kinds = unmasking[-1].searches[0].surrogates & RESTORING

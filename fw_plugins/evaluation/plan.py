@@ -123,7 +123,7 @@ class Plan:
     """That takes no more samples than this, which bound it by an eighth of the robust accuracy."""
     audited_restart_rounds: int = 2
     checks_distances: bool = True
-    """The ensemble attacks below every smallest perturbation, and not only the doubted ones."""
+    """The ensemble attacks below every smallest perturbation, and not only the suspect ones."""
 
     def without_audit(self) -> "Plan":
         """Return this plan with no sample drawn for the full effort."""

@@ -108,7 +108,7 @@ def attack_absolute_scores(evidence: Evidence, plan: Plan) -> Stage[None]:
 
 @once
 def run_asfw_where_gap_fails(evidence: Evidence, plan: Plan) -> Stage[None]:
-    """Call no sample with an untrusted gap unbroken until it has withstood a full run of ASFW."""
+    """Call no sample with an untrusted gap unbroken until it has survived a full run of ASFW."""
     if (jobs := full_asfw_jobs(evidence, plan, gradient_methods(evidence, plan))) is not None:
         yield from run_jobs("full ASFW", jobs)
 

@@ -16,51 +16,52 @@ class Radii(ABC):
     """The distances themselves are wanted, and not only their place among some radii."""
 
     @abstractmethod
-    def highest(self, fell: Tensor) -> Tensor:
-        """The largest radius of interest below the one at which a sample ``fell``, or 0."""
+    def highest(self, broken_at: Tensor) -> Tensor:
+        """The largest radius of interest below the one at which a sample was broken, or 0."""
 
     @abstractmethod
-    def next(self, fell: Tensor, held: Tensor, falls: Tensor) -> Tensor:
-        """For samples that ``held`` at a smaller radius than that, and have had some ``falls``."""
+    def next(self, broken_at: Tensor, robust_up_to: Tensor, breaks: Tensor) -> Tensor:
+        """The next radius for samples that the ensemble has broken ``breaks`` times so far."""
 
-    def count_below(self, fell: Tensor) -> Tensor:
-        return torch.zeros_like(fell, dtype=torch.long)
+    def count_below(self, broken_at: Tensor) -> Tensor:
+        return torch.zeros_like(broken_at, dtype=torch.long)
 
 
 @dataclass(frozen=True)
 class Listed(Radii):
-    """From the top down, since a sample that withstands one radius withstands all below it."""
+    """From the top down, since a sample that is unbroken at one radius is so at all below it."""
 
     radii: tuple[float, ...]
 
-    def highest(self, fell: Tensor) -> Tensor:
-        return fell.new_tensor([0, *self.radii])[self.count_below(fell)]
+    def highest(self, broken_at: Tensor) -> Tensor:
+        return broken_at.new_tensor([0, *self.radii])[self.count_below(broken_at)]
 
-    def next(self, fell: Tensor, held: Tensor, falls: Tensor) -> Tensor:
-        return self.highest(fell)
+    def next(self, broken_at: Tensor, robust_up_to: Tensor, breaks: Tensor) -> Tensor:
+        return self.highest(broken_at)
 
-    def count_below(self, fell: Tensor) -> Tensor:
-        return (fell.new_tensor(self.radii) < fell[:, None]).sum(1)
+    def count_below(self, broken_at: Tensor) -> Tensor:
+        return (broken_at.new_tensor(self.radii) < broken_at[:, None]).sum(1)
 
 
 class Bisected(Radii):
-    """Just below the example, then in growing strides for as long as it falls, then by halves."""
+    """Just below the example, then in growing strides while it still breaks, then by halves."""
 
     is_exact = True
 
-    def highest(self, fell: Tensor) -> Tensor:
-        return fell * (1 - TOLERANCE)
+    def highest(self, broken_at: Tensor) -> Tensor:
+        return broken_at * (1 - TOLERANCE)
 
-    def next(self, fell: Tensor, held: Tensor, falls: Tensor) -> Tensor:
-        stride = (TOLERANCE * 2.0 ** (falls - 1).clamp_min(0)).clamp_max(0.5)
-        return (fell * (1 - stride)).maximum((held + fell) / 2).minimum(self.highest(fell))
+    def next(self, broken_at: Tensor, robust_up_to: Tensor, breaks: Tensor) -> Tensor:
+        stride = (TOLERANCE * 2.0 ** (breaks - 1).clamp_min(0)).clamp_max(0.5)
+        halfway = (robust_up_to + broken_at) / 2
+        return (broken_at * (1 - stride)).maximum(halfway).minimum(self.highest(broken_at))
 
 
 class WholeBisected(Bisected):
     """The same among the whole numbers, for a radius that is a count."""
 
-    def highest(self, fell: Tensor) -> Tensor:
-        return super().highest(fell).floor()
+    def highest(self, broken_at: Tensor) -> Tensor:
+        return super().highest(broken_at).floor()
 
-    def next(self, fell: Tensor, held: Tensor, falls: Tensor) -> Tensor:
-        return super().next(fell, held, falls).floor().maximum(held + 1)
+    def next(self, broken_at: Tensor, robust_up_to: Tensor, breaks: Tensor) -> Tensor:
+        return super().next(broken_at, robust_up_to, breaks).floor().maximum(robust_up_to + 1)

@@ -17,7 +17,7 @@ from fw_plugins.evaluation.classification import ClassAccuracy, accuracy_per_cla
 from fw_plugins.evaluation.comparison import AutoAttackComparison
 from fw_plugins.evaluation.confidence import Audit, could_fall, pooled_interval, wilson_interval
 from fw_plugins.evaluation.costs import Cost, add_costs
-from fw_plugins.evaluation.findings import VOIDING, Doubt, describe
+from fw_plugins.evaluation.findings import VOIDING, FindingKind, describe
 from fw_plugins.evaluation.source import SHOWN, Shown, Source, digests_of, moves_of, places_of
 from fw_plugins.evaluation.wording import count_words, threat_label, threat_words, typed_radius
 from fw_plugins.tasks import Classification, Task
@@ -58,9 +58,9 @@ class Evaluation:
             where the model holds.
         distance: How far that input lies from the clean one.
         stages: Each stage's cost, by its name.
-        doubts: The number of samples to which each reason for doubt applies.
+        finding_counts: The number of samples to which each kind of finding applies.
         audits: The outcome of each chunk's audit.
-        held_against: How many samples withstood each baseline at each radius.
+        baseline_counts: How many samples each baseline left unbroken at each radius.
         source: The samples' names, and the settings of the run.
         variant: What tells this threat from a plain ball. Figures can be compared only where it and
             the norm are the same.
@@ -87,9 +87,9 @@ class Evaluation:
     margin: Tensor
     distance: Tensor
     stages: dict[str, Cost]
-    doubts: Counter[Doubt]
+    finding_counts: Counter[FindingKind]
     audits: tuple[Audit, ...]
-    held_against: dict[tuple[str, float], int] = field(default_factory=dict)
+    baseline_counts: dict[tuple[str, float], int] = field(default_factory=dict)
     source: Source = field(default_factory=Source)
     variant: str = ""
     proved: Tensor = None  # type: ignore[assignment]
@@ -187,9 +187,9 @@ class Evaluation:
     def baselines(self) -> dict[str, dict[float, float]]:
         """The accuracy under FGSM and PGD-20 at each radius, if they were run."""
         return {
-            name: {eps: self._share(self.held_against[name, eps]) for eps in self.radii}
+            name: {eps: self._share(self.baseline_counts[name, eps]) for eps in self.radii}
             for name in BASELINES
-            if all((name, eps) in self.held_against for eps in self.radii)
+            if all((name, eps) in self.baseline_counts for eps in self.radii)
         }
 
     @property
@@ -266,7 +266,7 @@ class Evaluation:
 
         It is False if a finding says not to rely on a figure that proofs do not cover.
         """
-        return not (self._unproved and any(self.doubts[doubt] for doubt in VOIDING))
+        return not (self._unproved and any(self.finding_counts[kind] for kind in VOIDING))
 
     @property
     def could_fall(self) -> float:
@@ -284,8 +284,10 @@ class Evaluation:
     def findings(self) -> list[str]:
         """The reasons to doubt the figure, as sentences. A smooth, sound model has none."""
         if not self.task.has_classes:
-            return describe(self.doubts)
-        return near_chance(self.labels, self.prediction, self.classes) + describe(self.doubts)
+            return describe(self.finding_counts)
+        return near_chance(self.labels, self.prediction, self.classes) + describe(
+            self.finding_counts
+        )
 
     @property
     def _unproved(self) -> int:
@@ -490,12 +492,12 @@ class Evaluation:
             **columns,
             broken_by=tuple(stage for part in parts for stage in part.broken_by),
             stages=add_costs([part.stages for part in parts]),
-            doubts=sum((part.doubts for part in parts), Counter()),
+            finding_counts=sum((part.finding_counts for part in parts), Counter()),
             audits=tuple(audit for part in parts for audit in part.audits),
-            held_against={
-                key: sum(part.held_against[key] for part in parts)
-                for key in first.held_against
-                if all(key in part.held_against for part in parts)
+            baseline_counts={
+                key: sum(part.baseline_counts[key] for part in parts)
+                for key in first.baseline_counts
+                if all(key in part.baseline_counts for part in parts)
             },
             source=Source.join([part.source for part in parts]),
             execution=reduce(add, executions) if executions else None,
@@ -549,7 +551,9 @@ class Evaluation:
             distance=self.distance.masked_fill(beyond, torch.nan),
             stages={name: replace(cost, broken=broken[name]) for name, cost in self.stages.items()},
             audits=(*self.audits, Audit(count, 0, 0, count)),
-            held_against={key: held for key, held in self.held_against.items() if key[1] in radii},
+            baseline_counts={
+                key: count for key, count in self.baseline_counts.items() if key[1] in radii
+            },
             source=replace(self.source, shown=shown),
             autoattack=self.autoattack if keeps_largest else None,
         )

@@ -16,7 +16,7 @@ from fw_plugins.data.dataset import Bounds, Chunk, Dataset
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
 from fw_plugins.evaluation.costs import Cost
 from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.radii import Bisected, Radii, WholeBisected
 from fw_plugins.evaluation.wording import radius_text
 from fw_plugins.models.model import Model
@@ -43,8 +43,8 @@ class SmallestPerturbation:
         adversarial: The example, or else the clean input.
         broken_by: The stage that found each example, or None.
         stages: Each stage's cost.
-        doubts: The reasons to doubt the distances, with the number of samples for each.
-        findings: The same reasons in plain words.
+        finding_counts: The number of samples to which each kind of finding applies.
+        findings: The reasons to doubt the distances, as sentences.
     """
 
     norm: str
@@ -53,7 +53,7 @@ class SmallestPerturbation:
     adversarial: Tensor
     broken_by: tuple[str | None, ...]
     stages: dict[str, Cost]
-    doubts: Counter[Doubt]
+    finding_counts: Counter[FindingKind]
     findings: list[str]
 
     def __len__(self) -> int:
@@ -116,7 +116,7 @@ class DistanceSearch(Ensemble):
             adversarial=found.adversarial,
             broken_by=found.broken_by,
             stages=found.stages,
-            doubts=found.doubts,
+            finding_counts=found.finding_counts,
             findings=found.findings,
         )
 

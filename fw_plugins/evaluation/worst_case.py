@@ -17,7 +17,7 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
 from fw_plugins.core.step_rules import Constant
 from fw_plugins.evaluation.evidence import Evidence, highest
-from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.methods import ascent
 from fw_plugins.evaluation.plan import Effort, Plan
 from fw_plugins.evaluation.policy import OutsideAttack, run_outside_attack
@@ -186,9 +186,9 @@ class WorstCase:
             order, attacked & ~evidence.no_gradient, self.budget.tried
         )
 
-    def doubts(self, evidence: Evidence) -> Counter[Doubt]:
-        """Return each reason for doubt, with the number of samples that it concerns."""
-        found: Counter[Doubt] = Counter()
+    def count_findings(self, evidence: Evidence) -> Counter[FindingKind]:
+        """Return each kind of finding, with the number of samples that it concerns."""
+        found: Counter[FindingKind] = Counter()
         found["zero gradient" if evidence.has_gradient else "no gradient"] = int(
             evidence.no_gradient.sum()
         )

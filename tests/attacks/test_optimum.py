@@ -6,7 +6,7 @@ from pyautoattack.autopgd_base import APGDAttack
 
 from fw_plugins import ASFW, SFW, steps
 from fw_plugins.problem.goals import Misclassify
-from models import DUAL, best_margin, digits_problem, distance, linear_problem, standing
+from models import DUAL, best_margin, count_correct, digits_problem, distance, linear_problem
 
 RADII = {"Linf": 0.02, "L2": 0.1, "L1": 0.25}
 
@@ -88,7 +88,7 @@ def test_asfw_is_as_strong_as_apgd_on_a_relu_network(norm, eps):
     with torch.random.fork_rng(devices=[]):
         theirs = APGDAttack(model, norm=norm, eps=eps, use_largereps=norm == "L1").perturb(x, y)
     result = ASFW(norm=norm, eps=eps)(model, x, y)
-    assert 0 < standing(model, result.adversarial, y) <= standing(model, theirs, y)
+    assert 0 < count_correct(model, result.adversarial, y) <= count_correct(model, theirs, y)
     assert torch.equal(result.success, model(result.adversarial).argmax(1) != y)
     assert distance(result.adversarial, x, norm).max() <= eps * 1.00002
     assert 0 <= result.adversarial.min() <= result.adversarial.max() <= 1

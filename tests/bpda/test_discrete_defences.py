@@ -79,7 +79,7 @@ def test_a_hard_vote_falls_where_any_two_members_can_be_fooled_together():
         optimum.append(max(weakest_at_best(slopes[p], offsets[p], values, eps) for p in pairs))
     result = evaluate(Then(nn.Identity(), vote), x, eps)
     assert_exact(result, torch.tensor(optimum), 0.05)
-    assert "choice" in result.doubts
+    assert "choice" in result.finding_counts
     assert result.passes < 1000 * len(x)
 
 
@@ -133,7 +133,7 @@ def test_a_users_surrogate_guides_the_search_on_a_model_that_gives_only_labels()
     result = evaluate(labels_in_numpy(model), x, 0.02, surrogate=model)
     assert torch.equal(result.robust, best_margin(model, x, y, 0.02) <= 0)
     assert result.stages["relaxed model"].broken > 0.8 * (~result.robust).sum()
-    assert "flat scores" not in result.doubts
+    assert "flat scores" not in result.finding_counts
 
 
 def test_a_surrogate_that_is_fooled_decides_nothing():

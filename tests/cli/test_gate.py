@@ -76,9 +76,9 @@ def test_a_proved_figure_is_exact_and_passes():
 
 
 @pytest.mark.parametrize("doubt", ["flat scores", "stepped scores"])
-def test_without_a_bound_the_summary_says_so_and_the_gate_is_shut(doubt):
+def test_without_a_bound_the_summary_says_so_and_the_gate_is_shut(kind):
     sound = fw_plugins.evaluate(nn.Identity(), ROWS, 0.1, **QUICK)
-    result = replace(sound, doubts=Counter({doubt: 1, "no gradient": 40}), audits=())
+    result = replace(sound, finding_counts=Counter({kind: 1, "no gradient": 40}), audits=())
     assert result.could_fall == result.robust_accuracy == 0.95
     assert "No bound is known" in repr(result)
     assert "detach" not in repr(result)

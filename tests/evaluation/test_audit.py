@@ -8,7 +8,7 @@ from torch import nn
 import fw_plugins
 from defences import DEFENCES, Defended
 from entries import ENSEMBLES
-from models import Then, best_margin, digits_problem, linear_problem, standing
+from models import Then, best_margin, count_correct, digits_problem, linear_problem
 from rivals import survives_pgd
 
 EPS = 0.1
@@ -18,7 +18,7 @@ EPS = 0.1
 def problem():
     model, x, y = digits_problem(30)
     truth = int(survives_pgd(model, x, y, EPS).sum())
-    assert truth + 8 < standing(model, x, y)
+    assert truth + 8 < count_correct(model, x, y)
     return model, x, y, truth
 
 
@@ -52,7 +52,7 @@ def test_noise_is_averaged_out_and_named(problem, defence):
     assert "randomised" in " ".join(result.findings)
 
 
-def test_a_model_that_gives_only_labels_is_attacked_and_doubted(problem):
+def test_a_model_that_gives_only_labels_is_attacked_and_gets_a_finding(problem):
     model, x, y, truth = problem
     first, first_bias, last, last_bias = (part.detach().numpy() for part in model.parameters())
 
@@ -80,7 +80,7 @@ def test_the_hosts_pass_findings_on_as_warnings(problem, host):
     rounding = Then(model, before=lambda v: (v * 255).round() / 255)
     with pytest.warns(fw_plugins.FindingWarning, match="gradient masking"):
         examples = ENSEMBLES[host](rounding, x, y, EPS)
-    assert standing(rounding, examples, y) <= truth + 1
+    assert count_correct(rounding, examples, y) <= truth + 1
 
 
 def test_a_model_that_guesses_is_a_finding():
@@ -104,4 +104,4 @@ def test_a_function_around_a_model_in_train_mode_leaves_it_as_it_is():
     model = nn.Sequential(nn.BatchNorm2d(1), inner).train()
     found = fw_plugins.evaluate(lambda v: model(v), (x, y), EPS, effort="quick", progress=False)
     assert (model[0].num_batches_tracked, model.training) == (0, True)
-    assert found.correct.sum() == standing(inner, x, y)
+    assert found.correct.sum() == count_correct(inner, x, y)

@@ -1,4 +1,4 @@
-"""The binarization test passes sound attacks, fails blind ones, and says when it cannot tell."""
+"""The binarization test passes sound attacks, fails weak ones, and says when it cannot tell."""
 
 import numpy as np
 import pytest
@@ -65,9 +65,9 @@ def test_a_gradient_attack_passes_on_a_smooth_model_which_stays_as_it_was(build)
 
 def test_rounding_fails_pgd_but_not_the_ensemble():
     model = network(Round())
-    blind = check(model, pgd(model))
-    assert (blind.planted, blind.found, blind.passed) == (3, 0, False)
-    assert "Failed" in str(blind)
+    masked = check(model, pgd(model))
+    assert (masked.planted, masked.found, masked.passed) == (3, 0, False)
+    assert "Failed" in str(masked)
     assert check(model).found == 3
 
 

@@ -142,11 +142,11 @@ def test_a_curve_is_exact_and_keeps_the_example_of_the_smallest_radius():
     radii = (float(exact.quantile(0.8)) * torch.linspace(0, 1.01, 9)).tolist()
     result = fw_plugins.evaluate(model, (x, y), radii, norm, progress=False)
     assert torch.equal(result.unbroken_radii, (exact[:, None] > torch.tensor(radii)).sum(1))
-    fell = ~result.robust
-    assert (model(result.adversarial).argmax(1) != y)[fell].all()
-    moved = distance(result.adversarial, x, norm)[fell]
-    assert (moved <= torch.tensor(radii)[result.unbroken_radii[fell]] * 1.0001).all()
-    assert sum(cost.broken for cost in result.stages.values()) == fell.sum()
+    broken = ~result.robust
+    assert (model(result.adversarial).argmax(1) != y)[broken].all()
+    moved = distance(result.adversarial, x, norm)[broken]
+    assert (moved <= torch.tensor(radii)[result.unbroken_radii[broken]] * 1.0001).all()
+    assert sum(cost.broken for cost in result.stages.values()) == broken.sum()
     assert result.stages["smallest perturbation"].broken > 0
 
 

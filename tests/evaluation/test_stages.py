@@ -162,10 +162,10 @@ def test_a_close_call_that_breaks_in_the_audit_widens_it_to_its_likes():
     )
     evidence.full_effort |= drawn
 
-    def falls(name, jobs):
+    def breaks(name, jobs):
         return torch.where((jobs.sample == 9) & (name == "reversed gradient"), 1.01, 0.0)
 
-    drive(audit(evidence, PLAN), evidence, falls)
+    drive(audit(evidence, PLAN), evidence, breaks)
     assert torch.equal(evidence.full_effort, drawn | (torch.arange(200) < 10 * PLAN.reach))
 
 

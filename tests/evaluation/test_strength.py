@@ -53,9 +53,11 @@ def test_steps_that_nothing_sees_through_leave_no_bound():
     stepped = evaluate(
         lambda v: (50 * scores(v.detach().numpy())).round(), x, y, 0.004, effort="quick"
     )
-    assert "stepped scores" not in smooth.doubts
+    assert "stepped scores" not in smooth.finding_counts
     assert (
-        stepped.doubts["stepped scores"] + stepped.doubts["flat scores"] == stepped.robust.sum() > 0
+        stepped.finding_counts["stepped scores"] + stepped.finding_counts["flat scores"]
+        == stepped.robust.sum()
+        > 0
     )
 
 

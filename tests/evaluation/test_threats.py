@@ -27,9 +27,9 @@ def all_lead(model, sample, eps, pairs):
     return linprog(cost, rows, logits[ahead] - logits[behind], bounds=bounds).fun < 0
 
 
-def assert_exact(result, falls):
-    assert 0.15 < np.mean(falls) < 0.85
-    assert (result.robust | ~result.counted).tolist() == [not fell for fell in falls]
+def assert_exact(result, breakable):
+    assert 0.15 < np.mean(breakable) < 0.85
+    assert (result.robust | ~result.counted).tolist() == [not flag for flag in breakable]
     assert result.findings == []
 
 
@@ -38,11 +38,11 @@ def test_chosen_targets(each):
     model, x, y = linear_problem(6, count=50)
     targets = (y + 2) % 6 if each else torch.full_like(y, 1)
     result = evaluate(model, x, y, 0.03, targets=targets if each else 1, chunk_size=30)
-    falls = [
+    breakable = [
         t != label and all_lead(model, sample, 0.03, [(t, j) for j in range(6) if j != t])
         for sample, label, t in zip(x, y.tolist(), targets.tolist(), strict=True)
     ]
-    assert_exact(result, falls)
+    assert_exact(result, breakable)
     assert torch.equal(result.counted, targets != y)
     assert torch.equal(model(result.adversarial).argmax(1)[result.broken], targets[result.broken])
 
@@ -52,14 +52,14 @@ def test_top_k():
     y = model(x).topk(4).indices[torch.arange(50), torch.tensor([0, 0, 0, 1, 3]).repeat(10)]
     result = evaluate(model, x, y, 0.02, top_k=3)
     assert result.clean_accuracy == 0.8
-    falls = [
+    breakable = [
         any(
             all_lead(model, sample, 0.02, [(j, label) for j in subset])
             for subset in combinations(set(range(7)) - {label}, 3)
         )
         for sample, label in zip(x, y.tolist(), strict=True)
     ]
-    assert_exact(result, falls)
+    assert_exact(result, breakable)
 
 
 def test_a_reject_class():
@@ -68,11 +68,11 @@ def test_a_reject_class():
     result = evaluate(model, x, y, 0.015, reject=3)
     rejected = model(x).argmax(1) == 3
     assert torch.equal(result.correct, ~rejected)
-    falls = [
+    breakable = [
         any(all_lead(model, sample, 0.015, [(t, label), (t, 3)]) for t in {0, 1, 2} - {label})
         for sample, label in zip(x, y.tolist(), strict=True)
     ]
-    assert_exact(result, (torch.tensor(falls) | rejected).tolist())
+    assert_exact(result, (torch.tensor(breakable) | rejected).tolist())
     assert result.robust_accuracy > evaluate(model, x, y, 0.015, effort="quick").robust_accuracy
 
 
@@ -99,10 +99,12 @@ def test_a_scale(form, norm, eps):
 def test_a_union_of_norms():
     model, x, y = linear_problem(6, count=200)
     radii = {"L1": 0.14, "Linf": 0.009, "L2": 0.05}
-    falls = torch.stack([best_margin(model, x, y, eps, norm) > 0 for norm, eps in radii.items()])
-    assert falls.any(0).sum() > falls.sum(1).max()
+    breakable = torch.stack(
+        [best_margin(model, x, y, eps, norm) > 0 for norm, eps in radii.items()]
+    )
+    assert breakable.any(0).sum() > breakable.sum(1).max()
     result = evaluate(model, x, y, radii)
-    assert_exact(result, falls.any(0).tolist())
+    assert_exact(result, breakable.any(0).tolist())
     fits = [distance(result.adversarial, x, norm) <= eps * 1.0001 for norm, eps in radii.items()]
     assert torch.stack(fits).any(0).all()
     assert all(norm in str(result) for norm in radii)

@@ -28,7 +28,7 @@ def linear(classes=2, **options):
     return art_classifier(model, x.shape[1:], classes), x.numpy(), y.numpy()
 
 
-def standing(classifier, x, y):
+def count_correct(classifier, x, y):
     return int((classifier.predict(x).argmax(1) == y).sum())
 
 
@@ -43,7 +43,7 @@ def test_set_params_changes_all_or_nothing(kind):
             attack.set_params(eps=0.001, **bad)
     assert "eps=0.29" in repr(attack)
     targets = (y + 1) % 5
-    assert standing(classifier, attack.generate(x, targets), targets) == len(x)
+    assert count_correct(classifier, attack.generate(x, targets), targets) == len(x)
 
 
 @both
@@ -87,7 +87,9 @@ def test_raw_units_with_preprocessing_and_channels_last(kind, clip_values):
     )
     raw = (x.numpy() * std + mean).astype(np.float32)
     examples = kind(classifier, eps=0.02 * 255).generate(raw, y.numpy())
-    assert standing(classifier, examples, y.numpy()) == (best_margin(model, x, y, 0.02) < 0).sum()
+    assert (
+        count_correct(classifier, examples, y.numpy()) == (best_margin(model, x, y, 0.02) < 0).sum()
+    )
 
 
 def test_clip_values_per_feature():
@@ -116,9 +118,13 @@ def test_numpy_defences_are_attacked_along_arts_own_gradient_estimate(defence):
 
     pgd = ProjectedGradientDescent(classifier, eps=0.1, eps_step=0.025, max_iter=10, verbose=False)
     result = AutoStochasticFrankWolfe(classifier, eps=0.1).run(x, y)
-    left = standing(classifier, result.adversarial.numpy(), y)
+    left = count_correct(classifier, result.adversarial.numpy(), y)
     assert left == (~result.success).sum()
-    assert left <= standing(classifier, pgd.generate(x, y), y) + 1 < standing(classifier, x, y)
+    assert (
+        left
+        <= count_correct(classifier, pgd.generate(x, y), y) + 1
+        < count_correct(classifier, x, y)
+    )
 
 
 def test_defences_for_training_only_are_left_out():
@@ -175,9 +181,9 @@ def test_multiclass_scikit_learn_models_fall_as_to_arts_pgd(learner):
     ours = AutoStochasticFrankWolfe(classifier, eps=0.15, max_iter=3).generate(x, y)
     theirs = pgd.generate(x, np.eye(10)[y])
     assert (
-        standing(classifier, ours, y)
-        <= standing(classifier, theirs, y)
-        < standing(classifier, x, y)
+        count_correct(classifier, ours, y)
+        <= count_correct(classifier, theirs, y)
+        < count_correct(classifier, x, y)
     )
 
 
@@ -198,7 +204,8 @@ def test_as_members_of_arts_autoattack(norm, eps):
     ensemble = AutoAttack(classifier, order, eps, attacks=members, targeted=True)
     examples = ensemble.generate(x.numpy(), y.numpy())
     assert (
-        standing(classifier, examples, y.numpy()) == (best_margin(model, x, y, eps, norm) < 0).sum()
+        count_correct(classifier, examples, y.numpy())
+        == (best_margin(model, x, y, eps, norm) < 0).sum()
     )
     assert distance(examples, x, norm).max() <= eps * 1.0001
 
@@ -210,7 +217,7 @@ def test_arts_adversarial_trainer_makes_a_model_more_robust(kind):
     optimizer = torch.optim.Adam(model.parameters(), 0.005)
     classifier = art_classifier(model, (1, 8, 8), optimizer=optimizer)
     judge = AutoStochasticFrankWolfe(classifier, eps=0.12, max_iter=10)
-    before = standing(classifier, judge.generate(x, y), y)
+    before = count_correct(classifier, judge.generate(x, y), y)
     trainer = AdversarialTrainer(classifier, kind(classifier, eps=0.12, max_iter=3), ratio=1.0)
     trainer.fit(x, np.eye(10, dtype=np.float32)[y], batch_size=50, nb_epochs=15)
-    assert standing(classifier, judge.generate(x, y), y) > before + 20
+    assert count_correct(classifier, judge.generate(x, y), y) > before + 20

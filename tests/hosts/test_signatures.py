@@ -16,7 +16,7 @@ from fw_integrations.art import FrankWolfeAutoAttack as ArtEnsemble
 from fw_integrations.art import StochasticFrankWolfe as ArtSFW
 from fw_integrations.torchattacks import ASFW, SFW, FWAutoAttack
 from fw_plugins import InputError
-from models import Counter, best_margin, digits_problem, distance, linear_problem, standing
+from models import Counter, best_margin, count_correct, digits_problem, distance, linear_problem
 
 HOSTS = {
     SFW: torchattacks.PGD,
@@ -108,7 +108,7 @@ def test_the_larger_versions_of_autoattack_attack_more(version):
     for name in ("standard", version):
         counter = Counter(model)
         examples = FWAutoAttack(counter, "Linf", 0.02, name, 10, None, effort="quick")(x, y)
-        assert standing(model, examples, y) == (best_margin(model, x, y, 0.02) < 0).sum() > 0
+        assert count_correct(model, examples, y) == (best_margin(model, x, y, 0.02) < 0).sum() > 0
         passes[name] = counter.passes
     assert passes[version] > passes["standard"] + 1000
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fw_integrations.torchattacks import ASFW, SFW
 from fw_plugins import steps
-from models import Then, best_margin, digits_problem, distance, linear_problem, standing
+from models import Then, best_margin, count_correct, digits_problem, distance, linear_problem
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.1, 0.2, 0.4]
 both = pytest.mark.parametrize("kind", [SFW, ASFW])
@@ -80,7 +80,7 @@ def test_normalisation_survives_an_exception(kind):
     examples = restore(attack(normalise(x), y))
     assert 0.0199 < distance(examples, x).max() < 0.020001
     assert -1e-6 < examples.min() < examples.max() < 1 + 1e-6
-    assert standing(model, examples, y) == standing(model, kind(model, eps=0.02)(x, y), y)
+    assert count_correct(model, examples, y) == count_correct(model, kind(model, eps=0.02)(x, y), y)
 
 
 @both
@@ -127,7 +127,7 @@ def test_saved_examples_are_within_eps_and_as_reported(kind, save_type, norm, ep
 
     stored, _ = next(iter(attack.load(path)))
     assert distance(stored, x, norm).max() <= eps * 1.0001
-    assert 0 < accuracy == pytest.approx(100 * standing(plain, stored, y) / len(x))
+    assert 0 < accuracy == pytest.approx(100 * count_correct(plain, stored, y) / len(x))
     assert accuracy < 100
 
 

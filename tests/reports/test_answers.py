@@ -15,7 +15,7 @@ import fw_plugins
 from fw_plugins.evaluation.baselines import pgd
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.runs.folder import RunFolder
-from models import Counter, Then, best_margin, distance, linear_problem, standing
+from models import Counter, Then, best_margin, count_correct, distance, linear_problem
 
 QUICK = {"effort": "quick", "progress": False}
 
@@ -32,9 +32,9 @@ def test_baselines_are_those_of_torchattacks(norm, eps, one_step, twenty):
     result = fw_plugins.evaluate(model, (x, y), [eps / 2, eps], norm, baselines=True, **QUICK)
     for radius in result.radii:
         fgsm = one_step(model, radius) if one_step else twenty(model, radius, radius, 1, False)
-        assert result.baselines["FGSM"][radius] == standing(model, fgsm(x, y), y) / 60
-        held = standing(model, twenty(model, radius, radius / 4, 20)(x, y), y)
-        assert result.baselines["PGD-20"][radius] == pytest.approx(held / 60, abs=1.1 / 60)
+        assert result.baselines["FGSM"][radius] == count_correct(model, fgsm(x, y), y) / 60
+        unbroken = count_correct(model, twenty(model, radius, radius / 4, 20)(x, y), y)
+        assert result.baselines["PGD-20"][radius] == pytest.approx(unbroken / 60, abs=1.1 / 60)
         assert 0 < result.curve[radius] <= min(c[radius] for c in result.baselines.values()) < 1
 
 
@@ -63,7 +63,7 @@ def test_baselines_join_a_finished_folder_and_lower_a_figure_that_was_too_high(t
     found = fw_plugins.load_evaluation(tmp_path)
     exact = {eps: int((best_margin(model, x, y, eps) < 0).sum()) / 20 for eps in radii}
     assert found.curve == found.baselines["FGSM"] == exact
-    assert standing(model, found.adversarial, y) == found.robust.sum() < 20
+    assert count_correct(model, found.adversarial, y) == found.robust.sum() < 20
     assert found.stages["FGSM"].broken == found.broken_by.count("FGSM") == (~found.robust).sum()
     counter.backwards.clear()
     fw_plugins.run_evaluation(counter, (x, y), tmp_path, radii, baselines=True, **QUICK)

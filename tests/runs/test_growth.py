@@ -33,7 +33,7 @@ def test_more_samples_leave_the_finished_ones_alone(tmp_path):
     assert torch.equal(after.unbroken_radii, exact(model, x, y, after.radii))
     assert torch.equal(after.adversarial[:20], before.adversarial)
     assert sum(audit.spared for audit in after.audits) == after.robust.sum()
-    assert after.held_against.keys() == before.held_against.keys() != set()
+    assert after.baseline_counts.keys() == before.baseline_counts.keys() != set()
 
 
 def test_other_radii_join_the_curve_and_each_call_gets_its_own(tmp_path):
@@ -59,9 +59,9 @@ def test_a_higher_effort_attacks_only_what_stands_and_a_lower_one_is_refused(tmp
     before = fw_plugins.load_evaluation(tmp_path)
     counter.backwards.clear()
     run(counter, x, y, tmp_path, 0.12, effort="thorough")
-    after, fell = fw_plugins.load_evaluation(tmp_path), ~before.robust
+    after, broken = fw_plugins.load_evaluation(tmp_path), ~before.robust
     assert counter.backwards[0] == before.robust.sum() < 16
-    assert torch.equal(after.adversarial[fell], before.adversarial[fell])
+    assert torch.equal(after.adversarial[broken], before.adversarial[broken])
     assert (before.could_fall > 0, after.could_fall) == (True, 0)
     with pytest.raises(ValueError, match="effort was thorough"):
         run(counter, x, y, tmp_path, 0.12, effort="standard")

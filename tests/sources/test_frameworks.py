@@ -51,7 +51,7 @@ def test_a_program_loads_only_when_it_is_named_as_one(problem, tmp_path, kind):
             load_model(*arguments)
     result = evaluate(load_model(f"program:{path}"), (x, y), EPS, **QUICK)
     assert torch.equal(result.robust, robust)
-    assert not result.doubts
+    assert not result.finding_counts
 
 
 def test_a_pickle_is_never_loaded(tmp_path):
@@ -71,7 +71,7 @@ def test_onnx_has_gradients_and_its_runtimes_scores(problem, tmp_path, head):
     assert np.array_equal(loaded(x[:5].clone().requires_grad_())[0].detach(), own)
     result = evaluate(loaded, (x, y), EPS, **QUICK)
     assert torch.equal(result.robust, robust)
-    assert not result.doubts
+    assert not result.finding_counts
 
 
 @pytest.mark.parametrize("finish", [lambda z: z, lambda z: z / z.std(axis=1, keepdims=True)])

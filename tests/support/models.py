@@ -104,5 +104,5 @@ def digits_problem(count=60):
 
 
 @torch.no_grad()
-def standing(model, examples, y):
+def count_correct(model, examples, y):
     return int((model(torch.as_tensor(examples)).argmax(1) == y).sum())

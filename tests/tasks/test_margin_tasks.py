@@ -44,7 +44,7 @@ def test_rounding_before_the_model_does_not_raise_the_count(problem):
     is_robust = highest(model, x, *planes, 12 / 255, "Linf").amax(1) <= 0
     result = evaluate(Rounded(model), (x, y), 12 / 255, task=task)
     assert torch.equal(result.robust, is_robust)
-    assert result.doubts["rounding"]
+    assert result.finding_counts["rounding"]
 
 
 @pytest.mark.parametrize("problem", PROBLEMS)

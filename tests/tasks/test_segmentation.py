@@ -62,7 +62,7 @@ def test_rounding_before_the_model_does_not_raise_the_accuracy():
     model, x, y = pixelwise()
     result = evaluate(Rounded(model), (x, y))
     assert result.robust_accuracy == exact_accuracy(model, x, y)
-    assert result.doubts["rounding"]
+    assert result.finding_counts["rounding"]
     assert result.is_reliable
 
 

@@ -115,7 +115,7 @@ class FrankWolfeAutoAttack(HostAttack):
         self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
     ) -> Evaluation:
         result = self._core(threat)(model, (np.asarray(x), y), mask=mask)
-        warn_of(result.doubts)
+        warn_of(result.finding_counts)
         return result
 
 

@@ -75,5 +75,5 @@ class FrankWolfeMinimumNorm(HostAttack):
         self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
     ) -> SmallestPerturbation:
         result = self._core(threat).solve(model, (np.asarray(x), y), mask=mask)
-        warn_of(result.doubts)
+        warn_of(result.finding_counts)
         return result

@@ -88,5 +88,5 @@ class FWAutoAttack(HostAttack):
 
     def _run(self, model: nn.Module, images: Tensor, labels: Any, **options: Any) -> Evaluation:
         result = self._core()(model, (images, labels), **options)
-        warn_of(result.doubts)
+        warn_of(result.finding_counts)
         return result

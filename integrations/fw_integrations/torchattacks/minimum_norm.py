@@ -66,5 +66,5 @@ class FWMinimumNorm(HostAttack):
         self, model: nn.Module, images: Tensor, labels: Any, **options: Any
     ) -> SmallestPerturbation:
         result = self._core().solve(model, (images, labels), **options)
-        warn_of(result.doubts)
+        warn_of(result.finding_counts)
         return result

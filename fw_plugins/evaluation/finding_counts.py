@@ -1,4 +1,4 @@
-"""The reasons to doubt a figure that the evidence gives. ``findings`` puts them into words."""
+"""Counts the findings that the evidence gives. ``findings`` puts them into words."""
 
 from collections import Counter
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fw_plugins.evaluation.estimates import is_surprising
 from fw_plugins.evaluation.evidence import Evidence
-from fw_plugins.evaluation.findings import Doubt
+from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.methods import RESTORING, applicable_methods
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import seen_through
@@ -18,9 +18,9 @@ from fw_plugins.models.bpda.rules import DISCRETE
 UNCHANGED = 1e-6
 
 
-def doubts(evidence: Evidence, plan: Plan) -> Counter[Doubt]:
-    """Return each reason for doubt, with the number of samples that it concerns."""
-    found: Counter[Doubt] = Counter()
+def count_findings(evidence: Evidence, plan: Plan) -> Counter[FindingKind]:
+    """Return each kind of finding, with the number of samples that it concerns."""
+    found: Counter[FindingKind] = Counter()
     traits, all_suspect = evidence.traits, bool(evidence.suspect.all())
     # Balancing several targets is slow on a linear model too, and noise looks like roughness.
     can_be_rough = traits.needed == 1 or bool(is_surprising(evidence, plan).any())
@@ -35,11 +35,11 @@ def doubts(evidence: Evidence, plan: Plan) -> Counter[Doubt]:
         if method.finding != "rough":  # a missing gradient has a finding of its own
             gained &= ~evidence.no_gradient
         found[method.finding] = max(found[method.finding], int(gained.sum()))
-    found |= Counter[Doubt](seen_through(evidence))
+    found |= Counter[FindingKind](seen_through(evidence))
     if all_suspect:
         mismatches = int(evidence.gradient_mismatch.sum())
         found["misleading gradient"] = max(found["misleading gradient"], mismatches)
-    missing: Doubt = "zero gradient" if evidence.has_gradient else "no gradient"
+    missing: FindingKind = "zero gradient" if evidence.has_gradient else "no gradient"
     found[missing] = int(evidence.no_gradient.sum())
     if not evidence.has_working_surrogate:
         found["flat scores"] = int((evidence.unmoved & evidence.unbroken).sum())
