@@ -75,7 +75,7 @@ def test_a_proved_figure_is_exact_and_passes():
     assert "The figure is exact" in repr(result)
 
 
-@pytest.mark.parametrize("doubt", ["flat scores", "stepped scores"])
+@pytest.mark.parametrize("kind", ["flat scores", "stepped scores"])
 def test_without_a_bound_the_summary_says_so_and_the_gate_is_shut(kind):
     sound = fw_plugins.evaluate(nn.Identity(), ROWS, 0.1, **QUICK)
     result = replace(sound, finding_counts=Counter({kind: 1, "no gradient": 40}), audits=())
