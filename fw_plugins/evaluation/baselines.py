@@ -21,7 +21,8 @@ from fw_plugins.evaluation.comparison import AutoAttackComparison
 from fw_plugins.evaluation.costs import Cost, add_costs
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import run_autoattack
-from fw_plugins.evaluation.result import BASELINES, Evaluation
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.verdicts import BASELINES
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.problem.feasible_set import FeasibleBatch

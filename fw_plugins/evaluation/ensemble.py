@@ -365,4 +365,5 @@ class Ensemble:
             task=self.task,
             proved=labels.bool(),
             counted=labels.bool(),
+            worst_prediction=scores.new_zeros(0, 0),
         )

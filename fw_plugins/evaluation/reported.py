@@ -17,9 +17,10 @@ from fw_plugins.evaluation.baselines import require_autoattack, with_autoattack,
 from fw_plugins.evaluation.classification import ClassNames, names_by_label, require_names_for
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import autoattack_radius, name_of
-from fw_plugins.evaluation.result import BASELINES, Evaluation
+from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.smallest_perturbation import auto_radii
 from fw_plugins.evaluation.source import Setup
+from fw_plugins.evaluation.verdicts import BASELINES
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
 from fw_plugins.problem.threat import Numbers

@@ -1,8 +1,8 @@
-"""The result of an evaluation: each sample's verdict, the figures, and how sure they are."""
+"""The result of an evaluation as users meet it, and how results are joined and narrowed."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import reduce
 from operator import add
 from typing import Any, TypeVar
@@ -11,30 +11,20 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.rows import indices
-from fw_plugins.engine.executors import Execution
-from fw_plugins.errors import InputError
-from fw_plugins.evaluation.classification import ClassAccuracy, accuracy_per_class, near_chance
+from fw_plugins.evaluation import summary
 from fw_plugins.evaluation.comparison import AutoAttackComparison
-from fw_plugins.evaluation.confidence import Audit, could_fall, pooled_interval, wilson_interval
-from fw_plugins.evaluation.costs import Cost, add_costs
-from fw_plugins.evaluation.findings import VOIDING, FindingKind, describe
+from fw_plugins.evaluation.confidence import Audit
+from fw_plugins.evaluation.costs import add_costs
+from fw_plugins.evaluation.sample_table import sample_table
 from fw_plugins.evaluation.source import SHOWN, Shown, Source, digests_of, moves_of, places_of
-from fw_plugins.evaluation.wording import count_words, threat_label, threat_words, typed_radius
-from fw_plugins.tasks import Classification, Task
-from fw_plugins.tasks.base import Answers, Metrics
-from fw_plugins.version import __version__
-
-BASELINES = ("FGSM", "PGD-20")
-# How the facts begin that say what was made of a table's columns. The figure depends on them.
-TABLE_FACTS = ("columns ", "constraints", "one-hot groups", "whole numbers")
-# A summary prints so many of the values of a metric that has one for each class.
-MOST_PRINTED = 8
+from fw_plugins.evaluation.verdicts import Verdicts
+from fw_plugins.evaluation.wording import threat_label, threat_words, typed_radius
 
 Result = TypeVar("Result", bound="Evaluation")
 
 
-@dataclass(frozen=True, repr=False)
-class Evaluation:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Evaluation(Verdicts):
     """The verdict on each sample, and the figures that follow from the verdicts.
 
     Tensors have one row per sample. Given several radii, the figures are for the largest. The
@@ -75,308 +65,30 @@ class Evaluation:
             a regression, the outputs at the sample's worst error. Otherwise it has no columns.
     """
 
-    norm: str
-    radii: tuple[float, ...]
-    classes: int
-    labels: Tensor
-    prediction: Tensor
-    unbroken_radii: Tensor
-    broken_by: tuple[str | None, ...]
-    adversarial: Tensor
-    adversarial_prediction: Tensor
-    margin: Tensor
-    distance: Tensor
-    stages: dict[str, Cost]
-    finding_counts: Counter[FindingKind]
-    audits: tuple[Audit, ...]
-    baseline_counts: dict[tuple[str, float], int] = field(default_factory=dict)
-    source: Source = field(default_factory=Source)
-    variant: str = ""
-    proved: Tensor = None  # type: ignore[assignment]
-    counted: Tensor = None  # type: ignore[assignment]
-    execution: Execution | None = None
-    autoattack: AutoAttackComparison | None = None
-    task: Task = field(default_factory=Classification)
-    worst_prediction: Tensor = None  # type: ignore[assignment]
-
-    def __post_init__(self) -> None:
-        if self.worst_prediction is None:
-            object.__setattr__(self, "worst_prediction", self.margin.new_zeros(len(self), 0))
-        for name, flag in {"proved": False, "counted": True}.items():
-            if getattr(self, name) is None:
-                flags = torch.full_like(self.unbroken_radii, flag, dtype=torch.bool)
-                object.__setattr__(self, name, flags)
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    # Each sample's verdict
-
-    @property
-    def correct(self) -> Tensor:
-        """Whether the sample is counted, and right without an attack."""
-        return self.counted & (self.unbroken_radii >= 0)
-
-    @property
-    def robust(self) -> Tensor:
-        """Whether the sample is counted, and no attack broke it."""
-        return self.counted & (self.unbroken_radii == len(self.radii))
-
-    @property
-    def broken(self) -> Tensor:
-        """Whether the sample is right without an attack, and has a verified example."""
-        return self.correct & ~self.robust
-
-    @property
-    def status(self) -> list[str]:
-        """A word for each sample: "left out", "misclassified", "broken" or "robust".
-
-        A segmented image that has any right pixel left is "partly right", and never "robust".
-        """
-        words = ["left out", "misclassified", "broken", "robust"]
-        if self.task.is_graded:
-            words[-1] = "partly right"
-        levels = self.counted.long() + self.correct.long() + self.robust.long()
-        return [words[level] for level in levels.tolist()]
-
-    # The figures
-
-    @property
-    def samples(self) -> int:
-        """The number of samples that the figures count."""
-        return int(self.counted.sum())
-
-    @property
-    def clean_accuracy(self) -> float:
-        """The share of the samples, or of the pixels, that are right without an attack."""
-        return self._accuracy(self.correct, self.prediction)
-
-    @property
-    def robust_accuracy(self) -> float:
-        """The share of the samples that no attack broke, or of the pixels that stayed right."""
-        return self._accuracy(self.robust, self.adversarial_prediction)
-
-    @property
-    def metrics(self) -> Metrics:
-        """The task's own figures by name, such as the mean IoU. Each task lists its own."""
-        return self.task.metrics(self._answers) if len(self) else {}
-
-    @property
-    def clean_interval(self) -> tuple[float, float]:
-        """The 95% interval of ``clean_accuracy``, for the choice of samples alone."""
-        return self._interval(self.correct, self.prediction)
-
-    @property
-    def robust_interval(self) -> tuple[float, float]:
-        """The 95% interval of ``robust_accuracy``, for the choice of samples alone."""
-        return self._interval(self.robust, self.adversarial_prediction)
-
-    @property
-    def curve(self) -> dict[float, float]:
-        """The robust accuracy at each radius."""
-        attacked = self.adversarial_prediction
-        return {eps: self._accuracy(self.robust_at(eps), attacked) for eps in self.radii}
-
-    @property
-    def intervals(self) -> dict[float, tuple[float, float]]:
-        """The 95% interval of the robust accuracy at each radius."""
-        attacked = self.adversarial_prediction
-        return {eps: self._interval(self.robust_at(eps), attacked) for eps in self.radii}
-
-    @property
-    def baselines(self) -> dict[str, dict[float, float]]:
-        """The accuracy under FGSM and PGD-20 at each radius, if they were run."""
-        return {
-            name: {eps: self._share(self.baseline_counts[name, eps]) for eps in self.radii}
-            for name in BASELINES
-            if all((name, eps) in self.baseline_counts for eps in self.radii)
-        }
-
-    @property
-    def per_class(self) -> list[ClassAccuracy]:
-        """The clean and robust accuracy of each class that has counted samples.
-
-        For several labels it is each label's, and for a segmentation that of each class's pixels.
-        The other tasks have none.
-        """
-        if not self.task.has_classes:
-            counts = self.task.class_counts(self._answers) if len(self) else None
-            return [
-                ClassAccuracy(label, self.class_name(label), cases, clean / cases, robust / cases)
-                for label, (cases, clean, robust) in enumerate(
-                    [] if counts is None else counts.T.tolist()
-                )
-                if cases
-            ]
-        labels, correct, robust = (
-            column[self.counted] for column in (self.labels, self.correct, self.robust)
-        )
-        return accuracy_per_class(labels, correct, robust, self.source.setup.class_names)
-
-    @property
-    def passes(self) -> int:
-        """The samples that went through the model, forward or backward, in all stages."""
-        return sum(cost.passes for cost in self.stages.values())
-
-    @property
-    def seconds(self) -> float:
-        """The time that all stages took."""
-        return sum(cost.seconds for cost in self.stages.values())
-
-    def robust_at(self, eps: float) -> Tensor:
-        """Return whether each sample is counted and unbroken at ``eps``, one of the radii."""
-        return self.counted & (self.unbroken_radii > self.radii.index(eps))
-
-    def require_counted(self) -> None:
-        """Raise an ``InputError`` if there are samples, but the figures count none of them."""
-        if len(self) and not self.samples and self.task.is_graded:
-            raise InputError("No pixel has a label. Check the masks and ignore_index.")
-        if len(self) and not self.samples:
-            raise InputError(
-                "Every sample's label is the attacker's target, so there is nothing to attack. "
-                "Choose another target, or give samples of other classes."
-            )
-
-    def _share(self, count: int) -> float:
-        return count / self.samples if self.samples else torch.nan
-
-    def _accuracy(self, is_right: Tensor, predictions: Tensor) -> float:
-        if not (self.task.is_graded and self.samples):
-            return self._share(int(is_right.sum()))
-        right, parts = self.task.grades(self.labels, predictions)
-        return int(right.sum()) / int(parts.sum())
-
-    def _interval(self, is_right: Tensor, predictions: Tensor) -> tuple[float, float]:
-        if not (self.task.is_graded and self.samples):
-            return wilson_interval(int(is_right.sum()), self.samples)
-        return pooled_interval(*self.task.grades(self.labels, predictions))
-
-    @property
-    def _answers(self) -> Answers:
-        worst = self.worst_prediction if self.worst_prediction.numel() else None
-        return Answers(
-            self.labels, self.prediction, self.adversarial_prediction, worst, self.classes
-        )
-
-    # How sure the figures are
-
-    @property
-    def is_reliable(self) -> bool:
-        """Whether ``could_fall`` is a bound from a proof or an audit.
-
-        It is False if a finding says not to rely on a figure that proofs do not cover.
-        """
-        return not (self._unproved and any(self.finding_counts[kind] for kind in VOIDING))
-
-    @property
-    def could_fall(self) -> float:
-        """A 95% upper bound on the share of the samples that ``effort="thorough"`` would break.
-
-        It says nothing of other attacks. Where no bound is known, it is the share of all the
-        samples that are unbroken without a proof. No audit bounds a segmentation's figure.
-        """
-        if self.task.is_graded:
-            return self.robust_accuracy
-        most = could_fall(self.audits) if self.is_reliable else self._unproved
-        return self._share(min(most, self._unproved))
-
-    @property
-    def findings(self) -> list[str]:
-        """The reasons to doubt the figure, as sentences. A smooth, sound model has none."""
-        if not self.task.has_classes:
-            return describe(self.finding_counts)
-        return near_chance(self.labels, self.prediction, self.classes) + describe(
-            self.finding_counts
-        )
-
-    @property
-    def _unproved(self) -> int:
-        return int((self.robust & ~self.proved).sum())
-
     # In words
+
+    def __repr__(self) -> str:
+        return summary.summary_of(self)
 
     @property
     def threat(self) -> str:
         """What the attacker may do at the largest radius, in plain words."""
-        return self.threat_at(self.radii[-1])
+        return summary.threat_of(self)
 
     @property
     def headline(self) -> str:
         """One sentence that says how robust the model is."""
-        failing = self.samples - int(self.robust.sum())
-        wrong = self.samples - int(self.correct.sum())
-        total = self._count_words(self.samples)
-        if self.task.is_graded:
-            return (
-                f"If {self.threat}, {self.robust_accuracy:.1%} of the labelled pixels of {total} "
-                f"stay right, against {self.clean_accuracy:.1%} without any change."
-            )
-        if not failing:
-            return f"If {self.threat}, the attacks made none of {total} fail."
-        unchanged = f", {wrong:,} of them without any change" if wrong else ""
-        return f"If {self.threat}, {failing:,} of {total} can be made to fail{unchanged}."
+        return summary.headline_of(self)
 
     @property
     def certainty(self) -> str:
         """A few sentences that say how much of the figure a longer search could still take."""
-        proved = int((self.robust & self.proved).sum())
-        if not self.robust.any():
-            return "The model itself confirmed every failure, and no attack can go below zero."
-        if self.task.is_graded:
-            return (
-                "The model itself confirmed one example for each image, and the figures are those "
-                "of these examples. No bound is known on what a longer search would add."
-            )
-        if not self._unproved:
-            return "The figure is exact: it is proved that no unbroken sample has an example."
-        proofs = f"It is proved that {self._count_words(proved)} cannot fail. " if proved else ""
-        return proofs + self._search_certainty()
+        return summary.certainty_of(self)
 
     @property
     def remarks(self) -> list[str]:
         """Sentences on the scales, the samples left out and the release, if there is any need."""
-        remarks = []
-        if words := self.source.setup.scale_words:
-            remarks.append(f"The scales: {words}.")
-        for name, words in self.source.setup.about.items():
-            if name.startswith(TABLE_FACTS):
-                remarks.append(f"The {name}: {words:.300}{'...' * (len(words) > 300) or '.'}")
-        if left_out := len(self) - self.samples:
-            is_graded = self.task.is_graded
-            why = "with no labelled pixel" if is_graded else "whose label is the attacker's target"
-            remarks.append(f"Left out: {self._count_words(left_out)} {why}.")
-        if (release := self.source.setup.versions.get("fw-plugins", __version__)) != __version__:
-            remarks.append(
-                f"Release {release} of fw-plugins made this run. Repeat its command to have "
-                f"{__version__} search the unbroken samples again."
-            )
-        return remarks
-
-    def _search_certainty(self) -> str:
-        if not self.is_reliable:
-            return "No bound is known on what another attack would break: see the findings."
-        if not any(audit.spared for audit in self.audits):
-            return "Every unbroken sample met our full effort. Another attack may break more."
-        if not (sampled := sum(audit.sampled for audit in self.audits)):
-            is_quick = self.source.setup.identity.get("effort") == "quick"
-            remedy = "at standard effort" if is_quick else "in a new folder"
-            return (
-                "No audit covers this figure, so no bound is known on what a longer search would "
-                f"break. For one, evaluate {remedy}."
-            )
-        return (
-            f"With 95% confidence, thorough effort would break at most another "
-            f"{self._count_words(round(self.could_fall * self.samples))}, or "
-            f"{100 * self.could_fall:.1f} points, by an audit of {sampled:,} drawn at random. "
-            "That bounds our own search, and not every attack."
-        )
-
-    def _count_words(self, count: int) -> str:
-        return count_words(count, self.source.shape)
-
-    def class_name(self, label: int) -> str:
-        """Return the name of the class with this label, or else the label as text."""
-        return self.source.setup.class_names.get(str(label), str(label))
+        return summary.remarks_on(self)
 
     def eps_text(self, eps: float) -> str:
         """Return a radius as it was typed, or else as people write it."""
@@ -392,77 +104,7 @@ class Evaluation:
 
     def table(self) -> dict[str, list[Any]]:
         """Return a row per sample, as columns of plain values for ``pandas.DataFrame``."""
-        if not self.task.has_classes:
-            return self._task_table()
-        labels, classes = self.labels.tolist(), self.adversarial_prediction.tolist()
-        radii = dict(enumerate(self.radii))
-        return {
-            "index": list(range(len(self))),
-            "name": list(self.source.names or map(str, range(len(self)))),
-            "label": labels,
-            "class": list(map(self.class_name, labels)),
-            "prediction": self.prediction.tolist(),
-            "status": self.status,
-            "broken_by": list(self.broken_by),
-            "broken_at": list(map(radii.get, self.unbroken_radii.tolist())),
-            "adversarial_prediction": classes,
-            "margin": self.margin.tolist(),
-            "distance": self.distance.tolist(),
-            "adversarial_class": list(map(self.class_name, classes)),
-            "proved": self.proved.tolist(),
-        }
-
-    def _task_table(self) -> dict[str, list[Any]]:
-        """Return the table of a task whose answers are no classes, and so are given as text."""
-        answers = {
-            "label": self.labels,
-            "prediction": self.prediction,
-            "adversarial_prediction": self.adversarial_prediction,
-        }
-        columns: dict[str, list[Any]] = {
-            "index": list(range(len(self))),
-            "name": list(self.source.names or map(str, range(len(self)))),
-        }
-        for name, rows in answers.items():
-            columns[name] = [self.task.answer_text(row, self.class_name) for row in rows.cpu()]
-        if self.task.is_graded:
-            for name, rows in (("clean", self.prediction), ("robust", self.adversarial_prediction)):
-                right, parts = self.task.grades(self.labels, rows)
-                columns[f"{name}_accuracy"] = (right / parts).tolist()
-        return columns | {
-            "status": self.status,
-            "broken_by": list(self.broken_by),
-            "broken_at": list(map(dict(enumerate(self.radii)).get, self.unbroken_radii.tolist())),
-            "margin": self.margin.tolist(),
-            "distance": self.distance.tolist(),
-            "proved": self.proved.tolist(),
-        }
-
-    def __repr__(self) -> str:
-        lines = [f"{self.samples:,} samples. Threat: {self.threat}.", *self.remarks]
-        lines.append(f"{'':<22}accuracy   95% interval")
-        rows = {"clean": (self.clean_accuracy, self.clean_interval)}
-        is_union = bool(self.source.setup.identity.get("other norms"))
-        for eps, interval in self.intervals.items():
-            name = "robust" if is_union else f"robust at {self.eps_text(eps)}"
-            rows[name] = self.curve[eps], interval
-        for name, (share, (low, high)) in rows.items():
-            lines.append(f"{name:<21} {share:8.2%}   {low:.1%} to {high:.1%}")
-        for name, curve in self.baselines.items():
-            lines += [f"{f'{name} at {self.eps_text(e)}':<21} {curve[e]:8.2%}" for e in curve]
-        for name, value in self.metrics.items():
-            shown = value[:MOST_PRINTED] if isinstance(value, list) else [value]
-            more = " ..." if isinstance(value, list) and len(value) > len(shown) else ""
-            lines.append(f"{name:<21} {' '.join(f'{one:8.4g}' for one in shown)}{more}")
-        lines.append(self.certainty)
-        if self.autoattack is not None:
-            lines.append(str(self.autoattack))
-        lines += ["", f"{'stage':<22}{'broke':>8}{'passes':>13}{'seconds':>10}"]
-        for name, cost in self.stages.items():
-            lines.append(f"{name:<22}{cost.broken:8,}{cost.passes:13,}{cost.seconds:10.1f}")
-        if self.execution is not None:
-            lines.append(f"Execution: {self.execution}")
-        return "\n".join(lines + [f"\nFinding: {finding}" for finding in self.findings])
+        return sample_table(self)
 
     # From one result to another
 

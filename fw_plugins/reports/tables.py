@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fw_plugins.evaluation.result import BASELINES, Evaluation
+from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.verdicts import BASELINES
 from fw_plugins.reports.comparison import Comparison, Run
 from fw_plugins.reports.formats import MISSING, Number, Share, Table
 

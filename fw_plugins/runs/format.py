@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError
@@ -281,7 +282,7 @@ def _decoded(content: Content, shape: tuple[int, ...], shown: tuple[Shown, ...])
             tensors.get("moves"),
             tensors.get("places"),
         ),
-        **{part.name: tensors[part.name] for part in fields(Evaluation) if part.name in tensors},
+        **{part.name: tensors[part.name] for part in fields(Evaluation) if part.type is Tensor},
     )
     owner = content["run"], content["number"]
     return StoredChunk(result, *owner, content["effort"], content["search"], content.get("state"))

@@ -110,6 +110,8 @@ def _chunk_from_1(chunk: Content) -> Content:
         counted = tensors["labels"] != int(target[1])
     elif "chosen targets" not in chunk["variant"]:
         counted = torch.ones_like(counted)
+    tensors["counted"], tensors["proved"] = counted, torch.zeros_like(counted)
+    tensors["worst_prediction"] = tensors["margin"].new_zeros(len(counted), 0)
     return chunk | {
         "run": chunk["run"] and chunk["run"].split()[0],
         "number": chunk["run"] and int(chunk["run"].split()[1]),
@@ -119,7 +121,7 @@ def _chunk_from_1(chunk: Content) -> Content:
         "task": {"name": "classification"},
         "broken_by": [STAGES_OF_FORMAT_1.get(name, name) for name in chunk["broken_by"]],
         "stages": {STAGES_OF_FORMAT_1.get(n, n): cost for n, cost in chunk["stages"].items()},
-        "tensors": tensors | {"counted": counted, "proved": torch.zeros_like(counted)},
+        "tensors": tensors,
     }
 
 

@@ -24,8 +24,9 @@ from fw_plugins.evaluation.external import Member, name_of
 from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.progress import Progress
 from fw_plugins.evaluation.reported import ReportedEnsemble
-from fw_plugins.evaluation.result import BASELINES, Evaluation
+from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import Setup, digests_of
+from fw_plugins.evaluation.verdicts import BASELINES
 from fw_plugins.models.model import Model
 from fw_plugins.runs import fingerprint
 from fw_plugins.runs.fingerprint import DataFingerprint
