@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
 from fw_plugins.core import distributed
-from fw_plugins.core.checks import as_tensor, require_count, require_flag
-from fw_plugins.core.devices import PRECISIONS, Precision
+from fw_plugins.core.checks import require_count, require_flag
+from fw_plugins.core.devices import Precision
 from fw_plugins.core.regions import Norm
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError, InputTypeError
@@ -32,7 +32,7 @@ from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training import devices
 from fw_plugins.training.attack import TrainingAttack
-from fw_plugins.training.augmentation import Augment, augmented, augmented_with_masks
+from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.batches import (
     ExtraData,
     batch_count,
@@ -46,23 +46,19 @@ from fw_plugins.training.callbacks import Batch, Callback, checked_callbacks
 from fw_plugins.training.checkpoints import Checkpoints
 from fw_plugins.training.history import Accuracies, Comparison, Epoch, Tally, best_of, shortcomings
 from fw_plugins.training.identity import identity_of, setup_of
-from fw_plugins.training.objectives import (
-    UserObjective,
-    class_shares,
-)
+from fw_plugins.training.intake import Intake
+from fw_plugins.training.losses import update_loss
+from fw_plugins.training.objectives import UserObjective
 from fw_plugins.training.recipes import refuse_unread
-from fw_plugins.training.references import References, Unlabelled, blank_labels
+from fw_plugins.training.references import References, Unlabelled
 from fw_plugins.training.settings import EpsRamp, Settings
 from fw_plugins.training.steering import Steering, Turn
-from fw_plugins.training.targets import targets_of
 from fw_plugins.training.update import Interval, Update, in_training
-from fw_plugins.training.validation import first_batch, validated, with_references
+from fw_plugins.training.validation import first_batch, validated
 from fw_plugins.training.weights import TrainedWeights, Weights, copied, perturbed
 
 # Off a CPU, the loss is read for the progress bar, and checked, once in this many batches.
 BATCHES_BETWEEN_LOOKS = 50
-# A check of a whole data set shows the model this many of its samples.
-PROBED_SAMPLES = 8
 # The settings that may be assigned between batches.
 CHANGEABLE = (
     *("eps", "norm", "bounds", "normalization", "scale", "constraints"),
@@ -217,12 +213,9 @@ class AdversarialTrainer:
             )
             if set(self.update.weights).isdisjoint(model.parameters()):
                 raise InputError("The optimizer holds none of the model's parameters. Rebuild it.")
-        self._attack: TrainingAttack | None = None
-        self._checked_labels: tuple[torch.Size, torch.dtype] | None = None
-        self._is_review_due = False
+        self._intake = Intake(self.settings, self.predictor)
         self._tally = Tally()
         self.steering = Steering(self.budget.steps)
-        self._references = References()
         self.history: list[Epoch] = []
         self.before: Accuracies | None = None
         self.best_epoch: Epoch | None = None
@@ -236,7 +229,7 @@ class AdversarialTrainer:
             super().__setattr__(name, value)
             return
         self.settings = replace(self.settings, **{name: value})
-        self._attack = None
+        self._intake.change(self.settings)
         if name == "budget":
             self._is_budget_default = value is None
             self.step_schedule.steps = self.budget.steps
@@ -276,7 +269,8 @@ class AdversarialTrainer:
     @property
     def execution(self) -> Execution | None:
         """How many of the attack's steps were replayed as graphs, or why none was."""
-        return None if self._attack is None else self._attack.execution
+        attack = self._intake.attack
+        return None if attack is None else attack.execution
 
     @property
     def comparison(self) -> Comparison | None:
@@ -412,7 +406,7 @@ class AdversarialTrainer:
         """
         self._tally.require_sound()
         self.steering.begin_epoch(batches)
-        self._is_review_due = True
+        self._intake.is_review_due = True
         self._tally = Tally()
 
     def end_epoch(self, validation: Any = None) -> Epoch:
@@ -463,14 +457,7 @@ class AdversarialTrainer:
             The same data, or if it lacks references, ``(x, y)`` with the embeddings that the
             starting weights give.
         """
-        if not self.task.trains_without_labels:
-            return data
-
-        def embed(x: Tensor) -> Tensor:
-            first = x[:PROBED_SAMPLES]
-            return self._references(self.attack_for(first, blank_labels(first)), x)
-
-        return with_references(data, embed)
+        return self._intake.labelled(data)
 
     # One batch
 
@@ -484,33 +471,7 @@ class AdversarialTrainer:
         Raises:
             InputError: If an input is NaN or out of bounds, or a label is none of the classes.
         """
-        self.attack_for(x[:PROBED_SAMPLES], y[:PROBED_SAMPLES]).check(x, y)
-
-    def attack_for(self, x: Tensor, y: Tensor) -> TrainingAttack:
-        """Return the attack for this batch. It is built anew only if the inputs' form changes."""
-        if x.numel() == 0:
-            raise InputError("The batch is empty. Skip it.")
-        if self._attack is None or not self._attack.suits(x):
-            settings = self.settings
-            self._attack = TrainingAttack(
-                self.predictor(),
-                settings.threat,
-                settings.task,
-                x,
-                y,
-                PRECISIONS[settings.precision],
-                settings.step_budget,
-                settings.checked_objective,
-            )
-            self._checked_labels = None
-        elif self._is_review_due:
-            self._attack.review(x)
-        self._is_review_due = False
-        form = y.shape[1:], y.dtype
-        if form != self._checked_labels or y.shape[:1] != x.shape[:1]:
-            self._attack.check(x, y)
-            self._checked_labels = form
-        return self._attack
+        self._intake.check(x, y)
 
     def perturb(self, x: Any, y: Any = None) -> Tensor:
         """Attack one batch, and leave the model as it is.
@@ -531,7 +492,7 @@ class AdversarialTrainer:
                 "average and weight_perturbation are part of the update, which perturb leaves to "
                 "you. Drop them, or give the trainer an optimizer and call step."
             )
-        attack, x, y = self._prepared(x, y, owns_weights=False)
+        attack, x, y = self._intake.prepare(x, y, self._tally, owns_weights=False)
         turn = Turn(self.settings, attack, self._tally, len(self.history) + 1, None)
         return self.steering.attack(turn, x, y).examples
 
@@ -555,7 +516,7 @@ class AdversarialTrainer:
         """Do ``step``, but leave the loss on the device, so that the host need not wait."""
         update = self._require_update()
         model = self._synchronised()
-        attack, x, y = self._prepared(x, y, owns_weights=True)
+        attack, x, y = self._intake.prepare(x, y, self._tally, owns_weights=True)
         update.warmth = self.step_schedule.share_of(self.lr_warmup)
         turn = Turn(self.settings, attack, self._tally, len(self.history) + 1, update)
         found = self.steering.attack(turn, x, y)
@@ -579,43 +540,11 @@ class AdversarialTrainer:
             callback.on_batch_end(self, batch)
         return value
 
-    def _prepared(
-        self, x: Any, y: Any, *, owns_weights: bool
-    ) -> tuple[TrainingAttack, Tensor, Tensor]:
-        """Check the batch without waiting, move it to the model's device, and augment it."""
-        x, needs_labels = as_tensor("x", x), not self.task.trains_without_labels
-        given = x, as_tensor("y", y) if needs_labels else blank_labels(x)
-        attack = self.attack_for(*given)
-        space = attack.feasible.space
-        x, y = (part.to(space.device, non_blocking=True) for part in given)
-        is_flawed = attack.is_flawed(x, y)
-        if not (owns_weights and devices.is_free_to_read(is_flawed)):
-            self._tally.add_flaw(is_flawed)
-        elif is_flawed:
-            attack.check(*given)
-        if self.augment != "none" and self.task.label_kind == "mask":
-            x, y = augmented_with_masks(x, y, self.augment)
-        elif self.augment != "none":  # whose zeros may lie outside the bounds
-            flat = augmented(x, self.augment).flatten(1).clamp(space.low, space.high)
-            x = flat.to(x.dtype).view(x.shape)
-        return attack, x, y if needs_labels else self._references(attack, x)
-
     def _loss(
         self, attack: TrainingAttack, model: nn.Module, examples: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
         """Return the update's loss on ``examples``, for each sample or as their mean."""
-        reader = attack.reader_of(self._behind_preprocess(model))
-        objective, targets = self.settings.checked_objective, targets_of(self.task, reader, y)
-        with reader.lowered(attack.precision), reader.autocast():
-            if self.loss is not None:
-                return torch.as_tensor(self.loss(reader.output(examples), y))
-            # In one call, BatchNorm moves once, and DistributedDataParallel meets one graph.
-            inputs = torch.cat([examples, x]) if self.settings.reads_clean else examples
-            logits = reader(inputs, goal=targets.goal).logits
-        if objective is None:
-            return targets.mean_loss(logits)
-        shares = class_shares(y, reader.classes)
-        return objective(logits[: len(y)], logits[-len(y) :], shares)
+        return update_loss(self.settings, attack, self._behind_preprocess(model), examples, x, y)
 
     def _behind_preprocess(self, model: nn.Module) -> nn.Module:
         preprocess = self.preprocess
@@ -645,7 +574,7 @@ class AdversarialTrainer:
         self.history = []
         self.before = self.best_epoch = self.best_weights = None
         self.steering.forget_model()
-        self._references = References()
+        self._intake.references = References()
         self._trained.forget_average()
         if self.update is not None:
             self.update.rate_factor = 1.0
@@ -665,7 +594,7 @@ class AdversarialTrainer:
             "history": [asdict(epoch) for epoch in self.history],
             "before": None if self.before is None else asdict(self.before),
             "batches": self.batches,
-            "reference weights": self._references.weights,
+            "reference weights": self._intake.references.weights,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -683,6 +612,6 @@ class AdversarialTrainer:
         self.before = None if state["before"] is None else Accuracies(**state["before"])
         self.best_epoch = best_of(self.history)
         self.batches = state["batches"]
-        self._references = References(state["reference weights"])
+        self._intake.references = References(state["reference weights"])
         if self.update is not None:
             self.update.load_state_dict(state)

@@ -155,5 +155,5 @@ def test_training_equals_training_on_a_cpu(device, home, settings):
     expected, _ = trained(copy.deepcopy(first), batches)
     found, trainer = trained(first.to(device), [(a.to(home), b.to(home)) for a, b in batches])
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
-    execution = trainer.attack_for(x, y).execution
+    execution = trainer.execution
     assert execution.replayed > execution.eager

@@ -112,7 +112,7 @@ def test_levit_drops_its_cached_attention_biases_between_training_batches(device
         biases = 9 * torch.randn_like(on_cpu.stages[0].blocks[0].attn.attention_biases)
         for one in (model, on_cpu):
             one.stages[0].blocks[0].attn.attention_biases.data.copy_(biases)
-    assert trainers[0].attack_for(x, y).execution.replayed
+    assert trainers[0].execution.replayed
 
 
 def test_a_model_that_keeps_changing_stops_being_captured_and_is_told_so(device):
