@@ -20,6 +20,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import FindingWarning, describe
 from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.wording import limit_words, radius_text, scaled_words
 from fw_plugins.loading.models import imported
 from fw_plugins.models.isolation import seeded
 from fw_plugins.reports.building import HTML, write_report
@@ -147,8 +148,10 @@ def _summarise(
         # Findings about a figure near chance would blame the data, where training is the cause.
         figures = [replace(Accuracies.of(r), findings=_findings(r)) for r in (before, after)]
         comparison = Comparison(words, *figures)
+        limit = limit_words(trainer.norm, radius_text(trainer.eps), after.adversarial.shape[1:])
+        threat = scaled_words(limit, trainer.scale is not None)
         lines = [
-            f"On {len(data):,} {words}, at {trainer.norm} {trainer.eps:.4g}:",
+            f"On {len(data):,} {words}, if {threat}:",
             *_lines("before", before),
             *_lines("after", after),
         ]

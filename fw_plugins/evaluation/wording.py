@@ -72,13 +72,16 @@ def limit_words(norm: str, eps: str, shape: Sequence[int] = ()) -> str:
     return f"{template.format(eps=eps, value='pixel' if is_image(shape) else 'feature')} ({norm})"
 
 
+def scaled_words(limit: str, is_scaled: bool) -> str:
+    """Return a limit's words, with its units if the features have scales."""
+    return f"{limit}, in units of each feature's scale" if is_scaled else limit
+
+
 def threat_words(source: Source, norm: str, eps: float) -> str:
     """Return the whole threat at radius ``eps``, as a clause that can follow "If"."""
     setup = source.setup
     limits = [limit_words(name, text, source.shape) for name, text in _balls(source, norm, eps)]
-    words = ", or else ".join(limits)
-    if setup.scale_words:
-        words += ", in units of each feature's scale"
+    words = scaled_words(", or else ".join(limits), bool(setup.scale_words))
     if setup.goal_words:
         words += f", and the attacker must {setup.goal_words}"
     return words

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fw_plugins.evaluation.confidence import wilson_interval
-from fw_plugins.evaluation.wording import limit_words, radius_text
+from fw_plugins.evaluation.wording import limit_words, radius_text, scaled_words
 from fw_plugins.reports.summaries import Summary, provenance
 from fw_plugins.runs.format import Manifest
 
@@ -26,6 +26,7 @@ def training_summary(manifest: Manifest, history: Mapping[str, Any] | None) -> S
         result = _with_intervals(compared["after"])
         compared = {**compared, "before": _with_intervals(compared["before"]), "after": result}
     norm, eps = manifest.identity["norm"], manifest.identity["eps"]
+    is_scaled = manifest.identity.get("scale") is not None
     return {
         "shortcomings": history["shortcomings"],
         "clean_accuracy": result.get("clean_accuracy"),
@@ -34,7 +35,7 @@ def training_summary(manifest: Manifest, history: Mapping[str, Any] | None) -> S
         "best_epoch": number,
         "norm": norm,
         "eps": eps,
-        "threat": limit_words(norm, radius_text(eps)),
+        "threat": scaled_words(limit_words(norm, radius_text(eps)), is_scaled),
         "threat_label": f"{norm} {radius_text(eps)}",
         "findings": result.get("findings", []),
         "passes": sum(epoch["passes"] for epoch in epochs),

@@ -388,7 +388,8 @@ class AdversarialTrainer:
         self.begin_epoch(count)
         batches = merge_last_batch(loader, count)
         batches = batches if extra is None else extra.mixed_into(batches)
-        with tqdm(batches, title, count, leave=False, disable=not progress) as bar:
+        is_hidden = not progress or None  # None hides it in a log, where it could not be erased
+        with tqdm(batches, title, count, leave=False, disable=is_hidden) as bar:
             for x, y in bar:
                 loss = self._step(x, y)
                 if devices.is_free_to_read(loss) or self.batches % BATCHES_BETWEEN_LOOKS == 0:

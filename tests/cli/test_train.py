@@ -33,7 +33,7 @@ def test_it_ends_with_the_test_accuracies_before_and_after(data, command, files)
     _, printed, _ = command(
         *FLAGS, "--weights", "start.pt", "--batch-size=4", "--data", *data.split()
     )
-    assert "On 40 test samples" in printed
+    assert "On 40 test samples, if each pixel may change by at most 0.02 (Linf):" in printed
     for name, weights in {"before": "start.pt", "after": "run/best.pt"}.items():
         model = fw_plugins.load_model("networks:linear", weights)
         found = fw_plugins.evaluate(model, files, 0.02, progress=False)
