@@ -2,8 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 
 from jinja2 import UndefinedError
@@ -12,7 +10,7 @@ from fw_plugins.core.checks import as_tensor, require_choice
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.reports import pages, pictures, tables
-from fw_plugins.reports.comparison import Comparison, Run
+from fw_plugins.reports.comparison import Comparison, Run, with_labels
 from fw_plugins.reports.formats import FORMATS, Table, as_csv
 from fw_plugins.reports.summaries import Summary, evaluation_summary
 from fw_plugins.reports.training import training_summary
@@ -59,7 +57,8 @@ def compare_runs(
         table: "accuracy", "differences" or "runs". None means "runs" if one is a training run, and
             else "accuracy", which in Markdown is followed by "differences".
         eps: The radii to show. None shows all.
-        labels: A name for the model of each folder. None takes the names that the runs recorded.
+        labels: A name for each model in the order of its first folder, or one for each folder.
+            None takes the names that the runs recorded.
         threat_labels: A title for each threat's column. None takes the threat's own words.
         out: A file to write, whose suffix says what it holds: the page (.html), the figure of the
             curves (.pdf, .svg, .png) or the table (.tex, .md, .csv). A folder gets the page.
@@ -78,15 +77,12 @@ def compare_runs(
             "compare_runs takes run folders, one argument each. For a result in memory, call "
             "result.save(folder) first."
         )
-    if labels is not None and (isinstance(labels, str) or len(labels) != len(folders)):
-        raise InputError(
-            f"labels needs a name for each of the {len(folders)} runs, but is {labels!r:.80}. "
-            "Repeat a name for the runs of one model."
-        )
     path = None if out is None else output_path(Path(out))
     radii = None if eps is None else as_tensor("eps", eps).flatten().tolist()
-    named = dict(zip_longest(map(str, folders), labels or ()))
-    runs = [replace(_rebuilt(folder), label=label) for folder, label in named.items()]
+    runs = [_rebuilt(folder) for folder in folders]
+    if labels is not None:
+        runs = with_labels(runs, labels)
+    runs = list({run.folder: run for run in runs}.values())
     is_figure = path is not None and path.suffix.lower() in FIGURE_SUFFIXES
     for run in runs:
         if run.result is None:

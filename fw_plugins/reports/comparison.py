@@ -170,6 +170,24 @@ def column_of(result: Evaluation, eps: float) -> Column:
     return Column(result.variant, result.norm, radius_key(eps))
 
 
+def with_labels(runs: Sequence[Run], labels: Sequence[str]) -> list[Run]:
+    """Return the runs with the user's labels, of which there is one for each run or each model.
+
+    Raises:
+        InputError: If their number is neither.
+    """
+    groups: list[tuple[Run, ...]] = [(run,) for run in runs]
+    if len(labels) != len(runs) and all(run.result is not None for run in runs):
+        groups = [row.runs for row in _rows_of(runs)]
+    if isinstance(labels, str) or len(labels) != len(groups):
+        models = f", or for each of their {len(groups)} models" if len(groups) < len(runs) else ""
+        raise InputError(
+            f"labels needs a name for each of the {len(runs)} runs{models}, but is {labels!r:.80}."
+        )
+    named = {run: label for group, label in zip(groups, labels, strict=True) for run in group}
+    return [replace(run, label=named[run]) for run in runs]
+
+
 def _rows_of(runs: Sequence[Run]) -> list[Row]:
     rows: list[Row] = []
     for run in runs:

@@ -218,9 +218,7 @@ class Report:
         None, "by default accuracy, with differences in Markdown; or runs if one is a training run"
     )
     eps: tuple[float, ...] | None = setting(None, "the radii to list; by default all", radii)
-    labels: tuple[str, ...] | None = setting(
-        None, "the name of each run's model, with commas; repeat it for runs of one model", names
-    )
+    labels: tuple[str, ...] | None = setting(None, "a name for each model, or for each run", names)
     threat_labels: tuple[str, ...] | None = setting(None, "a title for each threat's column", names)
     out: str | None = setting(
         None,

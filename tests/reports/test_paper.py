@@ -48,6 +48,15 @@ def test_a_model_has_one_row_and_a_threat_one_column(runs):
         assert found == pytest.approx([count / 30, *interval])
 
 
+def test_one_label_for_each_model_is_enough(runs):
+    mixed = [list(runs)[place] for place in (3, 0, 1, 4)]
+    table = fw_plugins.compare_runs(*mixed, labels=["B", "A"], format="csv")
+    rows = {row["Model"]: row["Run"] for row in csv.DictReader(io.StringIO(table))}
+    assert rows == {"B": f"{mixed[0]}, {mixed[3]}", "A": f"{mixed[1]}, {mixed[2]}"}
+    with pytest.raises(fw_plugins.InputError, match="4 runs, or for each of their 2 models"):
+        fw_plugins.compare_runs(*mixed, labels=["A", "B", "C"])
+
+
 def test_the_latex_table_has_the_users_labels_and_compiles(runs, tmp_path):
     labels = {"labels": LABELS, "threat_labels": ["Linf box", "Ball #2", "Sparse"]}
     fw_plugins.compare_runs(*runs, out=tmp_path / "table.tex", **labels)
