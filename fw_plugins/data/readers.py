@@ -1,5 +1,6 @@
 """The readers behind ``load_data``. Each tells the sources apart, and reads one kind of label."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -102,6 +103,12 @@ class Reader(ABC):
             )
         if spec in NAMES and (spec != "imagenet" or self.split == "test"):
             self._require_no_table_settings()
+            if Path(spec).is_dir() and not data_dir.resolve().is_relative_to(Path(spec).resolve()):
+                warnings.warn(
+                    f"{spec} names the standard data set, and not your folder of that name. "
+                    f"For the folder, write ./{spec}.",
+                    stacklevel=3,
+                )
             return replace(self._named(str(spec), data_dir), choose_rows=first_rows)
         path = Path(spec)
         if path.is_dir():

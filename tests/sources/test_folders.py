@@ -32,6 +32,15 @@ def pooled(classes):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, classes))
 
 
+def test_a_name_does_not_hide_a_folder_in_silence(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        save(tmp_path / "digits" / name / "0.png")
+    with pytest.warns(UserWarning, match=r"write \./digits"):
+        assert len(load_data("digits")) > 2
+    assert len(load_data("./digits")) == 2
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "white", "is_known"),
     [
