@@ -16,12 +16,13 @@ from torch.utils.data import DataLoader, default_collate
 from torch.utils.data import Dataset as TorchDataset
 from torchvision.transforms import Compose
 
+from fw_plugins.core.regions import Norm
 from fw_plugins.data.features import Features, Scale, is_by_name
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import new_seed, seeded
-from fw_plugins.problem.columns import Column, ColumnKind
+from fw_plugins.problem.columns import Column
 from fw_plugins.problem.constraints import Constraints
-from fw_plugins.problem.threat import Numbers
+from fw_plugins.problem.threat import Numbers, Threat
 
 __all__ = [
     "Bounds",
@@ -193,16 +194,22 @@ class Dataset(ABC):
             )
         return scale  # type: ignore[return-value]
 
-    def with_column_types(self, kinds: Mapping[str, ColumnKind]) -> "Dataset":
-        """Return the data with some of a table's columns taken as other kinds.
-
-        Args:
-            kinds: "number", "whole" or "category" for each of those columns, by name.
-        """
-        if self.features is None:
-            raise InputError("Column types need a table of features with named columns.")
-        own = self.features
-        return self.with_features(Features.of(own.table, own.made_for, {**own.kinds, **kinds}))
+    def threat(
+        self,
+        eps: Numbers,
+        norm: Norm,
+        bounds: Bounds,
+        normalization: tuple[Numbers, Numbers] | None,
+    ) -> Threat:
+        """Return the threat of these settings, with the rules that a table's columns bring."""
+        return Threat(
+            eps=eps,
+            norm=norm,
+            bounds=self.bounds(bounds),
+            normalization=normalization,
+            scale=self.scale(),
+            constraints=self.constraints(),
+        )
 
     def with_features(self, features: Features) -> "Dataset":
         """Return the data of a table with ``features``, which are another reading of it."""

@@ -21,7 +21,7 @@ from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
 from fw_plugins.problem.goals import LossName
-from fw_plugins.problem.threat import Numbers, Threat
+from fw_plugins.problem.threat import Numbers
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.tasks import Classification
 
@@ -70,14 +70,7 @@ def diagnose(
         InputError: If a setting or the data is unfit, or the model gets no sample right.
     """
     data = as_dataset(data, model, normalization=normalization)
-    threat = Threat(
-        norm=norm,
-        eps=eps,
-        bounds=data.bounds(bounds),
-        normalization=normalization,
-        scale=data.scale(),
-        constraints=data.constraints(),
-    )
+    threat = data.threat(eps, norm, bounds, normalization)
     if not (isinstance(eps, Real) and eps > 0):
         raise InputError("A diagnosis needs room to attack in. Give one eps above 0, like 8/255.")
     for name, count in {"n": n, "queries": queries, "batch_size": batch_size or 1}.items():

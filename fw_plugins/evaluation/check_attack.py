@@ -167,14 +167,7 @@ def check_attack(
             f"attack of torchattacks or ART, but is a {type(attack).__name__}."
         )
     data = as_dataset(data, model, normalization=normalization)
-    threat = Threat(
-        eps=eps,
-        norm=norm,
-        bounds=data.bounds(bounds),
-        normalization=normalization,
-        scale=data.scale(None),
-        constraints=data.constraints(),
-    )
+    threat = data.threat(eps, norm, bounds, normalization)
     if torch.as_tensor(eps).ndim or eps == 0:
         raise InputError(f"The test needs one eps above 0, but eps is {eps}.")
     rows = (row[None] for chunk in data.chunks(seed=seed) for row in chunk.x)

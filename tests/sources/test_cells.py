@@ -54,7 +54,6 @@ def test_the_user_can_correct_a_columns_type(people):
     data = load_data(path, model, column_types={"age": "number", "children": "category"})
     assert [column.kind for column in data.columns][1::3] == ["number", "category"]
     assert data.columns[4].categories == {0: 0, 1: 1, 3: 3}
-    assert data.with_column_types({"age": "whole"}).about["columns of whole numbers"] == "age"
     for types, message in [
         ({"rate": "whole"}, "'0.5' in line 2 .* not whole"),
         ({"job": "number"}, "holds words"),
