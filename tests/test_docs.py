@@ -136,6 +136,12 @@ def test_examples(line, printed, command, monkeypatch, capsys):
     assert printed in capsys.readouterr().out
 
 
+def test_the_manual_has_the_recipe_for_those_without_a_clone(tmp_path):
+    (shown := tmp_path / "recipe.yaml").write_text(blocks(ROOT / "docs/training.md", "yaml")[0])
+    shipped = ROOT / "examples/recipes/timm_finetune.yaml"
+    assert read_settings(Train, shown) == read_settings(Train, shipped)
+
+
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("examples/recipes/cifar*.yaml")), ids=lambda path: path.name
 )
