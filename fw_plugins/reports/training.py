@@ -26,7 +26,7 @@ def training_summary(manifest: Manifest, history: Mapping[str, Any] | None) -> S
         result = _with_intervals(compared["after"])
         compared = {**compared, "before": _with_intervals(compared["before"]), "after": result}
     norm, eps = manifest.identity["norm"], manifest.identity["eps"]
-    is_scaled = manifest.identity.get("scale") is not None
+    is_scaled = bool(manifest.identity.get("scaled"))
     return {
         "shortcomings": history["shortcomings"],
         "clean_accuracy": result.get("clean_accuracy"),

@@ -63,6 +63,7 @@ def identity_of(
         "kind": "training",
         "norm": threat.norm,
         "eps": as_tensor("eps", threat.eps).unique().tolist()[-1],
+        "scaled": None if settings.scale is None else True,
         "task": None if settings.task.has_classes else settings.task.record(),
         "budget": budget.name,
         **asdict(budget),

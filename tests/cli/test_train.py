@@ -94,6 +94,7 @@ def test_a_table_is_matched_by_name_and_its_scale_holds_in_training(command, fil
     clean, robust = figures("one", "abc.csv", "a=1")
     assert figures("two", "cba.csv", "1,0,0") == (clean, robust)
     assert clean > robust + 0.1
+    assert "in units of each feature" in json.loads(Path("one/report.json").read_bytes())["threat"]
     assert len(torch.load("one/best.pt")["schema"]["columns"]) == 3
     with pytest.raises(AssertionError, match=r"different run: scale"):
         figures("one", "abc.csv", "b=1")
