@@ -31,6 +31,7 @@ def parameter_groups(
         model: The model. The ``requires_grad`` of each weight that is frozen is switched off.
         lr: The learning rate. With ``layer_decay``, that of the head.
         freeze: Names of modules or weights to freeze, with wildcards: ``["conv1", "layer[12]"]``.
+            The prefix that a wrapper adds, as ``load_model``'s or ``peft``'s does, may be left out.
         head_only: Whether to freeze all but the head.
         head_lr: Another rate for the head alone. A new head needs a higher one than the rest.
         layer_decay: Each layer's rate is this share of the next one's (Clark et al., 2020).
@@ -72,18 +73,32 @@ def _matching(model: nn.Module, patterns: Sequence[str]) -> set[nn.Parameter]:
     """Return the weights that a pattern names, or that lie in a module that it names."""
     if not (isinstance(patterns, Sequence) and all(isinstance(p, str) for p in patterns)):
         raise InputTypeError(f"freeze must be a list of names, but is {patterns!r:.60}.")
-    weights = dict(model.named_parameters(remove_duplicate=False))
     found: set[nn.Parameter] = set()
     for pattern in patterns:
-        names = [n for n in weights if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
-        if not names:
+        for module in _unwrapping(model):
+            weights = dict(module.named_parameters(remove_duplicate=False))
+            if names := [name for name in weights if _is_named(name, pattern)]:
+                found.update(weights[name] for name in names)
+                break
+        else:
             parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in weights))
             raise InputError(
                 f"freeze names {pattern!r}, which matches no weight of the model. Their names "
                 f"begin with {parts:.200}, and * stands for any text."
             )
-        found.update(weights[name] for name in names)
     return found
+
+
+def _is_named(weight: str, pattern: str) -> bool:
+    return fnmatchcase(weight, pattern) or fnmatchcase(weight, f"{pattern}.*")
+
+
+def _unwrapping(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the module, and then each one inside it that still holds all of its weights."""
+    yield module
+    children = list(filter(_has_weights, module.children()))
+    if len(children) == 1 and not list(module.parameters(recurse=False)):
+        yield from _unwrapping(children[0])
 
 
 def _layers(model: nn.Module) -> list[list[nn.Parameter]]:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import SGD
 
 import networks
-from fw_plugins import AdversarialTrainer, InputError
+from fw_plugins import AdversarialTrainer, InputError, LoadedModel
 from fw_plugins.budgets import Fixed
 from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training import recipes
@@ -119,3 +119,15 @@ def test_a_peft_model_trains_its_adapter_alone_and_resumes(tmp_path):
 
     fitted(tmp_path, 1)
     torch.testing.assert_close(fitted(tmp_path, 2), fitted(None, 2), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("prefix", ["", "network.", "0.network."])
+def test_freezing_sees_through_wrappers(prefix):
+    bare, inner = resnet(), resnet()
+    parameter_groups(bare, 1.0, freeze=["conv1", "layer[12]"])
+    wrapped = nn.Sequential(LoadedModel(inner), nn.Softmax(1))
+    parameter_groups(wrapped, 1.0, freeze=[f"{prefix}conv1", f"{prefix}layer[12]"])
+    flags = [[weight.requires_grad for weight in net.parameters()] for net in (bare, inner)]
+    assert flags[0] == flags[1]
+    with pytest.raises(InputError, match="begin with conv1, bn1"):
+        parameter_groups(wrapped, 1.0, freeze="layer9")
