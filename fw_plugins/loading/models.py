@@ -96,7 +96,7 @@ def load_model(
     else:
         model = _build(str(spec), list(sources))
     if stored is not None:
-        stored.load_into(model.network)
+        stored.load_into(model)
         _take_names(model, stored.schema)
     if preprocessing is not None:
         model.transform, side = PREPROCESSINGS[preprocessing]

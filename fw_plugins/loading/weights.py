@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fw_plugins.errors import InputError
 from fw_plugins.loading.checkpoints import read_checkpoint
+from fw_plugins.models.loaded import LoadedModel, Normalize
 
 Weights = dict[str, Tensor]
 
@@ -68,12 +69,15 @@ class Checkpoint:
         chosen = [found for keys, found in self.state_dicts.items() if _has_key(keys, self.key)]
         return max(chosen or self.state_dicts.values(), key=len)
 
-    def load_into(self, network: nn.Module) -> None:
+    def load_into(self, model: LoadedModel) -> None:
         """Load the weights. Each must find its place, or the figures would be another model's.
+
+        The state of a whole ``LoadedModel`` also brings the normalisation that it was trained with.
 
         Raises:
             InputError: If no set of weights fits, or several different ones do.
         """
+        network = model.network
         own_weights = network.state_dict()
         own_names = {_uncompiled(name): name for name in own_weights}
         places = self._places({name: own_weights[own] for name, own in own_names.items()})
@@ -92,7 +96,10 @@ class Checkpoint:
                 "Name the architecture that they were trained in."
             ) from None
         if self.key is None:
-            self._require_no_other_layers(place, places)
+            normalization = self._normalization_beside(place)
+            self._require_no_other_layers(place, places, normalization)
+            if normalization:
+                model.normalize = Normalize(*(part.tolist() for part in normalization.values()))
 
     def _at(self, place: _Place) -> Weights:
         return _under(place.prefix, self.state_dicts[place.keys])
@@ -135,9 +142,18 @@ class Checkpoint:
             )
         return places[0]
 
-    def _require_no_other_layers(self, place: _Place, copies: list[_Place]) -> None:
+    def _normalization_beside(self, place: _Place) -> Weights:
+        """Return the mean and the std by name, if the place is a ``LoadedModel``'s network."""
+        if not f".{place.prefix}".endswith(".network."):
+            return {}
+        weights, owner = self.state_dicts[place.keys], place.prefix.removesuffix("network.")
+        names = [f"{owner}normalize.{part}" for part in ("mean", "std")]
+        is_ours = all(name in weights and weights[name].ndim == 1 for name in names)
+        return {name: weights[name] for name in names} if is_ours else {}
+
+    def _require_no_other_layers(self, place: _Place, copies: list[_Place], used: Weights) -> None:
         """Refuse a state dict that has layers beside the network's, such as a separate head."""
-        prefixes = tuple(copy.prefix for copy in copies if copy.keys == place.keys)
+        prefixes = (*used, *(copy.prefix for copy in copies if copy.keys == place.keys))
         weights = self.state_dicts[place.keys].items()
         others = {name: weight for name, weight in weights if not name.startswith(prefixes)}
         if layers := [name for name in others if not _is_training_state(name, others)]:

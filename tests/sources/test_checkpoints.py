@@ -85,3 +85,12 @@ def test_a_layer_outside_the_network_is_not_dropped(tmp_path):
     with pytest.raises(InputError, match=r"no place for head\.weight.*--weights-key net"):
         loads(tmp_path / "a.pt", net)
     assert loads(tmp_path / "a.pt", net, weights_key="net")
+
+
+def test_a_loaded_models_own_state_comes_back_with_its_normalisation(tmp_path):
+    trained = load_model("networks:digits", mean=[0.25], std=[0.5])
+    torch.save(trained.state_dict(), tmp_path / "a.pt")
+    x = torch.rand(2, 1, 8, 8)
+    assert torch.equal(load_model("networks:digits", tmp_path / "a.pt")(x), trained(x))
+    other = load_model("networks:digits", tmp_path / "a.pt", mean=[0.0], std=[1.0])
+    assert torch.equal(other(x), trained.network(x))
