@@ -39,6 +39,21 @@ class ReportedEvaluation(Evaluation):
         """
         save_evaluation(self, folder, about=about)
 
+    def changed_rows(self) -> Any:
+        """Return the changed rows that fooled the model, in the table's own names and types.
+
+        Returns:
+            A pandas table with the model's columns, and a row for each broken sample. Its index
+            is the row's position in your table, counting from 0.
+
+        Raises:
+            InputError: If the data was no table, or the result has no examples.
+        """
+        from fw_plugins.reports.columns import changed_rows  # slow to import
+
+        require_examples(self)
+        return changed_rows(self)
+
     def _repr_html_(self) -> str:
         from fw_plugins.reports.pages import notebook_html  # slow to import
 

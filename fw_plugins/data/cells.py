@@ -79,6 +79,11 @@ class Cells:
         is_number = self.filled.astype(str).str.strip().str.fullmatch(LIKE_A_NUMBER)
         return bool(2 * is_number.sum() < len(is_number))
 
+    @property
+    def declared(self) -> tuple[Any, ...]:
+        """The categories of pandas' type ``category``, also those that no row has."""
+        return tuple(self.values.cat.categories.tolist()) if self.values.dtype == "category" else ()
+
     def numbers(self) -> NDArray[np.float64]:
         """Return the cells as numbers, with ``EMPTY`` for an empty one.
 
@@ -115,7 +120,7 @@ class Cells:
 
         Args:
             kind: The kind that the user gave it, if any.
-            fitted: The categories that the model was fitted on, if it takes categories here.
+            fitted: The categories that the model was fitted on, or else those of the column's type.
             may_be_whole: Whether round values show that the column holds whole numbers.
         """
         if (self.are_words and fitted is None) or (fitted and not are_numbers(fitted)):
@@ -125,7 +130,7 @@ class Cells:
         numbers = self.numbers()
         filled = numbers[~self.is_empty]
         is_whole = filled == filled.round()
-        is_category = fitted is not None or self.are_flags or str(self.values.dtype) == "category"
+        is_category = fitted is not None or self.are_flags or bool(self.declared)
         if kind is None:
             quantity: ColumnKind = "whole" if may_be_whole and is_whole.all() else "number"
             kind = "category" if is_category else quantity
@@ -133,15 +138,17 @@ class Cells:
             self.refuse(numbers != numbers.round(), "which is not whole. Give it the type number.")
         elif kind == "number" and fitted is not None:
             raise InputError(f"The model takes {self.name!r} as categories, so it is no number.")
-        column = Column(self.name, kind, self._dtype(), has_empty=bool(self.is_empty.any()))
+        column = self._column(kind, self.is_empty)
         if kind != "category":
             return column, numbers
         own_type = bool if self.are_flags else int if is_whole.all() else float
+        own_type = float if "float" in column.dtype.lower() else own_type
         seen = {number: own_type(number) for number in np.unique(filled).tolist()}
         if fitted is None:
             flags = {0.0: False, 1.0: True}
             return replace(column, categories=flags if self.are_flags else seen), numbers
-        categories = {float(value): value for value in fitted if value == value}  # not NaN
+        known = (float(value) for value in fitted if value == value)  # not NaN
+        categories = {n: own_type(n) if own_type(n) == n else n for n in known}
         unknown = {number: value for number, value in seen.items() if number not in categories}
         return replace(column, categories=categories, unknown=unknown), numbers
 
@@ -161,15 +168,20 @@ class Cells:
         # Spacing is all that tells some categories apart, so an exact match comes first.
         exact = self.values.astype(object).map({value: c for c, value in categories.items()})
         numbers = exact.astype(float).fillna(names.map(by_name).astype(float))
-        column = Column(
-            self.name,
-            "category",
-            self._dtype(),
-            categories=categories,
-            unknown=unknown,
-            has_empty=bool(is_empty.any()),
-        )
+        column = replace(self._column("category", is_empty), categories=categories, unknown=unknown)
         return column, np.where(is_empty, EMPTY, numbers.to_numpy())
+
+    def _column(self, kind: ColumnKind, is_empty: NDArray[np.bool_]) -> Column:
+        """Return the column with all that it takes to give its cells back in their own type."""
+        return Column(
+            self.name,
+            kind,
+            self._dtype(),
+            has_empty=bool(is_empty.any()),
+            empty_is_none=any(cell is None for cell in self.values[is_empty][:1]),
+            declared=self.declared,
+            is_ordered=bool(getattr(self.values.dtype, "ordered", False)),
+        )
 
     def _dtype(self) -> str:
         """Return the column's pandas type, or for a text file the type that pandas would read."""
@@ -203,7 +215,16 @@ class Cells:
                 f"for which the model has no column among {', '.join(names):.160}. Mend the rows, "
                 "or add the model's own columns to the table.",
             )
-        column = Column("", "category", "bool", categories={0.0: False, 1.0: True}, group=self.name)
+        column = Column(
+            "",
+            "category",
+            "bool",
+            categories={0.0: False, 1.0: True},
+            group=self.name,
+            # Beside a dropped category, the model takes an empty cell for that category.
+            has_empty=bool(self.is_empty.any() and not is_left.any()),
+            declared=tuple(map(as_name, self.values[is_left][:1])),
+        )
         return [
             (replace(column, name=name), row.astype(np.float64))
             for name, row in zip(names, is_hot, strict=True)

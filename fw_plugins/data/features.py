@@ -17,6 +17,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.models.columns import feature_names, fitted_categories
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.numpy_models import estimator_of
+from fw_plugins.models.pipelines import are_numbers
 from fw_plugins.models.wrapping import as_module
 from fw_plugins.problem.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column, ColumnKind
 from fw_plugins.problem.threat import Numbers
@@ -163,7 +164,7 @@ class Features:
             f"columns of {words}": [_source(c) for c in self.columns if c.kind == kind]
             for kind, words in KIND_WORDS.items()
         }
-        groups["columns with empty cells"] = [c.name for c in self.columns if c.has_empty]
+        groups["columns with empty cells"] = [_source(c) for c in self.columns if c.has_empty]
         return {key: ", ".join(dict.fromkeys(names)) for key, names in groups.items() if names}
 
     def as_model_columns(self) -> ModelColumns:
@@ -330,9 +331,11 @@ def _encode(table: Table, model: ModelColumns, kinds: Mapping[str, ColumnKind]) 
     encoded = {}
     for position, (name, source) in enumerate(sources.items()):
         if name == source:
-            column, numbers = cells[name].as_column(
-                kinds.get(name), model.categories.get(position), may_be_whole=may_be_whole
-            )
+            kind, known = kinds.get(name), model.categories.get(position)
+            declared = cells[name].declared if kind in (None, "category") else ()
+            if known is None and declared and (model.takes_cells or are_numbers(declared)):
+                known = declared
+            column, numbers = cells[name].as_column(kind, known, may_be_whole=may_be_whole)
             _require_taken(cells[name], column, numbers, model)
             encoded[name] = column, numbers
         elif name not in encoded:

@@ -163,33 +163,37 @@ class ReportedEnsemble(Ensemble):
         names = names_by_label(data.class_names if self.class_names is None else self.class_names)
         identity = {"kind": "evaluation", "samples": samples, **self.identity()}
         identity["members"] = [name_of(member) for member in self.members]
-        scales = getattr(self.threat.scale, "by_name", {})
+        scales = self.threat.scales_by_name()
         return Setup(
             identity=identity,
             about={**data.about, **self.threat.about(), **about},
             class_names=names,
             eps_texts=self.eps_texts,
             goal_words=self.task.describe(lambda label: names.get(str(label), str(label))),
-            scale_words=_scale_words(self.threat.scale),
+            scale_words=_scale_words(self.threat.scale, scales),
             scales={str(name): float(scale) for name, scale in scales.items()},
             columns=data.schema()["columns"],
         )
 
 
-def _scale_words(scale: Numbers | None) -> str:
+def _scale_words(scale: Numbers | None, by_name: Mapping[str, float]) -> str:
     """Return the scales in a few words, or nothing if the features have none."""
     if scale is None:
         return ""
-    values = as_tensor("scale", scale).flatten()
+    values = as_tensor("scale", list(by_name.values()) or scale).flatten()
     free = values[values > 0]
-    by_name = getattr(scale, "by_name", {})
+    if not len(free):
+        return "no number may change"
     if by_name and len(free) <= MOST_LISTED:
         words = ", ".join(f"{name} {size:g}" for name, size in by_name.items() if size)
     else:
         low, high = float(free.min()), float(free.max())
         words = f"{low:g}" if low == high else f"from {low:g} to {high:g}"
-    frozen = 1 - len(free) / len(values)
-    return f"{words}; the other {frozen:.1%} of the features are frozen" if frozen else words
+    if len(free) == len(values):
+        return words
+    if by_name:
+        return f"{words}; the other columns of numbers are frozen"
+    return f"{words}; the other {1 - len(free) / len(values):.1%} of the features are frozen"
 
 
 def _typed_radii(eps: object) -> dict[str, str]:

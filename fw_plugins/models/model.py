@@ -193,9 +193,9 @@ class Model:
 
     def output(self, inputs: Tensor) -> object:
         """Return whatever the module returns."""
-        return self.module(self._handed_over(inputs))
+        return self.module(self.handed_over(inputs))
 
-    def _handed_over(self, inputs: Tensor) -> Tensor:
+    def handed_over(self, inputs: Tensor) -> Tensor:
         """Count a call, and return a copy of the inputs: some models change them in place."""
         self.calls += 1
         self.passes += len(inputs)
@@ -218,7 +218,7 @@ class Model:
         """
         traits, padded = self.traits, pad(inputs, self.padded(len(inputs)))
         rows = Rows(len(padded), self.device, self._goal_by_row(goal, len(inputs), len(padded)))
-        handed, tap = self._handed_over(padded), Tap(traits.returns, len(padded) * traits.columns)
+        handed, tap = self.handed_over(padded), Tap(traits.returns, len(padded) * traits.columns)
         try:
             with self.autocast(), ExitStack() as modes:
                 if surrogate is not None:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,8 @@ class Estimator(nn.Module):
         # An encoder takes categories that are numbers as they are, unknown ones included.
         encoded = encoded_columns(estimator).items()
         words = {column: values for column, values in encoded if not are_numbers(values)}
-        self._columns = tuple(columns)
+        # The estimator was fitted on the one-hot columns themselves.
+        self._columns = tuple(replace(column, group=None) for column in columns)
         self._categories = ({} if columns else words) | typed_columns(estimator)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -372,6 +372,8 @@ def _with_codes(features: Any, categories: list[tuple[Any, ...]]) -> Any:
 
 def dense(features: Any) -> NDArray[np.float64]:
     """Return an array, a table or a sparse matrix as a new array."""
+    if hasattr(features, "iloc"):  # whose empty cells may be pandas.NA
+        features = features.astype(np.float64)
     return np.array(features.toarray() if hasattr(features, "toarray") else features, np.float64)
 
 

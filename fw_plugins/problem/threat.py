@@ -28,6 +28,7 @@ Numbers = float | Sequence[float] | Tensor | NDArray[Any]
 # Samples are checked against the levels in batches of about this many values.
 CHECKED_VALUES = 2**22
 WITHOUT_ROOM = "whole numbers that may move by less than 1, and so stay"
+FREE_CATEGORIES = "categories that may change"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -174,10 +175,31 @@ class Threat:
             return {}
         facts = {
             "constraints": self.constraints.describe(),
+            FREE_CATEGORIES: ", ".join(self._free_categories()),
             "one-hot groups": ", ".join(self.constraints.one_hot),
             WITHOUT_ROOM: ", ".join(self._columns_without_room()),
         }
         return {name: words for name, words in facts.items() if words}
+
+    def _free_categories(self) -> list[str]:
+        if self.constraints is None or not self.columns:
+            return []
+        limits = self.constraints.limits(len(self.columns))
+        free = np.flatnonzero(limits.is_category & (limits.can_rise | limits.can_fall))
+        return list(dict.fromkeys(map(limits.name_of, free.tolist())))
+
+    def scales_by_name(self) -> dict[str, float]:
+        """Return the scale of each of a table's quantities, with 0 for those that are frozen."""
+        scales: dict[str, float] = getattr(self.scale, "by_name", {})
+        if self.constraints is None or not self.columns:
+            return scales
+        limits = self.constraints.limits(len(self.columns))
+        is_free = limits.can_rise | limits.can_fall
+        return {
+            name: scale if is_free[position] else 0.0
+            for position, (name, scale) in enumerate(scales.items())
+            if not limits.is_category[position]
+        }
 
     def require_room(self) -> None:
         """Refuse a radius above 0 within which no column of a table can change."""

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.problem.columns import Column
+from fw_plugins.models.numpy_models import as_array
+from fw_plugins.problem.columns import EMPTY, Column, by_source, to_frame, word_of
 
 
 def columns_of(result: Evaluation) -> list[Column]:
@@ -24,7 +27,7 @@ def column_use(result: Evaluation) -> list[dict[str, Any]]:
         return []
     moves = moves[result.broken.cpu()]
     use = []
-    for name, positions in _by_source(columns).items():
+    for name, positions in by_source(columns).items():
         own = moves[:, positions]
         has_order = columns[positions[0]].kind != "category"
         use.append(
@@ -38,12 +41,27 @@ def column_use(result: Evaluation) -> list[dict[str, Any]]:
     return sorted(use, key=lambda column: -column["changed"])
 
 
+def changed_rows(result: Evaluation) -> Any:
+    """Return the example of each broken row as a pandas table, indexed by the row's number."""
+    if not (columns := columns_of(result)):
+        raise InputError(
+            "This result is not about a table with named columns. Its examples are "
+            "result.adversarial[result.broken]."
+        )
+    broken = result.broken.cpu().numpy()
+    examples = as_array(result.adversarial)[broken]
+    if examples.dtype != np.float64:  # through text, so that a float32's 0.1 is 0.1 again
+        examples = np.where(examples == EMPTY, EMPTY, examples.astype(str).astype(np.float64))
+    numbers = np.array(result.source.names or range(len(result)), int)
+    return to_frame(columns, examples).set_axis(numbers[broken])
+
+
 def changed_cells(
     columns: Sequence[Column], clean: Tensor, example: Tensor
 ) -> list[tuple[str, str, str]]:
     """Return the name of each column that differs in ``example``, and its cell before and after."""
     changes = []
-    for name, positions in _by_source(columns).items():
+    for name, positions in by_source(columns).items():
         if clean[positions].equal(example[positions]):
             continue
         own = [columns[position] for position in positions]
@@ -52,20 +70,9 @@ def changed_cells(
     return changes
 
 
-def _by_source(columns: Sequence[Column]) -> dict[str, list[int]]:
-    """Return the positions in the inputs of each of the user's columns, one-hot or not."""
-    positions: dict[str, list[int]] = {}
-    for position, column in enumerate(columns):
-        positions.setdefault(column.group or column.name, []).append(position)
-    return positions
-
-
 def _cell(columns: Sequence[Column], numbers: Sequence[float]) -> Any:
-    if columns[0].group is None:
-        cell = columns[0].cell(numbers[0])
-        return "(empty)" if cell is None else cell
-    hot = (column.name for column, number in zip(columns, numbers, strict=True) if number > 0.5)
-    return next(hot, "(other)").removeprefix(f"{columns[0].group}_")
+    cell = columns[0].cell(numbers[0]) if columns[0].group is None else word_of(columns, numbers)
+    return "(empty)" if cell is None else cell
 
 
 def _as_texts(before: Any, after: Any) -> tuple[str, str]:

@@ -354,3 +354,50 @@ def test_other_words_make_another_run():
     tables = (x.assign(label=y).replace({"cook": word}) for word in ("cook", "cool"))
     one, other = (fw_plugins.load_data(table, model).constraints() for table in tables)
     assert value_fingerprint(one) != value_fingerprint(other)
+
+
+class Network(nn.Module):
+    """A linear layer for three classes, with any code around it."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.layer, self.code = nn.Linear(7, 3), forward
+        self.layer.weight.data = torch.randn(3, 7, generator=torch.Generator().manual_seed(3))
+        self.layer.bias.data = -self.layer.weight.data @ torch.tensor([9, 6, 0, 2, 0, 0, 1.0])
+
+    def forward(self, x):
+        return self.code(self.layer, x)
+
+
+NORM = nn.BatchNorm1d(7).eval()
+NETWORKS = {
+    "bare": (lambda f, x: f(x), True),
+    "normalised": (lambda f, x: f(NORM(x.flatten(1).sub_(0.5) / 1.1)).softmax(1), True),
+    "one sigmoid": (lambda f, x: f(x)[:, 0].sigmoid(), True),
+    "half a gradient": (lambda f, x: f(x) / 9 + f(x).detach(), True),
+    "a far kink": (lambda f, x: f(x.clamp_max(99)), False),
+    "a product": (lambda f, x: f(x + x * x / 999), False),
+    "a branch": (lambda f, x: f(x) if x.sum() < 1e9 else -f(x), False),
+    "a branch outside torch": (lambda f, x: f(x) if x.tolist()[0][0] < 99 else -f(x), False),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_torch_model_is_proved_only_if_it_is_linear(name):
+    def encoded(table):
+        table = table.astype({"job": pd.CategoricalDtype(CATEGORIES["job"])})
+        return pd.get_dummies(table, dtype=int)
+
+    def predict(table):
+        scores = network(torch.tensor(encoded(table).to_numpy(np.float32)))
+        return (scores.argmax(1) if scores.ndim > 1 else (scores > 0.5) * 1).numpy()
+
+    (code, is_linear), case = NETWORKS[name], Case("L1", 0.5)
+    x, network = loans()[0].fillna({"credits": 2})[: 6 if is_linear else 3], Network(code).eval()
+    model, y = fw_plugins.LoadedModel(network, columns=list(encoded(x))), predict(x)
+    result = fw_plugins.evaluate(model, (x, y), **case.settings, **QUICK)
+    assert result.robust.tolist() == case.robust(predict, x, y)
+    assert result.robust.any()
+    assert result.proved.tolist() == (result.robust & is_linear).tolist()
+    changed = result.changed_rows()
+    assert (predict(changed) != y[changed.index]).all()

@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fw_plugins.evaluation.exact.additive import AdditiveModel, best_rows
 from fw_plugins.evaluation.exact.cells import find_cells, pack
 from fw_plugins.evaluation.exact.programs import SLACK, Array, UndecidedError
 from fw_plugins.evaluation.exact.rows import AllowedRows
 from fw_plugins.evaluation.exact.trees import ReachableLeaves, Splits
+from fw_plugins.models.affine import linear_weights
+from fw_plugins.models.model import Model
 from fw_plugins.models.numpy_models import Estimator, as_array
 from fw_plugins.models.pipelines import Form, Preprocessing, UnreadableError, kind_of, steps_of
 from fw_plugins.models.trees import dense, read_forest
@@ -47,9 +51,32 @@ class SampleProgram(Protocol):
 
 
 class ReadModel(ABC):
-    """An estimator whose scores are known exactly.
+    """A model whose scores are known exactly.
 
     A regressor's scores are a constant 1 and then its values, so a tolerance is a weighted sum.
+
+    Attributes:
+        regresses: Whether it gives values, and not classes.
+        needs_whole_rows: Whether the reading fails for a row with an empty cell.
+    """
+
+    regresses: bool
+    needs_whole_rows = False
+
+    @abstractmethod
+    def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
+        """Check the reading on a batch, and return the maker of its samples' programs."""
+
+    def _as_scores(self, given: Any, constant: float = 1.0) -> Array:
+        """Return a column for each score. A classifier's single one is its second class's."""
+        scores = np.array(given, float).reshape(len(given), -1)
+        if self.regresses:
+            return np.insert(scores, 0, constant, axis=1)
+        return np.insert(scores, 0, 0.0, axis=1) if scores.shape[1] == 1 else scores
+
+
+class ReadEstimator(ReadModel):
+    """A fitted estimator, with the steps before it.
 
     Raises:
         UnreadableError: The classifier, or a step before it, cannot be read.
@@ -58,15 +85,9 @@ class ReadModel(ABC):
     def __init__(self, module: Estimator) -> None:
         self.preprocessing = Preprocessing(module.estimator)
         self._rows, self.regresses = module.rows, module.suggested_task == "Regression"
+        self.needs_whole_rows = self.preprocessing.needs_whole_rows
         if self.preprocessing.obstacle is not None:
             raise UnreadableError(self.preprocessing.obstacle)
-
-    def _as_scores(self, given: Any, constant: float = 1.0) -> Array:
-        """Return a column for each score. A classifier's single one is its second class's."""
-        scores = np.array(given, float).reshape(len(given), -1)
-        if self.regresses:
-            return np.insert(scores, 0, constant, axis=1)
-        return np.insert(scores, 0, 0.0, axis=1) if scores.shape[1] == 1 else scores
 
     def given(self, x: Array) -> Any:
         """Return what the classifier is given for flat inputs."""
@@ -78,12 +99,8 @@ class ReadModel(ABC):
                 f"the pipeline refuses a value within eps ({error!s:.80})"
             ) from None
 
-    @abstractmethod
-    def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
-        """Check the reading on a batch, and return the maker of its samples' programs."""
 
-
-class TreeModel(ReadModel):
+class TreeModel(ReadEstimator):
     """An ensemble of trees."""
 
     def __init__(self, module: Estimator) -> None:
@@ -119,7 +136,7 @@ def is_linear(estimator: Any) -> bool:
     return is_linear_svc or kind_of(last) in (*LINEAR_CLASSIFIERS, *LINEAR_REGRESSORS)
 
 
-class LinearModel(ReadModel):
+class LinearModel(ReadEstimator):
     """A linear model. Behind steps that act on each column alone, its scores are additive."""
 
     def __init__(self, module: Estimator) -> None:
@@ -140,15 +157,9 @@ class LinearModel(ReadModel):
         real = self._as_scores((last.predict if self.regresses else last.decision_function)(given))
         features = dense(given)
         errors = np.abs(features @ self.weights + self.bias - real)
-        if not (errors <= self._error(features, x.dtype)).all():
+        if not (errors <= _rounding_error(features, self.weights, self.bias, x.dtype)).all():
             raise UnreadableError(MISREAD)
         return self._program
-
-    def _error(self, features: Array, dtype: Any) -> float:
-        """Return a bound on the rounding error in a difference of two scores, near these rows."""
-        sizes = np.abs(features).max(0) @ np.abs(self.weights) + np.abs(self.bias)
-        rounding = max(float(np.finfo(dtype).eps), 1e-12)
-        return float(2 * (len(self.weights) + 8) * rounding * (sizes.max() + 1))
 
     def _program(self, allowed: AllowedRows) -> SampleProgram:
         columns = [column for column in allowed.movable.tolist() if column in self._forms]
@@ -163,7 +174,8 @@ class LinearModel(ReadModel):
                 model.slopes[column] = (adds[1] - adds[0]) / (float(own[1]) - float(own[0]))
             else:
                 model.tables[column] = own, adds
-        return _LinearProgram(model, allowed, self._error(features, rows.dtype))
+        error = _rounding_error(features, self.weights, self.bias, rows.dtype)
+        return _LinearProgram(model, allowed, error)
 
     def _is_straight(self, column: int) -> bool:
         has_jumps = bool(self.preprocessing.knots.get(column))
@@ -179,6 +191,51 @@ class LinearModel(ReadModel):
         if allowed.is_whole[column] and high - low < MOST_LISTED_VALUES:
             return np.arange(low, high + 1, dtype=low.dtype)
         raise UndecidedError
+
+
+class LinearNetwork(ReadModel):
+    """A torch model that is linear in its inputs, however it is written.
+
+    Raises:
+        UnreadableError: It is not.
+    """
+
+    def __init__(self, model: Model, x: Tensor, *, regresses: bool) -> None:
+        self._model, self.regresses = model, regresses
+        if (weights := linear_weights(model, x)) is None:
+            raise UnreadableError("the network is not linear")
+        self.weights = self._as_scores(as_array(weights), constant=0.0)
+
+    def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
+        x = _origins(feasible)
+        logits = as_array(self._model.verdicts(torch.from_numpy(x)).logits[0].double())
+        biases = self._as_scores(logits) - x @ self.weights
+        if not self.regresses:  # only the differences of class scores count
+            biases -= biases[:, :1].copy()
+        bias = biases[0]
+        if not (np.abs(biases - bias) <= _rounding_error(x, self.weights, bias, np.float32)).all():
+            raise UnreadableError(MISREAD)
+        # The first row's bias has that row's rounding in it.
+        return partial(self._program, bias, x[0])
+
+    def _program(self, bias: Array, first: Array, allowed: AllowedRows) -> SampleProgram:
+        model = AdditiveModel(allowed.origin @ self.weights + bias)
+        for column in allowed.movable.tolist():
+            if allowed.is_category[column]:
+                values = allowed.categories(column)
+                changes = values.astype(float) - float(allowed.origin[column])
+                model.tables[column] = values, np.outer(changes, self.weights[column])
+            else:
+                model.slopes[column] = self.weights[column]
+        rows = np.array([first, allowed.floor, allowed.ceiling])
+        return _LinearProgram(model, allowed, _rounding_error(rows, self.weights, bias, np.float32))
+
+
+def _rounding_error(features: Array, weights: Array, bias: Array, dtype: Any) -> float:
+    """Return a bound on the rounding error in a difference of two linear scores, near some rows."""
+    sizes = np.abs(features).max(0) @ np.abs(weights) + np.abs(bias)
+    rounding = max(float(np.finfo(dtype).eps), 1e-12)
+    return float(2 * (len(weights) + 8) * rounding * (sizes.max() + 1))
 
 
 class _LinearProgram:

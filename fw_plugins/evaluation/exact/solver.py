@@ -14,6 +14,7 @@ from fw_plugins.evaluation.exact.programs import Array, UndecidedError
 from fw_plugins.evaluation.exact.readers import (
     MISREAD,
     LinearModel,
+    LinearNetwork,
     ReadModel,
     SampleProgram,
     TreeModel,
@@ -26,6 +27,7 @@ from fw_plugins.models.pipelines import UnreadableError
 from fw_plugins.models.trees import holds_trees
 from fw_plugins.problem.columns import EMPTY
 from fw_plugins.problem.goals import ClassGoal, Goal, PredictLabel
+from fw_plugins.problem.tables import TableSpace
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.tasks.regression import ExceedTolerance
 
@@ -41,7 +43,7 @@ def solve_exactly(
 ) -> str | None:
     """Break or prove each sample of a fitted tree ensemble or linear model.
 
-    For any other model, do nothing.
+    A linear torch model is solved on a table with constraints. For any other model, do nothing.
 
     Args:
         model: The model.
@@ -55,29 +57,50 @@ def solve_exactly(
     """
     module = getattr(model.module, "network", model.module)
     samples = indices(verifier.open) if samples is None else samples
-    if not isinstance(module, Estimator) or len(samples) == 0:
+    if len(samples) == 0:
         return None
-    has_trees = holds_trees(module.estimator)
-    if not has_trees and not is_linear(module.estimator):
-        return None
+    has_trees = isinstance(module, Estimator) and holds_trees(module.estimator)
     try:
-        _require_solvable(model, problem, samples)
-        if model not in _READ:
-            _READ[model] = TreeModel(module) if has_trees else LinearModel(module)
-        reason = _solve(_READ[model], model, problem, verifier, samples)
+        if isinstance(module, Estimator):
+            read = _read_estimator(model, module, problem, samples)
+        else:
+            read = _read_network(model, problem, samples)
+        reason = _solve(read, model, problem, verifier, samples)
     except UnreadableError as error:
         reason = str(error)
     return reason if has_trees else None
 
 
-def _require_solvable(model: Model, problem: Problem, samples: Tensor) -> None:
-    kind = ExceedTolerance if model.traits.suggested_task == "Regression" else ClassGoal
+def _read_estimator(
+    model: Model, module: Estimator, problem: Problem, samples: Tensor
+) -> ReadModel:
+    has_trees = holds_trees(module.estimator)
+    if not has_trees and not is_linear(module.estimator):
+        raise UnreadableError("the model is neither linear nor made of trees")
+    _require_solvable(problem, samples, regresses=module.suggested_task == "Regression")
+    if getattr(model.module, "normalize", None) is not None:
+        raise UnreadableError("mean and std are applied outside the pipeline")
+    if model not in _READ:
+        _READ[model] = TreeModel(module) if has_trees else LinearModel(module)
+    return _READ[model]
+
+
+def _read_network(model: Model, problem: Problem, samples: Tensor) -> ReadModel:
+    """Read it anew each time, since training may have changed its weights."""
+    if not isinstance(problem.feasible.space, TableSpace):
+        raise UnreadableError("without constraints, one step of the search solves a linear model")
+    regresses = isinstance(problem.goal, ExceedTolerance)
+    _require_solvable(problem, samples, regresses=regresses)
+    first = problem.feasible.batch(samples[:1])
+    return LinearNetwork(model, first.inputs(torch.zeros_like(first.clean)), regresses=regresses)
+
+
+def _require_solvable(problem: Problem, samples: Tensor, *, regresses: bool) -> None:
+    kind = ExceedTolerance if regresses else ClassGoal
     if not isinstance(problem.goal, kind) or isinstance(problem.goal, PredictLabel):
         raise UnreadableError("the solver knows only a wrong class, and a regressor's tolerance")
     if not is_expressible(problem.feasible.batch(samples[:1])):
         raise UnreadableError(f"the solver does not know the norm {problem.feasible.kind.name}")
-    if getattr(model.module, "normalize", None) is not None:
-        raise UnreadableError("mean and std are applied outside the pipeline")
 
 
 def _solve(
@@ -85,7 +108,7 @@ def _solve(
 ) -> str | None:
     reason = None
     has_gaps = (problem.feasible.batch(samples).clean == EMPTY).any(1).cpu()
-    if read.preprocessing.needs_whole_rows and has_gaps.any():
+    if read.needs_whole_rows and has_gaps.any():
         reason = "an imputer fills their empty cells from the other columns"
         samples = samples[~has_gaps]
         if len(samples) == 0:
