@@ -9,7 +9,7 @@ from pyautoattack import AutoAttack
 
 import fw_plugins
 from fw_plugins.evaluation.plan import PLANS
-from reference import DEEP, MODELS, Case, Counted, Stopwatch, header, row, timed
+from reference import DEEP, MODELS, Case, Counted, header, row, timed, zoo
 
 
 def ours(case, model, seed=0, **settings):
@@ -166,11 +166,24 @@ def precisions(cases, seeds):
 
 
 def overhead(cases, seeds):
-    header("Model", "Seconds", "Outside the model")
+    """Our time over that of the same passes on the bare model. Each counts with its best turn."""
+    header("Model", "Forwards", "Backwards", "Seconds", "On the bare model", "Ratio")
     for name, case in cases:
-        watch = Stopwatch(case.model)
-        seconds = sum(timed(ours, case, watch, seed)[1] for seed in seeds)
-        row(name, f"{seconds / len(seeds):.1f}", f"{1 - watch.seconds / seconds:.1%}")
+        counted = zoo().Counted(case.model)
+        ours(case, counted)
+        passes = counted.forwards, counted.backwards
+        turns = [(timed(ours, case, case.model)[1], bare_seconds(case, *passes)) for _ in seeds]
+        seconds, bare = map(min, zip(*turns, strict=True))
+        row(name, *passes, f"{seconds:.2f}", f"{bare:.2f}", f"{seconds / bare:.2f}")
+
+
+def bare_seconds(case, forwards, backwards, batch_size=128, batches=20):
+    x, forward, backward = case.x[:batch_size].clone().requires_grad_(), 0.0, 0.0
+    for _ in range(batches):
+        logits, seconds = timed(case.model, x)
+        forward += seconds
+        backward += timed(torch.autograd.grad, logits.sum(), x)[1]
+    return (forwards * forward + backwards * backward) / (batches * batch_size)
 
 
 TABLES = {
