@@ -62,7 +62,7 @@ def linear_weights(model: Model, x: Tensor) -> Tensor | None:
         scores = arguments[0]
     if not all(tape.is_affine(*step) for step in tape.steps):
         return None
-    weights: Tensor = torch.autograd.functional.jacobian(  # type: ignore[no-untyped-call]
+    weights: Tensor = torch.autograd.functional.jacobian(
         lambda rows: tape.replay(rows, scores).reshape(len(rows), -1)[0], _in_float64(inputs)
     )
     return weights[:, 0].flatten(1).T
