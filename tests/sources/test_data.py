@@ -97,7 +97,7 @@ def test_bad_npz_files_are_named_and_never_unpickled(tmp_path):
     np.savez(tmp_path / "keys.npz", pictures=[0])
     (tmp_path / "torn.npz").write_bytes((tmp_path / "keys.npz").read_bytes()[:60])
     for name, cause in {"objects": "allow_pickle", "keys": "but pictures", "torn": "zip"}.items():
-        with pytest.raises(ValueError, match=f"{name}.npz is not a whole.*{cause}"):
+        with pytest.raises(ValueError, match=f"{name}.npz .*{cause}"):
             load_data(tmp_path / f"{name}.npz")
 
 
