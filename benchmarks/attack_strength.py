@@ -1,4 +1,4 @@
-"""Images left standing by ASFW and by pyautoattack's APGD-CE, at equal steps."""
+"""Images left unbroken by ASFW and by pyautoattack's APGD-CE, at equal steps."""
 
 import argparse
 
@@ -13,13 +13,13 @@ L1_EPS = {"cifar": 12.0, "mnist": 10.0}
 
 def ours(case, steps, **settings):
     attack = ASFW(case.model, norm=case.norm, eps=case.eps, steps=steps, **settings)
-    return case.standing(attack(case.x, case.y))
+    return case.unbroken(attack(case.x, case.y))
 
 
 def apgd(case, steps):
     # For L1, the stronger schedule of shrinking radii that AutoAttack uses.
     attack = APGDAttack(case.model, steps, case.norm, eps=case.eps, use_largereps=case.norm == "L1")
-    return case.standing(attack.perturb(case.x, case.y))
+    return case.unbroken(attack.perturb(case.x, case.y))
 
 
 def main():
@@ -38,10 +38,10 @@ def main():
         if args.l1:
             case.norm, case.eps = "L1", L1_EPS[name.split("_")[0]]
         is_stored = args.steps == 100 and not args.l1
-        theirs = case.stored_standing(1) if is_stored else apgd(case, args.steps)
-        standing = ours(case, args.steps, margin_share=args.margin_share)
-        leads.append(100 * (theirs - standing) / len(case.x))
-        row(name, len(case.x), theirs, standing, f"{leads[-1]:+.2f}")
+        theirs = case.stored_unbroken(1) if is_stored else apgd(case, args.steps)
+        unbroken = ours(case, args.steps, margin_share=args.margin_share)
+        leads.append(100 * (theirs - unbroken) / len(case.x))
+        row(name, len(case.x), theirs, unbroken, f"{leads[-1]:+.2f}")
     row("mean", "", "", "", f"{sum(leads) / len(leads):+.2f}")
 
 

@@ -1,4 +1,4 @@
-"""The ensemble beside AutoAttack and two cheaper recipes: images standing, passes and seconds."""
+"""The ensemble beside AutoAttack and two cheaper recipes: images unbroken, passes and seconds."""
 
 import argparse
 from dataclasses import replace
@@ -30,14 +30,14 @@ def top_three(case, model, steps=20):
     examples = case.x.clone()
     with torch.no_grad():
         logits = model(case.x)
-    standing = logits.argmax(1) == case.y
+    unbroken = logits.argmax(1) == case.y
     for rivals in logits.scatter(1, case.y[:, None], -torch.inf).topk(3).indices.T:
-        for rows in standing.nonzero()[:, 0].split(250):
+        for rows in unbroken.nonzero()[:, 0].split(250):
             x, point = case.x[rows], case.x[rows]
             for step in range(steps + 1):
                 logits = model(point.requires_grad_())
                 fell = logits.argmax(1) != case.y[rows]
-                examples[rows[fell]], standing[rows[fell]] = point.detach()[fell], False
+                examples[rows[fell]], unbroken[rows[fell]] = point.detach()[fell], False
                 if step == steps:
                     break
                 lead = logits.gather(1, rivals[rows, None]) - logits.gather(1, case.y[rows, None])
@@ -54,27 +54,27 @@ def _pgd_step(case, x, point, slope, size):
 
 
 def measure(case, attack, **settings):
-    """Standing, passes per image and seconds. Only passes that skip the output are ours to count.
+    """Unbroken, passes per image and seconds. Only passes that skip the output are ours to count.
 
     Those are a replayed CUDA graph's, and a surrogate's that starts at an inner layer.
     """
     counted = Counted(case.model).eval()
     found, seconds = timed(attack, case, counted, **settings)
     passes = max(counted.passes, getattr(found, "passes", 0))
-    return case.standing(getattr(found, "adversarial", found)), passes / len(case.x), seconds
+    return case.unbroken(getattr(found, "adversarial", found)), passes / len(case.x), seconds
 
 
 def against_stored(cases, seeds):
     header("Model", "Images", "AutoAttack", "Ours, by seed", "Its passes", "Ours, by seed", "Fewer")
     for name, case in cases:
-        standing, passes, _ = zip(*(measure(case, ours, seed=s) for s in seeds), strict=True)
-        by_seed = ", ".join(map(str, standing)), ", ".join(f"{count:.1f}" for count in passes)
+        unbroken, passes, _ = zip(*(measure(case, ours, seed=s) for s in seeds), strict=True)
+        by_seed = ", ".join(map(str, unbroken)), ", ".join(f"{count:.1f}" for count in passes)
         if name in DEEP or case.first or len(case.x) != case.stored["images"]:
             row(name, len(case.x), "", by_seed[0], "", by_seed[1], "")
             continue
         theirs = case.stored_passes() / len(case.x)
         fewer = f"{theirs / max(passes):.0f}x"
-        row(name, len(case.x), case.stored_standing(), by_seed[0], round(theirs), by_seed[1], fewer)
+        row(name, len(case.x), case.stored_unbroken(), by_seed[0], round(theirs), by_seed[1], fewer)
 
 
 def calls(cases, seeds):
@@ -111,8 +111,8 @@ def cheap_rival(cases, seeds):
         row(name, len(case.x), cell(*measure(case, top_three)))
 
 
-def cell(standing, passes, seconds):
-    return f"{standing} / {passes:,.0f} / {seconds:.1f}"
+def cell(unbroken, passes, seconds):
+    return f"{unbroken} / {passes:,.0f} / {seconds:.1f}"
 
 
 def side_by_side(cases, seeds):
@@ -130,7 +130,7 @@ def on_survivors(cases, seeds):
     for name, case in cases:
         result = ours(case, case.model)
         left = replace(case, x=case.x[result.robust], y=case.y[result.robust])
-        by_apgd = len(left.x) - left.standing(autoattack(left, left.model, ["apgd-ce", "apgd-t"]))
+        by_apgd = len(left.x) - left.unbroken(autoattack(left, left.model, ["apgd-ce", "apgd-t"]))
         by_thorough = int(ours(left, left.model, effort="thorough").broken.sum())
         passes, bound = result.passes // len(result), round(result.could_fall * len(result))
         row(name, len(result), len(left.x), passes, bound, by_apgd, by_thorough)
@@ -162,7 +162,7 @@ def precisions(cases, seeds):
             [measure(case, ours, seed=seed, precision=precision)[0] for seed in seeds]
             for precision in ("model", "bf16", "fp16")
         )
-        row(name, *(", ".join(map(str, standing)) for standing in counts))
+        row(name, *(", ".join(map(str, unbroken)) for unbroken in counts))
 
 
 def overhead(cases, seeds):

@@ -1,4 +1,4 @@
-"""Images left standing behind false defences. The undefended model's count is the truth."""
+"""Images left unbroken behind false defences. The undefended model's count is the truth."""
 
 import argparse
 

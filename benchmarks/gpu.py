@@ -126,7 +126,7 @@ def by_asfw(case, model):
 
 def compare(args, attacks, case=None):
     case = case or robust_case(args)
-    header("Attack", "Standing / passes per image / seconds", device=args.device)
+    header("Attack", "Unbroken / passes per image / seconds", device=args.device)
     for name, attack in attacks(case).items():
         if attack is not autoattack:  # warms up cuDNN, which AutoAttack's long run does in passing
             measure(case, attack)

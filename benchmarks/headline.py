@@ -37,14 +37,14 @@ def compare(title, case):
     with torch.no_grad():
         clean = int((case.model(case.x).argmax(1) == case.y).sum())
     print(f"\n{title}: {clean} of {len(case.x)} images are classified correctly")
-    columns = "Standing", "Passes per image", "Fewer", "Seconds", "Faster"
+    columns = "Unbroken", "Passes per image", "Fewer", "Seconds", "Faster"
     header("Attack", *columns, device=str(case.x.device))
     first = None
     for name, attack in ATTACKS.items():
-        standing, passes, seconds = measure(case, attack)
+        unbroken, passes, seconds = measure(case, attack)
         first = first or (passes, seconds)
         fewer, faster = f"{first[0] / passes:.0f}x", f"{first[1] / seconds:.0f}x"
-        row(name, standing, round(passes), fewer, f"{seconds:.1f}", faster)
+        row(name, unbroken, round(passes), fewer, f"{seconds:.1f}", faster)
 
 
 def main():

@@ -30,7 +30,7 @@ def main():
     attack = ASFW(model, eps=4 / 255, batch_size=32)
     attack.set_normalization_used(config["mean"], config["std"])
     result, seconds = timed(attack.run, x, y)
-    header("Images", "Clean", "Standing", "Seconds")
+    header("Images", "Clean", "Unbroken", "Seconds")
     row(len(x), clean, int((~result.success).sum()), f"{seconds:.0f}")
 
 

@@ -49,7 +49,7 @@ class Case:
         placed = model.to(device), x.to(device), y.to(device)
         return cls(*placed, card["norm"], card["eps"], stored, first)
 
-    def stored_standing(self, stages=None):
+    def stored_unbroken(self, stages=None):
         """The images left after the stored run's first `stages` stages."""
         fallen = [self.stored["misclassified"]]
         fallen += [stage["broken"] for stage in self.stored["stages"][:stages]]
@@ -59,7 +59,7 @@ class Case:
         return sum(stage["forwards"] + stage["backwards"] for stage in self.stored["stages"])
 
     @torch.no_grad()
-    def standing(self, examples):
+    def unbroken(self, examples):
         """Counted here, not taken from the attack."""
         examples = torch.as_tensor(examples).to(self.x)
         order = {"Linf": torch.inf, "L2": 2, "L1": 1}[self.norm]

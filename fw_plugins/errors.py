@@ -1,5 +1,15 @@
 """Errors that are not faults in the code, and that the command line shows as one line."""
 
+from collections.abc import Iterable
+
+
+def listing(items: Iterable[object], most: int = 24) -> str:
+    """Return the items for a message. A long list keeps both ends: labels often come last."""
+    texts = [f"{item!s:.60}" for item in items]
+    if len(texts) > most:
+        texts[most - 2 : -1] = [f"{len(texts) - most + 1:,} more"]
+    return ", ".join(texts)
+
 
 class InputError(ValueError):
     """An argument, the data or the model is unfit. The message names the cause and the remedy."""

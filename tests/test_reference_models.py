@@ -14,7 +14,7 @@ def test_asfw_leaves_no_more_unbroken_than_the_stored_apgd_run(name, shared):
     fw_plugins.register("torchattacks")
     case = Case.load(name, 100)
     examples = torchattacks.ASFW(case.model, case.norm, case.eps)(case.x, case.y)
-    assert case.standing(examples) <= case.stored_standing(1)
+    assert case.unbroken(examples) <= case.stored_unbroken(1)
 
 
 def test_asfw_breaks_a_pretrained_timm_model(shared):

@@ -23,7 +23,7 @@ from fw_plugins.data.dataset import (
 )
 from fw_plugins.data.labels import LABEL_KEYS, key_among
 from fw_plugins.data.preprocessing import Preprocessing, mask_indices, unit_image
-from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.errors import InputError, InputTypeError, listing
 
 __all__ = ["BatchReader", "BatchedDataset", "MapDataset", "is_pair", "require_one_shape", "unpack"]
 
@@ -122,7 +122,7 @@ def _fields(item: Any) -> tuple[Any, Any]:
         x, y = key_among(item, INPUT_KEYS), key_among(item, LABEL_KEYS)
         if x is None or y is None:
             raise InputTypeError(
-                f"The data's fields are {', '.join(map(str, item)):.200}. Name the input image, "
+                f"The data's fields are {listing(item)}. Name the input image, "
                 "pixel_values or x, and the class label. For a table or a Hugging Face data set, "
                 "pass load_data(data, model, label=...)."
             )

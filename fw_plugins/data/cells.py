@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fw_plugins.data.labels import as_name
 from fw_plugins.data.tables import Table, name_key
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, listing
 from fw_plugins.models.pipelines import are_numbers, codes_of
 from fw_plugins.problem.columns import EMPTY, Column, ColumnKind
 
@@ -212,7 +212,7 @@ class Cells:
         if is_left.all() or len(set(keys[is_left])) > 1:
             self.refuse(
                 is_left,
-                f"for which the model has no column among {', '.join(names):.160}. Mend the rows, "
+                f"for which the model has no column among {listing(names)}. Mend the rows, "
                 "or add the model's own columns to the table.",
             )
         column = Column(

@@ -13,7 +13,7 @@ from torch import Tensor
 from fw_plugins.core.checks import as_tensor, require_choice, require_number
 from fw_plugins.data.cells import Cells
 from fw_plugins.data.tables import Table, find_column, name_key, read_table
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, listing
 from fw_plugins.models.columns import feature_names, fitted_categories
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.numpy_models import estimator_of
@@ -261,7 +261,7 @@ class Features:
         if array.shape[-1] != len(order) or not set(used) <= set(order):
             raise InputError(
                 f"{setting} has {array.shape[-1]} values, but the model takes {len(used)} columns: "
-                f"{', '.join(used):.200}. Give one for each, in this order or by name."
+                f"{listing(used)}. Give one for each, in this order or by name."
             )
         array = array[..., [order.index(name) for name in sources]]
         if array.ndim > 1:
@@ -310,7 +310,7 @@ def _known(table: Table, setting: str, name: object) -> str:
     if (found := find_column(name, names)) is None:
         raise InputError(
             f"{setting} names the column {name!r}, which is no feature of {table.where}."
-            f"{suggestion(str(name), names)} The features are {', '.join(table.names):.200}."
+            f"{suggestion(str(name), names)} The features are {listing(table.names)}."
         )
     return found
 

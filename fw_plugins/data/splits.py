@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from fw_plugins.errors import InputError, NoSplitError
+from fw_plugins.errors import InputError, NoSplitError, listing
 
 # The likeliest first.
 WORDS = {
@@ -60,7 +60,7 @@ def files_of_split(root: Path, files: list[str], split: str) -> list[Path]:
     folders = sorted({re.sub(r"[^/]*=[^/]*/|[^/]*$", "", file) for file in files})
     if len(folders) > 1:
         raise InputError(
-            f"{root} holds several data sets, in {', '.join(f or '.' for f in folders):.200}. "
+            f"{root} holds several data sets, in {listing(f or '.' for f in folders)}. "
             f"Point --data at one of them, such as {root / folders[-1]}."
         )
     return [root / file for file in files]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from fw_plugins.data.labels import LABEL_KEYS, as_name, key_among
 from fw_plugins.data.splits import chosen_split, is_split
-from fw_plugins.errors import InputError, NoSamplesError
+from fw_plugins.errors import InputError, NoSamplesError, listing
 from fw_plugins.hosts import require_host
 from fw_plugins.settings.values import suggestion
 
@@ -170,7 +170,7 @@ def label_column(
 
 def _no_column(where: object, label: str, names: Sequence[str]) -> InputError:
     return InputError(
-        f"{where} has no column {label!r}, but {', '.join(names):.200}.{suggestion(label, names)} "
+        f"{where} has no column {label!r}, but {listing(names)}.{suggestion(label, names)} "
         "Give the name that the header has for the labels as --label."
     )
 

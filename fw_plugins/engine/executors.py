@@ -55,6 +55,8 @@ class Execution:
 
     def __str__(self) -> str:
         steps = self.replayed + self.eager
+        if steps == 0:
+            return f"on {self.device}, no search had to run"
         if self.replayed:
             text = f"on {self.device}, {self.replayed:,} of {steps:,} steps were replayed as graphs"
             return f"{text}; the others not, because {self.reason}" if self.reason else text

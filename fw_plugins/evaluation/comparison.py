@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.rows import indices
+from fw_plugins.errors import listing
 
 # The most sample numbers that the sentence lists.
 MOST_LISTED = 10
@@ -103,6 +104,4 @@ class AutoAttackComparison:
 def _listed(samples: list[int]) -> str:
     if not samples:
         return "none"
-    more = len(samples) - MOST_LISTED
-    listed = ", ".join(map(str, samples[:MOST_LISTED])) + (f" and {more} more" if more > 0 else "")
-    return f"sample {listed}" if len(samples) == 1 else f"samples {listed}"
+    return f"sample{'s' * (len(samples) > 1)} {listing(samples, MOST_LISTED)}"

@@ -6,6 +6,7 @@ The ensemble counts the samples to which each kind of finding applies. This file
 import warnings
 from collections.abc import Mapping
 
+from fw_plugins.errors import listing
 from fw_plugins.evaluation.wording import count_words
 
 FindingKind = str
@@ -97,10 +98,9 @@ def _describe_broken_rules(finding_counts: Mapping[FindingKind, int]) -> list[st
             row, _, rule = kind.removeprefix(BROKEN_RULE).partition(": ")
             rows.setdefault(rule, []).append(int(row))
     return [
-        f"Before any attack, the rule {rule!r} is broken by row "
-        f"{', '.join(map(str, sorted(own)[:MOST_LISTED]))}"
-        f"{f' and {len(own) - MOST_LISTED} more' if len(own) > MOST_LISTED else ''} (counting "
-        "from 0). The attacker may not break it further there. Check the rule and those rows."
+        f"Before any attack, the rule {rule!r} is broken by row{'s' * (len(own) > 1)} "
+        f"{listing(sorted(own), MOST_LISTED)} (counting from 0). The attacker may not break it "
+        "further there. Check the rule and those rows."
         for rule, own in rows.items()
     ]
 

@@ -5,7 +5,7 @@ from fw_plugins.evaluation.wording import count_words, threat_words, typed_radiu
 from fw_plugins.version import __version__
 
 # How the facts begin that say what was made of a table's columns. The figure depends on them.
-TABLE_FACTS = ("columns ", "constraints", "one-hot groups", "whole numbers")
+TABLE_FACTS = ("columns ", "constraints", "categories", "one-hot groups", "whole numbers")
 # A summary prints so many of the values of a metric that has one for each class.
 MOST_PRINTED = 8
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fw_plugins.core.checks import require_count
-from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.errors import InputError, InputTypeError, listing
 from fw_plugins.problem.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column
 from fw_plugins.problem.rules import Rule, parse_rules
 from fw_plugins.settings.values import suggestion
@@ -280,7 +280,7 @@ class Limits:
                 positions.append(self.names.index(f"x{name}"))
             else:
                 known = [*self._groups, *self.names]
-                hint = suggestion(str(name), known) or f" It takes {', '.join(known):.200}."
+                hint = suggestion(str(name), known) or f" It takes {listing(known)}."
                 raise InputError(
                     f"The constraints' {setting} names {name!r}, but the model takes no such "
                     f"column.{hint}"

@@ -17,7 +17,7 @@ from fw_plugins.core.checks import (
 )
 from fw_plugins.core.regions import Norm, Region, region_named
 from fw_plugins.core.transfers import HOST
-from fw_plugins.errors import InputError, InputTypeError
+from fw_plugins.errors import InputError, InputTypeError, listing
 from fw_plugins.problem.columns import Column
 from fw_plugins.problem.constraints import Constraints, Limits
 from fw_plugins.problem.feasible_set import FeasibleSet, Space
@@ -211,9 +211,7 @@ class Threat:
             return
         cause = "Every column is frozen, has a scale of 0, or holds categories."
         if stuck:
-            cause = (
-                f"These hold whole numbers, and may move by less than 1: {', '.join(stuck):.200}."
-            )
+            cause = f"These hold whole numbers, and may move by less than 1: {listing(stuck)}."
         raise InputError(
             f"The threat allows no change at all, so every row would count as robust. {cause} "
             "Raise eps or the scale, set category_changes in the constraints, or declare a column "

@@ -167,10 +167,10 @@ def test_running_out_of_memory_halves_the_batch():
 
 
 @pytest.mark.parametrize("name", ["cifar_cnn", "cifar_l2", "cifar_resnet"])
-def test_no_more_stand_than_after_the_stored_autoattack_run(name, shared):
+def test_no_more_are_unbroken_than_after_the_stored_autoattack_run(name, shared):
     case = Case.load(name)
     counted = zoo().Counted(case.model)
     result = evaluate(counted, (case.x, case.y), case.eps, case.norm)
-    assert case.standing(result.adversarial) <= case.stored_standing()
+    assert case.unbroken(result.adversarial) <= case.stored_unbroken()
     assert 50 * counted.passes <= case.stored_passes()
     assert result.findings == []

@@ -139,3 +139,10 @@ def test_a_column_of_splits_keeps_the_training_rows_out(tmp_path):
     path = written(tmp_path, "a,split,label\n1,train,0\n2,test,1\n3,train,1\n")
     assert [x.item() for x, _ in load_data(path)] == [2]
     assert [x.item() for x, _ in load_data(path, split="train")] == [1, 3]
+
+
+def test_a_missing_label_names_the_last_column_of_a_wide_table(tmp_path):
+    names = [*(f"measurement_{number}" for number in range(99)), "risk"]
+    pd.DataFrame(np.eye(100), columns=names).to_csv(tmp_path / "wide.csv", index=False)
+    with pytest.raises(ValueError, match=r"measurement_21, 77 more, risk\."):
+        load_data(tmp_path / "wide.csv")
