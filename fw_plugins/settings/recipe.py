@@ -29,7 +29,7 @@ class Recipe:
     steps: int | None = setting(None, "the high step count: 10, or 15 for halving")
     c: float | None = setting(None, "attack step k has size c / (c + k): 2", number)
     gain_share: float | None = setting(
-        None, "for auto, the share of the full attack's gain in loss to reach: 0.9", share
+        None, "for auto, the share of the full attack's gain in loss to reach: 0.85", share
     )
     check_every: int | None = setting(None, "for auto, one batch in so many takes all steps: 40")
     warm_start: bool | None = setting(

@@ -93,7 +93,7 @@ class Auto(Fixed):
         InputError: If a setting is out of range.
     """
 
-    gain_share: float = 0.9
+    gain_share: float = 0.85
     check_every: int = 40
     warm_start: bool = field(default=False, kw_only=True)
     name = "auto"
@@ -107,7 +107,7 @@ class Auto(Fixed):
         require_number("gain_share", self.gain_share)
         if not 0 < self.gain_share <= 1:
             raise InputError(
-                f"gain_share must be above 0 and at most 1, but is {self.gain_share}. Try 0.9."
+                f"gain_share must be above 0 and at most 1, but is {self.gain_share}. Try 0.85."
             )
 
     def resumed_at(self, steps: int) -> int:
@@ -238,17 +238,25 @@ BUDGETS: dict[str, type[Budget]] = {
 }
 
 
-def default_budget(out: str | PathLike[str] | None) -> str:
-    """Return the name of the default budget. A run that has begun in ``out`` keeps its own."""
+def named_budget(name: str | None, out: str | PathLike[str] | None = None) -> Budget:
+    """Return the budget of that name, or without a name the default one.
+
+    A run that has begun in ``out`` keeps the defaults that it began with.
+    """
     stored = RunFolder(out).identity if isinstance(out, str | PathLike) else {}
-    return str(stored.get("budget", Auto.name))
+    name = stored.get("budget", Auto.name) if name is None else name
+    require_choice("budget", name, BUDGETS)
+    if name == Auto.name:
+        return Auto(gain_share=stored.get("gain_share", Auto.gain_share))
+    return BUDGETS[name]()
 
 
-def checked_budget(budget: Budget | str, norm: str) -> Budget:
+def checked_budget(
+    budget: Budget | str | None, norm: str, out: str | PathLike[str] | None = None
+) -> Budget:
     """Return the budget as an object, or refuse it if it does not work in ``norm``."""
     if not isinstance(budget, Budget):
-        require_choice("budget", budget, BUDGETS)
-        budget = BUDGETS[budget]()
+        budget = named_budget(budget, out)
     if isinstance(budget, _Adaptive) and not region_named(norm).is_box:
         raise InputError(
             f'The budget "{budget.name}" reads the distortion, which needs the Linf norm. '

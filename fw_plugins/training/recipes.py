@@ -1,7 +1,7 @@
 """The objects that a recipe names: the budget, the optimizer, the scheduler and the sampler."""
 
 from collections.abc import Callable, Collection
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.optim import SFW, GrowingBatchSampler, PowerLR
 from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training.batches import checked_share
-from fw_plugins.training.budgets import BUDGETS, AdaptE, Budget, default_budget
+from fw_plugins.training.budgets import AdaptE, Budget, named_budget
 from fw_plugins.training.callbacks import Callback, EarlyStopping, TensorBoard
 from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.objectives import NAMES, Trades, UserObjective
@@ -74,12 +74,10 @@ def _require_known(owner: str, values: dict[str, Any], known: Any) -> None:
 
 def budget_of(recipe: Recipe) -> Budget:
     """Return the recipe's step budget."""
-    name = recipe.budget or default_budget(recipe.out)
-    if recipe.budget is None and given(recipe, DISTORTION_KEYS):
-        name = AdaptE.name
-    kind, values = BUDGETS[name], given(recipe, BUDGET_KEYS)
-    _require_known(f"the budget {name}", values, [field.name for field in fields(kind)])
-    return kind(**values)
+    implied = AdaptE.name if given(recipe, DISTORTION_KEYS) else None
+    budget, values = named_budget(recipe.budget or implied, recipe.out), given(recipe, BUDGET_KEYS)
+    _require_known(f"the budget {budget.name}", values, [field.name for field in fields(budget)])
+    return replace(budget, **values)
 
 
 def _objective_of(recipe: Recipe, imported: Callable[[str], Any]) -> UserObjective:

@@ -92,7 +92,7 @@ class Settings:
     @cached_property
     def step_budget(self) -> Budget:
         """The budget as an object, also where it was given by name or not at all."""
-        return checked_budget(Auto() if self.budget is None else self.budget, self.threat.norm)
+        return checked_budget(self.budget, self.threat.norm)
 
     @cached_property
     def checked_objective(self) -> Objective | None:

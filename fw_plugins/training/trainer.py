@@ -41,7 +41,7 @@ from fw_plugins.training.batches import (
     require_batches,
     set_epoch,
 )
-from fw_plugins.training.budgets import Budget, StepSchedule, default_budget
+from fw_plugins.training.budgets import Budget, StepSchedule, checked_budget
 from fw_plugins.training.callbacks import Batch, Callback, checked_callbacks
 from fw_plugins.training.checkpoints import Checkpoints
 from fw_plugins.training.history import Accuracies, Comparison, Epoch, Tally, best_of, shortcomings
@@ -198,7 +198,7 @@ class AdversarialTrainer:
         self._model = unwrapped(model)
         self._parallel = None if self._model is model else model
         self._callbacks = checked_callbacks(callbacks)
-        self._is_budget_default = budget is None
+        self._given_budget = budget
         self._trained = TrainedWeights(self.network, float(average) if average else None)
         self.update: Update | None = None
         if optimizer is not None:
@@ -231,7 +231,7 @@ class AdversarialTrainer:
         self.settings = replace(self.settings, **{name: value})
         self._intake.change(self.settings)
         if name == "budget":
-            self._is_budget_default = value is None
+            self._given_budget = value
             self.step_schedule.steps = self.budget.steps
         if name in ("budget", "norm", "objective", "preprocess"):  # eps may be set for each batch
             self.step_schedule.forget_gains()
@@ -331,9 +331,9 @@ class AdversarialTrainer:
         require_flag("progress", progress)
         if not isinstance(out, str | PathLike | None):
             raise InputTypeError(f"out must be a folder's path or None, but is {out!r:.60}.")
-        if self._is_budget_default and self.budget.name != (name := default_budget(out)):
-            self.budget = name
-            self._is_budget_default = True
+        given = self._given_budget
+        if (budget := checked_budget(given, self.settings.threat.norm, out)) != self.budget:
+            self.budget, self._given_budget = budget, given
         require_batches(loader)
         if self.task.trains_without_labels:
             loader = Unlabelled(loader)

@@ -33,7 +33,7 @@ from fw_plugins.tasks import Task, task_of
 from fw_plugins.training import recipes
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.batches import Rows
-from fw_plugins.training.budgets import Budget, checked_budget, default_budget, with_steps
+from fw_plugins.training.budgets import Budget, checked_budget, with_steps
 from fw_plugins.training.callbacks import Callback
 from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.history import Epoch
@@ -298,9 +298,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         return replace(self._config, epochs=epochs, batch_size=batch_size, out=self.out)
 
     def _budget(self, norm: str) -> Budget:
-        budget = checked_budget(
-            default_budget(self.out) if self.budget is None else self.budget, norm
-        )
+        budget = checked_budget(self.budget, norm, self.out)
         if self.max_iter is None:
             return budget
         require_count("max_iter", self.max_iter)
