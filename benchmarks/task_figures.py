@@ -1,6 +1,7 @@
 """The tasks' figures: against APGD on each margin apart, on CamVid, and on public models."""
 
 import argparse
+from itertools import product
 
 import torch
 from pyautoattack.autopgd_base import APGDAttack
@@ -11,11 +12,13 @@ import fw_plugins
 from fw_plugins import tasks
 from reference import SHARED, header, row, zoo
 
-TRAINING_EPS, HELD_OUT = 0.05, 1000
+HELD_OUT = 1000
+# The radius and the steps of the training attack. The weak one leaves a rough loss surface.
+TRAININGS = {"strong": (0.1, 4), "weak": (0.05, 1)}
 
 
-def trained(x, y, loss, epochs=3):
-    """A small convolutional network, trained on one-step examples so that some samples hold."""
+def trained(x, y, loss, eps, steps, epochs=3):
+    """A small convolutional network, trained against PGD so that some samples hold."""
     torch.manual_seed(0)
     convolutions = nn.Conv2d(1, 8, 4, 2), nn.ReLU(), nn.Conv2d(8, 16, 4, 2), nn.ReLU()
     head = nn.Flatten(), nn.Linear(400, 64), nn.ReLU(), nn.Linear(64, y.shape[1])
@@ -23,10 +26,13 @@ def trained(x, y, loss, epochs=3):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(epochs):
         for rows in torch.randperm(len(x)).split(32):
-            inputs = x[rows].requires_grad_()
-            (gradient,) = torch.autograd.grad(loss(model(inputs), y[rows]), inputs)
+            inputs = x[rows]
+            for _ in range(steps):
+                error = loss(model(inputs.requires_grad_()), y[rows])
+                move = eps / steps * torch.autograd.grad(error, inputs)[0].sign()
+                inputs = (inputs.detach() + move).clamp(0, 1)
             optimizer.zero_grad()
-            loss(model((x[rows] + TRAINING_EPS * gradient.sign()).clamp(0, 1)), y[rows]).backward()
+            loss(model(inputs), y[rows]).backward()
             optimizer.step()
     return model.eval().requires_grad_(False)
 
@@ -92,23 +98,18 @@ def against_apgd(count, eps):
             [(n, sign * ones, -sign * shapes[:count, n] - 2) for n in range(3) for sign in (1, -1)],
         ),
     }
-    header("Network", "Right", "APGD leaves", "We leave", "APGD's passes", "Ours")
-    for name, (y, loss, task, margins) in cases.items():
-        model = zoo().Counted(trained(x[HELD_OUT:], y[HELD_OUT:], loss))
+    header("Network", "Training", "Right", "APGD leaves", "We leave", "APGD's passes", "Ours")
+    for (name, (y, loss, task, margins)), training in product(cases.items(), TRAININGS):
+        model = zoo().Counted(trained(x[HELD_OUT:], y[HELD_OUT:], loss, *TRAININGS[training]))
         result = fw_plugins.evaluate(model, (x[:count], y[:count]), eps, task=task, progress=False)
         model.forwards = model.backwards = 0
         holds = apgd_on_each_margin(model, x[:count], margins, eps)
         counts = [int(flags.sum()) for flags in (result.correct, holds.all(1), result.robust)]
-        row(name, *counts, (model.forwards + model.backwards) // count, result.passes // count)
+        passes = (model.forwards + model.backwards) // count, result.passes // count
+        row(name, training, *counts, *passes)
         if ours := result.metrics.get("robust_label_accuracy"):
-            row(
-                "each label",
-                "",
-                holds.sum(0).tolist(),
-                [round(count * one) for one in ours],
-                "",
-                "",
-            )
+            by_label = holds.sum(0).tolist(), [round(count * one) for one in ours]
+            row("each label", training, "", *by_label, "", "")
 
 
 def camvid(first):
@@ -133,6 +134,9 @@ def pretrained(count):
         references = encoder(images.flip(3))  # another picture of the same thing
     x, masks = zoo().load_data("camvid")
     segmenter = lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=11)
+    for layer in segmenter.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 0.1  # its own 0.01 would not settle in so short a run
     segmentation = tasks.Segmentation(ignore_index=255)
     optimizer = torch.optim.Adam(segmenter.parameters(), 3e-3)
     trainer = fw_plugins.AdversarialTrainer(segmenter, optimizer, task=segmentation, eps=0)

@@ -9,8 +9,8 @@ steps: 3
 epochs: 10
 batch_size: 16
 optimizer: adamw
-lr: 5e-4
-head_lr: 1e-3
+lr: 3e-3
+head_lr: 3e-3
 layer_decay: 0.9
 lr_warmup: 1
 max_grad_norm: 1

@@ -17,27 +17,47 @@ class Audit:
         sampled: Those of them that were drawn at random for the full effort.
         broken: Those of the drawn samples that the full effort broke.
         spared: The samples that remain unbroken without having met the full effort.
+        erratic: Those that met it, but on a plateau or a rough surface, where other random starts
+            could end otherwise.
+        erratic_broken: The samples of that kind that the full effort broke.
     """
 
     survivors: int
     sampled: int
     broken: int
     spared: int
+    erratic: int = 0
+    erratic_broken: int = 0
 
 
 def could_fall(audits: Sequence[Audit]) -> int:
-    """Return a 95% upper bound on how many of the spared samples the full effort would break.
+    """Return a 95% upper bound on how many more samples the full effort would break."""
+    return _among_spared(audits) + _among_erratic(audits)
 
-    Each such sample had at least the smallest chunk's chance of being drawn, so the number that
-    were missed for those that were found is at most negative binomial.
+
+def _among_erratic(audits: Sequence[Audit]) -> int:
+    """Bound what the full effort would break with other random starts, where those matter.
+
+    If just one of two such runs breaks a sample, either is as likely to be that one.
     """
+    found = sum(audit.erratic_broken for audit in audits)
+    return min(_most_missed(found, 1 / 2), sum(audit.erratic for audit in audits))
+
+
+def _most_missed(found: int, chance: float) -> int:
+    """Bound the number missed, if each was found with that chance. It is negative binomial."""
     from scipy.stats import nbinom  # slow to import
 
+    return int(nbinom.ppf(CONFIDENCE, 1 + found, chance))
+
+
+def _among_spared(audits: Sequence[Audit]) -> int:
+    """Bound the breaks among the spared samples. Each had at least the least chance of a draw."""
     spared = [audit for audit in audits if audit.spared]
     chance = min((audit.sampled / audit.survivors for audit in spared if audit.sampled), default=0)
     unsampled = sum(audit.spared for audit in spared if not audit.sampled)
     found = sum(audit.broken for audit in audits)
-    missed = int(nbinom.ppf(CONFIDENCE, 1 + found, chance)) if chance else 0
+    missed = _most_missed(found, chance) if chance else 0
     return min(missed + unsampled, sum(audit.spared for audit in spared))
 
 

@@ -101,7 +101,13 @@ def _search_certainty(result: Verdicts) -> str:
     if not result.is_reliable:
         return "No bound is known on what another attack would break: see the findings."
     if not any(audit.spared for audit in result.audits):
-        return "Every unbroken sample met our full effort. Another attack may break more."
+        again = ""
+        if count := round(result.could_fall * result.samples):
+            again = (
+                " On this model its random starts matter: with 95% confidence, another seed would "
+                f"break at most another {_count_words(result, count)}."
+            )
+        return f"Every unbroken sample met our full effort.{again} Another attack may break more."
     if not (sampled := sum(audit.sampled for audit in result.audits)):
         is_quick = result.source.setup.identity.get("effort") == "quick"
         remedy = "at standard effort" if is_quick else "in a new folder"

@@ -217,8 +217,9 @@ class Verdicts:
     def could_fall(self) -> float:
         """A 95% upper bound on the share of the samples that ``effort="thorough"`` would break.
 
-        It says nothing of other attacks. Where no bound is known, it is the share of all the
-        samples that are unbroken without a proof. No audit bounds a segmentation's figure.
+        It holds for any seed, and says nothing of other attacks. Where no bound is known, it is
+        the share of all the samples that are unbroken without a proof. No audit bounds a
+        segmentation's figure.
         """
         if self.task.is_graded:
             return self.robust_accuracy
