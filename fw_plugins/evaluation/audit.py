@@ -8,7 +8,6 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.evaluation.confidence import Audit
 from fw_plugins.evaluation.escalation import escalate
-from fw_plugins.evaluation.estimates import is_surprising
 from fw_plugins.evaluation.evidence import AuditRecord, Evidence, highest
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import attack_through_guides
@@ -70,13 +69,12 @@ def sample_size(survivors: int, samples: int, plan: Plan) -> int:
     return max(count, min(math.ceil(share * survivors), plan.most_audited_for_bound))
 
 
-def audit_counts(evidence: Evidence, plan: Plan) -> Audit:
+def audit_counts(evidence: Evidence, *, is_rough: bool = False) -> Audit:
     """Return the counts from which ``could_fall`` follows."""
     spared = int((evidence.unbroken & ~evidence.full_effort).sum())
     if (record := evidence.audit) is None:
         return Audit(survivors=spared, sampled=0, broken=0, spared=spared)
-    erratic = evidence.plateau | is_surprising(evidence, plan)
-    erratic &= record.survivors & evidence.full_effort
+    erratic = (evidence.plateau | is_rough) & record.survivors & evidence.full_effort
     return Audit(
         survivors=int(record.survivors.sum()),
         sampled=int(record.drawn.sum()),

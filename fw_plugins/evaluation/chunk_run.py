@@ -214,7 +214,7 @@ class ChunkRun:
             yield from sweep.run(setup.ensemble(state.evidence, plan))
             found = count_findings(state.evidence, plan)
         state.finding_counts = dict(Counter(state.finding_counts) | found)
-        state.audits.append(audit_counts(state.evidence, plan))
+        state.audits.append(audit_counts(state.evidence, is_rough=found["rough"] > 0))
         state.proved &= is_settled | verifier.proved
         if self._setup.below is not None:
             suspect = state.evidence.suspect | model.randomised

@@ -25,6 +25,8 @@ class Traits:
     """Whether the features share one budget, of which each may take any part."""
     is_whole: bool = False
     """Whether the region limits which pixels change, so that its radius is a count."""
+    has_places: bool = False
+    """Whether the region is a union of boxes that can be tried one by one."""
     draws: int = 1
     """The number of runs over which a randomised model is averaged. It is 1 for any other."""
     obeys_seeds: bool = True

@@ -72,11 +72,15 @@ class Plan:
     """So many of the closest calls meet every method, whatever it yields."""
     closest_to_cross_check: int = 3
     """Once a surrogate pays, only so many meet finite differences, the dearest to try."""
+    place_share: float = 0.3
+    """At least this share of the survivors meet a patch in every place. With 0, none does."""
     reach: float = 6.0
     """A method goes to the samples that lack less than this many of its typical gains. For gains
     with an exponential tail, that misses 1 break in 5,000."""
     continuing_reach: float = 12.0
     """The same for a method that goes on from the best point, whose rounds add up."""
+    place_reach: float = 3.0
+    """The same for trying every place of a patch, which costs as much as all the restarts."""
     reach_per_round: float = 1 / 12
     """Twice the cost needs twice the chance, which with that tail takes this share of the reach."""
     carried_restarting: float = 0.15
@@ -131,7 +135,7 @@ class Plan:
 
 
 PLANS: dict[str, Plan] = {
-    "quick": Plan(rounds=1, ray_steps=500, checks_distances=False).without_audit(),
+    "quick": Plan(rounds=1, ray_steps=500, place_share=0.0, checks_distances=False).without_audit(),
     "standard": Plan(),
     "thorough": Plan(audited_share=1.0),
     "reference": Plan(),

@@ -4,17 +4,19 @@ A stage sees ``[samples, K]`` margins. It knows no classes, no norms and no name
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fw_plugins.core.rows import indices
 from fw_plugins.evaluation.audit import audit
-from fw_plugins.evaluation.escalation import escalate
-from fw_plugins.evaluation.estimates import on_plateau
-from fw_plugins.evaluation.evidence import Evidence
+from fw_plugins.evaluation.escalation import escalate, worth_running
+from fw_plugins.evaluation.estimates import on_plateau, typical_gain
+from fw_plugins.evaluation.evidence import Evidence, highest
 from fw_plugins.evaluation.exact import solve_exactly
 from fw_plugins.evaluation.methods import absolute_score_jobs, full_asfw_jobs, unmasking_surrogates
+from fw_plugins.evaluation.place_search import search_places
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
@@ -54,6 +56,7 @@ def ensemble(
     yield from find_obstacles_and_plateaus(evidence, plan)
     yield from attack_through_guides(evidence, plan)
     yield from escalate(evidence, plan)
+    yield from attack_every_place(evidence, plan)
     yield from attack_far_side_unmasked(evidence, plan)
     yield from attack_absolute_scores(evidence, plan)
     yield from run_asfw_where_gap_fails(evidence, plan)
@@ -97,6 +100,29 @@ def attack_constrained_rows(evidence: Evidence, plan: Plan) -> Stage[None]:
         evidence.responsive[samples] = is_responsive & (evidence.unsolved is None)
 
     yield from run_outside_attack(evidence, "table", "table search", search)
+
+
+@once
+def attack_every_place(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Try all the places of a patch on the closest calls, and on whatever their gains reach."""
+    traits, record = evidence.traits, evidence.of("places")
+    is_simple = traits.needed == 1 and traits.draws == 1 and not traits.is_joint
+    if not (plan.place_share and traits.has_places and is_simple and evidence.has_gradient):
+        return
+    while True:
+        tried = record.has_run(0)
+        untried = evidence.unbroken & ~evidence.no_gradient & ~tried
+        reach = plan.place_reach * typical_gain(evidence, record.gain(0))
+        share = plan.place_share * int((evidence.unbroken | tried).sum())
+        if tried.sum() >= max(share, plan.closest_to_cross_check):
+            untried &= worth_running(evidence.margin, reach)
+        if not untried.any():
+            return
+        # A patch keeps few of the gaps' promises, so only what has been reached counts here.
+        sample = indices(highest(evidence.margin, untried, 1))
+        target, before = int(evidence.ranked(evidence.reached, 1)[sample]), evidence.margin[sample]
+        yield from call("every place", partial(search_places, sample=sample, target=target))
+        record.add_gains(0, sample, evidence.margin[sample] - before)
 
 
 @once

@@ -139,6 +139,7 @@ def first_evidence(
         is_sparse=space.kind.is_sparse,
         has_budget=bool(space.kind.power),
         is_whole=space.kind.is_whole,
+        has_places=space.kind.has_places,
         draws=model.draws,
         obeys_seeds=model.traits.obeys_seeds,
         noise=model.exact_noise,

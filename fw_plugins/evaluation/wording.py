@@ -14,6 +14,7 @@ STAGES = {
     "surrogate gradient": "The gradient, with the steps that block it smoothed out",
     "relaxed model": "The gradient of the model with its discrete steps relaxed, or of a surrogate",
     "random restarts": "Longer searches from random starting points",
+    "every place": "The patch in every place, for the closest calls",
     "reversed gradient": "A search that first goes against the gradient, in case it misleads",
     "finite differences": "The gradient, estimated from the model's scores",
     "square search": "Random patches, kept if they help; needs no gradient",

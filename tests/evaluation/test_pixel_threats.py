@@ -13,6 +13,7 @@ import fw_plugins
 from entries import ENTRIES
 from models import Fragile, Then, linear_problem
 from pixel_sets import best_gain, best_margins, is_allowed
+from reference import Case
 
 THREATS = [("L0", 2), ("patch", 2), ("patch 1:3", 1)]
 SHAPE = (2, 5, 6)
@@ -192,3 +193,11 @@ def test_every_example_keeps_to_its_threat(norm, eps, entry, form, seed):
     assert not torch.equal(examples, x)
     if form == "levels":
         torch.testing.assert_close(255 * examples, (255 * examples).round(), atol=1e-4, rtol=0)
+
+
+def test_a_patch_is_found_in_a_place_that_its_gap_ranks_low(shared):
+    """Of 900 places, just one breaks this image, and 423 have a larger gap."""
+    case = Case.load("cifar_cnn", 1, first=46)
+    result = evaluate(case.model, case.x, case.y, 3, norm="patch", effort="standard")
+    assert not result.robust.any()
+    assert (result.adversarial != case.x).any(1)[0].nonzero().amin(0).tolist() == [19, 13]

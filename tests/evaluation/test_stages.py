@@ -143,7 +143,7 @@ def test_on_a_plateau_the_bound_allows_for_other_random_starts():
     evidence = spread_out(40)
     evidence.plateau[:] = True
     drive(audit(evidence, PLAN), evidence)
-    counts = audit_counts(evidence, PLAN)
+    counts = audit_counts(evidence)
     assert (counts.spared, counts.erratic) == (0, 40)
     # That five breaks all fall to a second run, and none to ours, has a chance of 1 in 32.
     assert could_fall([counts]) == 4
@@ -155,14 +155,14 @@ def test_the_audit_reaches_samples_that_look_safe_and_one_break_widens_it():
     asked = drive(audit(evidence, PLAN), evidence)
     drawn = evidence.audit.drawn.nonzero()[:, 0].tolist()
     assert samples_of(asked, "square search") == {*drawn, *range(PLAN.closest)}
-    assert audit_counts(evidence, PLAN) == Audit(200, len(drawn), 0, 200 - len(drawn))
+    assert audit_counts(evidence) == Audit(200, len(drawn), 0, 200 - len(drawn))
 
     def one_falls(name, jobs):
         return torch.where((jobs.sample == drawn[-1]) & (name == "reversed gradient"), 99.0, 0.0)
 
     evidence = spread_out(200)
     drive(audit(evidence, replace(PLAN, reach=0.0)), evidence, one_falls)
-    assert audit_counts(evidence, PLAN) == Audit(200, len(drawn), 1, 0)
+    assert audit_counts(evidence) == Audit(200, len(drawn), 1, 0)
 
 
 def test_a_close_call_that_breaks_in_the_audit_widens_it_to_its_likes():

@@ -21,6 +21,7 @@ class PatchRegion(PixelRegion):
     """
 
     name = "patch"
+    has_places = True
     limit_in_words = "a square of {eps} by {eps} {value}s may be replaced, anywhere"
     ratio: ClassVar[tuple[int, int]] = (1, 1)
     """The height to the width."""

@@ -53,6 +53,8 @@ class Region(ABC):
     """A mixture of members is a member. If not, a point is rounded before the model sees it."""
     is_whole: ClassVar[bool] = False
     """eps is a count, so only whole radii differ from each other."""
+    has_places: ClassVar[bool] = False
+    """It is a union of boxes that are few enough to be visited one by one."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
