@@ -7,16 +7,14 @@ from unittest.mock import patch
 import torch
 from pyautoattack import AutoAttack
 
-import fw_plugins
+from fw_plugins import evaluate  # now, so that no import is timed
 from fw_plugins.evaluation.plan import PLANS
 from reference import DEEP, MODELS, Case, Counted, header, row, timed, zoo
 
 
 def ours(case, model, seed=0, **settings):
     data = case.x, case.y
-    return fw_plugins.evaluate(
-        model, data, case.eps, case.norm, seed=seed, progress=False, **settings
-    )
+    return evaluate(model, data, case.eps, case.norm, seed=seed, progress=False, **settings)
 
 
 def autoattack(case, model, members=None):
