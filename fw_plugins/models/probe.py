@@ -95,8 +95,7 @@ def probe(
         first = _find_randomness(model, sample)
         if model.traits.obeys_seeds and len(sample) > 1:
             _find_batch_effects(model, sample)
-        convolves = any(isinstance(part, nn.Conv2d) for part in module.modules())
-        if convolves and sample.ndim == 4 and not model.randomised:
+        if _gains_from_channels_last(module) and sample.ndim == 4 and not model.randomised:
             _try_channels_last(model, sample, first)
     if batch_size is None and in_torch and model.traits.fewest_rows <= 2:
         _fit_batch_to_memory(model, sample)
@@ -257,6 +256,12 @@ def _find_batch_effects(model: Model, sample: Tensor) -> None:
         _note(model, batch_noise=2 * BATCH_NOISE)
         if differ(mixed, alike, BATCH_NOISE):
             _note(model, mixes_samples=True)
+
+
+def _gains_from_channels_last(module: nn.Module) -> bool:
+    """Work on a few input channels is slower in that layout, and it takes some layers to repay."""
+    kinds = nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d
+    return sum(isinstance(part, kinds) for part in module.modules()) > 2
 
 
 def _try_channels_last(model: Model, sample: Tensor, expected: Tensor) -> None:
