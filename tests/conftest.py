@@ -1,3 +1,4 @@
+import gc
 from contextlib import suppress
 
 import pytest
@@ -13,6 +14,12 @@ with suppress(ImportError):  # tests/devices runs on machines that have only tor
         "quick", max_examples=40, derandomize=True, deadline=None, database=None
     )
     settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """The imported libraries hold millions of objects, which no garbage collection need visit."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

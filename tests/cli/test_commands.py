@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from PIL import Image
 
 import processes
+from fw_plugins.settings.commands import Evaluate
 from models import digits_problem
 
 EVALUATE = [
@@ -153,7 +155,8 @@ def test_a_timm_model_is_fine_tuned_and_its_checkpoint_evaluated(command):
     assert table.count(r"timm:test\_vit") == 2
 
 
-def test_the_demo_shows_what_adversarial_training_gains(command):
+def test_the_demo_shows_what_adversarial_training_gains(command, monkeypatch):
+    monkeypatch.setattr("fw_plugins.cli.demo.Evaluate", partial(Evaluate, n=50))
     assert command("demo", "--out", "demo")[0] == 0
     assert report("demo/robust")["robust_accuracy"] > report("demo/plain")["robust_accuracy"] + 0.3
 

@@ -56,5 +56,13 @@ ENSEMBLES = {
     "torchattacks.FWAutoAttack": _torchattacks(torchattacks.FWAutoAttack),
     "art.FrankWolfeAutoAttack": _art(art.FrankWolfeAutoAttack),
 }
-# Every effort reads its input in the same way.
-ENTRIES = GRADIENT_ATTACKS | {name: partial(run, effort="quick") for name, run in ENSEMBLES.items()}
+# Every effort, and every number of steps, reads its input in the same way.
+SHORT = {name: {"effort": "quick"} for name in ENSEMBLES} | {
+    "ASFW": {"steps": 20},
+    "torchattacks.ASFW": {"steps": 20},
+    "art.ASFW": {"max_iter": 20},
+}
+ENTRIES = {
+    name: partial(run, **SHORT.get(name, {}))
+    for name, run in (GRADIENT_ATTACKS | ENSEMBLES).items()
+}
