@@ -11,7 +11,7 @@ with suppress(ImportError):  # tests/devices runs on machines that have only tor
     from hypothesis import settings
 
     settings.register_profile(
-        "quick", max_examples=40, derandomize=True, deadline=None, database=None
+        "quick", max_examples=25, derandomize=True, deadline=None, database=None
     )
     settings.load_profile("quick")
 

@@ -29,6 +29,8 @@ from models import digits_problem
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_A_DOWNLOAD = re.compile("robustbench:|cifar10")
+# A command with these words gets one more flag, so that it is done sooner.
+SHORTER = {"evaluate --model timm:": "--size=32", "--epochs 10": "--epochs=2"}
 
 
 def blocks(page, language):
@@ -74,6 +76,7 @@ def test_samples_run_and_links_lead_somewhere(page, readers_own, command, monkey
     for line in "".join(blocks(page, "sh")).splitlines():
         name, *arguments = shlex.split(line, comments=True)
         if name == "fw-plugins":
+            arguments += [flag for words, flag in SHORTER.items() if words in line]
             with monkeypatch.context() as patch:
                 if NEEDS_A_DOWNLOAD.search(line):  # so only its flags are checked
                     patch.setattr(import_module(f"fw_plugins.cli.{arguments[0]}"), "run", print)

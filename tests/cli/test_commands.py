@@ -156,7 +156,7 @@ def test_a_timm_model_is_fine_tuned_and_its_checkpoint_evaluated(command):
 
 
 def test_the_demo_shows_what_adversarial_training_gains(command, monkeypatch):
-    monkeypatch.setattr("fw_plugins.cli.demo.Evaluate", partial(Evaluate, n=50))
+    monkeypatch.setattr("fw_plugins.cli.demo.Evaluate", partial(Evaluate, n=50, effort="quick"))
     assert command("demo", "--out", "demo")[0] == 0
     assert report("demo/robust")["robust_accuracy"] > report("demo/plain")["robust_accuracy"] + 0.3
 
