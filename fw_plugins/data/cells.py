@@ -24,6 +24,8 @@ GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 DECIMAL_COMMA = r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?"
 DECIMAL_POINT = r"[-+]?\d*\.\d*(?:[eE][-+]?\d+)?"
 LIKE_A_NUMBER = r"[-+]?[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)?"
+# Spreadsheets put these in a number. Taken for a word, an amount could never be attacked.
+NUMBER_FORMATTING = "[$€£¥%' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +78,8 @@ class Cells:
         """Whether most cells are not numbers. A few words among numbers are mistakes."""
         if self.values.dtype.kind in "biuf" or self.are_flags:
             return False
-        is_number = self.filled.astype(str).str.strip().str.fullmatch(LIKE_A_NUMBER)
+        bare = self.filled.astype(str).str.strip().str.replace(NUMBER_FORMATTING, "", regex=True)
+        is_number = bare.str.fullmatch(LIKE_A_NUMBER)
         return bool(2 * is_number.sum() < len(is_number))
 
     @property
@@ -123,7 +126,8 @@ class Cells:
             fitted: The categories that the model was fitted on, or else those of the column's type.
             may_be_whole: Whether round values show that the column holds whole numbers.
         """
-        if (self.are_words and fitted is None) or (fitted and not are_numbers(fitted)):
+        are_words = self.are_words or (kind == "category" and self._are_formatted())
+        if (are_words and fitted is None) or (fitted and not are_numbers(fitted)):
             if kind not in (None, "category"):
                 raise InputError(f"The column {self.name!r} holds words, so it cannot be {kind!r}.")
             return self._as_words(fitted)
@@ -170,6 +174,9 @@ class Cells:
         numbers = exact.astype(float).fillna(names.map(by_name).astype(float))
         column = replace(self._column("category", is_empty), categories=categories, unknown=unknown)
         return column, np.where(is_empty, EMPTY, numbers.to_numpy())
+
+    def _are_formatted(self) -> bool:
+        return bool(self.filled.astype(str).str.strip().str.contains(NUMBER_FORMATTING).any())
 
     def _column(self, kind: ColumnKind, is_empty: NDArray[np.bool_]) -> Column:
         """Return the column with all that it takes to give its cells back in their own type."""

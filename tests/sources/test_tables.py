@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import networks
-from fw_plugins import load_data
+from fw_plugins import LoadedModel, load_data
 from models import linear_problem
 
 CLEAN = "mass,width,kind\n1.5,-20,cat\n0.25,1300.5,dog\n3,7,cat\n"
@@ -146,3 +146,16 @@ def test_a_missing_label_names_the_last_column_of_a_wide_table(tmp_path):
     pd.DataFrame(np.eye(100), columns=names).to_csv(tmp_path / "wide.csv", index=False)
     with pytest.raises(ValueError, match=r"measurement_21, 77 more, risk\."):
         load_data(tmp_path / "wide.csv")
+
+
+@pytest.mark.parametrize("form", ["${}", "{} €", "{}%", "1\N{NO-BREAK SPACE}{}", "1'{}"])
+def test_formatted_amounts_are_not_taken_for_categories(tmp_path, form):
+    amounts = [form.format(number) for number in (100, 250, 300)]
+    table = pd.DataFrame({"amount": amounts, "label": [0, 1, 0]})
+    table.to_csv(tmp_path / "loans.csv", index=False)
+    with pytest.raises(ValueError, match=r"'amount' has .* in line 2 .* like 1234\.5"):
+        load_data(tmp_path / "loans.csv")
+    table.assign(rate=["5%", "7%", "5%"]).to_csv(tmp_path / "loans.csv")
+    model = LoadedModel(torch.nn.Linear(2, 2), columns=["rate_5%", "rate_7%"])
+    data = load_data(tmp_path / "loans.csv", model, ignore=["amount"])
+    assert [row.tolist() for row, _ in data] == [[1, 0], [0, 1], [1, 0]]
