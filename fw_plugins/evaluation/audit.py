@@ -70,7 +70,12 @@ def sample_size(survivors: int, samples: int, plan: Plan) -> int:
 
 
 def audit_counts(evidence: Evidence, *, is_rough: bool = False) -> Audit:
-    """Return the counts from which ``could_fall`` follows."""
+    """Return the counts from which ``could_fall`` follows.
+
+    Args:
+        evidence: What is known of the samples.
+        is_rough: Whether the loss surface was found rough, so that random starts matter.
+    """
     spared = int((evidence.unbroken & ~evidence.full_effort).sum())
     if (record := evidence.audit) is None:
         return Audit(survivors=spared, sampled=0, broken=0, spared=spared)

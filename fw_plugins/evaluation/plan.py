@@ -71,7 +71,8 @@ class Plan:
     closest: int = 6
     """So many of the closest calls meet every method, whatever it yields."""
     closest_to_cross_check: int = 3
-    """Once a surrogate pays, only so many meet finite differences, the dearest to try."""
+    """Once a surrogate pays, only so many meet finite differences, the dearest to try. At least
+    so many meet a patch in every place."""
     place_share: float = 0.3
     """At least this share of the survivors meet a patch in every place. With 0, none does."""
     reach: float = 6.0

@@ -259,7 +259,7 @@ def _find_batch_effects(model: Model, sample: Tensor) -> None:
 
 
 def _gains_from_channels_last(module: nn.Module) -> bool:
-    """Work on a few input channels is slower in that layout, and it takes some layers to repay."""
+    """Return whether the model is deep enough for that layout, which slows work on its input."""
     kinds = nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d
     return sum(isinstance(part, kinds) for part in module.modules()) > 2
 

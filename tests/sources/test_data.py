@@ -96,8 +96,13 @@ def test_bad_npz_files_are_named_and_never_unpickled(tmp_path):
     np.savez(tmp_path / "objects.npz", x=np.array([{}, {}]), y=[0, 1])
     np.savez(tmp_path / "keys.npz", pictures=[0])
     (tmp_path / "torn.npz").write_bytes((tmp_path / "keys.npz").read_bytes()[:60])
-    for name, cause in {"objects": "allow_pickle", "keys": "but pictures", "torn": "zip"}.items():
-        with pytest.raises(ValueError, match=f"{name}.npz .*{cause}"):
+    causes = {
+        "objects": "is not a whole.*allow_pickle",
+        "keys": "has no x and y.*but pictures",
+        "torn": "is not a whole.*zip",
+    }
+    for name, cause in causes.items():
+        with pytest.raises(ValueError, match=f"{name}.npz {cause}"):
             load_data(tmp_path / f"{name}.npz")
 
 

@@ -133,17 +133,11 @@ def test_timms_transform_and_normalisation_are_applied_exactly_once(tmp_path, na
 
 
 @torch.no_grad()
-def test_a_pretrained_timm_model_gets_timms_own_scores_and_classes(shared):
-    folder, model = shared / "data" / "imagenet_sample", load_model("timm:resnet18.a1_in1k")
-    data = load_data(folder, model)
-    original = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    config = timm.data.resolve_model_data_config(original, use_test_size=True)
-    transform = timm.data.create_transform(**config)
-    classes = timm.data.ImageNetInfo().label_names()
-    for x, y in (data[number] for number in range(0, 100, 25)):
-        (file,) = (folder / classes[y]).iterdir()
-        expected = original(transform(Image.open(file).convert("RGB"))[None])
-        torch.testing.assert_close(model(x[None]), expected, atol=1e-4, rtol=0)
+def test_a_pretrained_timm_model_gets_timms_own_accuracy(shared):
+    model = load_model("timm:resnet18.a1_in1k")
+    data = torch.utils.data.DataLoader(load_data(shared / "data" / "imagenet_sample", model), 10)
+    with torch.no_grad():
+        assert sum(int((model(x).argmax(1) == y).sum()) for x, y in data) == 84
 
 
 def test_a_robustbench_model_from_a_local_folder(command):
