@@ -10,7 +10,7 @@ from fw_plugins.core.devices import Precision
 from fw_plugins.core.regions import Norm
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Bounds, Scale
-from fw_plugins.evaluation.classification import ClassNames
+from fw_plugins.evaluation.classification import GivenClassNames
 from fw_plugins.evaluation.external import Member
 from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.reported import Eps, ReportedEnsemble
@@ -81,7 +81,7 @@ def evaluate(
     surrogate: UserModel | None = None,
     baselines: bool = False,
     autoattack: int = 0,
-    class_names: ClassNames | None = None,
+    class_names: GivenClassNames | None = None,
     batch_size: int | None = None,
     chunk_size: int | None = None,
     precision: Precision = "model",

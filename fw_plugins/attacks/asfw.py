@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from fw_plugins.attacks.base import Attack
-from fw_plugins.attacks.run import Run
+from fw_plugins.attacks.run import AttackRun
 from fw_plugins.core.checks import require_number
 from fw_plugins.core.regions import Region
 from fw_plugins.core.step_rules import Halving, Linear, Shrinking
@@ -98,7 +98,7 @@ class ASFW(Attack):
             second = replace(first, steps=steps, objective=objective, rule=rule)
         return [phase for phase in (first, second) if phase.steps]
 
-    def _search(self, run: Run, samples: Tensor) -> None:
+    def _search(self, run: AttackRun, samples: Tensor) -> None:
         run.verifier.verify_clean(run.model, run.problem)
         self._take_phases(run, "clean", samples)
         for _ in range(1, self.n_restarts):
@@ -107,7 +107,7 @@ class ASFW(Attack):
             with run.restart():
                 self._take_phases(run, "uniform", samples)
 
-    def _take_phases(self, run: Run, start: Start, samples: Tensor) -> None:
+    def _take_phases(self, run: AttackRun, start: Start, samples: Tensor) -> None:
         step = 0
         for phase in self._phases(run.problem.feasible.kind):
             if run.model.traits.mixes_samples:  # batch statistics need the batch kept whole

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fw_plugins.attacks.result import AttackResult, GradientWarning
-from fw_plugins.attacks.run import Run
+from fw_plugins.attacks.run import AttackRun
 from fw_plugins.core.checks import (
     as_inputs,
     as_tensor,
@@ -125,7 +125,7 @@ class Attack(ABC):
         return self._cache.execution
 
     @abstractmethod
-    def _search(self, run: Run, samples: Tensor) -> None:
+    def _search(self, run: AttackRun, samples: Tensor) -> None:
         """Attack these samples of the run."""
 
     def __call__(
@@ -216,7 +216,7 @@ class Attack(ABC):
     ) -> AttackResult:
         """Samples that have no gradient to follow are attacked again, with a surrogate."""
         model = engine.model
-        run = Run(engine, problem, lambda step: self._draws(step, model.draws), on_steps)
+        run = AttackRun(engine, problem, lambda step: self._draws(step, model.draws), on_steps)
         failure = None
         try:
             self._search(run, problem.samples)

@@ -12,14 +12,14 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.jobs import Submission
-from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.models.bpda.rules import Obstacle
 from fw_plugins.models.isolation import new_seed
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.frank_wolfe import FrankWolfe, FrankWolfeMeasures
 from fw_plugins.search.search import Jobs, Start
 
 
-class Run:
+class AttackRun:
     """The Frank-Wolfe searches of one attack on one problem.
 
     Args:
@@ -48,7 +48,7 @@ class Run:
         self.gap = torch.full_like(self.verifier.margin, torch.nan)
         self.distortion = self.gap.clone()
         self.no_gradient = torch.zeros_like(self.verifier.undefined)
-        self.surrogates: frozenset[Kind] = frozenset()
+        self.surrogates: frozenset[Obstacle] = frozenset()
         self._draws, self._on_steps = draws or (lambda step: self.model.draws), on_steps
 
     @contextmanager

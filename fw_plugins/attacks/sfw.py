@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fw_plugins.attacks.base import Attack
-from fw_plugins.attacks.run import Run
+from fw_plugins.attacks.run import AttackRun
 from fw_plugins.core.checks import require_flag
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputTypeError
@@ -73,7 +73,7 @@ class SFW(Attack):
         """Training loops mix labels, also half and half."""
         return mixed_labels_as_classes(y, model) if self._task.has_classes else y
 
-    def _search(self, run: Run, samples: Tensor) -> None:
+    def _search(self, run: AttackRun, samples: Tensor) -> None:
         search = FrankWolfe(
             steps=self.steps,
             objective=Loss(self.loss),

@@ -17,7 +17,7 @@ from fw_plugins.cli.loading import (
     table_of,
     threat_of,
 )
-from fw_plugins.cli.tasks import task_of
+from fw_plugins.cli.tasks import named_task
 from fw_plugins.cli.transfer import run_transfer
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
@@ -36,7 +36,7 @@ def run(settings: Evaluate) -> bool:
         run_transfer(settings, settings.transfer)
         return True
     _require_consistent(settings)
-    task = task_of(settings, settings.threshold)
+    task = named_task(settings, settings.threshold)
     options = _passed_on(settings)
     options.update(
         targets=table_of("targets", settings.targets), scale=scale_of(settings.scale), task=task

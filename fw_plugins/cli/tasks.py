@@ -10,7 +10,7 @@ from fw_plugins.settings.reading import flags_of
 from fw_plugins.tasks import TASKS, Classification, Task
 
 
-def task_of(
+def named_task(
     settings: TaskSettings, threshold: tuple[float, ...] | None, threshold_flag: str = "--threshold"
 ) -> Task | None:
     """Return the task of ``--task``, built from the flags that are named like its settings.

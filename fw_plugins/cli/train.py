@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fw_plugins.cli.loading import about, bounds_of, require, say, scale_of, source_flags
-from fw_plugins.cli.tasks import task_of
+from fw_plugins.cli.tasks import named_task
 from fw_plugins.cli.training_data import leave_out_test_split, model_and_data
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
@@ -30,7 +30,7 @@ from fw_plugins.settings.commands import Train
 from fw_plugins.tasks import Classification
 from fw_plugins.training import recipes
 from fw_plugins.training.checkpoints import BEST, LAST, history_record
-from fw_plugins.training.history import Accuracies, Comparison
+from fw_plugins.training.history import Accuracies, BeforeAndAfter
 from fw_plugins.training.trainer import AdversarialTrainer
 from fw_plugins.training.weights import Weights, copied
 
@@ -44,7 +44,7 @@ def run(settings: Train) -> None:
     require_count("epochs", settings.epochs)
     require_count("test_samples", settings.test_samples, 0)
     method = recipes.trainer_settings(settings, imported)
-    task = task_of(settings, settings.task_threshold, "--task-threshold") or Classification()
+    task = named_task(settings, settings.task_threshold, "--task-threshold") or Classification()
     device = chosen_device(settings.device)
     with distributed.joined(device), seeded(settings.seed + distributed.rank(), device):
         with seeded(settings.seed, device):  # every rank starts from the same weights
@@ -147,7 +147,7 @@ def _summarise(
         before, after = (_evaluated(trainer, w, labelled, settings.seed) for w in (start, best))
         # Findings about a figure near chance would blame the data, where training is the cause.
         figures = [replace(Accuracies.of(r), findings=_findings(r)) for r in (before, after)]
-        comparison = Comparison(words, *figures)
+        comparison = BeforeAndAfter(words, *figures)
         limit = limit_words(trainer.norm, radius_text(trainer.eps), after.adversarial.shape[1:])
         threat = scaled_words(limit, trainer.scale is not None)
         lines = [

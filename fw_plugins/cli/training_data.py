@@ -17,7 +17,7 @@ from fw_plugins.loading.sources import model_sources
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.settings.commands import Train
 from fw_plugins.tasks import Task
-from fw_plugins.training.batches import Rows
+from fw_plugins.training.batches import TensorBatches
 from fw_plugins.training.recipes import sampler_of
 
 MOST_HELD_OUT = 1000
@@ -69,7 +69,7 @@ class TrainingData:
         sampler = sampler_of(settings, train, settings.seed)
         if self.fits_in_memory:
             extra = None if self.extra is None else _tensors(self.extra, device)
-            return Rows(*_tensors(train, device), sampler), extra
+            return TensorBatches(*_tensors(train, device), sampler), extra
         loading = loading_options(device, settings.workers)
         return DataLoader(train, batch_sampler=sampler, **loading), self.extra
 

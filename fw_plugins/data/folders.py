@@ -26,7 +26,7 @@ BY_FOLDER = (
     " with a subfolder for each class. Point --data at the folder that holds the class folders."
 )
 
-Tree = dict[str, list[str]]
+FolderTree = dict[str, list[str]]
 """The images below each of a folder's subfolders, as paths from that subfolder."""
 
 
@@ -98,9 +98,9 @@ def image_folder(
     return replace(classes, where=str(root)).match_folders(data, list(tree))
 
 
-def _tree(root: Path, images: list[str]) -> Tree:
+def _tree(root: Path, images: list[str]) -> FolderTree:
     folders = sorted(p.name for p in root.iterdir() if p.is_dir() and not _is_hidden(p.name))
-    tree: Tree = {folder: [] for folder in folders}
+    tree: FolderTree = {folder: [] for folder in folders}
     for folder, _, inside in (image.partition("/") for image in images):
         if inside:
             tree[folder].append(inside)
@@ -113,7 +113,7 @@ def _subfolders(files: list[str]) -> set[str]:
     return set(inner) if 2 * len(inner) > len(files) else set()
 
 
-def _split_folder(root: Path, tree: Tree, split: str) -> str | None:
+def _split_folder(root: Path, tree: FolderTree, split: str) -> str | None:
     """Return the subfolder that holds ``split``, or None if the subfolders are classes.
 
     A name is not enough: a split holds class folders, while the class "train" holds images.
@@ -139,7 +139,7 @@ def _split_folder(root: Path, tree: Tree, split: str) -> str | None:
     return chosen_split(root, nested, split, BY_FOLDER)
 
 
-def _split_within_classes(root: Path, tree: Tree, split: str) -> Tree:
+def _split_within_classes(root: Path, tree: FolderTree, split: str) -> FolderTree:
     """Keep only the images of ``split``, if each class is split, as in cat/train and cat/test."""
     inner = [_subfolders(files) for files in tree.values() if files]
     names = set().union(*inner)
@@ -149,7 +149,7 @@ def _split_within_classes(root: Path, tree: Tree, split: str) -> Tree:
     return {folder: [f for f in files if f.startswith(start)] for folder, files in tree.items()}
 
 
-def _require_class_folders(root: Path, tree: Tree, count: int | None) -> None:
+def _require_class_folders(root: Path, tree: FolderTree, count: int | None) -> None:
     """Refuse folders that all hold the same subfolders, as splits of any name would."""
     first, *others = (_subfolders(files) for files in tree.values() if files)
     is_repeated = len(first) > 1 and all(other == first for other in others)

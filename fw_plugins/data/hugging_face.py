@@ -93,7 +93,7 @@ def labels_of(
     if label is None and len(candidates) == 1 and not key_among(data.features, LABEL_KEYS[:-1]):
         label = candidates[0]
     column = label_column(where, list(data.features), label, features)
-    values = column_of(data, column)
+    values = values_of(data, column)
     names = list(map(as_name, data.features[column].names)) if column in named else None
     for row, value in enumerate(values):
         if value is None or isinstance(value, list | dict) or (names and value < 0):
@@ -105,7 +105,7 @@ def labels_of(
     return column, values, names
 
 
-def column_of(data: Any, name: str) -> list[Any]:
+def values_of(data: Any, name: str) -> list[Any]:
     """Return the plain values in a column, whatever format the data set has been given."""
     return list(data.with_format(None)[name])
 

@@ -326,7 +326,7 @@ class ValueReader(Reader):
         names = getattr(getattr(data.features[columns[0]], "feature", None), "names", None)
         if names is not None and len(columns) == 1:  # each row lists its classes
             flags = torch.zeros(len(data), len(names))
-            for row, classes in enumerate(hugging_face.column_of(data, columns[0])):
+            for row, classes in enumerate(hugging_face.values_of(data, columns[0])):
                 flags[row, classes] = 1
             return self._with_values(inputs, flags, names)
         table = Table.of(data.select_columns(columns).to_pandas(), self.where)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fw_plugins.attacks.run import Run
+from fw_plugins.attacks.run import AttackRun
 from fw_plugins.core.random import derive, symmetric
 from fw_plugins.core.rows import select
 from fw_plugins.core.step_rules import Harmonic
@@ -28,11 +28,11 @@ SURFACE_POINTS, SURFACE_REACH = 21, 1.5
 
 def white_box(
     engine: Engine, problem: Problem, samples: Tensor, loss: LossName, targets: Tensor | None
-) -> Run:
+) -> AttackRun:
     """Run 20 Frank-Wolfe steps from the clean point, all of them, and without any surrogate."""
     if targets is not None:
         problem = replace(problem, goal=PredictLabel(targets, engine.model.classes))
-    run = Run(engine, problem)
+    run = AttackRun(engine, problem)
     search = FrankWolfe(
         steps=STEPS,
         objective=Loss(loss),

@@ -25,7 +25,7 @@ CAPTURE_ROWS = 1024
 RESERVED_VALUES = 2**22
 
 
-class Running(NamedTuple):
+class RunningJob(NamedTuple):
     """The job in a slot: its submission, its number there, and the count of steps when it began."""
 
     submission: Submission
@@ -44,7 +44,7 @@ class Slots:
     def __init__(self, search: Search[Any], model: Model) -> None:
         self.search, self.model = search, model
         self.queue: deque[Submission] = deque()
-        self.running: dict[int, Running] = {}
+        self.running: dict[int, RunningJob] = {}
         """By slot."""
         self.size = 0
         """The number of slots that a step runs on. Some may be padding."""
@@ -128,7 +128,7 @@ class Slots:
             states.append(submission.start(len(numbers)))
             for number in numbers:
                 slots.append(next(free))
-                self.running[slots[-1]] = Running(submission, number, self.steps_taken)
+                self.running[slots[-1]] = RunningJob(submission, number, self.steps_taken)
             if end == len(submission.jobs):
                 self.queue.popleft()
         if self._buffers is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.evaluation.confidence import Audit
 from fw_plugins.evaluation.escalation import escalate
-from fw_plugins.evaluation.evidence import AuditRecord, Evidence, highest
+from fw_plugins.evaluation.evidence import AuditRecord, Evidence, highest_among
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.stage import Stage, once
@@ -25,7 +25,7 @@ def audit(evidence: Evidence, plan: Plan) -> Stage[None]:
     if evidence.audit is None:
         survivors = evidence.unbroken.clone()
         count = sample_size(int(survivors.sum()), len(survivors), plan)
-        drawn = highest(derive(evidence.seeds, DRAW), survivors, count)
+        drawn = highest_among(derive(evidence.seeds, DRAW), survivors, count)
         evidence.audit = AuditRecord(
             survivors=survivors, drawn=drawn, shortfall=-evidence.best_estimate
         )

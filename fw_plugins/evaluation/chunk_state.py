@@ -17,9 +17,9 @@ from fw_plugins.evaluation.evidence import (
     DistanceRecord,
     Evidence,
     GuidedRecord,
-    LinearModel,
+    LinearRecord,
     MethodRecord,
-    Traits,
+    ProblemTraits,
 )
 from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.follow_up import FollowUpRecord
@@ -63,11 +63,11 @@ RECORDS: tuple[type, ...] = (
     FollowUpRecord,
     GuidedRecord,
     Ledger,
-    LinearModel,
+    LinearRecord,
     MethodRecord,
     RadiusRecord,
     SweepRecord,
-    Traits,
+    ProblemTraits,
     Verifier,
 )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fw_plugins.errors import InputError, InputTypeError
 
-ClassNames = Sequence[str] | Mapping[int, str]
+GivenClassNames = Sequence[str] | Mapping[int, str]
 
 # With fewer samples, an accuracy cannot be told from chance.
 FEWEST_TO_JUDGE = 10
@@ -88,7 +88,7 @@ def names_by_label(names: Any) -> dict[str, str]:
     return {str(label): str(name) for label, name in pairs}
 
 
-def require_names_for(classes: int, names: ClassNames) -> None:
+def require_names_for(classes: int, names: GivenClassNames) -> None:
     """Raise an ``InputError`` unless ``names`` fits a model with so many classes."""
     count = len(names_by_label(names))
     if not isinstance(names, Mapping):

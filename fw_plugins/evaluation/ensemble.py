@@ -37,7 +37,7 @@ from fw_plugins.evaluation.external import (
 )
 from fw_plugins.evaluation.plan import PLANS, Effort
 from fw_plugins.evaluation.policy import OutsideAttack, ensemble
-from fw_plugins.evaluation.progress import Progress
+from fw_plugins.evaluation.progress import ProgressBar
 from fw_plugins.evaluation.radii import Listed, Radii
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.wording import radius_text
@@ -205,7 +205,7 @@ class Ensemble:
             if len(whole) == 0:
                 return self._empty(whole.x)
         loading = loading_options(device_of(module, torch.device("cpu")), workers=0)
-        kept, progress = _InMemory(), Progress(dataset.count, shown=self.progress)
+        kept, progress = _InMemory(), ProgressBar(dataset.count, shown=self.progress)
         with progress.bar:
             stream = dataset.chunks(self.chunk_size, seed=self.seed, **loading)
             if (first := next(stream, None)) is None:
@@ -240,7 +240,7 @@ class Ensemble:
         model: Model,
         stream: Iterator[Chunk],
         keeper: Keeper,
-        progress: Progress,
+        progress: ProgressBar,
         whole: FeasibleSet | None = None,
     ) -> None:
         """Evaluate a stream of chunks. Apart from rounding, no result depends on another chunk.

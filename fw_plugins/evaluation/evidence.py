@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.random import derive
-from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.models.bpda.rules import Obstacle
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traits:
+class ProblemTraits:
     """The facts about the model, the region and the goal that decide which searches apply."""
 
     shape: list[int]
@@ -56,7 +56,7 @@ class Traits:
 
 
 @dataclass(kw_only=True)
-class LinearModel:
+class LinearRecord:
     """Each margin's linear model at the clean input, and the real moves that test it."""
 
     margin: Tensor
@@ -143,7 +143,7 @@ class DistanceRecord:
 class Evidence:
     """Everything that is known about a chunk's samples. It changes only between rounds."""
 
-    traits: Traits
+    traits: ProblemTraits
     seeds: Tensor
     """Each sample's seed, from the run's seed and the sample's position in the data."""
     candidates: Tensor
@@ -157,7 +157,7 @@ class Evidence:
     """Each target's highest margin at any point tried."""
     promised: Tensor
     """The margin that a gap promises for a target whose search did not finish, or else NaN."""
-    linear: LinearModel
+    linear: LinearRecord
     attacked: Tensor
     """The targets that have had a search of their own with the plain gradient."""
     no_gradient: Tensor
@@ -185,7 +185,7 @@ class Evidence:
     subset: Tensor | None = None
     """``[samples, needed]``: the best set of targets, for a goal that needs several at once."""
     distances: DistanceRecord | None = None
-    obstacles: list[Kind] = field(default_factory=list)
+    obstacles: list[Obstacle] = field(default_factory=list)
     """The kinds of operation in the model for which a surrogate gradient exists."""
     has_working_surrogate: bool = False
     """Whether a relaxed model has been shown to see through the model's discrete steps."""
@@ -197,11 +197,16 @@ class Evidence:
 
     @classmethod
     def before_any_search(
-        cls, traits: Traits, seeds: Tensor, candidates: Tensor, unbroken: Tensor, margin: Tensor
+        cls,
+        traits: ProblemTraits,
+        seeds: Tensor,
+        candidates: Tensor,
+        unbroken: Tensor,
+        margin: Tensor,
     ) -> "Evidence":
         """Return the evidence about samples of which only the clean ``margin`` is known."""
         unknown = torch.full_like(candidates, torch.nan, dtype=torch.float32)
-        linear = LinearModel(
+        linear = LinearRecord(
             margin=unknown.clone(),
             gap=unknown.clone(),
             moved=unknown[..., None].repeat(1, 1, 2),
@@ -285,7 +290,7 @@ class Evidence:
 
     def closest(self, among: Tensor, count: int) -> Tensor:
         """Return a mask of the ``count`` unbroken samples of ``among`` that lack the least."""
-        return highest(self.best_estimate, among & self.unbroken, count)
+        return highest_among(self.best_estimate, among & self.unbroken, count)
 
     def seeds_for(self, samples: Tensor, *keys: Tensor | int) -> Tensor:
         """Return a seed for each of the ``samples`` that is unrelated to those for other keys."""
@@ -301,7 +306,7 @@ class Evidence:
         self.undefined[samples[undefined]] = True
 
 
-def highest(values: Tensor, among: Tensor, count: int) -> Tensor:
+def highest_among(values: Tensor, among: Tensor, count: int) -> Tensor:
     """Return a mask of the ``count`` samples of ``among`` with the highest ``values``."""
     order = values.argsort(descending=True, stable=True)
     return torch.zeros_like(among).index_fill(0, order[among[order]][: max(count, 0)], True)

@@ -19,9 +19,9 @@ from fw_plugins.evaluation.estimates import (
     surprise,
     typical_gain,
 )
-from fw_plugins.evaluation.evidence import Evidence, Traits
+from fw_plugins.evaluation.evidence import Evidence, ProblemTraits
 from fw_plugins.evaluation.plan import Plan, Restarts
-from fw_plugins.models.bpda.rules import BLOCKING, Kind
+from fw_plugins.models.bpda.rules import BLOCKING, Obstacle
 from fw_plugins.problem.objectives import Loss, OwnScore, Reversed
 from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
@@ -34,7 +34,7 @@ from fw_plugins.search.square import Square
 # These surrogates give a gradient where the model has none.
 RESTORING = BLOCKING | {"preprocessing"}
 # These operations go flat for large or small inputs.
-SATURATING: frozenset[Kind] = frozenset({"softmax", "saturation", "relu"})
+SATURATING: frozenset[Obstacle] = frozenset({"softmax", "saturation", "relu"})
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -67,7 +67,7 @@ class Method:
     """Its first round has found much that the plain gradient did not promise."""
     finding: Literal["rough", "misleading gradient"] = "misleading gradient"
     """What it says about the model if it pays."""
-    adds: frozenset[Kind] = frozenset()
+    adds: frozenset[Obstacle] = frozenset()
     """The surrogates that it adds to those of the methods before it."""
     smoothing: float = SMOOTHING
     """The width at which its surrogates begin, in a job from the clean input."""
@@ -103,7 +103,7 @@ def opening_search(plan: Plan) -> FrankWolfe:
     )
 
 
-def ascent(traits: Traits, plan: Plan, steps: int, **options: Any) -> FrankWolfe:
+def ascent(traits: ProblemTraits, plan: Plan, steps: int, **options: Any) -> FrankWolfe:
     """Return a Frank-Wolfe search that can cross the whole region, with a falling step size."""
     if traits.is_whole:
         return FrankWolfe(steps=steps + plan.hull_steps, **options)
@@ -122,7 +122,7 @@ def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) 
         gradients: The restarts with the plain gradient and with each surrogate.
     """
     best = _best_gradient(evidence, gradients)
-    kinds = frozenset[Kind]() if best is None else best.searches[0].surrogates
+    kinds = frozenset[Obstacle]() if best is None else best.searches[0].surrogates
     # What restarts gain without lifting any mask tells how rough the model is.
     gauges = [method for method in gradients if method.finding == "rough"]
     roughness = torch.zeros_like(evidence.margin)
@@ -142,7 +142,7 @@ def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) 
     return [method for method in methods if method is not None]
 
 
-def unmasking_surrogates(evidence: Evidence, gradients: list[Method]) -> frozenset[Kind]:
+def unmasking_surrogates(evidence: Evidence, gradients: list[Method]) -> frozenset[Obstacle]:
     """Return the surrogates of the best of the ``gradients``, but for mere smoothing."""
     best = _best_gradient(evidence, gradients)
     return frozenset() if best is None else best.searches[0].surrogates - {"relu"}
@@ -162,7 +162,7 @@ def full_asfw_jobs(evidence: Evidence, plan: Plan, gradients: list[Method]) -> J
     is_masked = (evidence.suspect | saturates) & (not is_restored)
     is_misleading = evidence.plateau | is_masked | is_far_overestimated(evidence, plan)
     samples = indices(evidence.unbroken & is_misleading)
-    kinds = frozenset[Kind]()
+    kinds = frozenset[Obstacle]()
     if unmasking and evidence.no_gradient.any():
         kinds = unmasking[-1].searches[0].surrogates & RESTORING
     if len(samples) == 0 or not (evidence.has_gradient or kinds):
@@ -206,7 +206,7 @@ def _best_gradient(evidence: Evidence, gradients: list[Method]) -> Method | None
     return ranking[-1] if ranking else None
 
 
-def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Method | None:
+def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> Method | None:
     """Restarts on cross-entropy with all that saturates softened, which lead off a plateau.
 
     A committee can be beaten by fooling each member with another class, which no one target shows.
@@ -232,7 +232,7 @@ def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Metho
 
 
 def _polish(
-    evidence: Evidence, plan: Plan, kinds: frozenset[Kind], roughness: Tensor
+    evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle], roughness: Tensor
 ) -> Method | None:
     """Short steps onwards from the best point, where a rough model still has a little to give."""
     if not (evidence.has_gradient or kinds & RESTORING):
@@ -256,7 +256,7 @@ def _polish(
     )
 
 
-def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Kind]) -> Method | None:
+def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> Method | None:
     """Steps against the gradient. Where they pay, a defence has turned it round."""
     if not evidence.has_gradient:
         return None

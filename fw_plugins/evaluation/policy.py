@@ -13,7 +13,7 @@ from fw_plugins.core.rows import indices
 from fw_plugins.evaluation.audit import audit
 from fw_plugins.evaluation.escalation import escalate, worth_running
 from fw_plugins.evaluation.estimates import on_plateau, typical_gain
-from fw_plugins.evaluation.evidence import Evidence, highest
+from fw_plugins.evaluation.evidence import Evidence, highest_among
 from fw_plugins.evaluation.exact import solve_exactly
 from fw_plugins.evaluation.methods import absolute_score_jobs, full_asfw_jobs, unmasking_surrogates
 from fw_plugins.evaluation.place_search import search_places
@@ -119,7 +119,7 @@ def attack_every_place(evidence: Evidence, plan: Plan) -> Stage[None]:
         if not untried.any():
             return
         # A patch keeps few of the gaps' promises, so only what has been reached counts here.
-        sample = indices(highest(evidence.margin, untried, 1))
+        sample = indices(highest_among(evidence.margin, untried, 1))
         target, before = int(evidence.ranked(evidence.reached, 1)[sample]), evidence.margin[sample]
         yield from call("every place", partial(search_places, sample=sample, target=target))
         record.add_gains(0, sample, evidence.margin[sample] - before)

@@ -26,7 +26,7 @@ class Running(Protocol):
         """An estimate of how much of its work is done, from 0 to 1."""
 
 
-class Progress:
+class ProgressBar:
     """A tqdm bar over the samples of an evaluation.
 
     Args:

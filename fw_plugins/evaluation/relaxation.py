@@ -13,13 +13,13 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
 from fw_plugins.core.transfers import upload
-from fw_plugins.evaluation.evidence import Evidence, GuidedRecord, highest
+from fw_plugins.evaluation.evidence import Evidence, GuidedRecord, highest_among
 from fw_plugins.evaluation.methods import ascent
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stage import Stage, call, run_jobs, run_side_by_side
 from fw_plugins.models.bpda.detect import obstacles, relax
 from fw_plugins.models.bpda.guide import Guide
-from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, Kind
+from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, Obstacle
 from fw_plugins.models.model import Model
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.crossings import Crossings, points_at_steps
@@ -29,7 +29,7 @@ from fw_plugins.search.search import Jobs
 STAGE = "relaxed model"
 RELAXED, SURROGATE = "relaxed", "surrogate"
 # A model with one of these has a step, or may hide one.
-WORTH_A_LOOK: frozenset[Kind] = DISCRETE | {"detach", "function", "preprocessing"}
+WORTH_A_LOOK: frozenset[Obstacle] = DISCRETE | {"detach", "function", "preprocessing"}
 # The random points on which the steps are measured.
 FITTING_POINTS = 32
 # The relaxed search takes over from plain BPDA if it adds this share to that one's gain.
@@ -74,7 +74,7 @@ def attack_through_guides(evidence: Evidence, plan: Plan) -> Stage[None]:
         yield from _follow(evidence, plan, RELAXED)
 
 
-def seen_through(evidence: Evidence) -> dict[Kind, int]:
+def seen_through(evidence: Evidence) -> dict[Obstacle, int]:
     """Return the obstacles that the relaxed model got past, each with the samples it attacked."""
     if not _is_trusted(evidence, RELAXED):
         return {}
@@ -137,7 +137,7 @@ def _searches(
     if guide.staircase is not None and problem.feasible.kind.power is not None:
         searches.append(Crossings(steps=steps, guide=guide.straightened()))
     if "relu" in evidence.obstacles:  # behind the steps, the network may be rough too
-        kinds = guide.kinds | frozenset[Kind]({"relu"})
+        kinds = guide.kinds | frozenset[Obstacle]({"relu"})
         searches += [replace(one, guide=replace(one.guide, kinds=kinds)) for one in searches]
     return searches
 
@@ -189,7 +189,7 @@ def _compare(
 
     They run on the safest samples, since a job that succeeds stops short of what it could gain.
     """
-    samples = indices(highest(-record.clean.amax(1), evidence.unbroken, plan.closest))
+    samples = indices(highest_among(-record.clean.amax(1), evidence.unbroken, plan.closest))
     targets = evidence.ranked(record.blurred, 1)[samples, 0]
     plain = ascent(
         evidence.traits, plan, plan.restart_steps, surrogates=BLOCKING & set(evidence.obstacles)

@@ -14,12 +14,12 @@ from fw_plugins.core.regions import Norm
 from fw_plugins.data.dataset import Chunk, Dataset
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.baselines import require_autoattack, with_autoattack, with_baselines
-from fw_plugins.evaluation.classification import ClassNames, names_by_label, require_names_for
+from fw_plugins.evaluation.classification import GivenClassNames, names_by_label, require_names_for
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import autoattack_radius, name_of
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.smallest_perturbation import auto_radii
-from fw_plugins.evaluation.source import Setup
+from fw_plugins.evaluation.source import RunRecord
 from fw_plugins.evaluation.verdicts import BASELINES
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
@@ -53,7 +53,7 @@ class ReportedEnsemble(Ensemble):
 
     baselines: bool = False
     autoattack: int = 0
-    class_names: ClassNames | None = None
+    class_names: GivenClassNames | None = None
     eps_texts: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -158,13 +158,13 @@ class ReportedEnsemble(Ensemble):
             and getattr(owner, part.name) is not part.default
         }
 
-    def setup(self, data: Dataset, samples: int, about: Mapping[str, str]) -> Setup:
+    def setup(self, data: Dataset, samples: int, about: Mapping[str, str]) -> RunRecord:
         """Return the record of an evaluation of so many ``samples`` of ``data``."""
         names = names_by_label(data.class_names if self.class_names is None else self.class_names)
         identity = {"kind": "evaluation", "samples": samples, **self.identity()}
         identity["members"] = [name_of(member) for member in self.members]
         scales = self.threat.scales_by_name()
-        return Setup(
+        return RunRecord(
             identity=identity,
             about={**data.about, **self.threat.about(), **about},
             class_names=names,

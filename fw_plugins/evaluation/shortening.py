@@ -9,13 +9,13 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
 from fw_plugins.evaluation.estimates import closeness, slack
-from fw_plugins.evaluation.evidence import Evidence, highest
+from fw_plugins.evaluation.evidence import Evidence, highest_among
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.radii import TOLERANCE
 from fw_plugins.evaluation.stage import Stage, once, run_jobs, run_side_by_side
 from fw_plugins.evaluation.surrogate_methods import find_obstacles
 from fw_plugins.evaluation.targets import linearize, measure_random_moves
-from fw_plugins.models.bpda.rules import BLOCKING, Kind
+from fw_plugins.models.bpda.rules import BLOCKING, Obstacle
 from fw_plugins.models.model import FLOAT_NOISE
 from fw_plugins.search.fewest_pixels import FewestPixels
 from fw_plugins.search.minimum_norm import MinimumNorm
@@ -29,7 +29,7 @@ DRAW = -6
 
 
 @dataclass(frozen=True)
-class Budget:
+class ShorteningRun:
     """The settings of one run of the minimum-norm search."""
 
     start: Start
@@ -39,17 +39,17 @@ class Budget:
     """The first width of the smoothed ReLUs, or 0 for the true gradient."""
 
 
-FROM_CLEAN = Budget("clean", 6, 0.5)
-BY_TARGET = Budget("clean", 10, 0.5)
-FROM_EXAMPLE = Budget("best", 24, 1.0, smoothing=0.15)
-POLISH = Budget("best", 12, 0.25)
+FROM_CLEAN = ShorteningRun("clean", 6, 0.5)
+BY_TARGET = ShorteningRun("clean", 10, 0.5)
+FROM_EXAMPLE = ShorteningRun("best", 24, 1.0, smoothing=0.15)
+POLISH = ShorteningRun("best", 12, 0.25)
 # Each round of restarts, with the number of targets that it keeps. The ReLUs are smoothed widely,
 # because the units that lead to the nearest example may be far from active at the clean input.
 RESTARTS = (
-    (9, Budget("clean", 20, 1.0, smoothing=0.5)),
-    (5, Budget("vertex", 24, 0.5, smoothing=0.3)),
-    (3, Budget("vertex", 36, 0.5, smoothing=0.15)),
-    (2, Budget("vertex", 48, 1.0, smoothing=0.5)),
+    (9, ShorteningRun("clean", 20, 1.0, smoothing=0.5)),
+    (5, ShorteningRun("vertex", 24, 0.5, smoothing=0.3)),
+    (3, ShorteningRun("vertex", 36, 0.5, smoothing=0.15)),
+    (2, ShorteningRun("vertex", 48, 1.0, smoothing=0.5)),
 )
 
 
@@ -93,7 +93,7 @@ def shorten_by_restarts(evidence: Evidence, plan: Plan) -> Stage[None]:
     """
     yield from measure_random_moves(evidence, plan)
     yield from find_obstacles(evidence, plan)
-    tried = highest(derive(evidence.seeds, DRAW), evidence.unbroken, TRIED)
+    tried = highest_among(derive(evidence.seeds, DRAW), evidence.unbroken, TRIED)
     yield from _restart(evidence, plan, 0, tried)
     if (evidence.of("restarts").gain(0) > TOLERANCE).any():
         for number in range(len(RESTARTS[: plan.rounds])):
@@ -144,14 +144,14 @@ def _restart(evidence: Evidence, plan: Plan, number: int, among: Tensor) -> Stag
 def _jobs(
     evidence: Evidence,
     plan: Plan,
-    budget: Budget,
+    budget: ShorteningRun,
     samples: Tensor,
     targets: Tensor | None = None,
     number: int = 0,
 ) -> Jobs:
     """Return jobs of the minimum-norm search. ``number`` sets the seeds of a round apart."""
     # The other surrogates give a gradient other units than the scores.
-    kinds: frozenset[Kind] = BLOCKING | {"relu"} if budget.smoothing else BLOCKING
+    kinds: frozenset[Obstacle] = BLOCKING | {"relu"} if budget.smoothing else BLOCKING
     kinds &= frozenset(evidence.obstacles)
     traits = evidence.traits
     search: Search[Any]

@@ -13,7 +13,7 @@ SHOWN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class RunRecord:
     """What was run, in plain values. A run folder keeps it in ``run.json``.
 
     Attributes:
@@ -73,7 +73,7 @@ class Source:
     shown: tuple[Shown, ...] = ()
     moves: Tensor | None = None
     places: Tensor | None = None
-    setup: Setup = field(default_factory=Setup)
+    setup: RunRecord = field(default_factory=RunRecord)
 
     @staticmethod
     def join(parts: Sequence["Source"]) -> "Source":

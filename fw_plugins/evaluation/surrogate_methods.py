@@ -16,14 +16,14 @@ from fw_plugins.evaluation.methods import Method, ascent
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stage import Stage, call, once
 from fw_plugins.models.bpda.detect import obstacles
-from fw_plugins.models.bpda.rules import BLOCKING, Kind
+from fw_plugins.models.bpda.rules import BLOCKING, Obstacle
 from fw_plugins.models.model import Model
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.blocks import random_direction
 from fw_plugins.search.search import SMOOTHING
 
 # Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
-RESCALING: frozenset[Kind] = frozenset({"preprocessing", "softmax", "head", "saturation"})
+RESCALING: frozenset[Obstacle] = frozenset({"preprocessing", "softmax", "head", "saturation"})
 # A model may branch, so this many suspect samples and as many others are traced through it.
 TRACED = 2
 
@@ -33,9 +33,9 @@ class Entry:
     """One trial of surrogates."""
 
     name: str
-    kinds: frozenset[Kind]
+    kinds: frozenset[Obstacle]
     """It is tried if the model has any of these, and adds those that the model has."""
-    needs: frozenset[Kind] = frozenset()
+    needs: frozenset[Obstacle] = frozenset()
     """Further kinds that it turns on, if the model has them."""
     lifts_mask: bool = True
     """If it pays, the model masks its gradient. Otherwise the model is only rough."""
@@ -71,7 +71,7 @@ def find_obstacles(evidence: Evidence, plan: Plan) -> Stage[None]:
     suspect = evidence.suspect
     samples = indices(evidence.closest(suspect, TRACED) | evidence.closest(~suspect, TRACED))
 
-    def trace(model: Model, problem: Problem, verifier: Verifier) -> list[Kind]:
+    def trace(model: Model, problem: Problem, verifier: Verifier) -> list[Obstacle]:
         other = _random_vertex(problem, samples[:1], evidence.seeds[samples[:1]])
         examples = upload(select(verifier.examples, samples), model.device)
         return sorted(obstacles(model, torch.cat([examples, other])))
@@ -85,7 +85,7 @@ def gradient_methods(evidence: Evidence, plan: Plan) -> list[Method]:
     if not evidence.no_gradient.any():
         present -= {"singularity"}
     methods: list[Method] = []
-    kept = frozenset[Kind]()
+    kept = frozenset[Obstacle]()
     for entry in _entries(evidence, plan, present):
         kinds = kept | (present & (entry.kinds | entry.needs))
         search = ascent(evidence.traits, plan, plan.restart_steps, surrogates=kinds)
@@ -114,7 +114,7 @@ def gradient_methods(evidence: Evidence, plan: Plan) -> list[Method]:
     return methods
 
 
-def _entries(evidence: Evidence, plan: Plan, present: frozenset[Kind]) -> list[Entry]:
+def _entries(evidence: Evidence, plan: Plan, present: frozenset[Obstacle]) -> list[Entry]:
     entries = [
         entry
         for entry in ENTRIES

@@ -12,7 +12,7 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
 from fw_plugins.engine.jobs import Outcome, Submission, best_claims
 from fw_plugins.evaluation.costs import Cost
-from fw_plugins.evaluation.evidence import Evidence, Traits
+from fw_plugins.evaluation.evidence import Evidence, ProblemTraits
 from fw_plugins.evaluation.stage import Call, Round, Stage
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
@@ -134,7 +134,7 @@ def first_evidence(
 ) -> Evidence:
     """Return the evidence with which a sweep over the ``unbroken`` samples begins."""
     goal, space = problem.goal, problem.feasible.space
-    traits = Traits(
+    traits = ProblemTraits(
         shape=list(space.shape),
         is_sparse=space.kind.is_sparse,
         has_budget=bool(space.kind.power),

@@ -13,7 +13,7 @@ from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.methods import ascent, opening_search
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stage import Stage, once, run_jobs
-from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.models.bpda.rules import Obstacle
 from fw_plugins.problem.objectives import FarSide
 from fw_plugins.search.linear import Linearisation, Probes
 from fw_plugins.search.search import Jobs
@@ -67,7 +67,7 @@ def attack_targets_in_reach(evidence: Evidence, plan: Plan) -> Stage[None]:
 
 
 def attack_far_side(
-    evidence: Evidence, plan: Plan, kinds: frozenset[Kind] = frozenset()
+    evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle] = frozenset()
 ) -> Stage[None]:
     """Attack each target once more, for the peak that a curved margin has behind the sample."""
     if not evidence.traits.is_curved:

@@ -16,7 +16,7 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
 from fw_plugins.core.step_rules import Constant
-from fw_plugins.evaluation.evidence import Evidence, highest
+from fw_plugins.evaluation.evidence import Evidence, highest_among
 from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.methods import ascent
 from fw_plugins.evaluation.plan import Effort, Plan
@@ -25,7 +25,7 @@ from fw_plugins.evaluation.stage import Stage, call, run_jobs
 from fw_plugins.evaluation.surrogate_methods import ENTRIES, find_obstacles
 from fw_plugins.evaluation.targets import linearize, measure_random_moves
 from fw_plugins.models.bpda.guide import Guide
-from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.models.bpda.rules import Obstacle
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.relaxed import RelaxedFrankWolfe
@@ -44,7 +44,7 @@ TRIAL, FULL = 0, 1
 
 
 @dataclass(frozen=True)
-class Budget:
+class WorstCaseBudget:
     """What the search may spend.
 
     Attributes:
@@ -64,16 +64,16 @@ class Budget:
     telling_gain: float = 0.02
 
 
-FOR_FIGURES: dict[Effort, Budget] = {
-    "quick": Budget(20, 10, 1, (8, 16), 192),
-    "standard": Budget(120, 25, 3, (32, 32), 3072),
-    "thorough": Budget(300, 100, 16, (128, 32), 3072),
+FOR_FIGURES: dict[Effort, WorstCaseBudget] = {
+    "quick": WorstCaseBudget(20, 10, 1, (8, 16), 192),
+    "standard": WorstCaseBudget(120, 25, 3, (32, 32), 3072),
+    "thorough": WorstCaseBudget(300, 100, 16, (128, 32), 3072),
 }
 """For a task whose accuracy is the worst case."""
-FOR_METRICS: dict[Effort, Budget] = {
-    "quick": Budget(3, 3, 1, (3, 16), 192, telling_gain=0.1),
-    "standard": Budget(5, 5, 3, (8, 16), 192, telling_gain=0.1),
-    "thorough": Budget(32, 16, 16, (32, 32), 3072),
+FOR_METRICS: dict[Effort, WorstCaseBudget] = {
+    "quick": WorstCaseBudget(3, 3, 1, (3, 16), 192, telling_gain=0.1),
+    "standard": WorstCaseBudget(5, 5, 3, (8, 16), 192, telling_gain=0.1),
+    "thorough": WorstCaseBudget(32, 16, 16, (32, 32), 3072),
 }
 """For a task whose accuracy the ensemble has settled."""
 
@@ -89,7 +89,7 @@ class WorstCase:
     """
 
     objectives: WorstCaseObjectives
-    budget: Budget
+    budget: WorstCaseBudget
     outside: Sequence[tuple[str, OutsideAttack]] = ()
 
     def __call__(self, evidence: Evidence, plan: Plan) -> Stage[None]:
@@ -109,7 +109,7 @@ class WorstCase:
             yield from run_outside_attack(evidence, f"outside {number}", name, attack)
 
     def _ascent(
-        self, evidence: Evidence, plan: Plan, steps: int, kinds: frozenset[Kind] = frozenset()
+        self, evidence: Evidence, plan: Plan, steps: int, kinds: frozenset[Obstacle] = frozenset()
     ) -> FrankWolfe:
         objective, plan = self.objectives.ascent, replace(plan, momentum=self.objectives.momentum)
         return ascent(evidence.traits, plan, steps, objective=objective, surrogates=kinds)
@@ -127,11 +127,11 @@ class WorstCase:
             search = FrankWolfe(steps=2, objective=self.objectives.ascent)
             yield from _run(evidence, plan, "vertex", STAGE, search, "best")
 
-    def _follow_surrogates(self, evidence: Evidence, plan: Plan) -> Stage[frozenset[Kind]]:
+    def _follow_surrogates(self, evidence: Evidence, plan: Plan) -> Stage[frozenset[Obstacle]]:
         """Try each kind of surrogate on top of those that have paid, and return all of those."""
         present, kept, stage = (
             frozenset(evidence.obstacles),
-            frozenset[Kind](),
+            frozenset[Obstacle](),
             "surrogate gradient",
         )
         for entry in ENTRIES:
@@ -182,9 +182,9 @@ class WorstCase:
     def _few(self, evidence: Evidence) -> Tensor:
         """Return the samples for a trial: random ones, and some that had no gradient."""
         order, attacked = derive(evidence.seeds, DRAW), evidence.unbroken
-        return highest(order, attacked & evidence.no_gradient, self.budget.tried) | highest(
-            order, attacked & ~evidence.no_gradient, self.budget.tried
-        )
+        return highest_among(
+            order, attacked & evidence.no_gradient, self.budget.tried
+        ) | highest_among(order, attacked & ~evidence.no_gradient, self.budget.tried)
 
     def count_findings(self, evidence: Evidence) -> Counter[FindingKind]:
         """Return each kind of finding, with the number of samples that it concerns."""

@@ -14,7 +14,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.loading.checkpoints import read_checkpoint
 from fw_plugins.models.loaded import LoadedModel, Normalize
 
-Weights = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 MOST_NESTED_KEYS = 4
 # What training keeps beside a network: a loss's class weights, metrics, an average's counters.
@@ -47,7 +47,7 @@ class Checkpoint:
     """
 
     path: Path
-    state_dicts: dict[str, Weights]
+    state_dicts: dict[str, StateDict]
     key: str | None
     schema: Mapping[str, Any]
 
@@ -64,7 +64,7 @@ class Checkpoint:
         return cls(path, state_dicts, key, schema or {})
 
     @property
-    def largest(self) -> Weights:
+    def largest(self) -> StateDict:
         """The likeliest state dict, for a source that must size the network before it exists."""
         chosen = [found for keys, found in self.state_dicts.items() if _has_key(keys, self.key)]
         return max(chosen or self.state_dicts.values(), key=len)
@@ -101,10 +101,10 @@ class Checkpoint:
             if normalization:
                 model.normalize = Normalize(*(part.tolist() for part in normalization.values()))
 
-    def _at(self, place: _Place) -> Weights:
+    def _at(self, place: _Place) -> StateDict:
         return _under(place.prefix, self.state_dicts[place.keys])
 
-    def _places(self, expected: Weights) -> list[_Place]:
+    def _places(self, expected: StateDict) -> list[_Place]:
         """Return the places under which most of the expected names and shapes lie."""
         scores: Counter[_Place] = Counter()
         for keys, weights in self.state_dicts.items():
@@ -142,7 +142,7 @@ class Checkpoint:
             )
         return places[0]
 
-    def _normalization_beside(self, place: _Place) -> Weights:
+    def _normalization_beside(self, place: _Place) -> StateDict:
         """Return the mean and the std by name, if the place is a ``LoadedModel``'s network."""
         if not f".{place.prefix}".endswith(".network."):
             return {}
@@ -151,7 +151,9 @@ class Checkpoint:
         is_ours = all(name in weights and weights[name].ndim == 1 for name in names)
         return {name: weights[name] for name in names} if is_ours else {}
 
-    def _require_no_other_layers(self, place: _Place, copies: list[_Place], used: Weights) -> None:
+    def _require_no_other_layers(
+        self, place: _Place, copies: list[_Place], used: StateDict
+    ) -> None:
         """Refuse a state dict that has layers beside the network's, such as a separate head."""
         prefixes = (*used, *(copy.prefix for copy in copies if copy.keys == place.keys))
         weights = self.state_dicts[place.keys].items()
@@ -164,7 +166,7 @@ class Checkpoint:
             )
 
 
-def _state_dicts(content: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Weights]]:
+def _state_dicts(content: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, StateDict]]:
     if not isinstance(content, Mapping) or len(keys) > MOST_NESTED_KEYS:
         return
     named = {key: value for key, value in content.items() if isinstance(key, str)}
@@ -182,15 +184,15 @@ def _uncompiled(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _under(prefix: str, weights: Weights) -> Weights:
+def _under(prefix: str, weights: StateDict) -> StateDict:
     return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
 
 
-def _are_equal(one: Weights, other: Weights) -> bool:
+def _are_equal(one: StateDict, other: StateDict) -> bool:
     return all(name in other and torch.equal(value, other[name]) for name, value in one.items())
 
 
-def _is_training_state(name: str, others: Weights) -> bool:
+def _is_training_state(name: str, others: StateDict) -> bool:
     """A weighted loss of any name stores one vector, while a layer has a matrix or a bias."""
     module, _, last = name.rpartition(".")
     is_lone_vector = others[name].ndim == 1 and len(_under(f"{module}.", others)) == 1

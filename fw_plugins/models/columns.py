@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fw_plugins.errors import InputError
 from fw_plugins.models.pipelines import (
     Form,
-    Preprocessing,
+    PipelineSteps,
     codes_of,
     inner_estimators,
     steps_of,
@@ -34,21 +34,21 @@ def fitted_categories(estimator: Any) -> Categories:
 
 def encoded_columns(estimator: Any) -> Categories:
     """Return the columns that one of scikit-learn's encoders takes."""
-    preprocessing = Preprocessing(estimator)
+    preprocessing = PipelineSteps(estimator)
     inner = map(encoded_columns, inner_estimators(preprocessing.classifier))
     return _by_column(preprocessing, inner) | preprocessing.categories
 
 
 def typed_columns(estimator: Any) -> Categories:
     """Return the columns that must reach a booster with pandas' type ``category``."""
-    preprocessing = Preprocessing(estimator)
+    preprocessing = PipelineSteps(estimator)
     if not any(feature.form is Form.UNCHANGED for feature in preprocessing.features):
         return {}
     inner = map(typed_columns, inner_estimators(preprocessing.classifier))
     return _by_column(preprocessing, [booster_categories(preprocessing.classifier), *inner])
 
 
-def _by_column(preprocessing: Preprocessing, parts: Iterable[Categories]) -> Categories:
+def _by_column(preprocessing: PipelineSteps, parts: Iterable[Categories]) -> Categories:
     """Number categories by the pipeline's columns, instead of by the classifier's features."""
     features = preprocessing.features
     return {

@@ -15,8 +15,8 @@ from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError
 from fw_plugins.models.bpda.intercept import Surrogate
 from fw_plugins.models.isolation import full_precision
-from fw_plugins.models.outputs import UNTAPPED, Reading, Tap
-from fw_plugins.models.readouts import Readout, Rows
+from fw_plugins.models.outputs import UNTAPPED, ScoreKind, Tap
+from fw_plugins.models.readouts import BatchFacts, Readout
 from fw_plugins.models.wrapping import all_modules, device_of
 from fw_plugins.problem.goals import Goal, Output, majority
 
@@ -29,7 +29,7 @@ SIZE_HALVINGS = 4
 # The shares by which logits shift with the batch, in float32 and in TF32.
 FLOAT_NOISE, TF32_NOISE = 1e-5, 5e-3
 # How to read a model in train mode, given what it returns in eval mode.
-IN_ANY_MODE: dict[Reading, Reading] = {
+IN_ANY_MODE: dict[ScoreKind, ScoreKind] = {
     **dict.fromkeys(("logits", "logs", "warped"), "logits"),
     **dict.fromkeys(("shares", "either"), "either"),
     "values": "values",
@@ -73,7 +73,7 @@ class Traits:
     key: Hashable = 0
     shape: tuple[int, ...] = (0,)
     output_dtype: torch.dtype = torch.float32
-    returns: Reading = "logits"
+    returns: ScoreKind = "logits"
     uses_random_numbers: bool = False
     randomised: bool = False
     obeys_seeds: bool = True
@@ -217,7 +217,9 @@ class Model:
                 it has B rows.
         """
         traits, padded = self.traits, pad(inputs, self.padded(len(inputs)))
-        rows = Rows(len(padded), self.device, self._goal_by_row(goal, len(inputs), len(padded)))
+        rows = BatchFacts(
+            len(padded), self.device, self._goal_by_row(goal, len(inputs), len(padded))
+        )
         handed, tap = self.handed_over(padded), Tap(traits.returns, len(padded) * traits.columns)
         try:
             with self.autocast(), ExitStack() as modes:

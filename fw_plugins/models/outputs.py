@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-Reading = Literal["logits", "shares", "logs", "warped", "either", "values", "sigmoids"]
+ScoreKind = Literal["logits", "shares", "logs", "warped", "either", "values", "sigmoids"]
 """What a model returns.
 
 A classifier returns logits, probabilities ("shares"), their logarithms, a rising function of its
 logits such as tanh, or in training, logits in one mode and probabilities in the other. Any other
 model returns "values" that are taken as they are, or a probability of its own for each output.
 """
-UNTAPPED: tuple[Reading, ...] = ("logits", "values")
+UNTAPPED: tuple[ScoreKind, ...] = ("logits", "values")
 
 LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
 SUMS = frozenset({*LAYERS, "matmul", "mm", "mv", "addmm", "einsum", "sum", "mean"})
@@ -75,7 +75,7 @@ class Tap(TorchFunctionMode):
     caught: Tensor | None = None
     is_sigmoid = False
 
-    def __init__(self, reading: Reading, values: int) -> None:
+    def __init__(self, reading: ScoreKind, values: int) -> None:
         super().__init__()
         self.reading, self.values = reading, values
 

@@ -83,7 +83,7 @@ def inner_estimators(classifier: Any) -> list[Any]:
     return []
 
 
-class Preprocessing:
+class PipelineSteps:
     """The steps before a classifier, and what they do to each column.
 
     Args:

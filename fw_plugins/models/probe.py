@@ -22,7 +22,7 @@ from fw_plugins.models.isolation import full_precision, random_state, seeded
 from fw_plugins.models.model import FLOAT_NOISE, TF32_NOISE, Model
 from fw_plugins.models.outputs import (
     LastOperations,
-    Reading,
+    ScoreKind,
     Tap,
     are_probabilities,
     are_shares,
@@ -32,10 +32,10 @@ from fw_plugins.models.outputs import (
 )
 from fw_plugins.models.readouts import (
     CLASS_SCORES,
+    BatchFacts,
     ClassScores,
     InconsistentOutputError,
     Readout,
-    Rows,
 )
 from fw_plugins.models.wrapping import all_modules, state_of, weights_of
 
@@ -136,7 +136,9 @@ def _find_scores(model: Model, sample: Tensor) -> Tensor:
             sizes = sorted({model.padded(count) for count in (1, len(sample))})
             outputs = {size: model.output(pad(sample[:size], size)) for size in sizes}
             key = model.readout.find(outputs, model.device)
-            scores = model.readout.scores(outputs[sizes[-1]], key, Rows(sizes[-1], model.device))
+            scores = model.readout.scores(
+                outputs[sizes[-1]], key, BatchFacts(sizes[-1], model.device)
+            )
             is_squeezed = sizes[-1] == 1 and scores.shape[:1] != (1,)
             shape = scores.shape if is_squeezed else scores.shape[1:]
             _note(model, key=key, shape=tuple(shape), output_dtype=scores.dtype)
@@ -169,7 +171,7 @@ def _explained(error: Exception, sample: Tensor) -> Exception:
     return error
 
 
-def _reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> Reading:
+def _reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> ScoreKind:
     """Return what the scores are. The readout says what they could be."""
     if isinstance(model.readout, ClassScores):
         return _class_reading(model, scores, sample, x)
@@ -179,7 +181,7 @@ def _reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> Reading
     return "sigmoids" if has_sigmoid or _stay_shares(model, sample, x) else "values"
 
 
-def _class_reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> Reading:
+def _class_reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> ScoreKind:
     """Tell logits from probabilities, from their logarithms, and from warped logits."""
     if model.traits.suggested_task is not None:
         raise OtherTaskError(model.traits.suggested_task)
@@ -201,7 +203,7 @@ def _class_reading(model: Model, scores: Tensor, sample: Tensor, x: Tensor) -> R
     return "warped" if can_look_inside and _is_warped(model, sample) else "logits"
 
 
-def _tapped(model: Model, sample: Tensor, reading: Reading) -> tuple[Tensor, Tensor | None]:
+def _tapped(model: Model, sample: Tensor, reading: ScoreKind) -> tuple[Tensor, Tensor | None]:
     """Return the scores, and the logits that a ``Tap`` catches inside the model, on the host."""
     inputs = pad(sample, model.padded(len(sample)))
     with Tap(reading, len(inputs) * model.traits.columns) as tap:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.models.outputs import Reading, parts_of
+from fw_plugins.models.outputs import ScoreKind, parts_of
 from fw_plugins.problem.goals import Goal, Output
 
 Outputs = Mapping[int, object]
@@ -25,7 +25,7 @@ class InconsistentOutputError(InputError):
     """A sample's output changes its shape with the batch, which no other batch size mends."""
 
 
-class Rows(NamedTuple):
+class BatchFacts(NamedTuple):
     """The batch behind an output: its size, its device, and its goal if that is known."""
 
     size: int
@@ -48,7 +48,7 @@ class Readout(ABC):
             InputTypeError: If no part fits, or several do.
         """
 
-    def scores(self, returned: object, key: Hashable, rows: Rows) -> Tensor:
+    def scores(self, returned: object, key: Hashable, rows: BatchFacts) -> Tensor:
         """Return the scores in what the model returned, with a row for each input."""
         scores: Tensor = parts_of(returned)[key]
         return scores
@@ -62,7 +62,7 @@ class Readout(ABC):
         return False
 
     def finish(
-        self, output: Output, shape: tuple[int, ...], reading: Reading, goal: Goal | None
+        self, output: Output, shape: tuple[int, ...], reading: ScoreKind, goal: Goal | None
     ) -> Output:
         """Return the flat scores in the form that the goal reads."""
         return output
@@ -91,7 +91,7 @@ class ClassScores(Readout):
         return max(math.prod(shape), 2)
 
     def finish(
-        self, output: Output, shape: tuple[int, ...], reading: Reading, goal: Goal | None
+        self, output: Output, shape: tuple[int, ...], reading: ScoreKind, goal: Goal | None
     ) -> Output:
         return with_two_classes(output, reading) if math.prod(shape) == 1 else output
 
@@ -118,7 +118,7 @@ class LabelScores(Values):
 CLASS_SCORES = ClassScores()
 
 
-def with_two_classes(output: Output, reading: Reading) -> Output:
+def with_two_classes(output: Output, reading: ScoreKind) -> Output:
     """Return a single score as those of two classes. Class 0 gets the threshold, and wins ties."""
     threshold = 0.5 if reading in ("shares", "sigmoids") else 0.0
     return Output(pad(output.logits, (1, 0)), pad(output.real, (1, 0), value=threshold))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError, listing
 from fw_plugins.problem.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column
-from fw_plugins.problem.rules import Rule, parse_rules
+from fw_plugins.problem.rules import LinearRule, parse_rules
 from fw_plugins.settings.values import suggestion
 
 Name = str | int
@@ -298,7 +298,7 @@ class Limits:
                 )
         return self._positions(setting, names)
 
-    def _not_strict_if_whole(self, rule: Rule, coefficients: NDArray[Any]) -> Rule:
+    def _not_strict_if_whole(self, rule: LinearRule, coefficients: NDArray[Any]) -> LinearRule:
         """Between whole numbers, "below 3" is "at most 2", which a solver can hold exactly."""
         is_whole = not (coefficients % 1).any() and all(
             (self.is_whole[column] or self.is_category[column])

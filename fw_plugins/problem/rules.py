@@ -13,7 +13,7 @@ Sum = dict[str | None, float]
 
 
 @dataclass(frozen=True)
-class Rule:
+class LinearRule:
     """The condition that a weighted sum of columns is at most a limit, or equal to it.
 
     Attributes:
@@ -31,7 +31,7 @@ class Rule:
     is_strict: bool = False
 
 
-def parse_rules(text: str) -> list[Rule]:
+def parse_rules(text: str) -> list[LinearRule]:
     """Return a rule for each comparison in a text such as ``0 <= debt - paid <= 2 * `net pay```.
 
     Raises:
@@ -62,7 +62,7 @@ def parse_rules(text: str) -> list[Rule]:
         if not coefficients or not all(map(math.isfinite, terms.values())):
             _refuse(text, "names no column" if not coefficients else "has an infinite number")
         is_equality, is_strict = isinstance(operator, ast.Eq), isinstance(operator, ast.Lt | ast.Gt)
-        rules.append(Rule(text, coefficients, -terms.get(None, 0.0), is_equality, is_strict))
+        rules.append(LinearRule(text, coefficients, -terms.get(None, 0.0), is_equality, is_strict))
     return rules
 
 

@@ -10,8 +10,8 @@ from fw_plugins.core.checks import as_tensor, require_choice
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.reports import pages, pictures, tables
-from fw_plugins.reports.comparison import Comparison, Run, with_labels
-from fw_plugins.reports.formats import FORMATS, Table, as_csv
+from fw_plugins.reports.comparison import ComparedRun, Comparison, with_labels
+from fw_plugins.reports.formats import FORMATS, ReportTable, as_csv
 from fw_plugins.reports.summaries import Summary, evaluation_summary
 from fw_plugins.reports.training import training_summary
 from fw_plugins.runs.folder import RunFolder
@@ -133,7 +133,7 @@ def _as_text(comparison: Comparison, table: str | None, format: str) -> str:
     return "\n\n".join(map(FORMATS[format], chosen))
 
 
-def _rebuilt(path: str | Path) -> Run:
+def _rebuilt(path: str | Path) -> ComparedRun:
     """Write a run's reports again, and return the run."""
     folder = RunFolder(path)
     manifest, result = folder.manifest(), None
@@ -146,7 +146,7 @@ def _rebuilt(path: str | Path) -> Run:
             write_text(folder.path / CSV, as_csv(_samples(result)) + "\n")
         write_json(folder.path / JSON, summary)
         summary = json.loads((folder.path / JSON).read_bytes())
-        run = Run(str(path), summary, result, (manifest.search or {}).get("model"))
+        run = ComparedRun(str(path), summary, result, (manifest.search or {}).get("model"))
         pages.write_page(folder.path / HTML, run)
     except (KeyError, UndefinedError) as error:
         raise InputError(
@@ -156,8 +156,8 @@ def _rebuilt(path: str | Path) -> Run:
     return run
 
 
-def _samples(result: Evaluation) -> Table:
+def _samples(result: Evaluation) -> ReportTable:
     columns = result.table()
     for name in ("margin", "distance"):
         columns[name] = [float(f"{value:.6g}") for value in columns[name]]
-    return Table(list(columns), list(zip(*columns.values(), strict=True)))
+    return ReportTable(list(columns), list(zip(*columns.values(), strict=True)))

@@ -16,7 +16,7 @@ from fw_plugins.reports.differences import Difference, differences
 from fw_plugins.reports.summaries import Summary, radius_key
 
 
-class Column(NamedTuple):
+class ThreatColumn(NamedTuple):
     """One threat at one radius. Only figures of the same column can be compared."""
 
     variant: str
@@ -25,7 +25,7 @@ class Column(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class ComparedRun:
     """One run folder.
 
     Attributes:
@@ -42,7 +42,7 @@ class Run:
     model_state: str | None = None
     label: str | None = None
 
-    def has_data_of(self, other: "Run") -> bool:
+    def has_data_of(self, other: "ComparedRun") -> bool:
         """Return whether both runs were measured on the same inputs and labels."""
         ours, theirs = (
             {one["fingerprints"].get("data"), one.get("samples_fingerprint")} - {None}
@@ -57,7 +57,7 @@ class Row:
     """One model on one set of data, with its evaluations under different threats."""
 
     label: str
-    runs: tuple[Run, ...]
+    runs: tuple[ComparedRun, ...]
 
     @property
     def results(self) -> list[Evaluation]:
@@ -70,7 +70,7 @@ class Row:
         return max(self.results, key=lambda result: result.samples)
 
     @cached_property
-    def cells(self) -> dict[Column, tuple[Evaluation, float]]:
+    def cells(self) -> dict[ThreatColumn, tuple[Evaluation, float]]:
         """For each column that it has, the result and the radius that give its figure."""
         return {column_of(one, eps): (one, eps) for one in self.results for eps in one.radii}
 
@@ -94,7 +94,7 @@ class Comparison:
 
     def __init__(
         self,
-        runs: Sequence[Run],
+        runs: Sequence[ComparedRun],
         eps: Sequence[float] | None = None,
         threat_labels: Sequence[str] | None = None,
     ) -> None:
@@ -110,12 +110,12 @@ class Comparison:
             self.columns = dict(zip(self.columns, threat_labels, strict=True))
 
     @cached_property
-    def curves(self) -> list[list[Column]]:
+    def curves(self) -> list[list[ThreatColumn]]:
         """The columns, in groups that differ only in their radius."""
         return [list(group) for _, group in groupby(self.columns, lambda column: column[:2])]
 
     @cached_property
-    def data_marks(self) -> dict[Run, str]:
+    def data_marks(self) -> dict[ComparedRun, str]:
         """A numbered name for each run's data, or nothing if all have the same."""
         firsts = {run: next(filter(run.has_data_of, self.runs)) for run in self.runs}
         kinds = list(dict.fromkeys(firsts.values()))
@@ -126,11 +126,11 @@ class Comparison:
         }
 
     @cached_property
-    def differences(self) -> dict[tuple[Row, Row], dict[Column | None, Difference]]:
+    def differences(self) -> dict[tuple[Row, Row], dict[ThreatColumn | None, Difference]]:
         """For each pair of models, their difference when clean (None) and in each shared column."""
-        found: dict[tuple[Row, Row], dict[Column | None, Difference]] = {}
+        found: dict[tuple[Row, Row], dict[ThreatColumn | None, Difference]] = {}
         for one, other in combinations(self.rows, 2):
-            every: dict[Column | None, Difference] = {}
+            every: dict[ThreatColumn | None, Difference] = {}
             for a, b in [(one.whole, other.whole), *product(one.results, other.results)]:
                 for difference in differences(a, b):
                     column = None if difference.eps is None else column_of(a, difference.eps)
@@ -165,18 +165,18 @@ class Comparison:
         )
 
 
-def column_of(result: Evaluation, eps: float) -> Column:
+def column_of(result: Evaluation, eps: float) -> ThreatColumn:
     """Return the column of a result's figure at one of its radii."""
-    return Column(result.variant, result.norm, radius_key(eps))
+    return ThreatColumn(result.variant, result.norm, radius_key(eps))
 
 
-def with_labels(runs: Sequence[Run], labels: Sequence[str]) -> list[Run]:
+def with_labels(runs: Sequence[ComparedRun], labels: Sequence[str]) -> list[ComparedRun]:
     """Return the runs with the user's labels, of which there is one for each run or each model.
 
     Raises:
         InputError: If their number is neither.
     """
-    groups: list[tuple[Run, ...]] = [(run,) for run in runs]
+    groups: list[tuple[ComparedRun, ...]] = [(run,) for run in runs]
     if len(labels) != len(runs) and all(run.result is not None for run in runs):
         groups = [row.runs for row in _rows_of(runs)]
     if isinstance(labels, str) or len(labels) != len(groups):
@@ -188,7 +188,7 @@ def with_labels(runs: Sequence[Run], labels: Sequence[str]) -> list[Run]:
     return [replace(run, label=named[run]) for run in runs]
 
 
-def _rows_of(runs: Sequence[Run]) -> list[Row]:
+def _rows_of(runs: Sequence[ComparedRun]) -> list[Row]:
     rows: list[Row] = []
     for run in runs:
         alone = Row("", (run,))
@@ -201,7 +201,7 @@ def _rows_of(runs: Sequence[Run]) -> list[Row]:
     return rows
 
 
-def _is_same_model(one: Run, other: Run) -> bool:
+def _is_same_model(one: ComparedRun, other: ComparedRun) -> bool:
     """Return whether two evaluations are of one model on the same data."""
     assert one.result is not None
     assert other.result is not None
@@ -244,8 +244,8 @@ def _labelled(rows: Sequence[Row]) -> list[Row]:
     return labelled
 
 
-def _columns_of(rows: Sequence[Row], eps: Sequence[float] | None) -> dict[Column, str]:
-    titles: dict[Column, str] = {}
+def _columns_of(rows: Sequence[Row], eps: Sequence[float] | None) -> dict[ThreatColumn, str]:
+    titles: dict[ThreatColumn, str] = {}
     for row in rows:
         for column, (result, radius) in row.cells.items():
             titles.setdefault(column, result.threat_label(radius))

@@ -12,7 +12,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.confidence import CONFIDENCE
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.reports.summaries import radius_key
-from fw_plugins.runs.revisit import Run, opened
+from fw_plugins.runs.revisit import ResultOrFolder, opened
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Difference:
         return float(binomtest(self.only_first, discordant).pvalue) if discordant else 1.0
 
 
-def paired_differences(first: Run, second: Run) -> list[Difference]:
+def paired_differences(first: ResultOrFolder, second: ResultOrFolder) -> list[Difference]:
     """Compare two models on the samples that both runs have, in any order.
 
     Args:

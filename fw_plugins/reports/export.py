@@ -23,10 +23,10 @@ from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
-from fw_plugins.reports.formats import Table, as_csv
+from fw_plugins.reports.formats import ReportTable, as_csv
 from fw_plugins.runs.fingerprint import weights_fingerprint
 from fw_plugins.runs.format import atomic, write_text
-from fw_plugins.runs.revisit import Run, opened, with_data
+from fw_plugins.runs.revisit import ResultOrFolder, opened, with_data
 
 EXAMPLES, INDEX, WHITE = "examples", "examples.csv", 255
 PLAIN_ONLY = (
@@ -67,7 +67,7 @@ def require_images(shape: Sequence[int], bounds: Any) -> None:
 
 
 def export_images(
-    run: Run,
+    run: ResultOrFolder,
     model: UserModel,
     data: Any,
     out: str | Path | None = None,
@@ -110,14 +110,14 @@ def export_images(
                 with atomic(files[index]) as file:
                     to_pil_image(levels).save(file, format="png")
                 rows.append([files[index].name, index, part.source.names[row], *classes, *figures])
-    write_text(folder / INDEX, as_csv(Table(COLUMNS, sorted(rows))) + "\n")
+    write_text(folder / INDEX, as_csv(ReportTable(COLUMNS, sorted(rows))) + "\n")
     for stale in set(folder.glob("[0-9]" * 6 + "*_as_*.png")) - set(files.values()):
         stale.unlink()
     broken = indices(result.broken).tolist()
     return Export(folder, files, [index for index in broken if index not in files])
 
 
-def _folder(run: Run, out: str | Path | None) -> Path:
+def _folder(run: ResultOrFolder, out: str | Path | None) -> Path:
     if out is None:
         if isinstance(run, Evaluation):
             raise InputError("A result in memory has no folder for the images. Pass one as out.")

@@ -45,7 +45,7 @@ class Share(NamedTuple):
         return f"{percent(self.value)} ({100 * low:.1f} to {100 * high:.1f})"
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     """A table in no particular form.
 
     Attributes:
@@ -81,7 +81,7 @@ def percent(share: float | None) -> str:
     return MISSING if share is None else f"{share:.2%}"
 
 
-def as_csv(table: Table) -> str:
+def as_csv(table: ReportTable) -> str:
     """Return a table as CSV, with fractions and no notes. Intervals get columns at the end."""
     titles, rows = table.full_titles, [list(row) for row in table.rows]
     for column, title in enumerate(table.full_titles):
@@ -99,7 +99,7 @@ def as_csv(table: Table) -> str:
     return "\n".join(lines)
 
 
-def as_markdown(table: Table) -> str:
+def as_markdown(table: ReportTable) -> str:
     """Return a table as Markdown, with its notes."""
     rows = (table.full_titles, *table.rows)
     head, *body = (f"| {' | '.join(map(_markdown, row))} |" for row in rows)
@@ -108,7 +108,7 @@ def as_markdown(table: Table) -> str:
     return "\n\n".join([lines, *(f"Note: {_markdown(note)}" for note in table.notes)])
 
 
-def as_latex(table: Table) -> str:
+def as_latex(table: ReportTable) -> str:
     """Return a table with its notes, to ``\\input`` in a paper. It needs no package."""
     columns = ("l" * table.text_columns).ljust(len(table.titles), "c")
     lines = [
@@ -127,7 +127,7 @@ def as_latex(table: Table) -> str:
     return "\n".join(lines)
 
 
-FORMATS: dict[str, Callable[[Table], str]] = {
+FORMATS: dict[str, Callable[[ReportTable], str]] = {
     "markdown": as_markdown,
     "latex": as_latex,
     "csv": as_csv,
@@ -145,7 +145,7 @@ def _markdown(cell: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(str(cell).split()))
 
 
-def _latex_header(table: Table) -> list[str]:
+def _latex_header(table: ReportTable) -> list[str]:
     """Return one row of titles, or two if a group has several columns."""
     if all(width == 1 for title, width in table.spans if title):
         groups = table.groups or [""] * len(table.titles)

@@ -11,7 +11,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.wording import limit_words, radius_text, stage_words
 from fw_plugins.reports import pictures, tables
-from fw_plugins.reports.comparison import Comparison, Run
+from fw_plugins.reports.comparison import ComparedRun, Comparison
 from fw_plugins.reports.formats import percent
 from fw_plugins.reports.gallery import gallery_of
 from fw_plugins.runs.format import write_text
@@ -48,7 +48,7 @@ def write_diagnosis(diagnosis: Diagnosis, path: str | Path, title: str = "Your m
     write_text(Path(path), _render("diagnosis", found=diagnosis, title=title))
 
 
-def write_page(path: Path, run: Run) -> None:
+def write_page(path: Path, run: ComparedRun) -> None:
     """Write the page of one evaluation or training run."""
     if run.result is None:
         page = _render("training", run=run.summary)

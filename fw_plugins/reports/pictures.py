@@ -16,7 +16,7 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from fw_plugins.diagnostics.result import Diagnosis
-from fw_plugins.reports.comparison import Column, Comparison
+from fw_plugins.reports.comparison import Comparison, ThreatColumn
 from fw_plugins.reports.summaries import Summary
 from fw_plugins.runs.format import atomic
 
@@ -120,7 +120,7 @@ def _curves_figure(comparison: Comparison) -> Figure:
     return figure
 
 
-def _draw_curves(axes: Any, comparison: Comparison, columns: list[Column]) -> None:
+def _draw_curves(axes: Any, comparison: Comparison, columns: list[ThreatColumn]) -> None:
     ticks = {0.0: "0"}
     for number, row in enumerate(comparison.rows):
         cells = {column.radius: row.cells[column] for column in columns if column in row.cells}

@@ -5,8 +5,8 @@ from typing import Any
 
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.verdicts import BASELINES
-from fw_plugins.reports.comparison import Comparison, Run
-from fw_plugins.reports.formats import MISSING, Number, Share, Table
+from fw_plugins.reports.comparison import ComparedRun, Comparison
+from fw_plugins.reports.formats import MISSING, Number, ReportTable, Share
 
 ATTACKS = (*BASELINES, "AutoAttack", "Robust")
 IN_PLACE_OF_NOTES = ("AutoAttack samples", "Ours on those")
@@ -20,7 +20,7 @@ PAIRED = (
 )
 
 
-def accuracy_table(comparison: Comparison, *, without_notes: bool = False) -> Table:
+def accuracy_table(comparison: Comparison, *, without_notes: bool = False) -> ReportTable:
     """Return the table for a paper, with a row for each model and a column for each threat.
 
     Args:
@@ -50,7 +50,7 @@ def accuracy_table(comparison: Comparison, *, without_notes: bool = False) -> Ta
                 cells.append([found.get(attack, Share(None)) for found in figures])
     size = f" on {min(counts):,} samples" if len(counts) == 1 else ""
     notes = [f"Accuracy in %{size}, with 95% intervals.", *_accuracy_notes(comparison)]
-    return Table(titles, list(zip(*cells, strict=True)), len(words), notes, groups)
+    return ReportTable(titles, list(zip(*cells, strict=True)), len(words), notes, groups)
 
 
 def _figures(result: Evaluation, eps: float) -> dict[str, Share | Number]:
@@ -85,7 +85,7 @@ def _accuracy_notes(comparison: Comparison) -> list[str]:
     return notes
 
 
-def _notes_on(run: Run) -> list[str]:
+def _notes_on(run: ComparedRun) -> list[str]:
     summary = run.summary
     notes = list(summary.get("remarks", ()))
     if "published" in summary["about"]:
@@ -99,7 +99,7 @@ def _notes_on(run: Run) -> list[str]:
     return notes
 
 
-def differences_table(comparison: Comparison) -> Table:
+def differences_table(comparison: Comparison) -> ReportTable:
     """Return the difference between each pair of models, when clean and under each threat."""
     titles = ["A", "B", "At", "Shared samples", "Only A holds", "Only B holds", "Difference"]
     rows, apart = [], []
@@ -118,20 +118,20 @@ def differences_table(comparison: Comparison) -> Table:
     notes = [PAIRED] if rows else []
     if apart:
         notes.append(f"These share no samples, or count pixels: {'; '.join(apart)}.")
-    return Table([*titles, "Low", "High", "p"], rows, 3, notes)
+    return ReportTable([*titles, "Low", "High", "p"], rows, 3, notes)
 
 
-def runs_table(comparison: Comparison) -> Table:
+def runs_table(comparison: Comparison) -> ReportTable:
     """Return a row for each run, training runs too, at its largest radius and with its cost."""
     titles = ["Run", "Model", "Measured on", "Threat", "Clean", "Robust", "95% interval"]
     marks = comparison.data_marks
     rows = [_run_cells(run, marks.get(run)) for run in comparison.runs]
     notes = [DIFFERENT_DATA] if marks else []
     notes += [f"{run.folder}: {note}" for run in comparison.runs for note in _notes_on(run)]
-    return Table([*titles, "Passes", "Seconds", "Findings"], rows, 4, notes)
+    return ReportTable([*titles, "Passes", "Seconds", "Findings"], rows, 4, notes)
 
 
-def _run_cells(run: Run, mark: str | None) -> list[Any]:
+def _run_cells(run: ComparedRun, mark: str | None) -> list[Any]:
     summary, measured, interval = run.summary, "training, held-out data", MISSING
     if run.result is not None:
         measured = f"{summary['samples']:,} samples, {summary['settings']['effort']}"

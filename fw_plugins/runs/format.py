@@ -25,15 +25,15 @@ from fw_plugins.evaluation.comparison import AutoAttackComparison
 from fw_plugins.evaluation.confidence import Audit
 from fw_plugins.evaluation.costs import Cost
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import Setup, Shown, Source
-from fw_plugins.runs.migrations import FORMAT_VERSION, Content, Kind, migrated
+from fw_plugins.evaluation.source import RunRecord, Shown, Source
+from fw_plugins.runs.migrations import FORMAT_VERSION, Content, FileKind, migrated
 from fw_plugins.tasks import from_record
 
 PARTIAL = ".partial"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manifest(Setup):
+class Manifest(RunRecord):
     """The content of ``run.json``: a run's setup, and what is needed to resume it.
 
     Attributes:
@@ -50,9 +50,9 @@ class Manifest(Setup):
     growth: "Manifest | None" = None
 
     @property
-    def setup(self) -> Setup:
+    def setup(self) -> RunRecord:
         """The part that a result keeps."""
-        return Setup(**{part.name: getattr(self, part.name) for part in fields(Setup)})
+        return RunRecord(**{part.name: getattr(self, part.name) for part in fields(RunRecord)})
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(versioned, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path, kind: Kind) -> Content:
+def read_json(path: Path, kind: FileKind) -> Content:
     """Return the content of a JSON file of the given kind, in today's format."""
     try:
         content = json.loads(path.read_bytes())
@@ -131,7 +131,7 @@ def write_torch(path: Path, content: Mapping[str, Any]) -> None:
             raise error.__context__ or error from None
 
 
-def read_torch(path: Path, kind: Kind) -> Content:
+def read_torch(path: Path, kind: FileKind) -> Content:
     """Return the content of a file from ``write_torch``, on the CPU and in today's format."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
@@ -216,7 +216,7 @@ def entries_of(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged: it lacks {error}. Restore it from a copy.") from None
 
 
-def _in_todays_format(path: Path, kind: Kind, content: object) -> Content:
+def _in_todays_format(path: Path, kind: FileKind, content: object) -> Content:
     if not isinstance(content, Mapping) or "format_version" not in content:
         raise InputError(f"{path} was not written by fw-plugins. Choose another folder.")
     with entries_of(path):

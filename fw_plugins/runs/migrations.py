@@ -12,12 +12,12 @@ from typing import Any, Literal
 import torch
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.source import Setup
+from fw_plugins.evaluation.source import RunRecord
 from fw_plugins.settings.values import number
 
 FORMAT_VERSION = 2
 
-Kind = Literal["manifest", "chunk", "state", "checkpoint", "history"]
+FileKind = Literal["manifest", "chunk", "state", "checkpoint", "history"]
 Content = dict[str, Any]
 
 STAGES_OF_FORMAT_1 = {
@@ -34,7 +34,7 @@ STAGES_OF_FORMAT_1 = {
 }
 
 
-def migrated(kind: Kind, content: Mapping[str, Any], name: object = "This state") -> Content:
+def migrated(kind: FileKind, content: Mapping[str, Any], name: object = "This state") -> Content:
     """Return the content of a stored file in today's format.
 
     Args:
@@ -54,7 +54,7 @@ def migrated(kind: Kind, content: Mapping[str, Any], name: object = "This state"
     return result | {"format_version": FORMAT_VERSION}
 
 
-def migrated_setup(setup: Setup, variant: str) -> Setup:
+def migrated_setup(setup: RunRecord, variant: str) -> RunRecord:
     """Return a run's setup with its whole threat, given the ``variant`` of one of its chunks.
 
     A result that release 0.2 saved from memory names its threat only in its chunk.
@@ -185,7 +185,7 @@ def _history_from_1(history: Content) -> Content:
 
 
 # For each kind of file, the step from format 1 to 2, then that from 2 to 3, and so on.
-STEPS: dict[Kind, list[Callable[[Content], Content]]] = {
+STEPS: dict[FileKind, list[Callable[[Content], Content]]] = {
     "manifest": [_manifest_from_1],
     "chunk": [_chunk_from_1],
     "state": [_state_from_1],

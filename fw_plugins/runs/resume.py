@@ -22,10 +22,10 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.chunk_run import ChunkRun
 from fw_plugins.evaluation.external import Member, name_of
 from fw_plugins.evaluation.plan import Effort
-from fw_plugins.evaluation.progress import Progress
+from fw_plugins.evaluation.progress import ProgressBar
 from fw_plugins.evaluation.reported import ReportedEnsemble
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import Setup, digests_of
+from fw_plugins.evaluation.source import RunRecord, digests_of
 from fw_plugins.evaluation.verdicts import BASELINES
 from fw_plugins.models.model import Model
 from fw_plugins.runs import fingerprint
@@ -269,7 +269,7 @@ class _Work:
             self.folder.save_manifest(replace(self.stored, growth=self.wanted))
         numbers = chunk_numbers(self.wanted)
         done = distributed.gather([n for n in numbers if self._finished(n)])[0]
-        progress = Progress(
+        progress = ProgressBar(
             self.wanted.identity["samples"],
             shown=self.ensemble.progress and distributed.rank() == 0,
             done=sum(chunk_length(self.wanted, number) for number in done),
@@ -281,7 +281,7 @@ class _Work:
         distributed.gather(None)
         final = self.wanted
         if not self.is_growth:  # only the words are new
-            words = {name: getattr(final, name) for name in Setup.WORDS}
+            words = {name: getattr(final, name) for name in RunRecord.WORDS}
             final = replace(self.stored, **words)
         self.folder.save_manifest(final)
         self.folder.settle(final)

@@ -13,11 +13,11 @@ from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.source import digests_of
 from fw_plugins.runs.folder import RunFolder
 
-Run = Evaluation | str | Path
+ResultOrFolder = Evaluation | str | Path
 """A result in memory, or its folder."""
 
 
-def opened(run: Run) -> Evaluation:
+def opened(run: ResultOrFolder) -> Evaluation:
     """Return a run's result. A folder's examples stay on disk."""
     return run if isinstance(run, Evaluation) else RunFolder(run).load_evaluation(examples=False)
 
@@ -31,7 +31,7 @@ def require_examples(result: Evaluation) -> None:
         )
 
 
-def parts_of(run: Run) -> Iterator[Evaluation]:
+def stored_parts(run: ResultOrFolder) -> Iterator[Evaluation]:
     """Yield a run's result with its examples, in parts that fit in memory."""
     if isinstance(run, Evaluation):
         require_examples(run)
@@ -39,13 +39,13 @@ def parts_of(run: Run) -> Iterator[Evaluation]:
     return RunFolder(run).results(examples=True)
 
 
-def with_data(run: Run, data: Dataset) -> Iterator[tuple[Evaluation, Chunk]]:
+def with_data(run: ResultOrFolder, data: Dataset) -> Iterator[tuple[Evaluation, Chunk]]:
     """Yield each part of a run's result with the samples that it was made from.
 
     Raises:
         InputError: If the data is not that of the run.
     """
-    parts = parts_of(run)
+    parts = stored_parts(run)
     first = next(parts)
     identity = first.source.setup.identity
     other = InputError(

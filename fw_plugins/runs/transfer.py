@@ -12,7 +12,7 @@ from fw_plugins.evaluation.confidence import wilson_interval
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module
-from fw_plugins.runs.revisit import Run, opened, parts_of, with_data
+from fw_plugins.runs.revisit import ResultOrFolder, opened, stored_parts, with_data
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +73,7 @@ class Transfer:
 
 
 def transfer(
-    run: Run, model: UserModel, data: Any = None, *, batch_size: int | None = None
+    run: ResultOrFolder, model: UserModel, data: Any = None, *, batch_size: int | None = None
 ) -> Transfer:
     """Score a run's examples on another model, without attacking it.
 
@@ -98,7 +98,7 @@ def transfer(
         )
     data = None if data is None else as_dataset(data, model)
     module = as_module(model, () if data is None else data.columns)
-    pairs = ((part, None) for part in parts_of(run)) if data is None else with_data(run, data)
+    pairs = ((part, None) for part in stored_parts(run)) if data is None else with_data(run, data)
     on_examples, on_clean = [], []
     for part, chunk in pairs:
         with Ensemble(batch_size=batch_size).probing(module, part.adversarial) as other:

@@ -32,7 +32,7 @@ class MeasuredState(State):
 
 
 @dataclass(frozen=True)
-class LinearModel:
+class LinearMeasures:
     """What ``Linearisation`` reports for each job and each of its R targets.
 
     Attributes:
@@ -74,8 +74,8 @@ class Linearisation(Search[MeasuredState]):
         copy_where(~state.done, found, state.values)
         state.count_step()
 
-    def measures(self, state: MeasuredState) -> LinearModel:
-        return LinearModel(state.values[..., 0], state.values[..., 1], state.values[..., 2:])
+    def measures(self, state: MeasuredState) -> LinearMeasures:
+        return LinearMeasures(state.values[..., 0], state.values[..., 1], state.values[..., 2:])
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 from fw_plugins.core.rows import concatenate, copy_where, mapped
 from fw_plugins.core.step_rules import per_job
 from fw_plugins.models.bpda.intercept import Surrogate
-from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.models.bpda.rules import Obstacle
 from fw_plugins.models.isolation import full_precision, new_seed, seeded
 from fw_plugins.models.model import Model
 from fw_plugins.problem.feasible_set import FeasibleBatch
@@ -210,7 +210,7 @@ class Search(ABC, Generic[S]):
 
     steps: int
     width: int = 1
-    surrogates: frozenset[Kind] = frozenset()
+    surrogates: frozenset[Obstacle] = frozenset()
     precision: torch.dtype | None = None
 
     has_gradient: ClassVar[bool] = False

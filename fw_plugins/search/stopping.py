@@ -12,13 +12,13 @@ from torch import Tensor
 
 from fw_plugins.core.rows import copy_where
 from fw_plugins.core.step_rules import per_job
-from fw_plugins.models.bpda.rules import Kind
+from fw_plugins.models.bpda.rules import Obstacle
 
 # A smoothed gradient soon sees nothing left, while the true one may add this share of its gain.
 UNSEEN_SHARE = 0.1
 
 
-class Progress(Protocol):
+class JobProgress(Protocol):
     """A batch of jobs, as far as a stopping rule needs to know them."""
 
     @property
@@ -41,21 +41,21 @@ class StoppingRule:
 
     ends_early: ClassVar[bool] = True
 
-    def start(self, point: Tensor, surrogates: frozenset[Kind]) -> "StoppingRule":
+    def start(self, point: Tensor, surrogates: frozenset[Obstacle]) -> "StoppingRule":
         """Return the rule for jobs that begin at these points, with these surrogates."""
         return self
 
-    def promised_gain(self, jobs: Progress, loss: Tensor, gap: Tensor) -> Tensor:
+    def promised_gain(self, jobs: JobProgress, loss: Tensor, gap: Tensor) -> Tensor:
         """Return what is left to gain, given this step's gap. ``jobs.gap`` is the last one's."""
         return gap
 
-    def is_finished(self, jobs: Progress, loss: Tensor) -> Tensor:
+    def is_finished(self, jobs: JobProgress, loss: Tensor) -> Tensor:
         """Flag the jobs that have succeeded, cannot move, or cannot succeed."""
         # A single mean of a randomised model's gradients may cancel, so the first step is spared.
         is_stuck = ~jobs.has_gradient & (jobs.step > 0)
         return jobs.fooled | is_stuck | self._is_hopeless(jobs, loss)
 
-    def _is_hopeless(self, jobs: Progress, loss: Tensor) -> Tensor:
+    def _is_hopeless(self, jobs: JobProgress, loss: Tensor) -> Tensor:
         return (torch.addcmul(loss, jobs.slack, jobs.gap) < 0) & (jobs.slack < torch.inf)
 
 
@@ -70,7 +70,7 @@ class AllSteps(StoppingRule):
 class GapRule(StoppingRule):
     """A job ends once it has succeeded, or its gap says that it cannot."""
 
-    def start(self, point: Tensor, surrogates: frozenset[Kind]) -> StoppingRule:
+    def start(self, point: Tensor, surrogates: frozenset[Obstacle]) -> StoppingRule:
         if "relu" not in surrogates:
             return self
         zeros = per_job(0, point)
@@ -88,12 +88,12 @@ class DampedGapRule(StoppingRule):
     first_gain: Tensor
     scale: Tensor
 
-    def promised_gain(self, jobs: Progress, loss: Tensor, gap: Tensor) -> Tensor:
+    def promised_gain(self, jobs: JobProgress, loss: Tensor, gap: Tensor) -> Tensor:
         copy_where(jobs.step == 0, loss, self.first_loss)
         gain, is_due = (loss - self.first_loss).nan_to_num(0, 0, 0), (jobs.step == 1) & ~jobs.done
         copy_where(is_due, gain, self.first_gain)
         copy_where(is_due, (gain / jobs.gap).nan_to_num(1, 1, 1).clamp_min(1), self.scale)
         return (self.scale * gap).maximum(UNSEEN_SHARE * self.first_gain)
 
-    def _is_hopeless(self, jobs: Progress, loss: Tensor) -> Tensor:
+    def _is_hopeless(self, jobs: JobProgress, loss: Tensor) -> Tensor:
         return super()._is_hopeless(jobs, loss) & (jobs.step > 0)  # once the scale is known

@@ -21,7 +21,7 @@ from fw_plugins.settings.values import number, require_plausible, suggestion, sw
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-Record = TypeVar("Record", bound="DataclassInstance")
+SettingsType = TypeVar("SettingsType", bound="DataclassInstance")
 Config = str | PathLike[str] | Mapping[str, Any]
 
 # ART's words for the same things, and one for --n that torchrun does not take for its own flags.
@@ -98,7 +98,7 @@ class Parser(ArgumentParser):
             message += ". Write several or negative numbers like --bounds=-1,1."
         raise InputError(message)
 
-    def add_settings(self, kind: type[Record]) -> None:
+    def add_settings(self, kind: type[SettingsType]) -> None:
         """Add a flag for each field of ``kind``, or for a positional field its words."""
         for field in fields(kind):
             if field.metadata.get("positional"):
@@ -161,7 +161,7 @@ def read_mapping(config: Config) -> Mapping[str, Any]:
     return content
 
 
-def read_settings(kind: type[Record], config: Config) -> Record:
+def read_settings(kind: type[SettingsType], config: Config) -> SettingsType:
     """Return the settings that a config gives. A key that is absent or null keeps its default.
 
     Args:

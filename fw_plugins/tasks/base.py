@@ -209,7 +209,7 @@ def mark_of(text: str) -> str:
     return f"#{zlib.crc32(text.encode()):08x}"
 
 
-def numbers(name: str, value: Any) -> float | tuple[float, ...]:
+def plain_numbers(name: str, value: Any) -> float | tuple[float, ...]:
     """Return a setting that is one number, or one for each output, as plain floats."""
     given = as_tensor(name, value)
     if given.dtype == torch.bool or given.numel() == 0 or given.isnan().any():

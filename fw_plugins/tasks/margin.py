@@ -13,7 +13,7 @@ from fw_plugins.core.rows import layout
 from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.model import Model
-from fw_plugins.models.readouts import InconsistentOutputError, Outputs, Readout, Rows
+from fw_plugins.models.readouts import BatchFacts, InconsistentOutputError, Outputs, Readout
 from fw_plugins.problem.goals import Goal
 from fw_plugins.tasks.base import Names, Task
 
@@ -77,7 +77,7 @@ class UserMargins(Readout):
         shapes = set()
         for count, returned in outputs.items():
             try:
-                margins = self.scores(returned, None, Rows(count, device))
+                margins = self.scores(returned, None, BatchFacts(count, device))
             except Exception as error:
                 if isinstance(error, InputError) or is_out_of_memory(error):
                     raise
@@ -93,7 +93,7 @@ class UserMargins(Readout):
             )
         return None
 
-    def scores(self, returned: object, key: Hashable, rows: Rows) -> Tensor:
+    def scores(self, returned: object, key: Hashable, rows: BatchFacts) -> Tensor:
         margins = self.function(returned, self._labels(rows))
         is_float = isinstance(margins, Tensor) and margins.is_floating_point()
         if is_float and margins.ndim == 0 and rows.size == 1:  # squeeze() on a single sample
@@ -107,7 +107,7 @@ class UserMargins(Readout):
             )
         return margins.reshape(rows.size, -1)
 
-    def _labels(self, rows: Rows) -> Tensor | None:
+    def _labels(self, rows: BatchFacts) -> Tensor | None:
         """Return a copy, which the function may change."""
         if self.example is None:
             return None

@@ -21,8 +21,8 @@ from fw_plugins.tasks.base import (
     Task,
     float_type,
     for_each_output,
-    numbers,
     own_output,
+    plain_numbers,
     refuse_first,
     require_one_per_output,
     rows_of,
@@ -95,7 +95,7 @@ class MultiLabel(Task):
     label_kind = "values"
 
     def __post_init__(self) -> None:
-        self._set("threshold", numbers("threshold", self.threshold))
+        self._set("threshold", plain_numbers("threshold", self.threshold))
         if not as_tensor("threshold", self.threshold).isfinite().all():
             raise InputError(f"threshold must be finite, but is {self.threshold!r:.60}.")
         require_flag("per_label", self.per_label)

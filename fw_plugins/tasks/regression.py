@@ -19,8 +19,8 @@ from fw_plugins.tasks.base import (
     Task,
     float_type,
     for_each_output,
-    numbers,
     own_output,
+    plain_numbers,
     require_one_per_output,
     rows_of,
 )
@@ -121,7 +121,7 @@ class Regression(Task):
     label_kind = "values"
 
     def __post_init__(self) -> None:
-        self._set("tolerance", numbers("tolerance", self.tolerance))
+        self._set("tolerance", plain_numbers("tolerance", self.tolerance))
         tolerance = as_tensor("tolerance", self.tolerance)
         if (tolerance < 0).any() or tolerance.isinf().all():
             raise InputError(

@@ -19,7 +19,7 @@ from fw_plugins.core.checks import as_tensor
 from fw_plugins.core.rows import concatenate
 from fw_plugins.errors import InputError
 from fw_plugins.models.model import Model
-from fw_plugins.models.outputs import Reading, log_probabilities, parts_of
+from fw_plugins.models.outputs import ScoreKind, log_probabilities, parts_of
 from fw_plugins.models.readouts import Outputs, Readout, is_by_sample, keys_where, only_key
 from fw_plugins.problem.goals import Goal, LossName, Output
 from fw_plugins.problem.objectives import Aimed, Objective
@@ -182,7 +182,7 @@ class PixelScores(Readout):
         return self._with_channels(shape)[0] == 1
 
     def finish(
-        self, output: Output, shape: tuple[int, ...], reading: Reading, goal: Goal | None
+        self, output: Output, shape: tuple[int, ...], reading: ScoreKind, goal: Goal | None
     ) -> Output:
         if goal is None:
             return output
@@ -214,7 +214,7 @@ class PixelScores(Readout):
 
 
 def _leads(
-    logits: Tensor, real: Tensor, reading: Reading, goal: MislabelPixels, rows: slice
+    logits: Tensor, real: Tensor, reading: ScoreKind, goal: MislabelPixels, rows: slice
 ) -> Output:
     """Return each pixel's lead and class, from the ``[B, C, ...]`` scores of some of the rows."""
     size, labels = goal.labels.shape[1:], goal.labels[rows].flatten(1)[:, None].long()

@@ -28,9 +28,9 @@ from fw_plugins.problem.threat import Threat
 from fw_plugins.search.frank_wolfe import Distortion, update_momentum
 from fw_plugins.tasks import Task
 from fw_plugins.training.budgets import Auto, Budget
-from fw_plugins.training.objectives import Objective, Trades
+from fw_plugins.training.objectives import Trades, TrainingObjective
 from fw_plugins.training.radius import Reading
-from fw_plugins.training.starts import Start, WarmStarts
+from fw_plugins.training.starts import WarmStart, WarmStarts
 from fw_plugins.training.targets import ClassTargets, check_labels, targets_of
 
 # A divergence from the clean logits is flat at the clean point. This much cross-entropy with the
@@ -87,7 +87,7 @@ class TrainingAttack:
         y: Tensor,
         precision: torch.dtype | None,
         budget: Budget,
-        objective: Objective | None,
+        objective: TrainingObjective | None,
     ) -> None:
         self.module, self.threat, self.objective = module, threat, objective
         self.task = task
@@ -292,7 +292,7 @@ class _BatchBuffers:
         self.step = Step(self._step, stepped, stepped)
         self.finish = Step(self._finish, finished, finished)
 
-    def load(self, x: Tensor, y: Tensor, scale: float, start: Start | None) -> None:
+    def load(self, x: Tensor, y: Tensor, scale: float, start: WarmStart | None) -> None:
         """Copy a batch in, and draw what a graph would only repeat."""
         self._x.view(x.shape).copy_(x)
         self._y.copy_(y)

@@ -18,11 +18,11 @@ from fw_plugins.training.objectives import class_shares
 DEFAULT_SHARE = 0.5
 ENDLESS = 2**62
 
-Batch = tuple[Tensor, Tensor]
+Pair = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Rows:
+class TensorBatches:
     """A loader that takes batches from tensors, on the device that holds them."""
 
     x: Tensor
@@ -32,7 +32,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Pair]:
         for rows in map(torch.tensor, self.batch_sampler):
             x, y = (part[rows.to(part.device, non_blocking=True)] for part in (self.x, self.y))
             yield x, y
@@ -62,12 +62,12 @@ def batch_count(loader: Any) -> int | None:
         return None
 
 
-def merge_last_batch(loader: Iterable[Any], count: int | None) -> Iterator[Batch]:
+def merge_last_batch(loader: Iterable[Any], count: int | None) -> Iterator[Pair]:
     """Yield the loader's batches, with a short last one evened out with the one before it.
 
     A step on a few samples, and BatchNorm's statistics of them, can undo the epoch.
     """
-    held: list[Batch] = []
+    held: list[Pair] = []
     for number, (x, y) in enumerate(map(_unpacked, loader)):
         if count is not None and number < count - 2:
             yield x, y
@@ -82,7 +82,7 @@ def merge_last_batch(loader: Iterable[Any], count: int | None) -> Iterator[Batch
     yield from held
 
 
-def _unpacked(batch: Any) -> Batch:
+def _unpacked(batch: Any) -> Pair:
     """Return a batch as two tensors. The trainer checks their values, without waiting."""
     match batch:
         case [Tensor() as x, Tensor() as y, *_]:
@@ -91,7 +91,7 @@ def _unpacked(batch: Any) -> Batch:
     return unpack(batch)
 
 
-def _is_remnant(before: Batch, last: Batch) -> bool:
+def _is_remnant(before: Pair, last: Pair) -> bool:
     fits = all(one.shape[1:] == other.shape[1:] for one, other in zip(before, last, strict=True))
     return fits and (2 * len(last[0]) < len(before[0]) or len(last[0]) == 1 < len(before[0]))
 
@@ -110,7 +110,7 @@ class ExtraData:
     share: float
     workers: int
 
-    def mixed_into(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def mixed_into(self, batches: Iterable[Pair]) -> Iterator[Pair]:
         """Yield each batch with random draws of the extra data added."""
         draws = None
         for x, y in batches:
@@ -127,14 +127,14 @@ class ExtraData:
                 )
             yield torch.cat([x, more_x.to(x, non_blocking=True)]), _joined(y, more_y)
 
-    def _draws(self, size: int) -> Iterator[Batch]:
+    def _draws(self, size: int) -> Iterator[Pair]:
         """Draw with replacement. The seed is drawn too, so a checkpoint's state covers it."""
         generator = torch.Generator().manual_seed(new_seed() + distributed.rank())
         is_held = isinstance(self.data, tuple)
         rows = range(len(self.data[0] if is_held else self.data))
         sampler = BatchSampler(RandomSampler(rows, True, ENDLESS, generator), size, False)
         if is_held:
-            return iter(Rows(self.data[0], self.data[1], sampler))
+            return iter(TensorBatches(self.data[0], self.data[1], sampler))
         return map(unpack, DataLoader(self.data, batch_sampler=sampler, num_workers=self.workers))
 
 

@@ -12,7 +12,7 @@ import torch
 from fw_plugins.core import distributed
 from fw_plugins.errors import InputError
 from fw_plugins.runs.folder import RunFolder
-from fw_plugins.training.history import Comparison, Epoch, shortcomings
+from fw_plugins.training.history import BeforeAndAfter, Epoch, shortcomings
 from fw_plugins.training.weights import Weights
 
 LAST, BEST = "last.pt", "best.pt"
@@ -29,7 +29,7 @@ class Resumable(Protocol):
     def device(self) -> torch.device: ...
 
     @property
-    def comparison(self) -> Comparison | None: ...
+    def comparison(self) -> BeforeAndAfter | None: ...
 
     def forget_epochs(self) -> None: ...
 
@@ -71,7 +71,9 @@ class Checkpoints:
         self.trainer.load_state_dict(last)
         self._take_best(best, last)
         if distributed.rank() < len(last["random"]):
-            set_random_state(last["random"][distributed.rank()], self.trainer.device, self.loader)
+            set_training_random_state(
+                last["random"][distributed.rank()], self.trainer.device, self.loader
+            )
         if distributed.rank() == 0:
             if best is None:
                 self._save_best()
@@ -79,7 +81,7 @@ class Checkpoints:
 
     def save(self) -> None:
         """Save the best first: if the last is then lost, its epoch runs again to the same end."""
-        generators = distributed.gather(random_state(self.trainer.device, self.loader))
+        generators = distributed.gather(training_random_state(self.trainer.device, self.loader))
         if distributed.rank() == 0:
             self._save_best()
             more = {"random": generators, "setup": self.setup, "schema": self.schema}
@@ -144,7 +146,7 @@ class Checkpoints:
 
 
 def history_record(
-    epochs: list[Epoch], best: Epoch | None, comparison: Comparison | None
+    epochs: list[Epoch], best: Epoch | None, comparison: BeforeAndAfter | None
 ) -> dict[str, Any]:
     """Return the content of ``history.json``, with the ways in which the run has failed so far."""
     faults = []
@@ -167,7 +169,7 @@ def _generators(loader: object) -> list[torch.Generator]:
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def random_state(device: torch.device, loader: object) -> dict[str, Any]:
+def training_random_state(device: torch.device, loader: object) -> dict[str, Any]:
     """Return the state of every random generator that a training run draws from."""
     state = {
         "python": random.getstate(),
@@ -180,7 +182,9 @@ def random_state(device: torch.device, loader: object) -> dict[str, Any]:
     return state
 
 
-def set_random_state(state: Mapping[str, Any], device: torch.device, loader: object) -> None:
+def set_training_random_state(
+    state: Mapping[str, Any], device: torch.device, loader: object
+) -> None:
     """Restore what ``random_state`` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])

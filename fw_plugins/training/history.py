@@ -47,7 +47,7 @@ class Accuracies:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class BeforeAndAfter:
     """The trade that a run made: the model's accuracies before and after, on the same samples.
 
     Attributes:

@@ -28,9 +28,9 @@ from fw_plugins.models.isolation import seeded
 from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.runs.format import plain
 from fw_plugins.training.batches import ExtraData, set_epoch
-from fw_plugins.training.checkpoints import random_state, set_random_state
+from fw_plugins.training.checkpoints import set_training_random_state, training_random_state
 from fw_plugins.training.objectives import Trades
-from fw_plugins.training.settings import Settings
+from fw_plugins.training.settings import TrainingSettings
 from fw_plugins.training.update import Update
 
 OPTIMIZER_SETTINGS = ("lr", "momentum", "weight_decay", "radius")
@@ -44,7 +44,7 @@ Samples = Iterable[tuple[Any, Any]]
 
 
 def identity_of(
-    settings: Settings,
+    settings: TrainingSettings,
     network: nn.Module,
     update: Update,
     loader: object,
@@ -92,7 +92,7 @@ def identity_of(
 
 
 def setup_of(
-    settings: Settings,
+    settings: TrainingSettings,
     network: nn.Module,
     update: Update,
     loader: Any,
@@ -196,11 +196,11 @@ def contents_of(data: Any) -> dict[str, str]:
         return _digests(_unbatched(data), is_limited=False)
     loader = DataLoader(data, 64) if isinstance(data, IterableDataset) else data
     set_epoch(loader, 0)
-    state = random_state(CPU, loader)
+    state = training_random_state(CPU, loader)
     try:
         return _repeatable(lambda: _unbatched(loader))
     finally:
-        set_random_state(state, CPU, loader)
+        set_training_random_state(state, CPU, loader)
 
 
 def _of_indexed(dataset: Any, loader: Any) -> dict[str, str]:

@@ -14,7 +14,7 @@ from fw_plugins.training.attack import TrainingAttack
 from fw_plugins.training.augmentation import augmented, augmented_with_masks
 from fw_plugins.training.history import Tally
 from fw_plugins.training.references import References, blank_labels
-from fw_plugins.training.settings import Settings
+from fw_plugins.training.settings import TrainingSettings
 from fw_plugins.training.validation import with_references
 
 # A check of a whole data set shows the model this many of its samples.
@@ -34,14 +34,14 @@ class Intake:
         is_review_due: Whether the next batch looks for changes in how the model answers.
     """
 
-    def __init__(self, settings: Settings, predictor: Callable[[], nn.Module]) -> None:
+    def __init__(self, settings: TrainingSettings, predictor: Callable[[], nn.Module]) -> None:
         self.settings, self._predictor = settings, predictor
         self.attack: TrainingAttack | None = None
         self.references = References()
         self.is_review_due = False
         self._checked_labels: tuple[torch.Size, torch.dtype] | None = None
 
-    def change(self, settings: Settings) -> None:
+    def change(self, settings: TrainingSettings) -> None:
         """Use other settings from the next batch on."""
         self.settings, self.attack = settings, None
 

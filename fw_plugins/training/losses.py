@@ -5,12 +5,12 @@ from torch import Tensor, nn
 
 from fw_plugins.training.attack import TrainingAttack
 from fw_plugins.training.objectives import class_shares
-from fw_plugins.training.settings import Settings
+from fw_plugins.training.settings import TrainingSettings
 from fw_plugins.training.targets import targets_of
 
 
 def update_loss(
-    settings: Settings,
+    settings: TrainingSettings,
     attack: TrainingAttack,
     model: nn.Module,
     examples: Tensor,

@@ -56,7 +56,7 @@ class Trades:
 
 
 @dataclass(frozen=True, eq=False)
-class Objective:
+class TrainingObjective:
     """An objective of either form behind one call, whose ``y`` holds each sample's class shares."""
 
     function: Callable[..., Tensor]
@@ -73,11 +73,11 @@ class Objective:
         return values
 
 
-def checked_objective(objective: UserObjective) -> Objective | None:
+def checked_objective(objective: UserObjective) -> TrainingObjective | None:
     """Return the user's objective behind one call, or None for cross-entropy."""
     if isinstance(objective, str):
         require_choice("objective", objective, NAMES)
-        return None if objective == "ce" else Objective(Trades(), reads_clean=True)
+        return None if objective == "ce" else TrainingObjective(Trades(), reads_clean=True)
     if not callable(objective) or isinstance(objective, type):
         raise InputTypeError(
             f'objective must be "ce", "trades" or a function {FORMS}, but is {objective!r:.60}.'
@@ -89,4 +89,4 @@ def checked_objective(objective: UserObjective) -> Objective | None:
     )
     if needed not in (2, 3):
         raise InputTypeError(f"The objective needs {needed} arguments. Write it as {FORMS}.")
-    return Objective(objective, reads_clean=needed == 3)
+    return TrainingObjective(objective, reads_clean=needed == 3)

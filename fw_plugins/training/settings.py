@@ -16,13 +16,13 @@ from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.tasks import Task
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.budgets import Auto, Budget, checked_budget
-from fw_plugins.training.objectives import Objective, UserObjective, checked_objective
+from fw_plugins.training.objectives import TrainingObjective, UserObjective, checked_objective
 
 EpsRamp = float | Literal["auto"] | None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Settings:
+class TrainingSettings:
     """The settings of an ``AdversarialTrainer``, as the user gave them. That class describes each.
 
     Raises:
@@ -95,7 +95,7 @@ class Settings:
         return checked_budget(self.budget, self.threat.norm)
 
     @cached_property
-    def checked_objective(self) -> Objective | None:
+    def checked_objective(self) -> TrainingObjective | None:
         """The objective behind one call, or None for cross-entropy."""
         return checked_objective(self.objective)
 

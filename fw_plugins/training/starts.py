@@ -23,7 +23,7 @@ LEVELS = 127
 
 
 @dataclass(frozen=True)
-class Start:
+class WarmStart:
     """Where the attack on a batch begins.
 
     Attributes:
@@ -64,7 +64,7 @@ class WarmStarts:
             factors = self._factors = upload(drawn, bits.device)
         return (bits * factors).sum(1)
 
-    def start(self, x: Tensor) -> Start | None:
+    def start(self, x: Tensor) -> WarmStart | None:
         """Return where the attack on a batch begins, or None if no epoch is over yet."""
         keys = self._batch_keys = self._keys_of(x)
         if self._keys is None or self._moves is None or self._moves.shape[1] != x[0].numel():
@@ -73,7 +73,7 @@ class WarmStarts:
         rows = torch.searchsorted(self._keys[:-1], keys)
         is_known = self._keys.index_select(0, rows) == keys
         self._known.append(is_known)
-        return Start(is_known[:, None], self._moves.index_select(0, rows) / LEVELS)
+        return WarmStart(is_known[:, None], self._moves.index_select(0, rows) / LEVELS)
 
     def keep(self, moves: Tensor) -> None:
         """Keep that batch's ``[B, D]`` perturbations, in units of eps, for the next epoch."""

@@ -13,7 +13,7 @@ from fw_plugins.training.attack import Attacked, TrainingAttack
 from fw_plugins.training.budgets import Auto, StepSchedule
 from fw_plugins.training.history import Tally
 from fw_plugins.training.radius import Health, RadiusSchedule
-from fw_plugins.training.settings import Settings
+from fw_plugins.training.settings import TrainingSettings
 from fw_plugins.training.starts import WarmStarts
 from fw_plugins.training.update import Update
 
@@ -30,7 +30,7 @@ class Turn:
         update: The trainer's update, or None if the weights are the user's to change.
     """
 
-    settings: Settings
+    settings: TrainingSettings
     attack: TrainingAttack
     tally: Tally
     epoch: int

@@ -44,14 +44,21 @@ from fw_plugins.training.batches import (
 from fw_plugins.training.budgets import Budget, StepSchedule, checked_budget
 from fw_plugins.training.callbacks import Batch, Callback, checked_callbacks
 from fw_plugins.training.checkpoints import Checkpoints
-from fw_plugins.training.history import Accuracies, Comparison, Epoch, Tally, best_of, shortcomings
+from fw_plugins.training.history import (
+    Accuracies,
+    BeforeAndAfter,
+    Epoch,
+    Tally,
+    best_of,
+    shortcomings,
+)
 from fw_plugins.training.identity import identity_of, setup_of
 from fw_plugins.training.intake import Intake
 from fw_plugins.training.losses import update_loss
 from fw_plugins.training.objectives import UserObjective
 from fw_plugins.training.recipes import refuse_unread
 from fw_plugins.training.references import References, Unlabelled
-from fw_plugins.training.settings import EpsRamp, Settings
+from fw_plugins.training.settings import EpsRamp, TrainingSettings
 from fw_plugins.training.steering import Steering, Turn
 from fw_plugins.training.update import Interval, Update, in_training
 from fw_plugins.training.validation import first_batch, validated
@@ -170,7 +177,7 @@ class AdversarialTrainer:
         constraints: Constraints | None = None,
         preprocess: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.settings = Settings(
+        self.settings = TrainingSettings(
             task=task_of(task),
             eps=eps,
             norm=norm,
@@ -273,13 +280,13 @@ class AdversarialTrainer:
         return None if attack is None else attack.execution
 
     @property
-    def comparison(self) -> Comparison | None:
+    def comparison(self) -> BeforeAndAfter | None:
         """The accuracies on the validation data before ``fit``, and at its best epoch."""
         best = self.best_epoch
         if self.before is None or best is None or best.accuracies is None:
             return None
         after = replace(best.accuracies, samples=self.before.samples, findings=best.findings)
-        return Comparison("held-out samples, which chose the best epoch", self.before, after)
+        return BeforeAndAfter("held-out samples, which chose the best epoch", self.before, after)
 
     def predictor(self) -> nn.Module:
         """Return the model as an attacker meets it, behind ``preprocess``."""

@@ -16,7 +16,7 @@ from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.verifier import UndefinedOutputError
 from fw_plugins.tasks import Task
 from fw_plugins.training.history import Accuracies
-from fw_plugins.training.settings import Settings
+from fw_plugins.training.settings import TrainingSettings
 
 
 def first_batch(validation: Any, task: Task) -> tuple[Tensor, Tensor]:
@@ -46,7 +46,7 @@ def with_references(data: Any, embed: Callable[[Tensor], Tensor]) -> Any:
     return x, embed(x).to(HOST)
 
 
-def validated(model: nn.Module, settings: Settings, validation: Any) -> Accuracies:
+def validated(model: nn.Module, settings: TrainingSettings, validation: Any) -> Accuracies:
     """Run the quick ensemble on the first rank, and return its figures on every rank.
 
     Raises:

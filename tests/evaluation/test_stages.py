@@ -13,7 +13,7 @@ from fw_plugins.evaluation.audit import audit, audit_counts, sample_size
 from fw_plugins.evaluation.confidence import Audit, could_fall
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.estimates import on_plateau
-from fw_plugins.evaluation.evidence import AuditRecord, Evidence, Traits
+from fw_plugins.evaluation.evidence import AuditRecord, Evidence, ProblemTraits
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.policy import run_asfw_where_gap_fails
 from fw_plugins.evaluation.surrogate_methods import ENTRIES, PLAIN
@@ -29,7 +29,11 @@ def linearized(margins, gaps):
     margins = torch.as_tensor(margins, dtype=torch.float32)
     every = torch.ones_like(margins, dtype=torch.bool)
     evidence = Evidence.before_any_search(
-        Traits(shape=[1, 4, 4]), torch.arange(len(margins)), every, every[:, 0], margins.amax(1)
+        ProblemTraits(shape=[1, 4, 4]),
+        torch.arange(len(margins)),
+        every,
+        every[:, 0],
+        margins.amax(1),
     )
     evidence.linear.margin = margins.clone()
     evidence.linear.gap = torch.as_tensor(gaps, dtype=torch.float32).expand_as(margins).clone()

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fw_plugins.core.random import derive, uniform
-from fw_plugins.core.regions.pixels import PixelRegion, highest
+from fw_plugins.core.regions.pixels import PixelRegion, top_scores
 
 
 class L0Region(PixelRegion):
@@ -21,10 +21,10 @@ class L0Region(PixelRegion):
         return self.changed(point).sum(-1, keepdim=True).to(point.dtype)
 
     def select(self, scores: Tensor) -> Tensor:
-        return highest(scores, self.eps)
+        return top_scores(scores, self.eps)
 
     def select_wider(self, scores: Tensor, factor: Tensor) -> Tensor:
-        return highest(scores, (factor * self.eps.floor()).round())
+        return top_scores(scores, (factor * self.eps.floor()).round())
 
     def random_change(self, point: Tensor, block: Tensor, seed: Tensor) -> Tensor:
         """Replace a few pixels by some of the block's, as Sparse-RS does (Croce et al., 2022)."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.random import derive, symmetric, uniform
-from fw_plugins.core.regions.pixels import PixelRegion, channel_axis, highest
+from fw_plugins.core.regions.pixels import PixelRegion, channel_axis, top_scores
 from fw_plugins.core.regions.region import Region
 from fw_plugins.errors import InputError
 
@@ -100,7 +100,7 @@ class PatchRegion(PixelRegion):
 
     def select_wider(self, scores: Tensor, factor: Tensor) -> Tensor:
         sums, (height, width) = self.window_sums(scores), self.sides
-        places = highest(sums, factor.round()) & sums.isfinite()
+        places = top_scores(sums, factor.round()) & sums.isfinite()
         # A window covers a pixel if its place lies a little above it and to its left.
         mirrored = torch.unflatten(places.flip(-1).to(scores.dtype), -1, self.image_size)
         covering = _running_sums(_running_sums(mirrored, width).mT, height).mT

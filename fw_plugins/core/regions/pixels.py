@@ -31,7 +31,7 @@ def channel_axis(shape: torch.Size) -> int | None:
     return next((axis for axis, size in enumerate(shape) if size <= MOST_CHANNELS), 0)
 
 
-def highest(scores: Tensor, count: Tensor) -> Tensor:
+def top_scores(scores: Tensor, count: Tensor) -> Tensor:
     """Flag the highest of the ``[..., B, N]`` scores, with a ``[B, 1]`` count for each row."""
     order = scores.argsort(dim=-1, descending=True, stable=True)
     fits = torch.arange(1, scores.shape[-1] + 1, device=scores.device) <= count

@@ -12,7 +12,7 @@ import torch
 
 from fw_plugins.evaluation.exact.programs import Array
 from fw_plugins.models.numpy_models import as_array
-from fw_plugins.models.pipelines import Preprocessing
+from fw_plugins.models.pipelines import PipelineSteps
 from fw_plugins.models.trees import Forest
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.tables import TableSpace
@@ -24,7 +24,7 @@ ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class Cells:
+class Intervals:
     """The cells of one column, in rising order.
 
     Attributes:
@@ -44,10 +44,10 @@ class Cells:
 
 def find_cells(
     forest: Forest,
-    preprocessing: Preprocessing,
+    preprocessing: PipelineSteps,
     feasible: FeasibleBatch,
     features_of: Callable[[Array], Array],
-) -> dict[int, Cells]:
+) -> dict[int, Intervals]:
     """Find the cells that some sample can reach, in each column that a tree tests.
 
     Args:
@@ -102,7 +102,7 @@ def find_cells(
 
     low = {column: np.sort(np.concatenate(parts)) for column, parts in lows.items()}
     return {
-        column: Cells(
+        column: Intervals(
             low[column],
             np.sort(np.concatenate(highs[column])),
             dict(zip(tested[column], features.T, strict=True)),

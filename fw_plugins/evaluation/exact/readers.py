@@ -17,7 +17,7 @@ from fw_plugins.evaluation.exact.trees import ReachableLeaves, Splits
 from fw_plugins.models.affine import linear_weights
 from fw_plugins.models.model import Model
 from fw_plugins.models.numpy_models import Estimator, as_array
-from fw_plugins.models.pipelines import Form, Preprocessing, UnreadableError, kind_of, steps_of
+from fw_plugins.models.pipelines import Form, PipelineSteps, UnreadableError, kind_of, steps_of
 from fw_plugins.models.trees import dense, read_forest
 from fw_plugins.problem.feasible_set import FeasibleBatch
 
@@ -83,7 +83,7 @@ class ReadEstimator(ReadModel):
     """
 
     def __init__(self, module: Estimator) -> None:
-        self.preprocessing = Preprocessing(module.estimator)
+        self.preprocessing = PipelineSteps(module.estimator)
         self._rows, self.regresses = module.rows, module.suggested_task == "Regression"
         self.needs_whole_rows = self.preprocessing.needs_whole_rows
         if self.preprocessing.obstacle is not None:
@@ -136,7 +136,7 @@ def is_linear(estimator: Any) -> bool:
     return is_linear_svc or kind_of(last) in (*LINEAR_CLASSIFIERS, *LINEAR_REGRESSORS)
 
 
-class LinearModel(ReadEstimator):
+class LinearEstimator(ReadEstimator):
     """A linear model. Behind steps that act on each column alone, its scores are additive."""
 
     def __init__(self, module: Estimator) -> None:

@@ -131,7 +131,7 @@ class AllowedRows:
 
 
 @dataclass(frozen=True)
-class Choice:
+class IntervalVariables:
     """A variable for each of a column's intervals, of which one is 1.
 
     Attributes:
@@ -173,7 +173,7 @@ class RowProgram(IntegerProgram):
     def __init__(self, allowed: AllowedRows) -> None:
         super().__init__()
         self.allowed = allowed
-        self.choices: dict[int, Choice] = {}
+        self.choices: dict[int, IntervalVariables] = {}
         # A column's value is the sample's, plus its move's variable times a unit.
         self._moves: dict[int, tuple[Array, float]] = {}
         # For a move under a budget: the variable of its share, and the move that takes all of it.
@@ -181,13 +181,13 @@ class RowProgram(IntegerProgram):
         # The columns that move only because a rule may need them to.
         self._incidental: list[int] = []
 
-    def add_choice(self, column: int, low: Array, high: Array) -> Choice:
+    def add_choice(self, column: int, low: Array, high: Array) -> IntervalVariables:
         """Let a column lie in one of some intervals."""
         variables = self.add_variables(len(low))
         self.add_row((variables, 1), least=1, most=1)
         nearest = self.allowed.origin[column].clip(low, high)
         moves = self.allowed.moves_in(column, nearest)
-        self.choices[column] = Choice(variables, low, high, nearest, moves)
+        self.choices[column] = IntervalVariables(variables, low, high, nearest, moves)
         return self.choices[column]
 
     def add_move(self, column: int) -> Term:

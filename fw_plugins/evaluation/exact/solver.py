@@ -13,7 +13,7 @@ from fw_plugins.core.transfers import HOST
 from fw_plugins.evaluation.exact.programs import Array, UndecidedError
 from fw_plugins.evaluation.exact.readers import (
     MISREAD,
-    LinearModel,
+    LinearEstimator,
     LinearNetwork,
     ReadModel,
     SampleProgram,
@@ -81,7 +81,7 @@ def _read_estimator(
     if getattr(model.module, "normalize", None) is not None:
         raise UnreadableError("mean and std are applied outside the pipeline")
     if model not in _READ:
-        _READ[model] = TreeModel(module) if has_trees else LinearModel(module)
+        _READ[model] = TreeModel(module) if has_trees else LinearEstimator(module)
     return _READ[model]
 
 

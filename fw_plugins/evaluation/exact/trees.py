@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fw_plugins.evaluation.exact.cells import Cells, pack
+from fw_plugins.evaluation.exact.cells import Intervals, pack
 from fw_plugins.evaluation.exact.programs import SLACK, Array, UndecidedError
 from fw_plugins.evaluation.exact.rows import AllowedRows, RowProgram
-from fw_plugins.models.pipelines import Preprocessing
+from fw_plugins.models.pipelines import PipelineSteps
 from fw_plugins.models.trees import Forest
 
 # A sample with more leaves in reach, beyond the one of each tree, is left to the searches.
@@ -28,7 +28,7 @@ class Splits(dict[tuple[int, int], tuple[int, int]]):
     """
 
     def __init__(
-        self, forest: Forest, preprocessing: Preprocessing, cells: dict[int, Cells]
+        self, forest: Forest, preprocessing: PipelineSteps, cells: dict[int, Intervals]
     ) -> None:
         self.forest, self.preprocessing, self.cells = forest, preprocessing, cells
 
@@ -197,7 +197,7 @@ class ReachableLeaves:
         return program
 
 
-def _reach_of(cells: dict[int, Cells], allowed: AllowedRows) -> dict[int, _Reach]:
+def _reach_of(cells: dict[int, Intervals], allowed: AllowedRows) -> dict[int, _Reach]:
     spans = {
         column: slice(own.index(allowed.floor[column]), own.index(allowed.ceiling[column]) + 1)
         for column, own in cells.items()

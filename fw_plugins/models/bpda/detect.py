@@ -11,7 +11,7 @@ from fw_plugins.core.devices import is_out_of_memory
 from fw_plugins.core.rows import pad
 from fw_plugins.models.bpda.filters import Identity, fit_filter
 from fw_plugins.models.bpda.intercept import ENTRIES, Relaxation, Surrogate, with_gradient_of
-from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, Kind
+from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, Obstacle
 from fw_plugins.models.bpda.smoothing import Site
 from fw_plugins.models.bpda.staircase import Staircase
 from fw_plugins.models.bpda.stand_in import Shapes, StandIn
@@ -38,10 +38,10 @@ class Inspection(Surrogate):
         outside: What left torch, and the first tensor that the network took up after that.
     """
 
-    def __init__(self, kinds: frozenset[Kind], inputs: Tensor) -> None:
+    def __init__(self, kinds: frozenset[Obstacle], inputs: Tensor) -> None:
         super().__init__(kinds, inputs.new_ones(len(inputs), dtype=torch.float32))
         self._watched = self._watched | {*ENTRIES}
-        self.met: set[Kind] = set()
+        self.met: set[Obstacle] = set()
         self.head: Tensor | None = None
         self.takes_gradients = False
         self.first_entry: Tensor | None = None
@@ -54,7 +54,7 @@ class Inspection(Surrogate):
         self.head = torch.stack(self._heads).mean(0)
         return with_gradient_of(self.head + logits, logits)
 
-    def _meet(self, kind: Kind, smooth: Tensor | None = None) -> None:
+    def _meet(self, kind: Obstacle, smooth: Tensor | None = None) -> None:
         # A step counts only if the scores depend on it, unlike a check of the input's range.
         if kind in DISCRETE and smooth is not None and smooth.requires_grad:
             smooth.register_hook(lambda _: self.met.add(kind))
@@ -75,7 +75,7 @@ class Inspection(Surrogate):
         return result
 
 
-def obstacles(model: Model, inputs: Tensor) -> frozenset[Kind]:
+def obstacles(model: Model, inputs: Tensor) -> frozenset[Obstacle]:
     """Return the kinds of operation between the inputs and the scores whose surrogates work.
 
     Args:
@@ -83,14 +83,14 @@ def obstacles(model: Model, inputs: Tensor) -> frozenset[Kind]:
         inputs: A few allowed points. They should differ, and not all lie on the data's grid.
     """
     inputs = pad(inputs[: model.batch_size], 2)[: model.batch_size]
-    every: frozenset[Kind] = frozenset(get_args(Kind)) - {"preprocessing"}
+    every: frozenset[Obstacle] = frozenset(get_args(Obstacle)) - {"preprocessing"}
     found = _kinds_met(model, inputs, every)
     if "function" in found and not _functions_hide_something(model, inputs, found & BLOCKING):
         found = _kinds_met(model, inputs, every - {"function"})
     return found | {"preprocessing"} if _preprocessing_turns_the_gradient(model, inputs) else found
 
 
-def relax(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> Relaxation | None:
+def relax(model: Model, kinds: frozenset[Obstacle], inputs: Tensor) -> Relaxation | None:
     """Measure a model's steps, and fit a stand-in to its preprocessing.
 
     Args:
@@ -113,7 +113,7 @@ def relax(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> Relaxation | 
     return None if isinstance(_tried(model, few, relaxed), Exception) else relaxation
 
 
-def _measured(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> Relaxation | None:
+def _measured(model: Model, kinds: frozenset[Obstacle], inputs: Tensor) -> Relaxation | None:
     passes = [_inspected(model, kinds, batch) for batch in inputs.split(model.batch_size)]
     first = passes[0]
     stand_in = _stand_in([one.around_exit for one in passes], filters=True)
@@ -149,7 +149,7 @@ class _Pass:
     is_hidden: bool
 
 
-def _inspected(model: Model, kinds: frozenset[Kind], inputs: Tensor) -> _Pass:
+def _inspected(model: Model, kinds: frozenset[Obstacle], inputs: Tensor) -> _Pass:
     seen = Inspection(kinds & BLOCKING, inputs)
     with seeded(0, model.device), torch.enable_grad(), full_precision():
         output = model(inputs.detach().requires_grad_(), seen)
@@ -196,7 +196,7 @@ def _stand_in(pairs: list[tuple[Tensor, Tensor] | None], *, filters: bool) -> St
     return None
 
 
-def _kinds_met(model: Model, inputs: Tensor, allowed: frozenset[Kind]) -> frozenset[Kind]:
+def _kinds_met(model: Model, inputs: Tensor, allowed: frozenset[Obstacle]) -> frozenset[Obstacle]:
     """Try all the allowed kinds at once. If the model then fails, leave one out at a time."""
     subsets = [allowed - {kind} for kind in sorted(allowed)]
     for kinds in (allowed, *subsets, allowed - {"detach", "function"}):
@@ -214,7 +214,7 @@ def _kinds_met(model: Model, inputs: Tensor, allowed: frozenset[Kind]) -> frozen
     return frozenset()
 
 
-def _functions_hide_something(model: Model, inputs: Tensor, kinds: frozenset[Kind]) -> bool:
+def _functions_hide_something(model: Model, inputs: Tensor, kinds: frozenset[Obstacle]) -> bool:
     """Return whether an ``autograd.Function`` holds an obstacle, or has a wrong backward pass."""
     inside, outside = Inspection(kinds, inputs), Inspection(kinds - {"function"}, inputs)
     true, written = _tried(model, inputs, inside), _tried(model, inputs, outside)

@@ -12,7 +12,7 @@ from fw_plugins.core.transfers import upload
 from fw_plugins.errors import InputError
 from fw_plugins.models.bpda.detect import obstacles
 from fw_plugins.models.bpda.intercept import Relaxation, Surrogate
-from fw_plugins.models.bpda.rules import BLOCKING, Kind
+from fw_plugins.models.bpda.rules import BLOCKING, Obstacle
 from fw_plugins.models.bpda.staircase import Staircase
 from fw_plugins.models.isolation import eval_mode
 from fw_plugins.models.model import Model, NoGradientError
@@ -34,7 +34,7 @@ class Guide:
 
     model: Model
     judge: Model
-    kinds: frozenset[Kind]
+    kinds: frozenset[Obstacle]
     relaxation: Relaxation | None
 
     @property

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fw_plugins.core.rows import pad
 from fw_plugins.models.bpda.choices import Choice
-from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, RULES, Kind, truncated
+from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE, RULES, Obstacle, truncated
 from fw_plugins.models.bpda.smoothing import Site, Smoothing
 from fw_plugins.models.bpda.stand_in import StandIn
 from fw_plugins.models.bpda.twins import CASTS, Twin, Twins, leaves, map_tensors
@@ -69,9 +69,9 @@ def with_gradient_of(smooth: Tensor, real: Tensor) -> Tensor:
 
 
 @cache
-def _watched(kinds: frozenset[Kind]) -> set[str]:
+def _watched(kinds: frozenset[Obstacle]) -> set[str]:
     """Return the operations that these kinds concern. Others matter only if they meet a twin."""
-    others: dict[Kind, tuple[str, ...]] = {
+    others: dict[Obstacle, tuple[str, ...]] = {
         "rounding": CASTS,
         "detach": ("detach", "data", "requires_grad", *ENTRIES),
         "preprocessing": ENTRIES,
@@ -95,7 +95,7 @@ class Surrogate(TorchFunctionMode):
     """
 
     def __init__(
-        self, kinds: frozenset[Kind], strength: Tensor, relaxation: Relaxation | None = None
+        self, kinds: frozenset[Obstacle], strength: Tensor, relaxation: Relaxation | None = None
     ) -> None:
         super().__init__()
         self.kinds, self.strength, self.relaxation = kinds, strength, relaxation
@@ -136,7 +136,7 @@ class Surrogate(TorchFunctionMode):
             return with_gradient_of(torch.stack(self._heads).mean(0), logits)
         return log_probabilities(logits) if self.relaxation and self.relaxation.counts else logits
 
-    def _meet(self, kind: Kind, smooth: Tensor | None = None) -> None:
+    def _meet(self, kind: Obstacle, smooth: Tensor | None = None) -> None:
         """Called for each operation that is replaced, with its smooth result if it has one."""
 
     def _enter(self, tensor: Tensor) -> None:
@@ -375,8 +375,10 @@ class Surrogate(TorchFunctionMode):
             return smooth, kind in DISCRETE
         return self._twins.follow(name, func, args, kwargs) if has_twin else None, True
 
-    def _by_rules(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Kind, Twin]:
-        found: dict[Kind, Twin] = {}
+    def _by_rules(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> dict[Obstacle, Twin]:
+        found: dict[Obstacle, Twin] = {}
         for rule in RULES.get(name, ()):
             if rule.kind not in self.kinds:
                 continue

@@ -16,7 +16,7 @@ from torch.nn import functional
 from fw_plugins.models.bpda.choices import Choice, ranking
 from fw_plugins.models.bpda.smoothing import Smoothing, root_mean_square, soft_step
 
-Kind = Literal[
+Obstacle = Literal[
     "rounding",
     "threshold",
     "choice",
@@ -31,9 +31,9 @@ Kind = Literal[
     "head",
 ]
 """A family of operations whose surrogates are switched on together. See docs/defences.md."""
-DISCRETE: frozenset[Kind] = frozenset({"rounding", "threshold", "choice"})
+DISCRETE: frozenset[Obstacle] = frozenset({"rounding", "threshold", "choice"})
 """The kinds of operation that make the scores a step function of the input."""
-BLOCKING: frozenset[Kind] = DISCRETE | {"detach", "function", "int8", "singularity"}
+BLOCKING: frozenset[Obstacle] = DISCRETE | {"detach", "function", "int8", "singularity"}
 """The kinds that leave no gradient at all. The others only weaken or roughen it."""
 
 # In a window of a max pooling, an entry this many widths below the largest still gets a share.
@@ -45,29 +45,29 @@ SmoothForm = Callable[..., Tensor | Choice | None]
 F = TypeVar("F", bound=SmoothForm)
 
 
-def saturates_last(kinds: Collection[Kind]) -> bool:
+def saturates_last(kinds: Collection[Obstacle]) -> bool:
     """Return whether a model with these operations may saturate after its last layer."""
     return "head" in kinds and ("softmax" in kinds or "saturation" in kinds)
 
 
 @dataclass(frozen=True)
-class Rule:
+class SmoothingRule:
     """The smooth form of an operation, and the kind under which it is switched on."""
 
-    kind: Kind
+    kind: Obstacle
     smooth: SmoothForm
 
 
-RULES: dict[str, list[Rule]] = defaultdict(list)
+RULES: dict[str, list[SmoothingRule]] = defaultdict(list)
 """The rules by the operation's name. ``max`` has two: for its values and for its indices."""
 
 
-def rule(kind: Kind, *names: str) -> Callable[[F], F]:
+def rule(kind: Obstacle, *names: str) -> Callable[[F], F]:
     """Return a decorator that makes a function the rule for the operations of these names."""
 
     def register(smooth: F) -> F:
         for name in names:
-            RULES[name].append(Rule(kind, smooth))
+            RULES[name].append(SmoothingRule(kind, smooth))
         return smooth
 
     return register

@@ -32,7 +32,7 @@ from fw_plugins.settings.recipe import Recipe
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training import recipes
 from fw_plugins.training.augmentation import Augment
-from fw_plugins.training.batches import Rows
+from fw_plugins.training.batches import TensorBatches
 from fw_plugins.training.budgets import Budget, checked_budget, with_steps
 from fw_plugins.training.callbacks import Callback
 from fw_plugins.training.finetuning import parameter_groups
@@ -253,7 +253,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         x, y = unpack((np.asarray(x), np.asarray(y)))
         recipe = self._recipe(nb_epochs, batch_size)
         seed = distributed.gather(new_seed())[0] if recipe.out is None else 0
-        loader = Rows(x, y, recipes.sampler_of(recipe, x, seed))
+        loader = TensorBatches(x, y, recipes.sampler_of(recipe, x, seed))
         self._fit(loader, recipe, validation_data, scheduler, whole=(x, y))
 
     def fit_generator(
