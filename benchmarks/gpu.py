@@ -17,10 +17,10 @@ from torch.utils.data import default_collate
 
 import fw_plugins
 from ensemble import autoattack, cell, measure, ours
-from fw_plugins.loading.models import imported
+from fw_plugins.cli.settings import Train
 from fw_plugins.runs.format import read_torch, write_torch
-from fw_plugins.settings.commands import Train
 from fw_plugins.settings.reading import read_settings
+from fw_plugins.sources.models import imported
 from fw_plugins.training import recipes
 from fw_plugins.training.augmentation import augmented
 from reference import SHARED, Case, clock, header, row, timed

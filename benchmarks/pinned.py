@@ -77,7 +77,7 @@ def distances_of_zoo(name, count, **settings):
 
 def from_card(name, count):
     model, card = zoo().load_model(name)
-    task = tasks.Segmentation() if name == "camvid_unet" else None
+    task = tasks.Segmentation(ignore_index=255) if name == "camvid_unet" else None
     return evaluated(model, zoo().load_data(card["dataset"], count), card["eps"], task=task)
 
 
@@ -140,8 +140,8 @@ def cases():
     yield "L1", partial(small, 8.0, norm="L1")
     yield "L0", partial(of_zoo, "cifar_cnn", 10, 2, norm="L0", baselines=True)
     yield "patch", partial(of_zoo, "cifar_cnn", 10, 2, norm="patch")
-    yield "autoattack", partial(of_zoo, "cifar_cnn", 12, [4 / 255, 12 / 255], autoattack=10)
-    yield "reference", partial(of_zoo, "cifar_cnn", 12, 10 / 255, effort="reference")
+    yield "autoattack", partial(of_zoo, "cifar_cnn", 12, [2 / 255, 4 / 255], autoattack=10)
+    yield "reference", partial(of_zoo, "cifar_cnn", 12, 4 / 255, effort="reference")
     yield "rough", partial(of_zoo, "mnist_fast", 30)
     yield "masked curve", partial(of_zoo, "cifar_masked", 12, [2 / 255, 4 / 255])
     yield "noisy", partial(of_wrapped, lambda net, x: net(x + 0.02 * torch.randn_like(x)), 8)

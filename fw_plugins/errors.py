@@ -1,6 +1,7 @@
 """Errors that are not faults in the code, and that the command line shows as one line."""
 
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 def listing(items: Iterable[object], most: int = 24) -> str:
@@ -9,6 +10,13 @@ def listing(items: Iterable[object], most: int = 24) -> str:
     if len(texts) > most:
         texts[most - 2 : -1] = [f"{len(texts) - most + 1:,} more"]
     return ", ".join(texts)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" for a misspelt name, or nothing if none is near."""
+    by_lower_case = {other.lower(): other for other in known}
+    near = get_close_matches(name.lower(), by_lower_case, cutoff=0.6)
+    return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
 
 
 class InputError(ValueError):

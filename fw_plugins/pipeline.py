@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import Precision
@@ -16,12 +16,14 @@ from fw_plugins.evaluation.plan import Effort
 from fw_plugins.evaluation.reported import Eps, ReportedEnsemble
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
-from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.runs.examples import require_examples
 from fw_plugins.runs.folder import RunFolder, environment
 from fw_plugins.runs.resume import completed
-from fw_plugins.runs.revisit import require_examples
 from fw_plugins.tasks import Task, task_of
+
+if TYPE_CHECKING:
+    from fw_plugins.tables.constraints import Constraints
 
 
 class ReportedEvaluation(Evaluation):
@@ -73,7 +75,7 @@ def evaluate(
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
     scale: Scale = None,
-    constraints: Constraints | Mapping[str, Any] | None = None,
+    constraints: "Constraints | Mapping[str, Any] | None" = None,
     targets: Any = None,
     top_k: int = 1,
     reject: int | None = None,
@@ -148,8 +150,7 @@ def evaluate(
     Raises:
         InputError: If the model, the data or a setting is unfit. The message names the remedy.
     """
-    has_classes = task_of(task).has_classes
-    dataset = as_dataset(data, model, normalization=normalization, has_classes=has_classes)
+    dataset = as_dataset(data, model, normalization=normalization, task=task_of(task))
     ensemble = ReportedEnsemble.checked(
         model,
         dataset,
@@ -217,10 +218,8 @@ def run_evaluation(
     Raises:
         InputError: As for ``evaluate``, or if the folder holds a different run or is in use.
     """
-    has_classes = task_of(settings.get("task")).has_classes
-    dataset = as_dataset(
-        data, model, normalization=settings.get("normalization"), has_classes=has_classes
-    )
+    task = task_of(settings.get("task"))
+    dataset = as_dataset(data, model, normalization=settings.get("normalization"), task=task)
     asked = ReportedEnsemble.checked(model, dataset, eps, progress=progress, **settings)
     folder, about = RunFolder(out), {**_about(model), **(about or {})}
     with completed(folder, asked, as_module(model, asked.threat.columns), dataset, about, workers):

@@ -20,9 +20,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fw_plugins
 from entries import art_classifier
-from fw_plugins.loading.models import imported
-from fw_plugins.settings.commands import Train
+from fw_plugins.cli.settings import Train
 from fw_plugins.settings.reading import read_settings
+from fw_plugins.sources.models import imported
 from fw_plugins.training import recipes
 from models import digits_problem
 

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from fw_plugins import bpda
 from fw_plugins.attacks.result import AttackResult, GradientWarning
 from fw_plugins.attacks.run import AttackRun
 from fw_plugins.core.checks import (
@@ -28,18 +29,19 @@ from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError
-from fw_plugins.models.bpda.detect import obstacles
-from fw_plugins.models.bpda.rules import BLOCKING
 from fw_plugins.models.isolation import seeded
-from fw_plugins.models.model import Model, NoGradientError
+from fw_plugins.models.model import BLOCKING, Model, NoGradientError
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
-from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.goals import LOSSES, LossName
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.problem.verifier import Problem
 from fw_plugins.tasks.base import Task
 from fw_plugins.tasks.classification import TowardsLabels, task_of
+
+if TYPE_CHECKING:
+    from fw_plugins.tables import Constraints
+
 
 # So many batches of samples are attacked together. The slots stay full as their jobs retire.
 BATCHES_AT_ONCE = 8
@@ -59,7 +61,7 @@ class Attack(ABC):
     normalization: tuple[Numbers, Numbers] | None = None
     levels: int | None = None
     scale: Numbers | None = None
-    constraints: Constraints | None = None
+    constraints: "Constraints | None" = None
     steps: int
     momentum: float
     seed: int | None
@@ -227,7 +229,7 @@ class Attack(ABC):
             return run.result()
         examples = upload(select(run.verifier.examples, untested[:4]), model.device)
         # Whoever cuts the graph on purpose is told so, since only the ensemble checks such a guess.
-        kinds = obstacles(model, examples) - {"detach", "relu"}
+        kinds = bpda.obstacles(model, examples) - {"detach", "relu"}
         if failure is not None and not kinds & BLOCKING:
             raise failure
         if kinds:

@@ -12,8 +12,8 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.jobs import Submission
-from fw_plugins.models.bpda.rules import Obstacle
 from fw_plugins.models.isolation import new_seed
+from fw_plugins.models.model import Obstacle
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.frank_wolfe import FrankWolfe, FrankWolfeMeasures
 from fw_plugins.search.search import Jobs, Start

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from fw_plugins.attacks.base import Attack
+from fw_plugins.checks.binarization import check_attack
 from fw_plugins.cli.loading import data_of, model_of, threat_of
+from fw_plugins.cli.settings import CheckAttack
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.check_attack import check_attack
-from fw_plugins.loading.models import imported
-from fw_plugins.settings.commands import CheckAttack
+from fw_plugins.sources.models import imported
 
 
 def run(settings: CheckAttack) -> bool:

@@ -5,8 +5,8 @@ from pathlib import Path
 from torch import nn
 
 from fw_plugins.cli import evaluate, train
+from fw_plugins.cli.settings import Demo, Evaluate, Train
 from fw_plugins.reports.building import HTML, compare_runs
-from fw_plugins.settings.commands import Demo, Evaluate, Train
 from fw_plugins.training.checkpoints import BEST
 
 EPS = 0.15

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from fw_plugins.checks.diagnosis import diagnose
 from fw_plugins.cli.loading import data_of, model_of, threat_of
+from fw_plugins.cli.settings import Diagnose
 from fw_plugins.core.devices import chosen_device
-from fw_plugins.diagnostics.diagnosis import diagnose
 from fw_plugins.reports.pages import file_or_folder, write_diagnosis
-from fw_plugins.settings.commands import Diagnose
 
 
 def run(settings: Diagnose) -> None:

@@ -17,6 +17,7 @@ from fw_plugins.cli.loading import (
     table_of,
     threat_of,
 )
+from fw_plugins.cli.settings import Evaluate
 from fw_plugins.cli.tasks import named_task
 from fw_plugins.cli.transfer import run_transfer
 from fw_plugins.core import distributed
@@ -27,7 +28,6 @@ from fw_plugins.models.isolation import seeded
 from fw_plugins.pipeline import evaluate, run_evaluation
 from fw_plugins.reports.building import HTML
 from fw_plugins.reports.export import PLAIN_ONLY, export_images, require_images
-from fw_plugins.settings.commands import Evaluate
 
 
 def run(settings: Evaluate) -> bool:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.cli.loading import about, data_of, model_of, require, say
+from fw_plugins.cli.settings import Leaderboard
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
-from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.errors import InputError
-from fw_plugins.loading.leaderboard import OPEN_FIELDS, RADII, Board
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.model import NoGradientError
@@ -20,7 +19,8 @@ from fw_plugins.models.probe import probe
 from fw_plugins.pipeline import run_evaluation
 from fw_plugins.reports.building import HTML
 from fw_plugins.runs.format import write_text
-from fw_plugins.settings.commands import Leaderboard
+from fw_plugins.sources.leaderboard import OPEN_FIELDS, RADII, Board
+from fw_plugins.sources.samples import IndexedDataset
 
 CIFAR_SHAPE = (3, 32, 32)
 CHECKED_IMAGES = 8

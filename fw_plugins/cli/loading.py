@@ -6,21 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from fw_plugins.cli.settings import CheckAttack, Diagnose, Evaluate, Leaderboard, Sources, Train
 from fw_plugins.core import distributed
-from fw_plugins.data.dataset import Dataset, IndexedDataset, Scale
-from fw_plugins.data.named import NAMES, Split, load_data
+from fw_plugins.data.dataset import Dataset, Scale
 from fw_plugins.errors import InputError
-from fw_plugins.loading.models import load_model
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.settings.commands import (
-    CheckAttack,
-    Diagnose,
-    Evaluate,
-    Leaderboard,
-    Sources,
-    Train,
-)
 from fw_plugins.settings.values import number, numbers
+from fw_plugins.sources.data import load_data
+from fw_plugins.sources.models import load_model
+from fw_plugins.sources.readers import NAMES, Split
+from fw_plugins.sources.samples import IndexedDataset
 
 
 def require(name: str, value: Any, example: str) -> Any:

@@ -10,9 +10,7 @@ from dataclasses import fields, replace
 from importlib import import_module
 from typing import Any
 
-from fw_plugins.errors import DivergedError, InputError
-from fw_plugins.hosts import MissingHostError
-from fw_plugins.settings.commands import (
+from fw_plugins.cli.settings import (
     CheckAttack,
     Demo,
     Diagnose,
@@ -21,6 +19,8 @@ from fw_plugins.settings.commands import (
     Report,
     Train,
 )
+from fw_plugins.errors import DivergedError, InputError
+from fw_plugins.hosts import MissingHostError
 from fw_plugins.settings.reading import Parser, read_settings
 from fw_plugins.version import __version__
 

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
+from fw_plugins.cli.settings import Report
 from fw_plugins.reports.building import COMPARISON, compare_runs, output_path
-from fw_plugins.settings.commands import Report
 
 
 def run(settings: Report) -> None:

@@ -3,10 +3,10 @@
 from dataclasses import MISSING, fields
 from typing import Any
 
+from fw_plugins.cli.settings import TaskSettings
 from fw_plugins.errors import InputError
-from fw_plugins.loading.models import imported
-from fw_plugins.settings.commands import TaskSettings
 from fw_plugins.settings.reading import flags_of
+from fw_plugins.sources.models import imported
 from fw_plugins.tasks import TASKS, Classification, Task
 
 

@@ -10,23 +10,23 @@ from pathlib import Path
 import torch
 
 from fw_plugins.cli.loading import about, bounds_of, require, say, scale_of, source_flags
+from fw_plugins.cli.settings import Train
 from fw_plugins.cli.tasks import named_task
 from fw_plugins.cli.training_data import leave_out_test_split, model_and_data
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
 from fw_plugins.core.devices import chosen_device, loading_options
-from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.findings import FindingWarning, describe
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.wording import limit_words, radius_text, scaled_words
-from fw_plugins.loading.models import imported
 from fw_plugins.models.isolation import seeded
 from fw_plugins.reports.building import HTML, write_report
 from fw_plugins.runs.fingerprint import code_fingerprint, data_fingerprint, weights_fingerprint
 from fw_plugins.runs.folder import RunFolder
-from fw_plugins.settings.commands import Train
+from fw_plugins.sources.models import imported
+from fw_plugins.sources.samples import IndexedDataset
 from fw_plugins.tasks import Classification
 from fw_plugins.training import recipes
 from fw_plugins.training.checkpoints import BEST, LAST, history_record

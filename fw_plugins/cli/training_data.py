@@ -9,13 +9,13 @@ from torch.utils.data import DataLoader, default_collate
 from tqdm.auto import tqdm
 
 from fw_plugins.cli.loading import data_of, model_of, say
+from fw_plugins.cli.settings import Train
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import loading_options
-from fw_plugins.data.dataset import IndexedDataset
 from fw_plugins.errors import InputError, NoSplitError
-from fw_plugins.loading.sources import model_sources
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.settings.commands import Train
+from fw_plugins.sources.requests import model_sources
+from fw_plugins.sources.samples import IndexedDataset
 from fw_plugins.tasks import Task
 from fw_plugins.training.batches import TensorBatches
 from fw_plugins.training.recipes import sampler_of

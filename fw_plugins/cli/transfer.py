@@ -1,12 +1,11 @@
 """The command ``fw-plugins evaluate --transfer``, which scores a run's examples on a model."""
 
 from fw_plugins.cli.loading import data_of, model_of, say
+from fw_plugins.cli.settings import Evaluate
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import seeded
-from fw_plugins.runs.revisit import opened
-from fw_plugins.runs.transfer import transfer
-from fw_plugins.settings.commands import Evaluate
+from fw_plugins.runs.examples import opened, transfer
 
 
 def run_transfer(settings: Evaluate, folder: str) -> None:

@@ -1,11 +1,13 @@
 """The user's own torch data sets, loaders and batches, in whatever form they hold samples."""
 
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
@@ -22,10 +24,11 @@ from fw_plugins.data.dataset import (
     require_one_shape,
 )
 from fw_plugins.data.labels import LABEL_KEYS, key_among
-from fw_plugins.data.preprocessing import Preprocessing, mask_indices, unit_image
 from fw_plugins.errors import InputError, InputTypeError, listing
 
-__all__ = ["BatchReader", "BatchedDataset", "MapDataset", "is_pair", "require_one_shape", "unpack"]
+if TYPE_CHECKING:
+    from fw_plugins.sources import Preprocessing
+
 
 # The likeliest first. Names in one group are equally likely, so two of them are refused.
 INPUT_KEYS = (
@@ -58,6 +61,39 @@ def is_map_style(data: object) -> bool:
     return is_dataset and not isinstance(data, IterableDataset)
 
 
+def unit_image(image: Image.Image, channels: int | None = None) -> Tensor:
+    """Return an image's pixels in [0, 1]. By default a grey one has one channel, others three."""
+    is_grey = channels == 1 or (channels is None and image.mode in ("1", "L", "LA"))
+    pixels = np.atleast_3d(np.array(in_8_bits(image).convert("L" if is_grey else "RGB")))
+    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
+
+
+def mask_indices(mask: Image.Image, name: str = "of a sample") -> NDArray[np.int64]:
+    """Return the class indices in a mask. A palette only gives them colours.
+
+    Raises:
+        InputError: If its pixels are colours. The message calls the mask ``name``.
+    """
+    channels = np.atleast_3d(np.asarray(mask.convert("RGB") if len(mask.getbands()) > 1 else mask))
+    indices = channels[..., 0].astype(np.int64)
+    if mask.format == "JPEG" or (channels != indices[..., None]).any():
+        raise InputError(
+            f"The mask {name} holds colours or a JPEG's blurred values, not class indices. "
+            "Save it as a PNG file in which each pixel is its class's index."
+        )
+    return indices
+
+
+def in_8_bits(image: Image.Image) -> Image.Image:
+    """Return the image, or refuse one of more than 8 bits."""
+    if image.mode.startswith(("I", "F")):
+        raise InputError(
+            f"A PIL image has the mode {image.mode}, and does not say which value is white. "
+            "Pass it as a tensor in [0, 1], or read its file with load_data(..., white=...)."
+        )
+    return image
+
+
 def _unchanged(labels: Any) -> Any:
     return labels
 
@@ -74,7 +110,7 @@ class BatchReader:
 
     image: Callable[[Image.Image], Tensor] = unit_image
     labels: Callable[[Any], Any] = _unchanged
-    with_masks: Preprocessing | None = None
+    with_masks: "Preprocessing | None" = None
 
     def sample(self, item: Any) -> tuple[Any, Any]:
         """Return a copy of one sample, since a data set may use one buffer for all of them."""
@@ -158,16 +194,29 @@ def _copy(value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class MapDataset(Dataset):
-    """A data set of the user's that gives its samples by index.
+class UsersDataset(Dataset):
+    """Data that stays in an object of the user's.
 
     Attributes:
-        source: The user's data set.
-        reader: Reads its samples.
+        source: That object.
+        reader: Reads its samples or its batches.
     """
 
     source: Any
     reader: BatchReader
+
+    def relabelled(self, indices: Callable[..., Any]) -> Dataset:
+        labels = partial(_in_turn, self.reader.labels, indices)
+        return replace(self, reader=replace(self.reader, labels=labels))
+
+
+def _in_turn(first: Callable[[Any], Any], second: Callable[[Any], Any], labels: Any) -> Any:
+    return second(first(labels))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class MapDataset(UsersDataset):
+    """A data set of the user's that gives its samples by index."""
 
     @property
     def count(self) -> int:
@@ -179,16 +228,8 @@ class MapDataset(Dataset):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class BatchedDataset(Dataset):
-    """Data of the user's that can only be read from its start, such as a loader.
-
-    Attributes:
-        source: An iterable of batches, or an ``IterableDataset`` of samples.
-        reader: Reads its batches.
-    """
-
-    source: Any
-    reader: BatchReader
+class BatchedDataset(UsersDataset):
+    """An iterable of batches or samples, such as a loader, which is read from its start."""
 
     @property
     def count(self) -> int | None:

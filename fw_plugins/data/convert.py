@@ -1,12 +1,11 @@
 """The conversion of whatever a caller passes as data into a ``Dataset``."""
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
@@ -14,23 +13,22 @@ from fw_plugins.data.batches import (
     BatchedDataset,
     BatchReader,
     MapDataset,
+    UsersDataset,
     is_hugging_face,
     is_map_style,
     is_pair,
+    unit_image,
 )
-from fw_plugins.data.dataset import Dataset, IndexedDataset, InMemoryDataset
-from fw_plugins.data.features import Features, ModelColumns
+from fw_plugins.data.dataset import Dataset, InMemoryDataset
 from fw_plugins.data.labels import LABEL_KEYS, ClassNames, key_among
-from fw_plugins.data.named import load_data
-from fw_plugins.data.preprocessing import Preprocessing, unit_image
-from fw_plugins.data.tables import Table
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.wrapping import input_channels
+from fw_plugins.tasks.base import Task
 
 
 def as_dataset(
-    data: Any, model: Any = None, *, normalization: object = None, has_classes: bool = True
+    data: Any, model: Any = None, *, normalization: object = None, task: Task | None = None
 ) -> Dataset:
     """Return ``data`` as a ``Dataset`` in the terms of ``model``.
 
@@ -43,8 +41,8 @@ def as_dataset(
             a list of PIL images.
         model: The model as the user gave it. Without one, nothing is matched.
         normalization: The mean and the std that the inputs have had applied already, if any.
-        has_classes: Whether the labels are classes. Other labels, such as masks or values, pass
-            through as they are.
+        task: What the labels mean. Classes are matched, and other labels, such as masks or
+            values, pass through as they are. None is a classifier.
 
     Raises:
         InputError: If the data has another form, or a column or a class cannot be matched.
@@ -54,25 +52,24 @@ def as_dataset(
             "The model normalises its inputs itself, so these would be normalised twice. Pass the "
             "images as they are, or with normalization= pass the bare model.network."
         )
-    dataset = _converted(data, model, normalization, has_classes=has_classes)
+    has_classes = task is None or task.has_classes
+    if is_hugging_face(data) and isinstance(data, Sized) and isinstance(model, LoadedModel):
+        from fw_plugins.sources import load_data
+
+        data = load_data(data, model) if has_classes else data
+    classes = _classes_to_match(model, _innermost(data)) if has_classes else None
+    if is_pair(data):
+        dataset = _from_pair(data[0], data[1], model, _reader(model, normalization), classes)
+    else:
+        if not isinstance(data, Dataset):
+            data = _from_source(data, _reader(model, normalization))
+        dataset = _with_columns(data, model)
+        if classes is not None and dataset.class_names != classes.by_index:
+            indices = partial(classes.indices, names=dataset.class_names)
+            dataset = replace(dataset, class_names=classes.by_index).relabelled(indices)
     if dataset.features is not None and model is not None:
         dataset.features.require_accepted_by(model)
     return dataset
-
-
-def _converted(data: Any, model: Any, normalization: object, *, has_classes: bool) -> Dataset:
-    is_whole_hub_set = is_hugging_face(data) and isinstance(data, Sized)
-    if is_whole_hub_set and isinstance(model, LoadedModel) and has_classes:
-        return load_data(data, model)
-    classes = _classes_to_match(model, _innermost(data)) if has_classes else None
-    if isinstance(data, Dataset):
-        return _with_classes(_with_columns(data, model), classes)
-    reader = BatchReader(_image_reader(model, normalization))
-    if isinstance(model, LoadedModel) and normalization is None:
-        reader = replace(reader, with_masks=Preprocessing.of(model).for_masks())
-    if is_pair(data):
-        return _from_pair(data[0], data[1], model, reader, classes)
-    return _with_classes(_with_columns(_from_source(data, reader), model), classes)
 
 
 def _innermost(data: Any) -> Any:
@@ -90,10 +87,12 @@ def _classes_to_match(model: Any, dataset: Any) -> ClassNames | None:
 
 def _from_pair(
     x: Any, y: Any, model: Any, reader: BatchReader, classes: ClassNames | None
-) -> InMemoryDataset:
+) -> Dataset:
     features = None
     if hasattr(x, "columns"):
-        features = Features.of(Table.of(x, "the table"), ModelColumns.of(model))
+        from fw_plugins.tables import features_of
+
+        features = features_of(x, model)
         x = features.x
     if y is None:
         x = reader.inputs(x)
@@ -152,11 +151,10 @@ def _with_columns(data: Dataset, model: Any) -> Dataset:
     """Match a table that was read for another model, or for none, to the columns of this one."""
     if data.features is None or model is None:
         return data
-    features = data.features.for_model(ModelColumns.of(model))
+    features = data.features.for_model(model)
     if features is data.features:
         return data
-    is_wrapped = isinstance(data, MapDataset | BatchedDataset)
-    if is_wrapped and not features.x.float().equal(data.features.x.float()):
+    if isinstance(data, UsersDataset) and not features.x.float().equal(data.features.x.float()):
         raise InputError(
             "The table's columns are not in the model's order, and a loader has lost their names. "
             "Give the model to load_data too."
@@ -164,42 +162,26 @@ def _with_columns(data: Dataset, model: Any) -> Dataset:
     return data.with_features(features)
 
 
-def _with_classes(data: Dataset, classes: ClassNames | None) -> Dataset:
-    """Match the labels to ``classes``, unless that has been done."""
-    if classes is None or data.class_names == classes.by_index:
-        return data
-    indices = partial(classes.indices, names=data.class_names)
-    matched = replace(data, class_names=classes.by_index)
-    if isinstance(matched, InMemoryDataset) and matched.y is not None:
-        return replace(matched, y=matched.y.new_tensor(np.asarray(indices(matched.y.cpu()))))
-    if isinstance(matched, IndexedDataset):
-        return replace(matched, labels=indices(np.asarray(matched.labels), are_all=True).tolist())
-    if isinstance(matched, MapDataset | BatchedDataset):
-        labels = partial(_in_turn, matched.reader.labels, indices)
-        return replace(matched, reader=replace(matched.reader, labels=labels))
-    return matched
-
-
-def _in_turn(first: Callable[[Any], Any], second: Callable[[Any], Any], labels: Any) -> Any:
-    return second(first(labels))
-
-
-def _image_reader(model: Any, normalization: object) -> Callable[[Image.Image], Tensor]:
+def _reader(model: Any, normalization: object) -> BatchReader:
+    """Return a reader that makes PIL images into the model's inputs, or says why it cannot."""
     if normalization is not None:
-        return partial(
-            _refuse,
+        refusal = (
             "PIL images are not normalised, so leave out normalization=. To normalise them, pass "
-            "LoadedModel(model, normalize=Normalize(mean, std)).",
+            "LoadedModel(model, normalize=Normalize(mean, std))."
         )
-    if isinstance(model, LoadedModel):
-        return Preprocessing.of(model).image
-    if any(hasattr(model, name) for name in ("pretrained_cfg", "main_input_name")):
-        return partial(
-            _refuse,
+    elif isinstance(model, LoadedModel):
+        from fw_plugins.sources import Preprocessing
+
+        preprocessing = Preprocessing.of(model)
+        return BatchReader(preprocessing.image, with_masks=preprocessing.for_masks())
+    elif any(hasattr(model, name) for name in ("pretrained_cfg", "main_input_name")):
+        refusal = (
             "PIL images need this model's own resizing and normalisation. Load it with "
-            'load_model("hf:NAME") or load_model("timm:NAME"), which bring them along.',
+            'load_model("hf:NAME") or load_model("timm:NAME"), which bring them along.'
         )
-    return partial(unit_image, channels=input_channels(model))
+    else:
+        return BatchReader(partial(unit_image, channels=input_channels(model)))
+    return BatchReader(partial(_refuse, refusal))
 
 
 def _refuse(message: str, image: object) -> NoReturn:

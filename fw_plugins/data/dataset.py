@@ -1,50 +1,33 @@
 """The Dataset: numbered samples ``(x, y)`` in a model's terms, with named columns and classes."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
-from scipy.stats import hypergeom
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
-from torch.utils.data import Dataset as TorchDataset
-from torchvision.transforms import Compose
 
 from fw_plugins.core.regions import Norm
-from fw_plugins.data.features import Features, Scale, is_by_name
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import new_seed, seeded
-from fw_plugins.problem.columns import Column
-from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers, Threat
 
-__all__ = [
-    "Bounds",
-    "Chunk",
-    "Dataset",
-    "InMemoryDataset",
-    "IndexedDataset",
-    "Scale",
-    "counting_from",
-    "default_chunk_size",
-]
+if TYPE_CHECKING:
+    from fw_plugins.tables import Column, Constraints, Features
+
 
 Bounds = tuple[Numbers, Numbers] | Literal["data"] | None
+
+Scale = Numbers | Mapping[str, float] | str | None
 Wanted = Callable[[int], bool]
 
 # Inputs up to this size, 3 x 64 x 64, are small: their chunks are larger.
 SMALL_INPUT = 12_288
 SMALL_CHUNK, LARGE_CHUNK = 512, 128
-# Rows count as sorted if a shuffle would begin with such labels less often than this.
-SHUFFLE_LEVEL = 1e-4
-# By custom, the value of the pixels in a mask that belong to no class.
-VOID = 255
 
 
 @dataclass(frozen=True)
@@ -67,6 +50,12 @@ class Chunk:
 def default_chunk_size(sample: Tensor) -> int:
     """Return the number of samples in a chunk, for inputs like ``sample``."""
     return SMALL_CHUNK if sample.numel() <= SMALL_INPUT else LARGE_CHUNK
+
+
+def is_by_name(values: object) -> bool:
+    """Return whether ``values`` is a mapping, or a pandas series that is indexed by names."""
+    is_series = hasattr(values, "iloc") and getattr(values, "ndim", None) == 1
+    return isinstance(values, Mapping) or (is_series and values.index.dtype.kind not in "iu")  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -97,7 +86,7 @@ class Dataset(ABC):
 
     class_names: dict[int, str] = field(default_factory=dict)
     about: dict[str, str] = field(default_factory=dict)
-    features: Features | None = None
+    features: "Features | None" = None
     has_own_order: bool = False
 
     @property
@@ -143,7 +132,7 @@ class Dataset(ABC):
         return True
 
     @property
-    def columns(self) -> tuple[Column, ...]:
+    def columns(self) -> tuple["Column", ...]:
         """A table's columns in the order of the inputs. Other data has none."""
         return () if self.features is None else self.features.columns
 
@@ -169,12 +158,7 @@ class Dataset(ABC):
         """
         if isinstance(bounds, str) and bounds == "data":
             return (0.0, 1.0) if self.features is None else None
-        if self.features is None or not isinstance(bounds, tuple | list) or len(bounds) != 2:
-            return bounds
-        return (
-            self.features.per_column("bounds", bounds[0], -np.inf),
-            self.features.per_column("bounds", bounds[1], np.inf),
-        )
+        return bounds if self.features is None else self.features.bounds(bounds)
 
     def scale(self, scale: Scale = None) -> Numbers | None:
         """Return how far each feature may move for a radius of 1, as a threat takes it.
@@ -211,15 +195,19 @@ class Dataset(ABC):
             constraints=self.constraints(),
         )
 
-    def with_features(self, features: Features) -> "Dataset":
+    def with_features(self, features: "Features") -> "Dataset":
         """Return the data of a table with ``features``, which are another reading of it."""
         old = {} if self.features is None else self.features.about
         about = {key: text for key, text in self.about.items() if key not in old}
         return replace(self, features=features, about=about | features.about)
 
+    @abstractmethod
+    def relabelled(self, indices: Callable[..., Any]) -> "Dataset":
+        """Return the data with its labels as ``indices`` gives them."""
+
     def constraints(
-        self, given: Constraints | Mapping[str, Any] | None = None
-    ) -> Constraints | None:
+        self, given: "Constraints | Mapping[str, Any] | None" = None
+    ) -> "Constraints | None":
         """Return the constraints as a threat takes them, with what a table's columns imply.
 
         Args:
@@ -228,11 +216,13 @@ class Dataset(ABC):
         Returns:
             None if there are none, and all the features are plain numbers.
         """
-        constraints = Constraints.of(given)
-        is_plain = all(column.kind == "number" and not column.has_empty for column in self.columns)
-        if self.features is None or (constraints is None and is_plain):
-            return constraints
-        return (constraints or Constraints()).for_table(self.columns, self.features.x.numpy())
+        if self.features is not None:
+            return self.features.constraints(given)
+        if given is None:
+            return None
+        from fw_plugins.tables import Constraints
+
+        return Constraints.of(given)
 
     def schema(self) -> dict[str, Any]:
         """Return the names of the classes, and the columns, as JSON values.
@@ -265,8 +255,13 @@ class InMemoryDataset(Dataset):
     def count(self) -> int:
         return len(self.x)
 
-    def with_features(self, features: Features) -> Dataset:
+    def with_features(self, features: "Features") -> Dataset:
         return Dataset.with_features(replace(self, x=features.x), features)
+
+    def relabelled(self, indices: Callable[..., Any]) -> Dataset:
+        if self.y is None:
+            return self
+        return replace(self, y=self.y.new_tensor(np.asarray(indices(self.y.cpu()))))
 
     def require_labels(self) -> None:
         if self.y is None:
@@ -281,134 +276,6 @@ class InMemoryDataset(Dataset):
             if wanted(number):
                 rows = slice(first, first + size)
                 yield Chunk(number, first, self.x[rows], None if self.y is None else self.y[rows])
-
-
-def first_rows(data: "IndexedDataset", n: int) -> Sequence[int]:
-    """Choose the first ``n`` rows, as is the custom for a benchmark."""
-    return data.rows[:n]
-
-
-def stratified_rows(data: "IndexedDataset", n: int) -> Sequence[int]:
-    """Choose ``n`` rows: one of each class, and then each class by its share."""
-    sizes = Counter(data.labels[row] for row in data.rows)
-    seen = Counter[int]()
-    turns = {}
-    for row in data.rows:
-        label = data.labels[row]
-        turns[row] = seen[label] / sizes[label]
-        seen[label] += 1
-    return sorted(data.rows, key=turns.__getitem__)[:n]
-
-
-def representative_rows(data: "IndexedDataset", n: int) -> Sequence[int]:
-    """Choose the first ``n`` rows if the labels are shuffled, and otherwise from each class."""
-    if _could_be_shuffled(np.asarray(data.labels)[data.rows], n):
-        return first_rows(data, n)
-    return sorted(stratified_rows(data.spread(), n))  # an archive is read forwards
-
-
-def _could_be_shuffled(labels: Any, n: int) -> bool:
-    """Test how often neighbours differ, and how many of each class the first ``n`` labels hold."""
-    _, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    total = len(labels)
-    expected_changes = total - (sizes**2).sum() / total
-    changes = np.count_nonzero(np.diff(labels))
-    if len(sizes) > 1 and changes <= max(expected_changes / 2, len(sizes) - 1):
-        return False
-    drawn = np.bincount(labels[:n], minlength=len(sizes))
-    draw = hypergeom(total, sizes, n)
-    least_likely = np.minimum(draw.cdf(drawn), draw.sf(drawn - 1)).min()
-    return bool(least_likely * len(sizes) > SHUFFLE_LEVEL)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class IndexedDataset(Dataset, TorchDataset[tuple[Tensor, Any]]):
-    """Samples that are read one at a time from the rows of a source. ``load_data`` returns this.
-
-    It is also a torch data set: ``data[index]`` is ``(x, y)``.
-
-    Attributes:
-        read: Reads the input in a row of the source.
-        labels: The label of each row of the source.
-        rows: The rows that are in use, in their order.
-        files: The file of each row, if the inputs are image files.
-        has_classes: Whether the labels are class indices, and not masks or values.
-        is_labelled: False if the labels are mere placeholders. The chunks then have none, and an
-            attack takes the model's own answers.
-        choose_rows: How ``subset`` chooses among the rows.
-    """
-
-    read: Callable[[int], Tensor]
-    labels: Sequence[Any]
-    rows: Sequence[int]
-    files: Sequence[str] = ()
-    has_classes: bool = True
-    is_labelled: bool = True
-    choose_rows: Callable[["IndexedDataset", int], Sequence[int]] = representative_rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
-        row = self.rows[index]
-        return self.read(row), self.labels[row]
-
-    @property
-    def count(self) -> int:
-        return len(self)
-
-    @property
-    def class_count(self) -> int:
-        """The number of outputs that a model needs for these labels."""
-        if not self.has_classes:
-            labels = (torch.as_tensor(self.labels[row]) for row in self.rows)
-            first = torch.as_tensor(self.labels[self.rows[0]])
-            if first.ndim < 2:
-                return first.numel()
-            return max(int(mask.masked_fill(mask == VOID, 0).max()) for mask in labels) + 1
-        return int(max([*self.labels, *self.class_names])) + 1
-
-    def name(self, index: int) -> str:
-        row = self.rows[index]
-        return self.files[row] if self.files else str(row)
-
-    def with_features(self, features: Features) -> Dataset:
-        return Dataset.with_features(replace(self, read=features.row), features)
-
-    def subset(self, n: int | None) -> "IndexedDataset":
-        """Return ``n`` samples that stand for all. Every command chooses its samples in this way.
-
-        Args:
-            n: The most samples to keep. None keeps all.
-        """
-        if n is None or n >= len(self):
-            return self
-        rows = self.choose_rows(self, n)
-        is_drawn = list(rows) != list(self.rows[:n])
-        about = self.about | {"rows": "drawn from each class"} if is_drawn else self.about
-        return replace(self, rows=rows, about=about)
-
-    def spread(self) -> "IndexedDataset":
-        """Return the samples with the classes in turns, each class in a fixed random order."""
-        by_class: dict[int, list[int]] = {}
-        generator = torch.Generator().manual_seed(0)
-        for index in torch.randperm(len(self), generator=generator, device="cpu").tolist():
-            row = self.rows[index]
-            by_class.setdefault(self.labels[row] if self.has_classes else 0, []).append(row)
-        turns = zip_longest(*by_class.values())
-        return replace(self, rows=[row for turn in turns for row in turn if row is not None])
-
-    def part(self, positions: slice) -> "IndexedDataset":
-        """Return the samples at ``positions``."""
-        return replace(self, rows=self.rows[positions])
-
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "IndexedDataset":
-        """Return the samples with ``change`` applied to each input as it is read."""
-        return replace(self, read=Compose([self.read, change]))
-
-    def _chunks(self, size: int | None, wanted: Wanted, loading: dict[str, Any]) -> Iterator[Chunk]:
-        chunks = load_chunks(self, size, wanted, loading, lambda batch: (batch[0], batch[1]))
-        return chunks if self.is_labelled else (replace(chunk, y=None) for chunk in chunks)
 
 
 def load_chunks(

@@ -4,27 +4,20 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import resources
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from fw_plugins.errors import InputError
-from fw_plugins.models.isolation import eval_mode, seeded
+from fw_plugins.errors import InputError, suggestion
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.models.numpy_models import classes_of, estimator_of
-from fw_plugins.models.probe import probe
-from fw_plugins.models.wrapping import device_of
-from fw_plugins.settings.values import suggestion
+from fw_plugins.models.wrapping import estimator_of
+from fw_plugins.tasks.base import LabelKind
 
 # The usual names of a field of labels. Names in one group are equally likely.
 LABEL_KEYS = (("label", "labels"), ("target", "targets", "class"), ("y",))
 # Two lists of one length are the same classes if this share of the names agrees in place.
 AGREEMENT = 0.9
-PROBE_BATCH = 4
-
-LabelKind = Literal["class", "mask", "values", "embedding"]
-"""What a task takes as a sample's label. Only classes are matched to a model's by name."""
 
 
 def label_kind_of(task: object) -> LabelKind:
@@ -62,14 +55,6 @@ def imagenet_ids() -> list[str]:
 def as_name(label: Any) -> str:
     """Return a label as text. 1.0 becomes "1", since tables often store whole numbers as floats."""
     return re.sub(r"^(-?\d+)[.,]0*$", r"\1", str(label).strip())
-
-
-def count_classes(model: nn.Module, x: Tensor, batch_size: int | None = None) -> int:
-    """Return the number of classes of ``model``, which may be called on a few of the inputs."""
-    if (estimator := estimator_of(model)) is not None:
-        return len(classes_of(estimator))
-    with eval_mode(model), seeded(0, device_of(model, x.device)):
-        return probe(model, x, batch_size or PROBE_BATCH, pads=False).classes
 
 
 def _simplified(name: str) -> str:
@@ -118,6 +103,8 @@ class ClassNames:
         """Return the names that ``model`` has, or None if it knows its classes only by index."""
         id2label = getattr(getattr(model, "config", None), "id2label", None)
         if (estimator := estimator_of(model)) is not None:
+            from fw_plugins.tables import classes_of
+
             return cls.unless_indices(classes_of(estimator))
         if isinstance(id2label, Mapping):
             return cls.unless_indices([str(id2label[index]) for index in sorted(id2label)])

@@ -10,8 +10,8 @@ from fw_plugins.evaluation.confidence import Audit
 from fw_plugins.evaluation.escalation import escalate
 from fw_plugins.evaluation.evidence import AuditRecord, Evidence, highest_among
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.stage import Stage, once
+from fw_plugins.evaluation.surrogate_methods import attack_through_guides
 
 # The key that sets the audit's random numbers apart from those of the searches.
 DRAW = -4

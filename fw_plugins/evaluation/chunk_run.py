@@ -35,7 +35,6 @@ from fw_plugins.evaluation.worst_case import WorstCase
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
 from fw_plugins.problem.feasible_set import FeasibleSet
-from fw_plugins.problem.tables import TableSpace
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.tasks import Task
 
@@ -136,9 +135,8 @@ class ChunkRun:
             found["randomised"] = count
         if model.traits.returns == "warped":  # the searches follow the last layer instead
             found["head"] = count
-        if isinstance(space := problem.feasible.space, TableSpace):
-            for rule, rows in space.broken_rules(self.chunk.x).items():
-                found |= {broken_rule(rule, self.chunk.first + row): 1 for row in rows}
+        for rule, rows in problem.feasible.space.broken_rules(self.chunk.x).items():
+            found |= {broken_rule(rule, self.chunk.first + row): 1 for row in rows}
         state = ChunkState(
             labels=labels,
             prediction=verifier.prediction.clone(),

@@ -31,8 +31,7 @@ from fw_plugins.evaluation.shortening import (
 )
 from fw_plugins.evaluation.stage import Stage, call
 from fw_plugins.evaluation.sweep import Ledger, Sweep, Work, first_evidence
-from fw_plugins.models.bpda.rules import BLOCKING
-from fw_plugins.models.model import Model
+from fw_plugins.models.model import BLOCKING, Model
 from fw_plugins.problem.verifier import Problem, Verifier
 
 # Restarts may stray this many times as far as the nearest example, and come back from there.

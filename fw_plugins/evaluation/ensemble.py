@@ -3,7 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import chain
@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fw_plugins import bpda
 from fw_plugins.core.checks import (
     as_tensor,
     require_choice,
@@ -20,9 +21,8 @@ from fw_plugins.core.checks import (
 )
 from fw_plugins.core.devices import PRECISIONS, Precision, loading_options
 from fw_plugins.core.regions import Norm, order_of
-from fw_plugins.data.batches import require_one_shape
 from fw_plugins.data.convert import as_dataset
-from fw_plugins.data.dataset import Chunk, InMemoryDataset, counting_from
+from fw_plugins.data.dataset import Chunk, InMemoryDataset, counting_from, require_one_shape
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.chunk_run import ChunkRun, Setup
@@ -42,7 +42,6 @@ from fw_plugins.evaluation.radii import Listed, Radii
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.evaluation.wording import radius_text
 from fw_plugins.evaluation.worst_case import FOR_FIGURES, FOR_METRICS, WorstCase
-from fw_plugins.models.bpda.guide import guided_by
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
@@ -196,7 +195,7 @@ class Ensemble:
     def __call__(self, model: UserModel, data: Any, *, mask: Any = None) -> Evaluation:
         """Evaluate a model. A mask, or an eps that varies, needs the data as a pair ``(x, y)``."""
         module = as_module(model, self.threat.columns)
-        dataset, whole = as_dataset(data, has_classes=self.task.has_classes), None
+        dataset, whole = as_dataset(data, task=self.task), None
         if isinstance(dataset, InMemoryDataset):
             # All of it is at hand, so all of it is checked before any is attacked.
             # `check_counts` has better words for a misfit scale, but constraints need to know it.
@@ -232,7 +231,8 @@ class Ensemble:
                     "example can be verified. Give BatchNorm running statistics and eval mode, or "
                     "set batch_size=1 if the model is meant to see one sample at a time."
                 )
-            with guided_by(model, self.surrogate, x):
+            surrogate = self.surrogate
+            with nullcontext() if surrogate is None else bpda.guided_by(model, surrogate, x):
                 yield model
 
     def run(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.models.bpda.rules import saturates_last
+from fw_plugins.models.model import saturates_last
 
 # Fewer survivors than this have no typical shortfall.
 FEWEST_TO_COMPARE = 10

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.random import derive
-from fw_plugins.models.bpda.rules import Obstacle
+from fw_plugins.models.model import Obstacle
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,8 @@ from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.findings import FindingKind
 from fw_plugins.evaluation.methods import RESTORING, applicable_methods
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.relaxation import seen_through
-from fw_plugins.evaluation.surrogate_methods import gradient_methods
-from fw_plugins.models.bpda.rules import DISCRETE
+from fw_plugins.evaluation.surrogate_methods import gradient_methods, seen_through
+from fw_plugins.models.model import DISCRETE
 
 # A margin that a short move changes by less than this share has not responded to it.
 UNCHANGED = 1e-6

@@ -21,7 +21,7 @@ from fw_plugins.evaluation.estimates import (
 )
 from fw_plugins.evaluation.evidence import Evidence, ProblemTraits
 from fw_plugins.evaluation.plan import Plan, Restarts
-from fw_plugins.models.bpda.rules import BLOCKING, Obstacle
+from fw_plugins.models.model import BLOCKING, Obstacle
 from fw_plugins.problem.objectives import Loss, OwnScore, Reversed
 from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences

@@ -14,14 +14,15 @@ from fw_plugins.evaluation.audit import audit
 from fw_plugins.evaluation.escalation import escalate, worth_running
 from fw_plugins.evaluation.estimates import on_plateau, typical_gain
 from fw_plugins.evaluation.evidence import Evidence, highest_among
-from fw_plugins.evaluation.exact import solve_exactly
 from fw_plugins.evaluation.methods import absolute_score_jobs, full_asfw_jobs, unmasking_surrogates
 from fw_plugins.evaluation.place_search import search_places
 from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.relaxation import attack_through_guides
 from fw_plugins.evaluation.stage import Stage, call, once, run_jobs
-from fw_plugins.evaluation.surrogate_methods import find_obstacles, gradient_methods
-from fw_plugins.evaluation.table_search import search_table
+from fw_plugins.evaluation.surrogate_methods import (
+    attack_through_guides,
+    find_obstacles,
+    gradient_methods,
+)
 from fw_plugins.evaluation.targets import (
     attack_far_side,
     attack_sets_of_targets,
@@ -30,6 +31,7 @@ from fw_plugins.evaluation.targets import (
     measure_random_moves,
 )
 from fw_plugins.models.model import Model
+from fw_plugins.models.wrapping import estimator_of
 from fw_plugins.problem.verifier import Problem, Verifier
 
 OutsideAttack = Callable[[Model, Problem, Verifier, Tensor], object]
@@ -70,7 +72,11 @@ def solve_if_possible(evidence: Evidence, plan: Plan) -> Stage[None]:
     """Break or prove the samples of a model that an exact solver can read."""
 
     def solve(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> None:
-        evidence.unsolved = solve_exactly(model, problem, verifier, samples) or evidence.unsolved
+        if problem.feasible.space.has_constraints or estimator_of(model.module) is not None:
+            from fw_plugins.tables import solve_exactly
+
+            reason = solve_exactly(model, problem, verifier, samples)
+            evidence.unsolved = reason or evidence.unsolved
 
     yield from run_outside_attack(evidence, "solver", "exact solver", solve)
 
@@ -95,9 +101,12 @@ def attack_constrained_rows(evidence: Evidence, plan: Plan) -> Stage[None]:
     """Search a table's categories, whole numbers and rules with an exact oracle."""
 
     def search(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> None:
-        is_responsive = search_table(model, problem, verifier, samples)
-        # A large forest responds to any change too, but only in steps.
-        evidence.responsive[samples] = is_responsive & (evidence.unsolved is None)
+        if problem.feasible.space.has_constraints:
+            from fw_plugins.tables import search_table
+
+            is_responsive = search_table(model, problem, verifier, samples)
+            # A large forest responds to any change too, but only in steps.
+            evidence.responsive[samples] = is_responsive & (evidence.unsolved is None)
 
     yield from run_outside_attack(evidence, "table", "table search", search)
 

@@ -163,10 +163,15 @@ class ReportedEnsemble(Ensemble):
         names = names_by_label(data.class_names if self.class_names is None else self.class_names)
         identity = {"kind": "evaluation", "samples": samples, **self.identity()}
         identity["members"] = [name_of(member) for member in self.members]
-        scales = self.threat.scales_by_name()
+        scales, facts = {}, {}
+        if data.columns or self.threat.constraints is not None:
+            from fw_plugins.tables import constraint_facts, scales_by_name
+
+            scales = scales_by_name(self.threat)
+            facts = constraint_facts(self.threat) if self.threat.constraints else {}
         return RunRecord(
             identity=identity,
-            about={**data.about, **self.threat.about(), **about},
+            about={**data.about, **facts, **about},
             class_names=names,
             eps_texts=self.eps_texts,
             goal_words=self.task.describe(lambda label: names.get(str(label), str(label))),

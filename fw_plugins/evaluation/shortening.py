@@ -15,8 +15,7 @@ from fw_plugins.evaluation.radii import TOLERANCE
 from fw_plugins.evaluation.stage import Stage, once, run_jobs, run_side_by_side
 from fw_plugins.evaluation.surrogate_methods import find_obstacles
 from fw_plugins.evaluation.targets import linearize, measure_random_moves
-from fw_plugins.models.bpda.rules import BLOCKING, Obstacle
-from fw_plugins.models.model import FLOAT_NOISE
+from fw_plugins.models.model import BLOCKING, FLOAT_NOISE, Obstacle
 from fw_plugins.search.fewest_pixels import FewestPixels
 from fw_plugins.search.minimum_norm import MinimumNorm
 from fw_plugins.search.search import Jobs, Search, Start

@@ -184,7 +184,7 @@ def smallest_perturbation(
         InputError: If a setting is not valid, or the data has no labels or does not fit the model.
     """
     task = task_of(task)
-    dataset = as_dataset(data, model, normalization=normalization, has_classes=task.has_classes)
+    dataset = as_dataset(data, model, normalization=normalization, task=task)
     dataset.require_labels()
     search = DistanceSearch.of(
         eps=0.0,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fw_plugins import bpda
 from fw_plugins.core.rows import indices, select
 from fw_plugins.core.transfers import upload
 from fw_plugins.evaluation.estimates import pays, surprise
@@ -15,12 +16,18 @@ from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.methods import Method, ascent
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stage import Stage, call, once
-from fw_plugins.models.bpda.detect import obstacles
-from fw_plugins.models.bpda.rules import BLOCKING, Obstacle
-from fw_plugins.models.model import Model
+from fw_plugins.models.model import BLOCKING, DISCRETE, Model, Obstacle
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.blocks import random_direction
 from fw_plugins.search.search import SMOOTHING
+
+# The two guides of a relaxed search: the model with its steps relaxed, and the user's surrogate.
+RELAXED, SURROGATE = "relaxed", "surrogate"
+
+
+# A model with one of these has a step, or may hide one.
+WORTH_A_LOOK: frozenset[Obstacle] = DISCRETE | {"detach", "function", "preprocessing"}
+
 
 # Under these surrogates a gradient has other units than the scores, and so its gap says nothing.
 RESCALING: frozenset[Obstacle] = frozenset({"preprocessing", "softmax", "head", "saturation"})
@@ -74,9 +81,26 @@ def find_obstacles(evidence: Evidence, plan: Plan) -> Stage[None]:
     def trace(model: Model, problem: Problem, verifier: Verifier) -> list[Obstacle]:
         other = _random_vertex(problem, samples[:1], evidence.seeds[samples[:1]])
         examples = upload(select(verifier.examples, samples), model.device)
-        return sorted(obstacles(model, torch.cat([examples, other])))
+        return sorted(bpda.obstacles(model, torch.cat([examples, other])))
 
     evidence.obstacles = yield from call("targeted", trace)
+
+
+def attack_through_guides(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Follow the user's surrogate if there is one, and then the relaxed model if it has steps."""
+    if evidence.traits.has_surrogate:
+        yield from bpda.follow_guide(evidence, plan, SURROGATE)
+    if WORTH_A_LOOK & set(evidence.obstacles):
+        yield from bpda.follow_guide(evidence, plan, RELAXED)
+
+
+def seen_through(evidence: Evidence) -> dict[Obstacle, int]:
+    """Return the obstacles that the relaxed model got past, each with the samples it attacked."""
+    if RELAXED not in evidence.guided or not bpda.is_trusted(evidence, RELAXED):
+        return {}
+    present = frozenset(evidence.obstacles)
+    count = int(evidence.guided[RELAXED].attempts.any(1).sum())
+    return dict.fromkeys(sorted(present & WORTH_A_LOOK & BLOCKING or present & WORTH_A_LOOK), count)
 
 
 def gradient_methods(evidence: Evidence, plan: Plan) -> list[Method]:

@@ -13,7 +13,7 @@ from fw_plugins.evaluation.evidence import Evidence
 from fw_plugins.evaluation.methods import ascent, opening_search
 from fw_plugins.evaluation.plan import Plan
 from fw_plugins.evaluation.stage import Stage, once, run_jobs
-from fw_plugins.models.bpda.rules import Obstacle
+from fw_plugins.models.model import Obstacle
 from fw_plugins.problem.objectives import FarSide
 from fw_plugins.search.linear import Linearisation, Probes
 from fw_plugins.search.search import Jobs

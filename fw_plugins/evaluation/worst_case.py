@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fw_plugins import bpda
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
 from fw_plugins.core.step_rules import Constant
@@ -24,11 +25,9 @@ from fw_plugins.evaluation.policy import OutsideAttack, run_outside_attack
 from fw_plugins.evaluation.stage import Stage, call, run_jobs
 from fw_plugins.evaluation.surrogate_methods import ENTRIES, find_obstacles
 from fw_plugins.evaluation.targets import linearize, measure_random_moves
-from fw_plugins.models.bpda.guide import Guide
-from fw_plugins.models.bpda.rules import Obstacle
+from fw_plugins.models.model import Obstacle
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
-from fw_plugins.search.relaxed import RelaxedFrankWolfe
 from fw_plugins.search.search import Jobs, Search, Start
 from fw_plugins.search.square import Square
 from fw_plugins.tasks.base import WorstCaseObjectives
@@ -156,12 +155,12 @@ class WorstCase:
         model = yield from call("relaxed model", lambda model, problem, verifier: model)
         assert model.surrogate is not None
         plain = self._ascent(evidence, plan, self.budget.steps)
-        search = RelaxedFrankWolfe(
+        search = bpda.RelaxedFrankWolfe(
             steps=plain.steps,
             rule=plain.rule,
             objective=plain.objective,
             momentum=plain.momentum,
-            guide=Guide(model.surrogate, model, frozenset(), None),
+            guide=bpda.Guide(model.surrogate, model, frozenset(), None),
         )
         yield from _run(evidence, plan, "guide", "relaxed model", search, "clean")
 

@@ -1,6 +1,7 @@
 """A network together with its normalisation, its preprocessing and its names."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from PIL.Image import Image
@@ -8,7 +9,10 @@ from torch import Tensor, nn
 
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
-from fw_plugins.problem.columns import Column
+
+if TYPE_CHECKING:
+    from fw_plugins.tables import Column
+
 
 Transform = Callable[[Image], Tensor]
 
@@ -93,7 +97,7 @@ class LoadedModel(nn.Module):
         transform_at: Callable[[int], Transform] | None = None,
         other_sizes: Sequence[tuple[int, int]] = (),
         class_names: Sequence[str] | Sequence[int] | None = None,
-        columns: Sequence[str] | Sequence[Column] | None = None,
+        columns: Sequence[str] | Sequence["Column"] | None = None,
         file_digest: str = "",
     ) -> None:
         super().__init__()

@@ -2,9 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,38 @@ from fw_plugins.core.devices import is_out_of_memory
 from fw_plugins.core.rows import concatenate, mapped, pad
 from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError
-from fw_plugins.models.bpda.intercept import Surrogate
 from fw_plugins.models.isolation import full_precision
 from fw_plugins.models.outputs import UNTAPPED, ScoreKind, Tap
 from fw_plugins.models.readouts import BatchFacts, Readout
 from fw_plugins.models.wrapping import all_modules, device_of
 from fw_plugins.problem.goals import Goal, Output, majority
+
+if TYPE_CHECKING:
+    from fw_plugins.bpda import Surrogate
+
+
+Obstacle = Literal[
+    "rounding",
+    "threshold",
+    "choice",
+    "detach",
+    "function",
+    "int8",
+    "singularity",
+    "preprocessing",
+    "saturation",
+    "softmax",
+    "relu",
+    "head",
+]
+"""A family of operations whose surrogates are switched on together. See docs/defences.md."""
+
+DISCRETE: frozenset[Obstacle] = frozenset({"rounding", "threshold", "choice"})
+"""The kinds of operation that make the scores a step function of the input."""
+
+BLOCKING: frozenset[Obstacle] = DISCRETE | {"detach", "function", "int8", "singularity"}
+"""The kinds that leave no gradient at all. The others only weaken or roughen it."""
+
 
 # The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
 RANDOMISED_DRAWS = 10
@@ -205,7 +232,7 @@ class Model:
         return inputs
 
     def __call__(
-        self, inputs: Tensor, surrogate: Surrogate | None = None, goal: Goal | None = None
+        self, inputs: Tensor, surrogate: "Surrogate | None" = None, goal: Goal | None = None
     ) -> Output:
         """Return the answer to one batch.
 
@@ -286,7 +313,7 @@ class Model:
         self,
         inputs: Tensor,
         losses: Callable[[Tensor], Tensor],
-        surrogate: Surrogate | None = None,
+        surrogate: "Surrogate | None" = None,
         goal: Goal | None = None,
     ) -> tuple[Output, list[Tensor]]:
         """Return the answer to one batch, and the gradient of each of several losses.
@@ -352,3 +379,8 @@ def _custom_nodes(loss: Tensor) -> set[str]:
             seen.add(node)
             queue += [earlier for earlier, _ in node.next_functions]
     return {n.name() for n in seen if isinstance(n, torch.autograd.function.BackwardCFunction)}
+
+
+def saturates_last(kinds: Collection[Obstacle]) -> bool:
+    """Return whether a model with these operations may saturate after its last layer."""
+    return "head" in kinds and ("softmax" in kinds or "saturation" in kinds)

@@ -2,19 +2,27 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
 from types import FunctionType, MethodType, ModuleType
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.models.numpy_models import ArrayFunction, Estimator, estimator_of
-from fw_plugins.problem.columns import Column
+
+if TYPE_CHECKING:
+    from fw_plugins.tables import Column
+
 
 UserModel = Callable[[Tensor], object]
 
@@ -23,6 +31,8 @@ DEEPEST = 4
 PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 # The attributes that every module has.
 BOOKKEEPING = frozenset(vars(nn.Module()))
+
+_MISFITS = (TypeError, AttributeError, ValueError, RuntimeError, AssertionError)
 
 
 class Wrapped(nn.Module):
@@ -37,13 +47,22 @@ class Wrapped(nn.Module):
         return self.function(inputs)
 
 
-def as_module(model: UserModel, columns: Sequence[Column] = ()) -> nn.Module:
+class NumpyModel(nn.Module):
+    """The base of the module that calls a fitted scikit-learn model, which is its ``estimator``."""
+
+    estimator: Any
+
+
+def as_module(model: UserModel, columns: Sequence["Column"] = ()) -> nn.Module:
     """Return a torch module, a fitted scikit-learn classifier or a function as a module.
 
     A classifier is handed tables in the types of ``columns``, if there are any.
     """
-    if columns and (estimator := estimator_of(model)) is not None:
-        if not hasattr(model, "network"):
+    estimator = estimator_of(model)
+    if estimator is not None and (columns or not isinstance(model, nn.Module)):
+        from fw_plugins.tables import Estimator
+
+        if not (columns and hasattr(model, "network")):
             return Estimator(estimator, columns)
         model = copy.copy(model)  # a loaded model, which stays as it is
         vars(model)["_modules"] = vars(model)["_modules"] | {
@@ -51,8 +70,6 @@ def as_module(model: UserModel, columns: Sequence[Column] = ()) -> nn.Module:
         }
     if isinstance(model, nn.Module):
         return unwrapped(model)
-    if (estimator := estimator_of(model)) is not None:
-        return Estimator(estimator)
     if not callable(model):
         raise InputTypeError(
             "The model must be a torch module, a fitted scikit-learn model or a function, but "
@@ -62,6 +79,90 @@ def as_module(model: UserModel, columns: Sequence[Column] = ()) -> nn.Module:
     owners = list(dict.fromkeys(_modules_in(model, DEEPEST)))
     model = ArrayFunction(model, uses_torch=bool(owners))
     return unwrapped(Wrapped(model, owners[0] if len(owners) == 1 else nn.ModuleList(owners)))
+
+
+def estimator_of(model: object) -> Any:
+    """Return the fitted scikit-learn model that ``model`` is, holds or is a method of, or None."""
+    model = getattr(model, "network", model) if isinstance(model, nn.Module) else model
+    if isinstance(model, NumpyModel):
+        return model.estimator
+    model = getattr(model, "__self__", model)
+    regresses = hasattr(model, "predict") and hasattr(model, "n_features_in_")
+    is_fitted = hasattr(model, "get_params") and (hasattr(model, "classes_") or regresses)
+    return model if is_fitted else None
+
+
+def as_array(x: Tensor) -> NDArray[Any]:
+    """Return a tensor's values as an array on the host."""
+    return x.detach().cpu().contiguous().numpy()
+
+
+class ArrayFunction:
+    """A user's function of tensors or of arrays, as one of tensors. Its first call shows which.
+
+    Args:
+        function: Maps a batch of samples to their scores.
+        uses_torch: The function is known to call a torch module, and so takes tensors.
+    """
+
+    def __init__(self, function: Callable[[Any], object], *, uses_torch: bool) -> None:
+        self.function = function
+        self._prepare: Callable[[Tensor], Any] | None = _unchanged if uses_torch else None
+
+    def __call__(self, x: Tensor) -> object:
+        output = self.function(self._prepare(x)) if self._prepare else self._first_call(x)
+        if not _has_arrays(output):
+            return output
+        return tree_map_only(np.ndarray, lambda part: _as_scores(part, x.device), output)
+
+    def _first_call(self, x: Tensor) -> object:
+        """NumPy takes tensors too, but methods such as ``std`` then mean something else."""
+        with _Conversions() as seen, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "__array_", DeprecationWarning)
+            try:
+                output = self.function(x.clone())
+            except _MISFITS:
+                if self._takes_arrays(x):
+                    return self(x)
+                raise
+        if (seen.any or _has_arrays(output)) and self._takes_arrays(x):
+            return self(x)
+        self._prepare = Tensor.detach if _has_arrays(output) else _unchanged
+        return output
+
+    def _takes_arrays(self, x: Tensor) -> bool:
+        with suppress(*_MISFITS):
+            if _has_arrays(self.function(as_array(x).copy())):
+                self._prepare = as_array
+        return self._prepare is as_array
+
+
+class _Conversions(TorchFunctionMode):
+    """Notices whether NumPy turns any tensor into an array."""
+
+    any = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        self.any |= getattr(func, "__name__", "") == "__array__"
+        return func(*args, **(kwargs or {}))
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def _has_arrays(output: object) -> bool:
+    return any(isinstance(part, np.ndarray) for part in tree_leaves(output))
+
+
+def _as_scores(part: NDArray[Any], device: torch.device) -> Tensor:
+    if part.dtype.kind not in "biuf":
+        raise InputTypeError(
+            f"The function returns an array of {part.dtype}. Return scores, as numbers."
+        )
+    return torch.tensor(np.ascontiguousarray(part), device=device)
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:

@@ -41,6 +41,8 @@ class Space:
         options: What else the region needs to know of the threat. See ``Region.around``.
     """
 
+    has_constraints = False
+    """Whether the samples are the rows of a table under ``Constraints``."""
     changes_categories = False
     """Whether a sample may change even at a radius of zero."""
 
@@ -112,6 +114,10 @@ class Space:
             lower, upper = lower * self.std, upper * self.std
         region = self.kind.around(clean, eps, lower, upper, self.shape, self.options)
         return FeasibleBatch(self, region, clean, floor, ceiling, mask)
+
+    def broken_rules(self, x: Tensor) -> dict[str, list[int]]:
+        """Return each rule between columns that clean samples break, with those samples."""
+        return {}
 
     def tolerated_bounds(self) -> tuple[Tensor, Tensor]:
         """Return the bounds on the host, widened by the few roundings that normalising leaves."""

@@ -54,21 +54,3 @@ class LevelGrid:
 
     def _value(self, level: Tensor) -> Tensor:
         return self.low + (self.high - self.low) * level / self.intervals
-
-
-@dataclass(frozen=True)
-class WholeGrid:
-    """Whole numbers in the columns that ``is_whole`` flags, and ``floats`` in the others."""
-
-    floats: FloatGrid
-    is_whole: Tensor
-
-    def nearest(self, values: Tensor) -> Tensor:
-        return self.floats.nearest(values.round().where(self.is_whole, values))
-
-    def farthest(self, origin: Tensor, limit: Tensor, reach: Tensor) -> Tensor:
-        # With a scale of 3, eps 1 must count as 3 steps, though floats may put it just short.
-        room = (limit - origin).abs().minimum(reach)
-        steps = (room + (1e-6 * room).clamp_max(0.01)).floor()
-        whole = origin + (limit - origin).sign() * steps
-        return whole.where(self.is_whole, self.floats.farthest(origin, limit, reach))

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -17,18 +16,17 @@ from fw_plugins.core.checks import (
 )
 from fw_plugins.core.regions import Norm, Region, region_named
 from fw_plugins.core.transfers import HOST
-from fw_plugins.errors import InputError, InputTypeError, listing
-from fw_plugins.problem.columns import Column
-from fw_plugins.problem.constraints import Constraints, Limits
+from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.feasible_set import FeasibleSet, Space
-from fw_plugins.problem.tables import TableSpace
+
+if TYPE_CHECKING:
+    from fw_plugins.tables import Column, Constraints, Limits
+
 
 Numbers = float | Sequence[float] | Tensor | NDArray[Any]
 
 # Samples are checked against the levels in batches of about this many values.
 CHECKED_VALUES = 2**22
-WITHOUT_ROOM = "whole numbers that may move by less than 1, and so stay"
-FREE_CATEGORIES = "categories that may change"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,7 +55,7 @@ class Threat:
     normalization: tuple[Numbers, Numbers] | None = None
     levels: int | None = None
     scale: Numbers | None = None
-    constraints: Constraints | None = None
+    constraints: "Constraints | None" = None
 
     def __post_init__(self) -> None:
         kind = self.kind  # which checks the name
@@ -71,7 +69,10 @@ class Threat:
             raise InputError(f"bounds must be (low, high) with low <= high, not {self.bounds}.")
         width = float((high - low).max())
         scale = as_tensor("scale", 1.0 if self.scale is None else self.scale)
-        object.__setattr__(self, "constraints", Constraints.of(self.constraints))
+        if self.constraints is not None:
+            from fw_plugins.tables import Constraints
+
+            object.__setattr__(self, "constraints", Constraints.of(self.constraints))
         can_move = scale.any() or self.constraints is not None  # or else `require_room` says more
         if not ((scale >= 0).all() and scale.isfinite().all() and can_move):
             raise InputError("scale must be finite and not negative, and above 0 for some feature.")
@@ -144,96 +145,27 @@ class Threat:
             if is_free is not None:
                 movable = is_free if movable is None else movable * is_free.to(movable.device)
         space = Space(self.kind, x.shape[1:], x.dtype, low, high, std, self.levels, device)
-        if self.constraints is not None and limits is not None:
-            space = TableSpace(space, self.constraints, limits)
-            self._require_fitting_rows(x, space, movable)
-            return FeasibleSet(space, x, eps, movable)
+        if limits is not None:
+            from fw_plugins.tables import constrained_space
+
+            return FeasibleSet(constrained_space(self, space, limits, x, movable), x, eps, movable)
         feasible = FeasibleSet(space, x, eps, movable)
         _require_within_bounds(feasible)
         if self.levels is not None:
             _require_near_levels(feasible, self.levels)
         return feasible
 
-    def _require_fitting_rows(self, x: Tensor, space: TableSpace, movable: Tensor | None) -> None:
-        """Check a table's rows, and that the region can do with the moving columns' bounds."""
-        rows, limits = x.detach().to(HOST, _working_type(x)), space.limits
-        require_finite(rows)
-        limits.require_rows(rows.numpy(), *(bound[0].numpy() for bound in space.bounds))
-        moves = torch.from_numpy((limits.can_rise | limits.can_fall) & ~limits.is_category)
-        moves &= True if movable is None else (movable > 0).any(0).cpu()
-        width = float(space.widths.where(moves, 0.0).max())
-        self.kind.require_settings(as_tensor("eps", self.eps), width)
-
     @property
-    def columns(self) -> tuple[Column, ...]:
+    def columns(self) -> tuple["Column", ...]:
         """What a table says of its columns, if it has any that are more than plain numbers."""
         return () if self.constraints is None else self.constraints.columns
 
-    def about(self) -> dict[str, str]:
-        """Return what a report should say of a table's constraints."""
-        if self.constraints is None:
-            return {}
-        facts = {
-            "constraints": self.constraints.describe(),
-            FREE_CATEGORIES: ", ".join(self._free_categories()),
-            "one-hot groups": ", ".join(self.constraints.one_hot),
-            WITHOUT_ROOM: ", ".join(self._columns_without_room()),
-        }
-        return {name: words for name, words in facts.items() if words}
-
-    def _free_categories(self) -> list[str]:
-        if self.constraints is None or not self.columns:
-            return []
-        limits = self.constraints.limits(len(self.columns))
-        free = np.flatnonzero(limits.is_category & (limits.can_rise | limits.can_fall))
-        return list(dict.fromkeys(map(limits.name_of, free.tolist())))
-
-    def scales_by_name(self) -> dict[str, float]:
-        """Return the scale of each of a table's quantities, with 0 for those that are frozen."""
-        scales: dict[str, float] = getattr(self.scale, "by_name", {})
-        if self.constraints is None or not self.columns:
-            return scales
-        limits = self.constraints.limits(len(self.columns))
-        is_free = limits.can_rise | limits.can_fall
-        return {
-            name: scale if is_free[position] else 0.0
-            for position, (name, scale) in enumerate(scales.items())
-            if not limits.is_category[position]
-        }
-
     def require_room(self) -> None:
         """Refuse a radius above 0 within which no column of a table can change."""
-        if self.constraints is None or not self.columns or not as_tensor("eps", self.eps).any():
-            return
-        limits, reach = self._reach_of_columns(self.constraints)
-        stuck = self._columns_without_room()
-        if limits.changes_categories or np.count_nonzero(reach) > len(stuck):
-            return
-        cause = "Every column is frozen, has a scale of 0, or holds categories."
-        if stuck:
-            cause = f"These hold whole numbers, and may move by less than 1: {listing(stuck)}."
-        raise InputError(
-            f"The threat allows no change at all, so every row would count as robust. {cause} "
-            "Raise eps or the scale, set category_changes in the constraints, or declare a column "
-            'as a "number" in column_types.'
-        )
+        if self.columns and as_tensor("eps", self.eps).any():
+            from fw_plugins.tables import require_free_columns
 
-    def _columns_without_room(self) -> list[str]:
-        """Return the columns of whole numbers that are free to move, but by less than 1."""
-        if self.constraints is None or not self.columns:
-            return []
-        limits, reach = self._reach_of_columns(self.constraints)
-        is_stuck = limits.is_whole & (reach > 0) & (reach < 1 - 1e-6)
-        return [name for name, flag in zip(limits.names, is_stuck, strict=True) if flag]
-
-    def _reach_of_columns(self, constraints: Constraints) -> tuple[Limits, NDArray[Any]]:
-        """Return how far each quantity may move in the row where it may move the farthest."""
-        limits = constraints.limits(len(self.columns))
-        scale = as_tensor("scale", 1.0 if self.scale is None else self.scale).cpu().double()
-        reach = self.kind.reach(as_tensor("eps", self.eps).cpu().double().max()) * scale
-        reach = torch.atleast_2d(reach.nan_to_num(0)).amax(0)
-        is_free = (limits.can_rise | limits.can_fall) & ~limits.is_category
-        return limits, np.where(is_free, reach.numpy(), 0)
+            require_free_columns(self)
 
     def _radii(self, x: Tensor) -> Tensor:
         eps = as_tensor("eps", self.eps)
@@ -251,7 +183,7 @@ class Threat:
         return flat[:, :1]
 
     def _scale_of_features(
-        self, x: Tensor, first: int, limits: Limits | None
+        self, x: Tensor, first: int, limits: "Limits | None"
     ) -> tuple[Tensor, Tensor | None]:
         """Return each feature's scale, with 1 in place of 0, and a mask if any is 0."""
         scale = as_tensor("scale", self.scale).to(HOST, _working_type(x))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.models.numpy_models import as_array
-from fw_plugins.problem.columns import EMPTY, Column, by_source, to_frame, word_of
+from fw_plugins.models.wrapping import as_array
+from fw_plugins.tables.columns import EMPTY, Column, by_source, to_frame, word_of
 
 
 def columns_of(result: Evaluation) -> list[Column]:

@@ -12,7 +12,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.confidence import CONFIDENCE
 from fw_plugins.evaluation.result import Evaluation
 from fw_plugins.reports.summaries import radius_key
-from fw_plugins.runs.revisit import ResultOrFolder, opened
+from fw_plugins.runs.examples import ResultOrFolder, opened
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,9 @@ from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.reports.formats import ReportTable, as_csv
+from fw_plugins.runs.examples import ResultOrFolder, opened, with_data
 from fw_plugins.runs.fingerprint import weights_fingerprint
 from fw_plugins.runs.format import atomic, write_text
-from fw_plugins.runs.revisit import ResultOrFolder, opened, with_data
 
 EXAMPLES, INDEX, WHITE = "examples", "examples.csv", 255
 PLAIN_ONLY = (

@@ -14,12 +14,11 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from fw_plugins import bpda
 from fw_plugins.core.rows import concatenate, copy_where, mapped
 from fw_plugins.core.step_rules import per_job
-from fw_plugins.models.bpda.intercept import Surrogate
-from fw_plugins.models.bpda.rules import Obstacle
 from fw_plugins.models.isolation import full_precision, new_seed, seeded
-from fw_plugins.models.model import Model
+from fw_plugins.models.model import Model, Obstacle
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.goals import Goal, Output, pick
 
@@ -263,7 +262,7 @@ class Search(ABC, Generic[S]):
         """Return one draw of the model at the proposed inputs, and the gradients of the losses."""
         if self.has_gradient:
             kinds = self.surrogates
-            surrogate = Surrogate(kinds, self.strength(state)) if kinds else None
+            surrogate = bpda.Surrogate(kinds, self.strength(state)) if kinds else None
             return model.gradients(inputs, partial(self.losses, state), surrogate, state.goal)
         if not (self.is_paired and model.randomised):
             return _scores(model, inputs, state.goal), []

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fw_plugins.core.rows import copy_where
 from fw_plugins.core.step_rules import per_job
-from fw_plugins.models.bpda.rules import Obstacle
+from fw_plugins.models.model import Obstacle
 
 # A smoothed gradient soon sees nothing left, while the true one may add this share of its gain.
 UNSEEN_SHARE = 0.1

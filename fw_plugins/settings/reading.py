@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
 
-from fw_plugins.errors import InputError
-from fw_plugins.settings.values import number, require_plausible, suggestion, switch, text, whole
+from fw_plugins.errors import InputError, suggestion
+from fw_plugins.settings.values import number, require_plausible, switch, text, whole
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

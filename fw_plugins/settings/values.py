@@ -2,10 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import field
-from difflib import get_close_matches
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -29,13 +28,6 @@ def setting(default: T, meaning: str, read: Callable[[Any], Any] | None = None) 
         read: Turns what was written into its value, where the field's type is not enough.
     """
     return field(default=default, metadata={"help": meaning, "read": read})
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """Return " Did you mean ...?" for a misspelt name, or nothing if none is near."""
-    by_lower_case = {other.lower(): other for other in known}
-    near = get_close_matches(name.lower(), by_lower_case, cutoff=0.6)
-    return f" Did you mean {' or '.join(by_lower_case[other] for other in near)}?" if near else ""
 
 
 def number(value: object) -> float:

@@ -18,6 +18,9 @@ from fw_plugins.problem.goals import Goal
 from fw_plugins.problem.objectives import Objective, TargetMargin
 
 Metrics = dict[str, float | list[float]]
+
+LabelKind = Literal["class", "mask", "values", "embedding"]
+"""What a task takes as a sample's label. Only classes are matched to a model's by name."""
 Names = Callable[[int], str]
 """A function from the index of a class, a label or an output to its name."""
 
@@ -67,7 +70,7 @@ class Task(ABC):
 
     name: ClassVar[str]
     """What the commands and the run folders call it."""
-    label_kind: ClassVar[Literal["class", "values", "embedding", "mask"]]
+    label_kind: ClassVar[LabelKind]
     """How a file's labels are read."""
     is_graded: ClassVar[bool] = False
     """A sample is right in part, so the figure is a share of its parts and not of the samples."""

@@ -110,4 +110,4 @@ class Intake:
             first = x[:PROBED_SAMPLES]
             return self.references(self.attack_for(first, blank_labels(first)), x)
 
-        return with_references(data, embed)
+        return with_references(data, self.settings.task, embed)

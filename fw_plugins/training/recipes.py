@@ -12,11 +12,11 @@ from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError
 from fw_plugins.optim import SFW, GrowingBatchSampler, PowerLR
-from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training.batches import checked_share
 from fw_plugins.training.budgets import AdaptE, Budget, named_budget
 from fw_plugins.training.callbacks import Callback, EarlyStopping, TensorBoard
 from fw_plugins.training.finetuning import parameter_groups
+from fw_plugins.training.keys import Recipe
 from fw_plugins.training.objectives import NAMES, Trades, UserObjective
 
 DISTORTION_KEYS = ("low_steps", "threshold", "window", "warmup_epochs")

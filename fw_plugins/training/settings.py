@@ -11,8 +11,8 @@ from fw_plugins.core.checks import as_tensor, require_choice, require_count, req
 from fw_plugins.core.devices import PRECISIONS, Precision
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers, Threat
+from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.budgets import Auto, Budget, checked_budget

@@ -25,10 +25,10 @@ from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.findings import FindingWarning
 from fw_plugins.models.wrapping import Wrapped, device_of, unwrapped
-from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
+from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training import devices
 from fw_plugins.training.attack import TrainingAttack

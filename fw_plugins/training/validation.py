@@ -25,7 +25,7 @@ def first_batch(validation: Any, task: Task) -> tuple[Tensor, Tensor]:
     Raises:
         InputError: If the data can be read only once, or holds no labelled samples.
     """
-    held_out = as_dataset(validation, has_classes=task.has_classes)
+    held_out = as_dataset(validation, task=task)
     if not held_out.is_repeatable:
         raise InputTypeError(
             "The validation data is read every epoch. Pass a DataLoader or (x, y)."
@@ -36,9 +36,9 @@ def first_batch(validation: Any, task: Task) -> tuple[Tensor, Tensor]:
     return first.x, first.y
 
 
-def with_references(data: Any, embed: Callable[[Tensor], Tensor]) -> Any:
+def with_references(data: Any, task: Task, embed: Callable[[Tensor], Tensor]) -> Any:
     """Return the data with ``embed``'s embeddings as its labels, unless it has embeddings."""
-    samples = as_dataset((data, None) if isinstance(data, Tensor) else data, has_classes=False)
+    samples = as_dataset((data, None) if isinstance(data, Tensor) else data, task=task)
     chunks = list(samples.chunks())
     if all(chunk.y is not None and chunk.y[0].numel() > 1 for chunk in chunks):
         return data

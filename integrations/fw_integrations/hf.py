@@ -12,8 +12,8 @@ from torchvision.transforms import CenterCrop, Compose, Resize
 
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
-from fw_plugins.loading.sources import ModelRequest
 from fw_plugins.models.loaded import LoadedModel, Normalize
+from fw_plugins.sources.requests import ModelRequest
 
 require_host("hf", "transformers")
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.bpda.intercept import with_gradient_of
 from fw_plugins.errors import InputError
 from fw_plugins.hosts import require_host
-from fw_plugins.loading.programs import digest_of, image_shape, in_batches, model_file
-from fw_plugins.loading.sources import ModelRequest
-from fw_plugins.models.bpda.intercept import with_gradient_of
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.models.numpy_models import as_array
+from fw_plugins.models.wrapping import as_array
+from fw_plugins.sources.programs import digest_of, image_shape, in_batches, model_file
+from fw_plugins.sources.requests import ModelRequest
 
 require_host("onnx", "onnxruntime")
 require_host("onnx", "onnx2pytorch")

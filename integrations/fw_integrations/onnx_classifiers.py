@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.models.numpy_models import led_by, logs_of
 from fw_plugins.models.outputs import are_probabilities
+from fw_plugins.tables.estimators import led_by, logs_of
 
 LABEL_TYPES = (onnx.TensorProto.INT64, onnx.TensorProto.INT32, onnx.TensorProto.STRING)
 # Nodes that only change the form of their first input.

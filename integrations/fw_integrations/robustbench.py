@@ -10,12 +10,11 @@ from PIL import Image
 
 from fw_integrations.robustbench_import import import_robustbench
 from fw_plugins.core.regions import Norm
-from fw_plugins.errors import InputError
-from fw_plugins.loading.checkpoints import read_checkpoint
-from fw_plugins.loading.leaderboard import Board
-from fw_plugins.loading.sources import ModelRequest
+from fw_plugins.errors import InputError, suggestion
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.settings.values import suggestion
+from fw_plugins.sources.checkpoints import read_checkpoint
+from fw_plugins.sources.leaderboard import Board
+from fw_plugins.sources.requests import ModelRequest
 
 __all__ = ["import_robustbench", "load"]
 

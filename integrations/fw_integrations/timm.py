@@ -5,11 +5,10 @@ from typing import Any
 
 from torchvision.transforms import Compose
 
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, suggestion
 from fw_plugins.hosts import extra_command, require_host
-from fw_plugins.loading.sources import ModelRequest
 from fw_plugins.models.loaded import LoadedModel, Normalize
-from fw_plugins.settings.values import suggestion
+from fw_plugins.sources.requests import ModelRequest
 
 require_host("timm", "timm")
 

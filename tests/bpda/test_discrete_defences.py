@@ -14,7 +14,7 @@ from torch.nn import functional
 import fw_plugins
 from entries import art_classifier
 from fw_integrations.art import FrankWolfeAutoAttack
-from fw_plugins.search.crossings import knapsack
+from fw_plugins.bpda.searches import knapsack
 from models import Then, best_margin, digits_problem, distance, linear_problem
 
 

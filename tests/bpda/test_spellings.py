@@ -16,10 +16,11 @@ from scipy import ndimage
 from torch import nn
 from torch.nn import functional
 
-from fw_plugins.models.bpda.detect import obstacles, relax
-from fw_plugins.models.bpda.intercept import Surrogate
-from fw_plugins.models.bpda.rules import BLOCKING, DISCRETE
-from fw_plugins.models.bpda.smoothing import Smoothing
+from fw_plugins.bpda.detect import obstacles
+from fw_plugins.bpda.guide import relax
+from fw_plugins.bpda.intercept import Surrogate
+from fw_plugins.bpda.smoothing import Smoothing
+from fw_plugins.models.model import BLOCKING, DISCRETE
 from fw_plugins.models.probe import probe
 from models import Then
 

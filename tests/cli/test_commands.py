@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import processes
-from fw_plugins.settings.commands import Evaluate
+from fw_plugins.cli.settings import Evaluate
 from models import digits_problem
 
 EVALUATE = [

@@ -8,7 +8,7 @@ import pytest
 from torch.distributed.run import get_args_parser
 
 from fw_plugins import InputError, LoadedModel
-from fw_plugins.settings.commands import Evaluate, Train
+from fw_plugins.cli.settings import Evaluate, Train
 from fw_plugins.settings.reading import flags_of, read_settings
 
 EVALUATE = "evaluate --model networks:linear --data digits --eps 0.01 --effort quick"

@@ -9,8 +9,8 @@ import torch
 
 import fw_plugins
 from fw_plugins.cli import training_data
-from fw_plugins.data import arrays
 from fw_plugins.reports import pictures
+from fw_plugins.sources import arrays
 from models import digits_problem
 
 FLAGS = ["train", "--model", "networks:linear", "--eps", "0.02", "--epochs", "1", "--out", "run"]

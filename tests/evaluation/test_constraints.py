@@ -27,10 +27,10 @@ from fw_integrations import art, torchattacks
 from fw_plugins import Constraints
 from fw_plugins.cli.main import main
 from fw_plugins.evaluation.plan import PLANS
-from fw_plugins.problem.columns import to_frame
-from fw_plugins.problem.rules import parse_rules
 from fw_plugins.problem.threat import Threat
 from fw_plugins.runs.model_state import value_fingerprint
+from fw_plugins.tables.columns import to_frame
+from fw_plugins.tables.rules import parse_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

@@ -23,12 +23,13 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
-from fw_plugins.evaluation.exact import rows, solve_exactly, trees
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import as_module
 from fw_plugins.problem.goals import AvoidRejection, LeaveTop, Misclassify, ReachClass
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
+from fw_plugins.tables.exact import rows, trees
+from fw_plugins.tables.exact.solver import solve_exactly
 
 POWERS = {"Linf": np.inf, "L2": 2, "L1": 1}
 

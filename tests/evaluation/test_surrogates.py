@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 import fw_plugins
 from defences import DEFENCES, Defended
+from fw_plugins.bpda.detect import obstacles
+from fw_plugins.bpda.intercept import Surrogate
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.jobs import Submission
-from fw_plugins.models.bpda.detect import obstacles
-from fw_plugins.models.bpda.intercept import Surrogate
 from fw_plugins.models.probe import probe
 from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.threat import Threat

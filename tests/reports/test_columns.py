@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fw_plugins import run_evaluation, write_report
-from fw_plugins.problem.columns import EMPTY, Column
 from fw_plugins.reports.columns import changed_cells
+from fw_plugins.tables.columns import EMPTY, Column
 
 
 def test_the_report_counts_every_broken_row_and_shows_the_first(tmp_path):

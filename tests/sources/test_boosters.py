@@ -13,8 +13,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier
 
-from fw_plugins.models.columns import feature_names, fitted_categories
-from fw_plugins.models.numpy_models import Estimator
+from fw_plugins.tables.estimators import Estimator
+from fw_plugins.tables.fitted_columns import feature_names, fitted_categories
 
 
 def lightgbm():

@@ -12,7 +12,7 @@ from torch import nn
 
 from fw_plugins import InputError, LoadedModel, load_data
 from fw_plugins.data.convert import as_dataset
-from fw_plugins.problem.columns import Column, to_frame
+from fw_plugins.tables.columns import Column, to_frame
 
 TEXT = """rate,age,owns,job,children,label
 0.5,30,True,clerk,1,0

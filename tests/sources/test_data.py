@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 import networks
 from fw_plugins import load_data
-from fw_plugins.data.folders import BENCHMARK_IDS
 from fw_plugins.data.labels import imagenet_ids
+from fw_plugins.sources.folders import BENCHMARK_IDS
 
 
 def save(path, mode="RGB", colour="red", size=(8, 8)):

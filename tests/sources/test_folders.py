@@ -17,8 +17,8 @@ from torchvision.models import ResNet18_Weights
 from torchvision.transforms import ToTensor
 
 from fw_plugins import InputError, LoadedModel, load_data, load_model
-from fw_plugins.data.folders import BENCHMARK_IDS
 from fw_plugins.data.labels import imagenet_ids
+from fw_plugins.sources.folders import BENCHMARK_IDS
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 

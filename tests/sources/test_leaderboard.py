@@ -8,10 +8,10 @@ from PIL import Image
 
 from fw_integrations import robustbench
 from fw_plugins import load_data, load_model
-from fw_plugins.data.folders import BENCHMARK_IDS
 from fw_plugins.data.labels import imagenet_ids
 from fw_plugins.hosts import MissingHostError
-from fw_plugins.loading.leaderboard import Board
+from fw_plugins.sources.folders import BENCHMARK_IDS
+from fw_plugins.sources.leaderboard import Board
 
 # Class 0 wins while the mean is above a half, and class 1 otherwise.
 MODEL = """

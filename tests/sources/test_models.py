@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import networks
 from fw_integrations import robustbench
 from fw_plugins import load_data, load_model
-from fw_plugins.data.preprocessing import Preprocessing
+from fw_plugins.sources.preprocessing import Preprocessing
 
 
 def prefixed(prefix, weights):

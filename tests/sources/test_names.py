@@ -178,7 +178,7 @@ def test_labels_that_are_no_classes_pass_through(y):
     x = torch.rand(6, 1, 4, 4)
     samples = torch.utils.data.TensorDataset(x, y)
     for data in ((x, y), samples, DataLoader(samples, 5)):
-        chunks = as_dataset(data, model, has_classes=False).chunks(4)
+        chunks = as_dataset(data, model, task=fw_plugins.tasks.Segmentation()).chunks(4)
         assert torch.cat([chunk.y for chunk in chunks]).equal(y)
 
 

@@ -113,6 +113,6 @@ def test_pil_masks_from_a_torch_data_set():
     model = LoadedModel(nn.Identity(), shape=(3, 16, 16))
     image = Image.fromarray(MASK)
     for data in (Subset([(image, image)], [0]), ([image], [image])):
-        chunk = next(as_dataset(data, model, has_classes=False).chunks())
+        chunk = next(as_dataset(data, model, task=fw_plugins.tasks.Segmentation()).chunks())
         assert chunk.x.shape == (1, 3, 16, 16)
         assert chunk.y[0, 4::8, 4::8].tolist() == [[1, 2], [0, 1]]

@@ -11,9 +11,9 @@ from torch.optim import SGD
 import networks
 from fw_plugins import AdversarialTrainer, InputError, LoadedModel
 from fw_plugins.budgets import Fixed
-from fw_plugins.settings.recipe import Recipe
 from fw_plugins.training import recipes
 from fw_plugins.training.finetuning import parameter_groups
+from fw_plugins.training.keys import Recipe
 from models import digits_problem, linear_problem
 
 

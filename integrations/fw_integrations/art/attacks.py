@@ -22,8 +22,8 @@ from fw_plugins.core.checks import (
 )
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputError
-from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
 LOSSES = {"cross_entropy": "ce", "margin": "margin", "difference_logits_ratio": "dlr"}

@@ -16,8 +16,8 @@ from fw_plugins.evaluation.ensemble import Ensemble
 from fw_plugins.evaluation.external import Member
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task, task_of
 
 

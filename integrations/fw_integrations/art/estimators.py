@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 from torch import Tensor, nn
 
-from fw_plugins.models.bpda.intercept import with_gradient_of
+from fw_plugins.bpda.intercept import with_gradient_of
 from fw_plugins.models.outputs import are_probabilities, log_probabilities
 from fw_plugins.models.wrapping import Wrapped, unwrapped
 from fw_plugins.tasks import Task, task_of

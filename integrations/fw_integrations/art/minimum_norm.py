@@ -11,7 +11,7 @@ from fw_integrations.signatures import chosen_seed
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.findings import warn_of
 from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
-from fw_plugins.problem.constraints import Constraints
+from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
 

@@ -21,14 +21,13 @@ from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count, require_flag
 from fw_plugins.core.devices import Precision
 from fw_plugins.data.batches import unpack
-from fw_plugins.data.named import load_data
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.loading.models import imported
 from fw_plugins.models.isolation import new_seed
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.settings.reading import Config, read_settings
-from fw_plugins.settings.recipe import Recipe
+from fw_plugins.sources.data import load_data
+from fw_plugins.sources.models import imported
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training import recipes
 from fw_plugins.training.augmentation import Augment
@@ -37,6 +36,7 @@ from fw_plugins.training.budgets import Budget, checked_budget, with_steps
 from fw_plugins.training.callbacks import Callback
 from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.history import Epoch
+from fw_plugins.training.keys import Recipe
 from fw_plugins.training.objectives import UserObjective
 from fw_plugins.training.settings import EpsRamp
 

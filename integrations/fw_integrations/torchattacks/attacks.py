@@ -10,8 +10,8 @@ from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import require_flag, require_number
 from fw_plugins.core.step_rules import Harmonic, StepRule
-from fw_plugins.problem.constraints import Constraints
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
 

@@ -4,16 +4,15 @@ import pytest
 import torch
 from torch import nn
 
+from fw_plugins.bpda.detect import obstacles
+from fw_plugins.bpda.guide import Guide, relax
+from fw_plugins.bpda.searches import Crossings, RelaxedFrankWolfe
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.jobs import Submission
-from fw_plugins.models.bpda.detect import obstacles, relax
-from fw_plugins.models.bpda.guide import Guide
-from fw_plugins.models.bpda.rules import BLOCKING
+from fw_plugins.models.model import BLOCKING
 from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
-from fw_plugins.search.crossings import Crossings
-from fw_plugins.search.relaxed import RelaxedFrankWolfe
 from fw_plugins.search.search import Jobs
 
 

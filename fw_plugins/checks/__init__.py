@@ -1,0 +1,6 @@
+"""Checks of an evaluation: whether a model's gradients tell the truth, and an attack is sound."""
+
+import lazy_loader
+
+# The door: __init__.pyi lists all that the hall may use, and each name loads on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,1 +1,0 @@
-"""The training paper's checks for gradient masking."""

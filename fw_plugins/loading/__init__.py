@@ -1,1 +1,0 @@
-"""The loading of models by name, and of their weights from files."""

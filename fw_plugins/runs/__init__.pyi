@@ -1,0 +1,1 @@
+from .examples import transfer as transfer

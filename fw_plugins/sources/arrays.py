@@ -1,0 +1,202 @@
+"""Samples from arrays, which are in memory or are streamed from an .npz file."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fw_plugins.core.checks import as_tensor, checked_labels
+from fw_plugins.errors import InputError, NoSamplesError, NoSplitError
+from fw_plugins.sources.classes import ClassMatcher
+from fw_plugins.sources.preprocessing import Preprocessing
+from fw_plugins.sources.samples import IndexedDataset
+
+KEYS = (
+    ("x", "y"),
+    ("X", "y"),
+    ("images", "labels"),
+    ("images", "masks"),
+    ("x", "masks"),
+    ("data", "labels"),
+    ("arr_0", "arr_1"),
+)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, OverflowError)
+
+
+def from_arrays(
+    x: Any, y: Any, class_names: Any, preprocessing: Preprocessing, classes: ClassMatcher
+) -> IndexedDataset:
+    """Return the samples in two arrays.
+
+    Args:
+        x: The inputs. Bytes are 8-bit images, and channels may come last.
+        y: The labels: names, numbers or one-hot rows.
+        class_names: What the numbers stand for, or nothing.
+        preprocessing: Brings an input to the model's form.
+        classes: Matches the labels to the model's classes.
+    """
+    y = np.atleast_1d(y)
+    data = _unlabelled(x, y, preprocessing)
+    if y.ndim > 2:
+        raise InputError(
+            f"The labels have shape {y.shape}, so they are no classes. For masks, add --task "
+            "segmentation."
+        )
+    if y.dtype.kind == "f" and y.size == len(x) and (y % 1 != 0).any():
+        raise InputError("The labels are not whole numbers. For values, add --task regression.")
+    names = list(map(str, class_names))
+    if y.dtype.kind in "US" and y.size == len(x):
+        return classes.match_column(data, y.astype(str).ravel().tolist())
+    if y.ndim == 2 and y.shape[1] > 1:
+        y = checked_labels(y, len(x), y.shape[1])
+        if not names and classes.names is not None:  # one-hot rows follow the model's outputs
+            names = classes.names.names
+    elif classes.names is None or y.size != len(x):
+        y = checked_labels(y, len(x), 2**31)
+    data = classes.match_indices(replace(data, labels=y.ravel().tolist()), names)
+    return replace(data, labels=checked_labels(np.array(data.labels), len(x), 2**31).tolist())
+
+
+def from_arrays_of_values(x: Any, y: Any, preprocessing: Preprocessing) -> IndexedDataset:
+    """Return the samples in two arrays, with labels that are numbers of any shape."""
+    y = np.atleast_1d(y)
+    values = as_tensor("y", y)
+    labels: Any = values.float() if values.dtype == torch.float64 else values
+    return replace(_unlabelled(x, y, preprocessing), labels=labels)
+
+
+def from_arrays_of_masks(x: Any, y: Any, preprocessing: Preprocessing) -> IndexedDataset:
+    """Return the samples in two arrays, with labels that are masks of class indices."""
+    y = np.atleast_1d(y)
+    data = _unlabelled(x, y, preprocessing)
+    if y.ndim == 4 and 1 in (y.shape[1], y.shape[3]):
+        y = y[:, 0] if y.shape[1] == 1 else y[..., 0]
+    if y.ndim != 3 or y.dtype.kind not in "biuf" or (y.dtype.kind == "f" and (y % 1 != 0).any()):
+        raise InputError(
+            f"The labels are {y.dtype} of shape {y.shape}, but masks are whole numbers of shape "
+            "(samples, height, width). Save each pixel's class index."
+        )
+    is_resized = not preprocessing.array_sizes
+    return replace(data, labels=_Masks(y, preprocessing if is_resized else Preprocessing()))
+
+
+def _unlabelled(x: Any, y: NDArray[Any], preprocessing: Preprocessing) -> IndexedDataset:
+    if len(x) == 0:
+        raise NoSamplesError
+    if len(y) != len(x):
+        raise InputError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
+    read = _Inputs(x, preprocessing)
+    about = preprocessing.about(read(0), is_image=False)
+    return IndexedDataset(read=read, labels=(), rows=range(len(x)), about=about)
+
+
+def read_npz(path: Path, split: str, *, needs_labels: bool = True) -> tuple[Any, Any, Any]:
+    """Return the inputs, the labels and any class names in an .npz file. Nothing is unpickled.
+
+    Test inputs stay in the file. Training reads rows in any order, and so holds them in memory.
+    Labels that are absent and not needed come back as zeros.
+
+    Raises:
+        InputError: If the file is damaged, or lacks the inputs or the labels.
+    """
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
+            pairs = [(f"{x}_{split}", f"{y}_{split}") for x, y in KEYS] + list(KEYS)
+            keys = next((pair for pair in pairs if set(pair) <= set(file.files)), None)
+            if keys is None and not needs_labels:
+                keys = next((pair for pair in pairs if pair[0] in file.files), None)
+            if keys is not None:
+                stored = _StoredRows(path, keys[0])
+                streams = split == "test" and not stored.is_fortran and not stored.dtype.hasobject
+                labels = file.get(keys[1], np.zeros(len(stored)))
+                return stored if streams else file[keys[0]], labels, file.get("class_names", ())
+            held = ", ".join(file.files) or "nothing"
+    except DAMAGE as error:
+        raise _damaged(path, error) from None
+    raise NoSplitError(
+        f"{path} has no x and y to {split} on, but {held}. "
+        "Save it again with numpy.savez(path, x=inputs, y=labels)."
+    )
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """Reads the input in one row of an array."""
+
+    array: Any
+    preprocessing: Preprocessing
+
+    def __call__(self, row: int) -> Tensor:
+        x = as_tensor("x", self.array[row])
+        if x.ndim == 3 and self._has_channels_last(x):
+            x = x.permute(2, 0, 1)
+        return self.preprocessing.array(x.float() if x.dtype == torch.float64 else x)
+
+    def _has_channels_last(self, x: Tensor) -> bool:
+        takes_images = self.preprocessing.channels is not None
+        could_be_first = x.shape[0] in (1, 3) if takes_images else x.shape[0] <= 4
+        return x.shape[2] in (1, 3) and not could_be_first
+
+
+@dataclass(frozen=True)
+class _Masks(Sequence[Tensor]):
+    """The masks in an array, which are widened to int64 only as they are read."""
+
+    array: NDArray[Any]
+    preprocessing: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.preprocessing.mask(torch.from_numpy(self.array[row].astype(np.int64)))
+
+
+class _StoredRows:
+    """An array that stays in its archive. Reading forwards is quick, and memory stays flat."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self.path, self.member = path, f"{key}.npy"
+        self._streams: dict[int, IO[bytes]] = {}
+        stream = self._stream()
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        self.shape, self.is_fortran, self.dtype = header(stream)
+        self.start = stream.tell()
+
+    def _stream(self) -> IO[bytes]:
+        """Return this process's own stream, since forked processes would share a position."""
+        if os.getpid() not in self._streams:
+            self._streams[os.getpid()] = zipfile.Path(self.path, self.member).open("rb")
+        return self._streams[os.getpid()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_streams": {}}
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, row: int) -> NDArray[Any]:
+        size = int(np.prod(self.shape[1:])) * self.dtype.itemsize
+        stream = self._stream()
+        try:
+            stream.seek(self.start + row * size)
+            return np.frombuffer(stream.read(size), self.dtype).reshape(self.shape[1:])
+        except DAMAGE as error:
+            raise _damaged(self.path, error) from None
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path} is not a whole .npz file of plain numbers ({error}). "
+        "Save it again with numpy.savez(path, x=inputs, y=labels)."
+    )

@@ -1,0 +1,13 @@
+from .columns import Column as Column
+from .constraints import Constraints as Constraints
+from .constraints import Limits as Limits
+from .estimators import Estimator as Estimator
+from .estimators import classes_of as classes_of
+from .exact.solver import solve_exactly as solve_exactly
+from .features import Features as Features
+from .features import features_of as features_of
+from .search import search_table as search_table
+from .threats import constrained_space as constrained_space
+from .threats import constraint_facts as constraint_facts
+from .threats import require_free_columns as require_free_columns
+from .threats import scales_by_name as scales_by_name
