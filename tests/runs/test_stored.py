@@ -1,21 +1,25 @@
-"""What releases 0.1.0 and 0.2.0 stored opens whole, and is never taken for today's search."""
+"""What earlier releases stored opens whole, resumes, and is never taken for today's search."""
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 import fw_plugins
+import stored_runs
 from fw_plugins.runs.folder import RunFolder
 from models import best_margin
 
 STORED = Path(__file__).parents[1] / "stored"
 FINISHED = sorted(path.parent for path in STORED.glob("0.*/*/report.json"))
+RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
 FIGURES = ["clean_accuracy", "robust_accuracy", "passes", "norm", "eps", "settings", "versions"]
+LATER_FIGURES = ["threat", "could_fall", "stages", "metrics", "autoattack"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run in")
 
@@ -28,6 +32,39 @@ def release(request, tmp_path):
     return model, lambda count: fw_plugins.load_data("digits", model, n=count)
 
 
+@pytest.fixture
+def without_pictures(monkeypatch):
+    for picture in ("curves", "training"):
+        monkeypatch.setattr(f"fw_plugins.reports.pictures.{picture}", lambda run: "")
+
+
+def read(path):
+    return json.loads(path.read_text("utf-8"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*.*") if path.name != ".lock"}
+
+
+def assert_holds(new, old):
+    """A later release may add entries, and round otherwise."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_holds(new[key], value)
+    elif isinstance(old, list):
+        for pair in zip(new, old, strict=True):
+            assert_holds(*pair)
+    else:
+        assert new == (pytest.approx(old, abs=1e-6) if isinstance(old, float) else old)
+
+
+def assert_examples_stay(before, after):
+    was_broken = before.broken.nonzero()[:, 0]
+    assert len(was_broken) > 0
+    assert after.broken[was_broken].all()
+    assert torch.allclose(after.adversarial[was_broken], before.adversarial[was_broken])
+
+
 def exact(model, data, eps):
     """A linear model's worst input is a corner of the box, cut off at the bounds."""
     x, y = (torch.stack([torch.as_tensor(v) for v in part]) for part in zip(*data, strict=True))
@@ -38,9 +75,7 @@ def exact(model, data, eps):
 
 
 @pytest.mark.parametrize("stored", FINISHED, ids=lambda path: f"{path.parent.name} {path.name}")
-def test_a_folder_opens_with_the_figures_that_it_had(stored, tmp_path, monkeypatch):
-    for picture in ("curves", "training"):
-        monkeypatch.setattr(f"fw_plugins.reports.pictures.{picture}", lambda run: "")
+def test_a_folder_opens_with_the_figures_that_it_had(stored, tmp_path, without_pictures):
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
     then, now = json.loads((stored / "report.json").read_text()), fw_plugins.write_report(tmp_path)
     assert (tmp_path / "run.json").read_bytes() == (stored / "run.json").read_bytes()
@@ -48,13 +83,20 @@ def test_a_folder_opens_with_the_figures_that_it_had(stored, tmp_path, monkeypat
         assert now["best_epoch"] == then["best_epoch"]
         for old, new in zip(then["epochs"], now["epochs"], strict=True):
             assert old.items() <= new.items()
+        assert_holds(now.get("comparison"), then.get("comparison"))
         return
-    assert f"Release {stored.parent.name} " in (tmp_path / "report.html").read_text("utf-8")
+    if stored.parent.name != fw_plugins.__version__:
+        assert f"Release {stored.parent.name} " in (tmp_path / "report.html").read_text("utf-8")
     result = fw_plugins.load_evaluation(tmp_path)
-    assert result.adversarial.shape == (then["samples"], 1, 8, 8)
-    if stored.name == "targets":  # whose samples of class 0 were counted as robust
+    assert len(result.adversarial) == then["samples"]
+    assert stored.name == "table" or result.adversarial.shape[1:] == (1, 8, 8)
+    if stored.name == "targets":
         assert result.counted.tolist() == (result.labels != 0).tolist()
-        return
+        if stored.parent.name == "0.2.0":  # which counted the samples of class 0 as robust
+            return
+    if stored.parent.name == "0.3.0":
+        for key in LATER_FIGURES:
+            assert_holds(now[key], then[key])
     assert [now[key] for key in FIGURES] == [then[key] for key in FIGURES]
     assert now["classes"] == then["classes"]
     assert now["baselines"] == then.get("baselines", {})
@@ -63,6 +105,7 @@ def test_a_folder_opens_with_the_figures_that_it_had(stored, tmp_path, monkeypat
         assert new["interval"] == pytest.approx(old["interval"], abs=1e-6)
 
 
+@pytest.mark.parametrize("version", RELEASES[1:])
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -72,11 +115,11 @@ def test_a_folder_opens_with_the_figures_that_it_had(stored, tmp_path, monkeypat
         ("saved", "in units of each feature's scale"),
     ],
 )
-def test_an_old_threat_is_said_in_plain_words(name, words):
-    assert words in fw_plugins.load_evaluation(STORED / "0.2.0" / name).threat
+def test_an_old_threat_is_said_in_plain_words(version, name, words):
+    assert words in fw_plugins.load_evaluation(STORED / version / name).threat
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"], indirect=True)
+@pytest.mark.parametrize("release", RELEASES, indirect=True)
 def test_an_old_unbroken_is_searched_again_and_its_examples_stay(release, tmp_path, without_pages):
     model, data = release
     folder = tmp_path / "evaluation"
@@ -85,12 +128,16 @@ def test_an_old_unbroken_is_searched_again_and_its_examples_stay(release, tmp_pa
     with safe_open(path, "pt") as file:
         facts, names = file.metadata(), file.keys()
         tensors = {name: file.get_tensor(name).clone() for name in names}
-    tensors["withstood"][tensors["withstood"] >= 0] = 2
+    withstood = tensors.get("withstood", tensors.get("unbroken_radii"))
+    withstood[withstood >= 0] = 2
     save_file(tensors, path, facts)
+    if search := read(folder / "run.json").get("search"):  # which may be this very build's
+        for file, content in contents(folder).items():
+            file.write_bytes(content.replace(search["code"].encode(), b"0" * 16))
     before = fw_plugins.load_evaluation(folder)
     assert before.robust.sum() > exact(model, data(12), 0.1).sum()
 
-    with pytest.warns(UserWarning, match="another release"):
+    with pytest.warns(UserWarning, match="another (release|build)"):
         fw_plugins.run_evaluation(model, data(15), folder, 0.02, chunk_size=6, progress=False)
     after = fw_plugins.load_evaluation(folder)
     assert after.radii == (0.02, 0.05, 0.1)
@@ -101,21 +148,128 @@ def test_an_old_unbroken_is_searched_again_and_its_examples_stay(release, tmp_pa
     assert json.loads((folder / "run.json").read_text())["format_version"] == 2
 
 
-@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("top_k", {"eps": 0.1, "top_k": 2}), ("union", {"eps": {"Linf": 0.05, "L2": 0.4}})],
+    [
+        ("top_k", {"eps": 0.1, "top_k": 2}),
+        ("union", {"eps": {"Linf": 0.05, "L2": 0.4}}),
+        ("targets", {"eps": 0.1, "targets": 0}),
+        ("distances", {"eps": 0.9, "norm": "L2", "effort": "quick"}),
+    ],
 )
 def test_an_old_folder_of_another_threat_resumes(release, tmp_path, without_pages, name, settings):
     model, data = release
     before = fw_plugins.load_evaluation(tmp_path / name)
-    settings = {"effort": "quick", "progress": False, **settings}
-    after = fw_plugins.run_evaluation(model, data(6), tmp_path / name, **settings)
+    fw_plugins.run_evaluation(model, data(6), tmp_path / name, progress=False, **settings)
+    after = fw_plugins.load_evaluation(tmp_path / name)
     assert torch.equal(after.robust, before.robust)
+    assert (after.curve, after.threat) == (before.curve, before.threat)
+
+
+@pytest.mark.parametrize("release", RELEASES, indirect=True)
+def test_an_old_evaluation_resumes_by_its_command(release, tmp_path, command, without_pages):
+    model, data = release
+    before = fw_plugins.load_evaluation("evaluation")
+    flags = "--model networks:linear --weights training/best.pt --data digits --chunk-size 6"
+    flags += " --n 15 --eps 0.05,1/10 --out evaluation"
+    assert command("evaluate", *flags.split())[0] == 0
+    after = fw_plugins.load_evaluation("evaluation")
+    for eps in (0.05, 0.1):
+        assert torch.equal(after.robust_at(eps), exact(model, data(15), eps))
+    assert (after.distance[:12] <= before.distance)[before.broken].all()
+    assert after.baselines.keys() == before.baselines.keys()
+
+
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+def test_an_old_evaluation_refuses_another_run(release, tmp_path):
+    model, _ = release
+    other = fw_plugins.load_model("networks:linear", tmp_path / "fit/best.pt")
+    (x, y), folder = stored_runs.digits(model, 12), tmp_path / "evaluation"
+    before = contents(folder)
+    for asked, data, settings, cause in [
+        (other, (x, y), {}, "model weights was"),
+        (model, (x.flip(3), y), {}, "data was"),
+        (model, (x, y), {"seed": 1}, "seed was"),
+        (model, (x, y), {"norm": "L2"}, "norm was"),
+        (model, (x, y), {"top_k": 2}, "different run"),
+    ]:
+        with pytest.raises(fw_plugins.InputError, match=cause):
+            fw_plugins.run_evaluation(asked, data, folder, [0.05, 0.1], chunk_size=6, **settings)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+def test_an_old_growth_that_was_stopped_goes_on(release, tmp_path, without_pages):
+    model, data = release
+    folder = tmp_path / "growth"
+    assert fw_plugins.load_evaluation(folder).radii == (0.1,)
+    with safe_open(folder / "growth/000000.safetensors", "pt") as file:
+        grown, examples = (file.get_tensor(n).clone() for n in ("unbroken_radii", "adversarial"))
+    fw_plugins.run_evaluation(model, data(15), folder, [0.1, 0.15], chunk_size=6, progress=False)
+    after = fw_plugins.load_evaluation(folder)
+    for eps in (0.1, 0.15):
+        assert torch.equal(after.robust_at(eps), exact(model, data(15), eps))
+    assert (grown == 1).any()  # only the stopped growth has these examples
+    assert torch.allclose(after.adversarial[:6][grown == 1], examples[grown == 1])
+    assert not (folder / "growth").exists()
+
+
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+def test_an_old_run_with_autoattack_and_a_member_resumes(release, tmp_path, without_pages):
+    model, data = release
+    folder = tmp_path / "autoattack"
+
+    def run(steps):
+        settings = {"autoattack": 2, "members": [fw_plugins.SFW(eps=0.15, steps=steps)]}
+        fw_plugins.run_evaluation(model, data(8), folder, 0.15, progress=False, **settings)
+        return fw_plugins.load_evaluation(folder)
+
+    before = fw_plugins.load_evaluation(folder)
+    with pytest.raises(fw_plugins.InputError, match="members was"):
+        run(steps=4)
+    after = run(steps=3)
+    assert torch.equal(after.robust, exact(model, data(8), 0.15))
+    assert after.autoattack.robust.tolist() == before.autoattack.robust.tolist() == [False, False]
+    assert_examples_stay(before, after)
+
+
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+def test_an_old_table_resumes_under_its_own_constraints(release, tmp_path, without_pages):
+    pipeline, data, settings = stored_runs.loans(8)
+    folder, before = tmp_path / "table", fw_plugins.load_evaluation(tmp_path / "table")
+    changed = before.changed_rows()
+    assert changed.index.tolist() == [1, 5]
+    assert (pipeline.predict(changed) != data[1][[1, 5]]).all()
+
+    looser = settings | {"constraints": fw_plugins.Constraints(category_changes=1)}
+    with pytest.raises(fw_plugins.InputError, match="different run"):
+        fw_plugins.run_evaluation(pipeline, data, folder, 1, progress=False, **looser)
+    fw_plugins.run_evaluation(pipeline, data, folder, 1, progress=False, **settings)
+    after = fw_plugins.load_evaluation(folder)
     assert after.threat == before.threat
+    assert after.proved.tolist() == before.proved.tolist() == before.robust.tolist()
+    assert after.changed_rows().equals(changed)
 
 
-@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+def test_an_old_run_of_another_task_resumes(release, tmp_path, without_pages):
+    model, _ = release
+    (x, y), settings = stored_runs.multi_label(model, 8)
+    folder, before = tmp_path / "multi_label", fw_plugins.load_evaluation(tmp_path / "multi_label")
+    with pytest.raises(fw_plugins.InputError, match="different run"):
+        fw_plugins.run_evaluation(model, (x, y), folder, 0.02, task=fw_plugins.tasks.MultiLabel(1))
+    fw_plugins.run_evaluation(model, (x, y), folder, 0.02, progress=False, **settings)
+    after = fw_plugins.load_evaluation(folder)
+    layer, signs = model.network[1], 1 - 2 * y
+    corners = (x.flatten(1)[:, None] + 0.02 * signs[..., None] * layer.weight.sign()).clamp(0, 1)
+    holds = signs * ((corners * layer.weight).sum(2) + layer.bias - 1.5) < 0
+    assert torch.equal(after.robust, holds.all(1))
+    assert after.metrics["robust_label_accuracy"] == pytest.approx(holds.float().mean(0).tolist())
+    assert_examples_stay(before, after)
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
 def test_an_old_interrupted_run_keeps_the_examples_in_flight(release, tmp_path, without_pages):
     model, data = release
     folder = RunFolder(tmp_path / "interrupted")
@@ -128,7 +282,73 @@ def test_an_old_interrupted_run_keeps_the_examples_in_flight(release, tmp_path, 
     assert sorted(path.name for path in folder.path.iterdir()) == [".lock", "chunks", "run.json"]
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"], indirect=True)
+@pytest.mark.parametrize("release", RELEASES, indirect=True)
 def test_an_old_checkpoint_opens(release, tmp_path):
     last = RunFolder(tmp_path / "training").load_checkpoint("last.pt")
     assert (last["format_version"], len(last["history"])) == (2, 2)
+
+
+def train(command, version, *flags):
+    words = f"{stored_runs.TRAIN} {stored_runs.TRAIN_FLAGS[version]} --epochs 3 --out training"
+    return command(*words.split(), *flags)
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_an_old_training_goes_on_by_its_command(version, tmp_path, command, without_pictures):
+    folder = shutil.copytree(STORED / version / "training", tmp_path / "training")
+    stored = read(folder / "history.json")["epochs"]
+    assert train(command, version)[0] == 0
+    *kept, added = read(folder / "history.json")["epochs"]
+    assert_holds(kept, stored)  # with their seconds, which no second run would repeat
+    # From the starting weights, the loss would be that of the first epoch again.
+    assert (added["epoch"], added["loss"]) == (3, pytest.approx(1.05, abs=0.1))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--eps 0.1", "eps was"),
+        ("--lr 0.05", "optimizer settings was"),
+        ("--average 0.9", "average was"),
+        ("--batch-size 10", "batch_size was"),
+        ("--weights training/best.pt", "model weights was"),
+        ("--n 220", "samples was"),
+        ("--data mirrored.npz", "data was"),
+    ],
+)
+def test_an_old_training_refuses_another_command(flags, cause, tmp_path, command):
+    folder = shutil.copytree(STORED / "0.3.0/training", tmp_path / "training")
+    x, y = stored_runs.digits(fw_plugins.load_model("networks:linear"), 200)
+    np.savez("mirrored.npz", x=x.flip(3), y=y)
+    before = contents(folder)
+    code, _, error = train(command, "0.3.0", *flags.split())
+    assert code != 0
+    assert cause in error
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+def test_an_old_fit_goes_on_with_its_weights_and_its_schedule(release, tmp_path):
+    folder, (model, _) = tmp_path / "fit", release
+    stored = read(folder / "history.json")["epochs"]
+    stored_runs.fit(model, folder, 3)
+    *kept, added = read(folder / "history.json")["epochs"]
+    assert_holds(kept, stored)
+    assert (added["epoch"], added["learning_rate"]) == (3, pytest.approx(0.025))
+    assert added["loss"] < stored[1]["loss"] < stored[0]["loss"]
+
+
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"gamma": 0.1}, "gamma was"),
+        ({"training": slice(1, 41)}, "training data"),
+        ({"validation": slice(41, 53)}, "validation data"),
+    ],
+)
+def test_an_old_fit_refuses_another_call(release, tmp_path, change, cause):
+    before = contents(tmp_path / "fit")
+    with pytest.raises(fw_plugins.InputError, match=cause):
+        stored_runs.fit(release[0], tmp_path / "fit", 3, **change)
+    assert contents(tmp_path / "fit") == before
