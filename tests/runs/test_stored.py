@@ -203,15 +203,14 @@ def test_an_old_evaluation_refuses_another_run(release, tmp_path):
 def test_an_old_growth_that_was_stopped_goes_on(release, tmp_path, without_pages):
     model, data = release
     folder = tmp_path / "growth"
-    assert fw_plugins.load_evaluation(folder).radii == (0.1,)
-    with safe_open(folder / "growth/000000.safetensors", "pt") as file:
-        grown, distance = (file.get_tensor(n).clone() for n in ("unbroken_radii", "distance"))
+    before = fw_plugins.load_evaluation(folder)
+    assert (len(before), before.radii) == (12, (0.1,))
+    assert (folder / "growth/000000.safetensors").exists()
     fw_plugins.run_evaluation(model, data(15), folder, [0.1, 0.15], chunk_size=6, progress=False)
     after = fw_plugins.load_evaluation(folder)
     for eps in (0.1, 0.15):
         assert torch.equal(after.robust_at(eps), exact(model, data(15), eps))
-    assert (grown == 1).any()  # only the stopped growth has these examples
-    assert (after.distance[:6] <= distance + 1e-6)[grown == 1].all()  # they may be shortened
+    assert (after.distance[:12] <= before.distance)[before.broken].all()
     assert not (folder / "growth").exists()
 
 
