@@ -1,9 +1,9 @@
-"""Models with a planted example that just one part of the ensemble can find.
+"""Models with a planted example that the ensemble misses without one of its parts.
 
 Each is a function of the move ``d`` from grey, in units of eps, and gives the rivals' leads over
 the label. Mostly a gentle slope leads the other searches astray, and the example lies on a peak
-that is too narrow to meet by chance. There are more samples than the closest calls on which every
-method is tried, so a method must also spread.
+that is too narrow to meet by chance. Most tests have more samples than the closest calls on which
+every method is tried, so a method must also spread.
 
 benchmarks/switch_off.py shows that each test needs its part, and names the tests of the others.
 """
@@ -222,14 +222,23 @@ def test_a_long_path_behind_a_gap_that_promised_too_much():
     assert unbroken(Planted(leads)) == 0
 
 
-def test_spikes_a_few_features_away_from_the_best_point():
+@pytest.mark.parametrize(("effort", "height"), [("quick", 2), ("standard", 0.042)])
+def test_spikes_a_few_features_away_from_the_best_point(effort, height):
+    """One high spike is enough. Of the 16 low ones it takes 12, and so several rounds."""
     corner, is_spike = CORNER[:64], torch.arange(64) % 4 == 0
 
     def leads(d):
-        spikes = peak(-(d * corner)[:, is_spike]).sum(1)
-        return -1 + 0.8 * along(d, corner) + 2 * peak(along(d, corner, ~is_spike), 10) * spikes
+        spikes = height * peak(-(d * corner)[:, is_spike]).sum(1)
+        return -1 + 0.8 * along(d, corner) + peak(along(d, corner, ~is_spike), 10) * spikes
 
-    assert unbroken(Planted(leads), corner.where(~is_spike, -corner), shape=(1, 8, 8)) == 0
+    planted = corner.where(~is_spike, -corner)
+    assert unbroken(Planted(leads), planted, shape=(1, 8, 8), effort=effort) == 0
+
+
+def test_a_slope_outside_torch_that_coarse_differences_blur():
+    corner = signs(768)
+    model = Planted(lambda d: torch.from_numpy(d.detach().numpy() @ corner.numpy() / 768 - 0.95))
+    assert unbroken(model, corner, shape=(3, 16, 16)) == 0
 
 
 def test_three_thresholds_that_must_share_one_budget():
