@@ -8,7 +8,7 @@ import torch
 from pyautoattack import AutoAttack
 
 from fw_plugins import evaluate  # now, so that no import is timed
-from fw_plugins.evaluation.plan import PLANS
+from fw_plugins.evaluation.ensemble.plan import PLANS
 from reference import DEEP, MODELS, Case, Counted, header, row, timed, zoo
 
 

@@ -15,10 +15,8 @@ from pathlib import Path
 
 import pytest
 
-# Only these lines name the package's inner modules.
-from fw_plugins.evaluation import audit, methods, policy, relaxation, surrogate_methods
-
-POLICY, AUDIT, METHODS, SURROGATES, GUIDES = policy, audit, methods, surrogate_methods, relaxation
+from fw_plugins import bpda
+from fw_plugins.evaluation.ensemble import audit, methods, policy, surrogates
 
 TESTS = Path(__file__).parents[1] / "tests"
 # Each of these fails by its result. Many other tests would fail by a stage's name or a finding.
@@ -43,8 +41,8 @@ def no_stage(*arguments):
 def without_stage(name):
     def switch(patch):
         # The audit runs the guides and the escalation again, and would make up for them.
-        for module in (POLICY, AUDIT):
-            if module is POLICY or hasattr(module, name):
+        for module in (policy, audit):
+            if module is policy or hasattr(module, name):
                 patch.setattr(module, name, no_stage)
 
     return switch
@@ -52,23 +50,23 @@ def without_stage(name):
 
 def without_outside_attacks(patch):
     """The solver and the table search go through the same function, and stay."""
-    run = POLICY.run_outside_attack
+    run = policy.attack_in_batches
 
     def inside_only(evidence, key, *rest):
         return (no_stage if key.startswith("outside") else run)(evidence, key, *rest)
 
-    patch.setattr(POLICY, "run_outside_attack", inside_only)
+    patch.setattr(policy, "attack_in_batches", inside_only)
 
 
 def without_method(builder):
-    return lambda patch: patch.setattr(METHODS, builder, lambda *_, **__: None)
+    return lambda patch: patch.setattr(methods, builder, lambda *_, **__: None)
 
 
 def without_entry(name):
     def switch(patch):
-        entries = SURROGATES._entries
+        entries = surrogates._entries
         patch.setattr(
-            SURROGATES, "_entries", lambda *given: [e for e in entries(*given) if e.name != name]
+            surrogates, "_entries", lambda *given: [e for e in entries(*given) if e.name != name]
         )
 
     return switch
@@ -76,23 +74,23 @@ def without_entry(name):
 
 def without_guide(name):
     def switch(patch):
-        follow = GUIDES._follow
+        follow = bpda.follow_guide
         patch.setattr(
-            GUIDES, "_follow", lambda *given: (no_stage if given[-1] == name else follow)(*given)
+            bpda, "follow_guide", lambda *given: (no_stage if given[-1] == name else follow)(*given)
         )
 
     return switch
 
 
 def without_plateaus(patch):
-    patch.setattr(POLICY, "on_plateau", lambda evidence, plan: evidence.plateau)
+    patch.setattr(policy, "on_plateau", lambda evidence, plan: evidence.plateau)
 
 
 def switches():
     """The parts are read from the source, so that a new one shows up as unnoticed."""
-    stages = re.findall(r"yield from (\w+)\(evidence, plan\)", inspect.getsource(POLICY.ensemble))
-    builders = re.findall(r"^ +(_\w+)\(", inspect.getsource(METHODS.applicable_methods), re.M)
-    entries = SURROGATES.PLAIN, *SURROGATES.ENTRIES, SURROGATES.WIDE
+    stages = re.findall(r"yield from (\w+)\(evidence, plan\)", inspect.getsource(policy.ensemble))
+    builders = re.findall(r"^ +(_\w+)\(", inspect.getsource(methods.applicable_methods), re.M)
+    entries = surrogates.PLAIN, *surrogates.ENTRIES, surrogates.WIDE
     assert stages
     assert builders
     return {
@@ -100,7 +98,10 @@ def switches():
         **{name: without_stage(name) for name in stages},
         "outside attacks": without_outside_attacks,
         "plateaus": without_plateaus,
-        **{f"{name} guide": without_guide(name) for name in (GUIDES.RELAXED, GUIDES.SURROGATE)},
+        **{
+            f"{name} guide": without_guide(name)
+            for name in (surrogates.RELAXED, surrogates.SURROGATE)
+        },
         **{entry.name: without_entry(entry.name) for entry in entries},
         **{name.lstrip("_"): without_method(name) for name in builders},
     }

@@ -4,6 +4,7 @@ from contextlib import suppress
 import pytest
 import torch
 
+import fw_plugins
 from fw_plugins.core.regions import REGIONS
 from reference import SHARED
 
@@ -50,6 +51,13 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def without_pages(monkeypatch):
+    """Runs write no reports, since drawing them takes longer than the runs of these tests."""
+    monkeypatch.setattr("fw_plugins.write_report", fw_plugins.write_report)
+    monkeypatch.setattr("fw_plugins.reports.write_report", lambda folder: None)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ SOURCES = {
     for path in (base / package).rglob("*.py")
 }
 TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in SOURCES.items()}
-POLICY = ["policy", "stage", "targets", "escalation", "audit", "evidence"]
+POLICY = ["policy", "stage", "targets", "schedule", "audit", "evidence"]
 
 
 def imports_of(name):
@@ -71,7 +71,7 @@ def test_the_policy_names_no_method_and_no_search():
         *(strings_in(call.args[0]) for call in made if call.args),
     )
     assert len(methods) >= 5
-    for name in (f"fw_plugins.evaluation.{name}" for name in POLICY):
+    for name in (f"fw_plugins.evaluation.ensemble.{name}" for name in POLICY):
         assert not strings_in(TREES[name]) & methods, name
 
 

@@ -13,7 +13,6 @@ from fw_plugins.models.model import Model
 from fw_plugins.problem.objectives import Loss
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.stopping import AllSteps
-from fw_plugins.tasks.classification import mixed_labels_as_classes
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,7 +70,7 @@ class SFW(Attack):
 
     def _labels(self, y: Tensor, model: Model) -> Tensor:
         """Training loops mix labels, also half and half."""
-        return mixed_labels_as_classes(y, model) if self._task.has_classes else y
+        return self._task.hard_labels(y, model)
 
     def _search(self, run: AttackRun, samples: Tensor) -> None:
         search = FrankWolfe(

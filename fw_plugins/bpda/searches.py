@@ -9,17 +9,13 @@ from torch import Tensor
 from fw_plugins.bpda.guide import Guide
 from fw_plugins.bpda.staircase import Staircase
 from fw_plugins.core.random import uniform
+from fw_plugins.core.regions.region import update_momentum
 from fw_plugins.core.rows import copy_where
 from fw_plugins.core.step_rules import per_job
 from fw_plugins.models.model import Model
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.goals import Output
-from fw_plugins.search.frank_wolfe import (
-    FrankWolfe,
-    FrankWolfeMeasures,
-    FrankWolfeState,
-    update_momentum,
-)
+from fw_plugins.search.frank_wolfe import FrankWolfe, FrankWolfeMeasures, FrankWolfeState
 from fw_plugins.search.search import State
 
 # The steps' widths at the start and at the end of a run, as shares of a step. The first hides

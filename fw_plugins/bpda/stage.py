@@ -22,11 +22,11 @@ from fw_plugins.bpda.searches import (
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
 from fw_plugins.core.transfers import upload
-from fw_plugins.evaluation.evidence import Evidence, GuidedRecord, highest_among
-from fw_plugins.evaluation.methods import ascent
-from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.stage import Stage, call, run_jobs, run_side_by_side
-from fw_plugins.evaluation.surrogate_methods import RELAXED, SURROGATE, WORTH_A_LOOK
+from fw_plugins.evaluation.ensemble.evidence import Evidence, GuidedRecord, highest_among
+from fw_plugins.evaluation.ensemble.methods import ascent
+from fw_plugins.evaluation.ensemble.plan import Plan
+from fw_plugins.evaluation.ensemble.stage import Stage, call, run_jobs, run_side_by_side
+from fw_plugins.evaluation.ensemble.surrogates import RELAXED, SURROGATE, WORTH_A_LOOK
 from fw_plugins.models.model import BLOCKING, Model, Obstacle
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.search import Jobs

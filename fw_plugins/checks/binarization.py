@@ -25,13 +25,14 @@ from fw_plugins.core.transfers import HOST
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Bounds, counting_from
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
-from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.external import (
+from fw_plugins.evaluation.ensemble.outside import (
     checked_examples,
     is_torchattacks,
     name_of,
     verify_examples,
 )
+from fw_plugins.evaluation.run import run_in_memory
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.isolation import eval_mode, full_precision, seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.probe import probe
@@ -275,7 +276,9 @@ def _as_function(
     """Return any kind of attack as a function from a sample and its label to an example."""
 
     def ensemble(x: Tensor, y: Tensor) -> Tensor:
-        return Ensemble(threat=threat, seed=seed)(model, (x, y)).adversarial
+        return run_in_memory(
+            EvaluationSettings(threat=threat, seed=seed), model, (x, y)
+        ).adversarial
 
     def built_on_the_model(x: Tensor, y: Tensor) -> Any:
         before = head.calls

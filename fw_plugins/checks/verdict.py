@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fw_plugins.evaluation.classification import near_chance
-from fw_plugins.evaluation.wording import radius_text
+from fw_plugins.evaluation.result.words import radius_text
+from fw_plugins.tasks.classification import near_chance
 
 # Shares of the samples that the white-box attacks left unbroken. A search without gradients beats
 # a sound gradient only by luck, and a gradient is zero only where something hides it.

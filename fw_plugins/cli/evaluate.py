@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from fw_plugins.checks.gate import reasons_to_fail
 from fw_plugins.cli.loading import (
     about,
     data_of,
@@ -23,9 +24,8 @@ from fw_plugins.cli.transfer import run_transfer
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.gate import reasons_to_fail
+from fw_plugins.evaluation.evaluate import evaluate, run_evaluation
 from fw_plugins.models.isolation import seeded
-from fw_plugins.pipeline import evaluate, run_evaluation
 from fw_plugins.reports.building import HTML
 from fw_plugins.reports.export import PLAIN_ONLY, export_images, require_images
 

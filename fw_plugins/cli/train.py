@@ -17,14 +17,15 @@ from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
 from fw_plugins.core.devices import chosen_device, loading_options
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.findings import FindingWarning, describe
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.wording import limit_words, radius_text, scaled_words
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.findings import FindingWarning, describe
+from fw_plugins.evaluation.result.words import limit_words, radius_text, scaled_words
+from fw_plugins.evaluation.run import run_in_memory
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.isolation import seeded
 from fw_plugins.reports.building import HTML, write_report
-from fw_plugins.runs.fingerprint import code_fingerprint, data_fingerprint, weights_fingerprint
 from fw_plugins.runs.folder import RunFolder
+from fw_plugins.runs.identity import code_fingerprint, data_fingerprint, weights_fingerprint
 from fw_plugins.sources.models import imported
 from fw_plugins.sources.samples import IndexedDataset
 from fw_plugins.tasks import Classification
@@ -83,14 +84,13 @@ def run(settings: Train) -> None:
         test = _sound_test_data(data.test, check, settings)
         train, validation = data.split(settings.validation)
         loader, extra = data.feeds(train, settings, device)
-        identity = recipes.identity_of(settings) | {
+        identity = recipes.recipe_identity(settings) | {
             "model weights": weights_fingerprint(model),
             "model code": code_fingerprint(model),
             "data": checked.digest,
             "samples": len(train),
             "held out": len(validation),
             "seed": settings.seed,
-            "augment": settings.augment,
         }
         start = copied(trainer.network)
         with warnings.catch_warnings():
@@ -165,7 +165,8 @@ def _evaluated(
     trainer: AdversarialTrainer, weights: Weights, data: object, seed: int
 ) -> Evaluation:
     trainer.network.load_state_dict(weights)
-    return Ensemble(threat=trainer.threat, task=trainer.task, seed=seed)(trainer.predictor(), data)
+    settings = EvaluationSettings(threat=trainer.threat, task=trainer.task, seed=seed)
+    return run_in_memory(settings, trainer.predictor(), data)
 
 
 def _findings(result: Evaluation) -> tuple[str, ...]:

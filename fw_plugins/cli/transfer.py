@@ -17,7 +17,7 @@ def run_transfer(settings: Evaluate, folder: str) -> None:
                 f"--{name.replace('_', '-')} has no effect. Remove one of the two."
             )
     result, device = opened(folder), chosen_device(settings.device)
-    if result.source.setup.identity["normalization"] and settings.mean:
+    if result.record.threat.normalization and settings.mean:
         raise InputError(f"The examples in {folder} are normalised already. Remove --mean.")
     with seeded(0, device):
         model = model_of(settings).to(device)

@@ -78,3 +78,10 @@ def joined(device: torch.device) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def summed(values: Tensor) -> Tensor:
+    """Sum a tensor over the ranks, in place and without reading it."""
+    if is_joined():
+        torch.distributed.all_reduce(values)
+    return values

@@ -1,7 +1,7 @@
 """The Dataset: numbered samples ``(x, y)`` in a model's terms, with named columns and classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -39,12 +39,14 @@ class Chunk:
         first: The position of its first sample in the data.
         x: The inputs.
         y: The labels, or None if the data has none.
+        names: What a report calls each sample. ``Dataset.chunks`` fills them in.
     """
 
     number: int
     first: int
     x: Tensor
     y: Tensor | None
+    names: Sequence[str] = ()
 
 
 def default_chunk_size(sample: Tensor) -> int:
@@ -124,7 +126,8 @@ class Dataset(ABC):
                 seed = new_seed()
             if chunk is None:
                 return
-            yield chunk
+            rows = range(chunk.first, chunk.first + len(chunk.x))
+            yield replace(chunk, names=list(map(self.name, rows)))
 
     @property
     def is_repeatable(self) -> bool:

@@ -8,7 +8,7 @@ from jinja2 import UndefinedError
 
 from fw_plugins.core.checks import as_tensor, require_choice
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.reports import pages, pictures, tables
 from fw_plugins.reports.comparison import ComparedRun, Comparison, with_labels
 from fw_plugins.reports.formats import FORMATS, ReportTable, as_csv
@@ -146,7 +146,7 @@ def _rebuilt(path: str | Path) -> ComparedRun:
             write_text(folder.path / CSV, as_csv(_samples(result)) + "\n")
         write_json(folder.path / JSON, summary)
         summary = json.loads((folder.path / JSON).read_bytes())
-        run = ComparedRun(str(path), summary, result, (manifest.search or {}).get("model"))
+        run = ComparedRun(str(path), summary, result, manifest.search.get("model"))
         pages.write_page(folder.path / HTML, run)
     except (KeyError, UndefinedError) as error:
         raise InputError(

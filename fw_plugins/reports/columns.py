@@ -7,14 +7,14 @@ import numpy as np
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.models.wrapping import as_array
 from fw_plugins.tables.columns import EMPTY, Column, by_source, to_frame, word_of
 
 
 def columns_of(result: Evaluation) -> list[Column]:
     """Return the columns of the table that ``result`` is about. Other data has none."""
-    return [Column.from_json(column) for column in result.source.setup.columns]
+    return [Column.from_json(column) for column in result.record.columns]
 
 
 def column_use(result: Evaluation) -> list[dict[str, Any]]:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.wording import radius_text
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.words import radius_text
 from fw_plugins.reports.differences import Difference, differences
 from fw_plugins.reports.summaries import Summary, radius_key
 
@@ -19,8 +19,7 @@ from fw_plugins.reports.summaries import Summary, radius_key
 class ThreatColumn(NamedTuple):
     """One threat at one radius. Only figures of the same column can be compared."""
 
-    variant: str
-    norm: str
+    threat: tuple[str, str]
     radius: float
 
 
@@ -167,7 +166,7 @@ class Comparison:
 
 def column_of(result: Evaluation, eps: float) -> ThreatColumn:
     """Return the column of a result's figure at one of its radii."""
-    return ThreatColumn(result.variant, result.norm, radius_key(eps))
+    return ThreatColumn(result.record.threat.key, radius_key(eps))
 
 
 def with_labels(runs: Sequence[ComparedRun], labels: Sequence[str]) -> list[ComparedRun]:

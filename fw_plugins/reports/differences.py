@@ -9,8 +9,8 @@ from scipy.stats import binomtest, norm
 from torch import Tensor
 
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.confidence import CONFIDENCE
-from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.result.confidence import CONFIDENCE
+from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.reports.summaries import radius_key
 from fw_plugins.runs.examples import ResultOrFolder, opened
 
@@ -86,9 +86,7 @@ def differences(first: Evaluation, second: Evaluation) -> list[Difference]:
     places = {radius_key(eps): index + 1 for index, eps in enumerate(second.radii)}
     steps: list[tuple[float | None, int, int]] = [(None, 0, 0)]
     for index, eps in enumerate(first.radii):
-        if (first.variant, first.norm) == (second.variant, second.norm) and radius_key(
-            eps
-        ) in places:
+        if first.record.threat.key == second.record.threat.key and radius_key(eps) in places:
             steps.append((eps, index + 1, places[radius_key(eps)]))
     return [
         _difference(
@@ -119,13 +117,13 @@ def _by_content(result: Evaluation) -> Iterable[Hashable]:
 
 
 def _by_position(result: Evaluation) -> Iterable[Hashable]:
-    data = result.source.setup.identity.get("data")
+    data = result.record.identity.get("data")
     return [data] * len(result) if data else ()
 
 
 def _by_file(result: Evaluation) -> Iterable[Hashable]:
     """Return each sample's file, since two models may resize the same image differently."""
-    data, names = result.source.setup.about.get("data"), result.source.names
+    data, names = result.record.about.get("data"), result.source.names
     if data is None or all(map(str.isdigit, names)):
         return ()
     return [(data, *pair) for pair in zip(names, map(str, result.labels.tolist()), strict=True)]

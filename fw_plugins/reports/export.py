@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,19 @@ from fw_plugins.attacks.asfw import ASFW
 from fw_plugins.core.rows import indices, select
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.baselines import problem_of
-from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import is_image
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.words import is_image
+from fw_plugins.evaluation.run import probed
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.reports.formats import ReportTable, as_csv
 from fw_plugins.runs.examples import ResultOrFolder, opened, with_data
-from fw_plugins.runs.fingerprint import weights_fingerprint
 from fw_plugins.runs.format import atomic, write_text
+from fw_plugins.runs.identity import weights_fingerprint
+from fw_plugins.tasks.classification import Classification
 
 EXAMPLES, INDEX, WHITE = "examples", "examples.csv", 255
 PLAIN_ONLY = (
@@ -91,18 +92,18 @@ def export_images(
             data is not that of the run.
     """
     result, module = opened(run), as_module(model)
-    identity = result.source.setup.identity
-    if result.variant:
+    identity, threat = result.record.identity, result.record.threat
+    if not threat.is_plain_ball:
         raise InputError(PLAIN_ONLY)
-    require_images(result.source.shape, identity.get("bounds"))
+    require_images(result.source.shape, threat.bounds)
     if identity.get("model weights") not in (None, weights_fingerprint(module)):
         raise InputError("The model is not that of the run. To score it on them, use transfer.")
     folder = _folder(run, out)
     files, rows = {}, []
     for part, chunk in with_data(run, as_dataset(data, model)):
         folder.mkdir(parents=True, exist_ok=True)
-        with Ensemble(batch_size=batch_size).probing(module, chunk.x) as known:
-            for row, levels, prediction, *figures in _rounded(known, part, chunk.x):
+        with probed(EvaluationSettings(batch_size=batch_size), module, chunk.x) as engine:
+            for row, levels, prediction, *figures in _rounded(engine.model, part, chunk.x):
                 index = chunk.first + row
                 classes = [result.class_name(c) for c in (int(part.labels[row]), prediction)]
                 words = "_as_".join(re.sub(r"\W+", "-", name)[:24] for name in classes)
@@ -131,13 +132,17 @@ def _rounded(
     model: Model, part: Evaluation, clean: Tensor
 ) -> Iterator[tuple[int, Tensor, int, float, float]]:
     """Yield each sample's row, 8-bit image, prediction, eps and distance, at its least radius."""
-    settings = {k: part.source.setup.identity[k] for k in ("norm", "bounds", "normalization")}
+    record = part.record.threat
+    settings = {name: getattr(record, name) for name in ("norm", "bounds", "normalization")}
     unbroken_radii, left = part.unbroken_radii.cpu(), part.correct.cpu().clone()
     for index, eps in enumerate(part.radii):
         wanted = indices(left & (unbroken_radii <= index))
         for rows in wanted.split(model.batch_size) if len(wanted) else ():
             threat, labels = Threat(eps=eps, **settings), select(part.labels, rows)
-            problem = _in_8_bits(problem_of(threat, model, select(clean, rows), labels))
+            x = select(clean, rows)
+            # Unlike with a threat's ``levels``, the clean inputs may lie between the levels.
+            feasible = threat.around(x, model.device).on_levels(WHITE + 1)
+            problem = Problem(feasible, Classification().goal_for(model, x, labels))
             best = _verified(model, problem, select(part.adversarial, rows))
             low, high = problem.feasible.space.bounds
             levels = ((best.examples.flatten(1).cpu() - low) / (high - low) * WHITE).round()
@@ -145,11 +150,6 @@ def _rounded(
             for n in indices(best.broken).tolist():
                 left[rows[n]] = False
                 yield int(rows[n]), images[n], int(best.prediction[n]), eps, float(best.distance[n])
-
-
-def _in_8_bits(problem: Problem) -> Problem:
-    """Return the problem on 256 levels. Unlike with ``levels``, clean inputs may lie between."""
-    return replace(problem, feasible=problem.feasible.on_levels(WHITE + 1))
 
 
 def _verified(model: Model, problem: Problem, examples: Tensor) -> Verifier:

@@ -1,14 +1,13 @@
 """What a report shows of the examples: images and masks, or a table's changed cells."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import is_image
-from fw_plugins.evaluation.wording import counts_places
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.words import ThreatRecord, counts_places, is_image
 from fw_plugins.reports import pictures
 from fw_plugins.reports.columns import changed_cells, columns_of
 from fw_plugins.tasks import Regression
@@ -31,7 +30,7 @@ def _images(result: Evaluation) -> Iterator[dict[str, Any]]:
     """Yield the pictures and the captions of the first examples, if they are images."""
     source = result.source
     for row, *pair in source.shown if is_image(source.shape) else ():
-        clean, example = _as_unit(torch.stack(pair).float().cpu(), source.setup.identity)
+        clean, example = _as_unit(torch.stack(pair).float().cpu(), result.record.threat)
         change = example - clean
         if counts_places(result.norm):  # a few pixels that change a lot need no magnifying
             change = (change != 0).any(0, keepdim=True).float()
@@ -72,28 +71,22 @@ def _errors(result: Evaluation) -> str | None:
 
 def _caption(result: Evaluation, row: int) -> dict[str, Any]:
     radius = result.radii[min(int(result.unbroken_radii[row]), len(result.radii) - 1)]
+    before, after = (
+        result.task.caption(result.labels[row], predictions[row], result.class_name)
+        for predictions in (result.prediction, result.adversarial_prediction)
+    )
     return {
         "name": result.source.names[row],
-        "before": _answer(result, row, result.prediction),
-        "after": _answer(result, row, result.adversarial_prediction),
+        "before": before,
+        "after": after,
         "eps": f"{result.norm} {result.eps_text(radius)}",
     }
 
 
-def _answer(result: Evaluation, row: int, predictions: Tensor) -> str:
-    task = result.task
-    if task.is_graded:
-        right, parts = task.grades(result.labels[row][None], predictions[row][None])
-        return f"{int(right) / int(parts):.1%} right"
-    if task.has_classes:
-        return result.class_name(int(predictions[row]))
-    return task.answer_text(predictions[row], result.class_name)
-
-
-def _as_unit(images: Tensor, identity: Mapping[str, Any]) -> Tensor:
+def _as_unit(images: Tensor, threat: ThreatRecord) -> Tensor:
     """Return images with their normalisation undone, and with values from 0 to 1."""
-    if identity["normalization"]:
-        mean, std = (images.new_tensor(part).view(-1, 1, 1) for part in identity["normalization"])
+    if threat.normalization:
+        mean, std = (images.new_tensor(part).view(-1, 1, 1) for part in threat.normalization)
         images = images * std + mean
     low, high = float(images.min()), float(images.max())
     return images if -1e-3 < low <= high < 1.001 else (images - low) / (high - low)

@@ -8,8 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fw_plugins.checks.verdict import Diagnosis
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.wording import limit_words, radius_text, stage_words
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.words import limit_words, radius_text, stage_words
 from fw_plugins.reports import pictures, tables
 from fw_plugins.reports.comparison import ComparedRun, Comparison
 from fw_plugins.reports.formats import percent

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.reports.columns import column_use
-from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.runs.format import Manifest
+from fw_plugins.runs.identity import Digest
 
 Summary = dict[str, Any]
 
@@ -38,7 +38,7 @@ def evaluation_summary(manifest: Manifest, result: Evaluation) -> Summary:
         "threat_label": result.threat_label(result.radii[-1]),
         "task": result.task.record(),
         "metrics": {name: _finite(value) for name, value in result.metrics.items()},
-        "scales": dict(manifest.scales),
+        "scales": dict(manifest.threat.scales),
         "columns": column_use(result),
         "headline": result.headline,
         "remarks": result.remarks,

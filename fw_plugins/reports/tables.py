@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.verdicts import BASELINES
+from fw_plugins.evaluation.result.evaluation import BASELINES, Evaluation
 from fw_plugins.reports.comparison import ComparedRun, Comparison
 from fw_plugins.reports.formats import MISSING, Number, ReportTable, Share
 

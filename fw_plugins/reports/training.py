@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fw_plugins.evaluation.confidence import wilson_interval
-from fw_plugins.evaluation.wording import limit_words, radius_text, scaled_words
+from fw_plugins.evaluation.result.confidence import wilson_interval
+from fw_plugins.evaluation.result.words import limit_words, radius_text, scaled_words
 from fw_plugins.reports.summaries import Summary, provenance
 from fw_plugins.runs.format import Manifest
 

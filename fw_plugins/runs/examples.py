@@ -13,10 +13,11 @@ from fw_plugins.core.checks import checked_labels
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Chunk, Dataset
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.confidence import wilson_interval
-from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import digests_of
+from fw_plugins.evaluation.result.confidence import wilson_interval
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.records import digests_of
+from fw_plugins.evaluation.run import probed
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.runs.folder import RunFolder
@@ -30,19 +31,10 @@ def opened(run: ResultOrFolder) -> Evaluation:
     return run if isinstance(run, Evaluation) else RunFolder(run).load_evaluation(examples=False)
 
 
-def require_examples(result: Evaluation) -> None:
-    """Raise an ``InputError`` unless a result holds its examples and its settings."""
-    if not result.adversarial.numel() or not result.source.setup.identity:
-        raise InputError(
-            "This result holds no examples. run_evaluation leaves them on disk: use its folder, "
-            "or load_evaluation(folder)."
-        )
-
-
 def stored_parts(run: ResultOrFolder) -> Iterator[Evaluation]:
     """Yield a run's result with its examples, in parts that fit in memory."""
     if isinstance(run, Evaluation):
-        require_examples(run)
+        run.require_examples()
         return iter([run])
     return RunFolder(run).results(examples=True)
 
@@ -55,7 +47,7 @@ def with_data(run: ResultOrFolder, data: Dataset) -> Iterator[tuple[Evaluation, 
     """
     parts = stored_parts(run)
     first = next(parts)
-    identity = first.source.setup.identity
+    identity = first.record.identity
     other = InputError(
         f"The data is not that of the run, which had {identity['samples']:,} samples of shape "
         f"{first.source.shape}. Give the same samples in the same order, preprocessed alike."
@@ -163,7 +155,8 @@ def transfer(
     pairs = ((part, None) for part in stored_parts(run)) if data is None else with_data(run, data)
     on_examples, on_clean = [], []
     for part, chunk in pairs:
-        with Ensemble(batch_size=batch_size).probing(module, part.adversarial) as other:
+        with probed(EvaluationSettings(batch_size=batch_size), module, part.adversarial) as engine:
+            other = engine.model
             if other.classes != result.classes:
                 raise InputError(
                     f"The model has {other.classes} classes, but the run's had {result.classes}. "

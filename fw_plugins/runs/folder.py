@@ -8,9 +8,7 @@
     last.pt, best.pt, history.json    a training run's checkpoints and epochs
 """
 
-import json
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -18,18 +16,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
 from fw_plugins.core import distributed
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import SHOWN
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.records import SHOWN
 from fw_plugins.runs import format
-from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.runs.format import PARTIAL, Manifest, StoredChunk
-from fw_plugins.runs.migrations import migrated_setup
-from fw_plugins.version import __version__
+from fw_plugins.runs.identity import Digest, as_stored
 
 MANIFEST, HISTORY, LOCK = "run.json", "history.json", ".lock"
 CHUNKS, GROWTH = "chunks", "growth"
@@ -76,30 +71,12 @@ class RunFolder:
         distributed.gather(None)
 
     @contextmanager
-    def lock(
-        self,
-        identity: Mapping[str, Any],
-        device: torch.device,
-        about: Mapping[str, str] | None = None,
-    ) -> Iterator[None]:
-        """Own the folder for a run that is new, or that has exactly this identity.
-
-        Args:
-            identity: What must not change between starts, as plain values.
-            device: The device that does the work, for the report.
-            about: The user's words for the model and the data, for the report.
+    def lock(self, first: Manifest) -> Iterator[Manifest]:
+        """Own the folder, and yield its manifest. An empty folder gets ``first`` as its own.
 
         Raises:
-            InputError: If the folder holds another run or other files, or is in use.
+            InputError: If the folder holds other files, or is in use.
         """
-        first = Manifest(identity=identity, about=about or {}, **environment(device))
-        with self.lock_or_begin(first) as stored:
-            self.require_identity(stored.identity, identity)
-            yield
-
-    @contextmanager
-    def lock_or_begin(self, first: Manifest) -> Iterator[Manifest]:
-        """Own the folder, and yield its manifest. An empty folder gets ``first`` as its own."""
         distributed.require_equal(as_stored(first.identity))
         with ExitStack() as held:
             outcome: Manifest | Exception = first
@@ -117,20 +94,6 @@ class RunFolder:
                 )
             yield outcome
 
-    def require_identity(self, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
-        """Raise an ``InputError`` that names the entries in which two identities differ."""
-        asked = as_stored(asked)
-        changed = [
-            f"{key} was {stored.get(key)} and is now {value}"
-            for key, value in asked.items()
-            if stored.get(key) != value
-        ]
-        if changed:
-            raise InputError(
-                f"{self.path} holds a different run: {'; '.join(changed[:3])}. "
-                "Repeat that run's settings to resume it, or choose another folder."
-            )
-
     def _locked(self, first: Manifest, held: ExitStack) -> Manifest:
         if not self.exists:
             self._require_empty()
@@ -142,7 +105,7 @@ class RunFolder:
                 "folder."
             ) from None
         if not self.exists:
-            format.write_manifest(self.path / MANIFEST, replace(first, id=uuid.uuid4().hex))
+            format.write_manifest(self.path / MANIFEST, first)
         return self.manifest()
 
     def _require_empty(self) -> None:
@@ -176,10 +139,11 @@ class RunFolder:
             )
         wanted = SHOWN
         for path in finished:
-            result = format.read_chunk(path, examples=examples, shown=wanted).result
+            result = format.read_chunk(
+                path, manifest.record, examples=examples, shown=wanted
+            ).result
             wanted -= len(result.source.shown)
-            setup = migrated_setup(manifest.setup, result.variant)
-            yield replace(result, source=replace(result.source, setup=setup))
+            yield result
 
     def stored_chunks(self, manifest: Manifest, number: int) -> list[tuple[Path, StoredChunk]]:
         """Return each finished version of a chunk without its examples, the latest first.
@@ -190,8 +154,8 @@ class RunFolder:
         found = []
         for path in (self._chunk_path(place, number) for place in (GROWTH, CHUNKS)):
             if path.exists():
-                chunk = format.read_chunk(path, examples=False)
-                if not _belongs(chunk, manifest, number):
+                chunk = format.read_chunk(path, manifest.record, examples=False)
+                if (chunk.run, chunk.number) != (manifest.id, number):
                     raise InputError(
                         f"{path} belongs to another run, or to other samples. Delete it, and "
                         "repeat the run's command."
@@ -208,16 +172,11 @@ class RunFolder:
         self, manifest: Manifest, number: int, result: Evaluation, *, is_growth: bool = False
     ) -> None:
         """Keep a finished chunk. That of a growth waits beside the chunk that it will replace."""
-        path = self._chunk_path(GROWTH if is_growth else CHUNKS, number)
+        path = self.finished_chunk(manifest, number)  # to which only comparisons were added
+        path = path or self._chunk_path(GROWTH if is_growth else CHUNKS, number)
         path.parent.mkdir(exist_ok=True)
         format.write_chunk(path, _stamped(result, manifest, number))
         self._state_path(number).unlink(missing_ok=True)
-
-    def replace_chunk(self, manifest: Manifest, number: int, result: Evaluation) -> None:
-        """Write a finished chunk again where it lies, after attacks were added to its result."""
-        path = self.finished_chunk(manifest, number)
-        assert path is not None
-        format.write_chunk(path, _stamped(result, manifest, number))
 
     def save_state(
         self, manifest: Manifest, number: int, so_far: Evaluation, state: dict[str, Any]
@@ -230,8 +189,8 @@ class RunFolder:
     def load_state(self, manifest: Manifest, number: int) -> StoredChunk | None:
         """Return what ``save_state`` kept. It holds little work, so a damaged one is dropped."""
         with suppress(InputError):
-            chunk = format.read_state(self._state_path(number))
-            return chunk if _belongs(chunk, manifest, number) else None
+            chunk = format.read_state(self._state_path(number), manifest.record)
+            return chunk if (chunk.run, chunk.number) == (manifest.id, number) else None
         return None
 
     def settle(self, manifest: Manifest) -> None:
@@ -253,9 +212,8 @@ class RunFolder:
         own = Digest.of([result.labels, result.unbroken_radii, result.adversarial, result.margin])
         if not (self.exists and self.manifest().id == own):
             self._require_empty()
-        setup = result.source.setup
-        identity = {**setup.identity, "chunk_size": len(result)}
-        manifest = Manifest(**vars(replace(setup, identity=identity)), id=own)
+        identity = {**result.record.identity, "chunk_size": len(result)}
+        manifest = Manifest(**vars(replace(result.record, identity=identity)), id=own)
         format.write_manifest(self.path / MANIFEST, manifest)
         self.save_chunk(manifest, 0, result)
 
@@ -286,20 +244,6 @@ class RunFolder:
         return format.read_json(path, "history") if path.exists() else None
 
 
-def environment(device: torch.device) -> dict[str, Any]:
-    """Return the ``versions`` and the ``device`` of a manifest, for work that begins now."""
-    name = getattr(torch.get_device_module(device), "get_device_name", None)
-    return {
-        "versions": {"fw-plugins": __version__, "torch": str(torch.__version__)},
-        "device": name(device) if name else device.type,
-    }
-
-
-def as_stored(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an identity as it comes back from JSON, which has lists in place of tuples."""
-    return dict(json.loads(json.dumps(identity)))
-
-
 def chunk_numbers(manifest: Manifest) -> range:
     """Return the numbers of an evaluation's chunks."""
     return range(-(-manifest.identity["samples"] // manifest.identity["chunk_size"]))
@@ -316,13 +260,9 @@ def answers(chunk: StoredChunk, manifest: Manifest, number: int) -> bool:
     return (
         len(chunk.result) == chunk_length(manifest, number)
         and list(chunk.result.radii) == manifest.identity["eps"]
-        and chunk.effort in (None, manifest.identity["effort"])
+        and chunk.effort == manifest.identity["effort"]
         and chunk.search == manifest.search
     )
-
-
-def _belongs(chunk: StoredChunk, manifest: Manifest, number: int) -> bool:
-    return chunk.run == manifest.id and chunk.number in (None, number)
 
 
 def _stamped(result: Evaluation, manifest: Manifest, number: int) -> StoredChunk:

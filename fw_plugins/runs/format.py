@@ -6,10 +6,11 @@ Every file is replaced whole or not at all, names its format, and loads without 
 import json
 import os
 import pickle
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, dataclass, fields, replace
+from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,11 +22,16 @@ from torch import Tensor
 
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.comparison import AutoAttackComparison
-from fw_plugins.evaluation.confidence import Audit
-from fw_plugins.evaluation.costs import Cost
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import RunRecord, Shown, Source
+from fw_plugins.evaluation.result.confidence import Audit
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.records import (
+    AutoAttackComparison,
+    Cost,
+    RunRecord,
+    Shown,
+    Source,
+)
+from fw_plugins.evaluation.result.words import ThreatRecord
 from fw_plugins.runs.migrations import FORMAT_VERSION, Content, FileKind, migrated
 from fw_plugins.tasks import from_record
 
@@ -34,23 +40,26 @@ PARTIAL = ".partial"
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest(RunRecord):
-    """The content of ``run.json``: a run's setup, and what is needed to resume it.
+    """The content of ``run.json``: a run's record, and what is needed to resume it.
+
+    A change to ``identity`` is refused, a change to ``search`` has the unbroken samples searched
+    again, and a change to anything else is ignored.
 
     Attributes:
         id: A random name, which each chunk repeats so that none is taken from another folder.
         search: What an "unbroken" depends on besides the identity: the release and its code, and
-            the model's state. A verdict of any other search is checked again.
+            the model's state.
         probe: Some of the model's answers at the first start.
         growth: What the run is growing into, until all the chunks of that are finished.
     """
 
-    id: str | None = None
-    search: Mapping[str, str] | None = None
-    probe: Mapping[str, Any] | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    search: Mapping[str, str] = field(default_factory=dict)
+    probe: Mapping[str, Any] = field(default_factory=dict)
     growth: "Manifest | None" = None
 
     @property
-    def setup(self) -> RunRecord:
+    def record(self) -> RunRecord:
         """The part that a result keeps."""
         return RunRecord(**{part.name: getattr(self, part.name) for part in fields(RunRecord)})
 
@@ -61,18 +70,18 @@ class StoredChunk:
 
     Attributes:
         result: The verdicts on its samples.
-        run: The ``id`` of the run that wrote it. Release 0.1 had none.
-        number: Its place among the run's chunks. Release 0.1 did not record it.
-        effort: The effort that its unbroken samples met. Release 0.1 did not record it.
+        run: The ``id`` of the run that wrote it.
+        number: Its place among the run's chunks.
+        effort: The effort that its unbroken samples met.
         search: The search that produced it, as in ``Manifest``.
         state: For a chunk that is still being attacked, what the ensemble needs to go on.
     """
 
     result: Evaluation
-    run: str | None
-    number: int | None
-    effort: str | None
-    search: Mapping[str, str] | None
+    run: str
+    number: int
+    effort: str
+    search: Mapping[str, str]
     state: dict[str, Any] | None = None
 
 
@@ -153,8 +162,9 @@ def read_manifest(path: Path) -> Manifest:
 
     def decoded(content: Content) -> Manifest:
         values = {part.name: content[part.name] for part in fields(Manifest)}
-        growth = content["growth"] and decoded(content["growth"])
-        return replace(Manifest(**values), growth=growth)
+        values["threat"] = ThreatRecord(**content["threat"])
+        values["growth"] = content["growth"] and decoded(content["growth"])
+        return Manifest(**values)
 
     with entries_of(path):
         return decoded(read_json(path, "manifest"))
@@ -168,11 +178,12 @@ def write_chunk(path: Path, chunk: StoredChunk) -> None:
         file.write(save(tensors, {"facts": json.dumps(facts)}))
 
 
-def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
+def read_chunk(path: Path, record: RunRecord, *, examples: bool, shown: int = 0) -> StoredChunk:
     """Return a finished chunk.
 
     Args:
         path: Its file.
+        record: That of its run.
         examples: Whether to read ``adversarial``, which else has no columns.
         shown: The most samples to read for the report's gallery.
     """
@@ -190,7 +201,7 @@ def read_chunk(path: Path, *, examples: bool, shown: int = 0) -> StoredChunk:
                 Shown(row, inputs["shown_clean"][place].clone(), inputs["adversarial"][row].clone())
                 for place, row in enumerate(tensors["shown"].tolist()[:shown])
             )
-            return _decoded(content, tuple(shape), gallery)
+            return _decoded(content, record, tuple(shape), gallery)
     except SafetensorError:
         raise InputError(f"{path} is damaged. Delete it, and repeat the run's command.") from None
 
@@ -200,11 +211,11 @@ def write_state(path: Path, chunk: StoredChunk) -> None:
     write_torch(path, _encoded(chunk) | {"state": chunk.state})
 
 
-def read_state(path: Path) -> StoredChunk:
+def read_state(path: Path, record: RunRecord) -> StoredChunk:
     """Return a chunk that is still being attacked."""
     content = read_torch(path, "state")
     with entries_of(path):
-        return _decoded(content, tuple(content["tensors"]["adversarial"].shape[1:]), ())
+        return _decoded(content, record, tuple(content["tensors"]["adversarial"].shape[1:]), ())
 
 
 @contextmanager
@@ -239,9 +250,8 @@ def _encoded(chunk: StoredChunk) -> Content:
         "run": chunk.run,
         "number": chunk.number,
         "effort": chunk.effort,
-        "search": chunk.search and dict(chunk.search),
+        "search": dict(chunk.search),
         "norm": result.norm,
-        "variant": result.variant,
         "radii": result.radii,
         "classes": result.classes,
         "task": result.task.record(),
@@ -259,11 +269,13 @@ def _encoded(chunk: StoredChunk) -> Content:
     }
 
 
-def _decoded(content: Content, shape: tuple[int, ...], shown: tuple[Shown, ...]) -> StoredChunk:
+def _decoded(
+    content: Content, record: RunRecord, shape: tuple[int, ...], shown: tuple[Shown, ...]
+) -> StoredChunk:
     tensors = content["tensors"]
     result = Evaluation(
         norm=content["norm"],
-        variant=content["variant"],
+        record=record,
         radii=tuple(content["radii"]),
         classes=content["classes"],
         task=from_record(content["task"]),

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import BOOKKEEPING, weights_of
-from fw_plugins.runs.fingerprint import Digest
+from fw_plugins.runs.identity import Digest
 
 OWN_PACKAGES = ("fw_plugins", "fw_integrations")
 PLAIN = bool | int | float | complex | str | bytes | None

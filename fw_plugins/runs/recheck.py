@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.data.dataset import Chunk
-from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import Model
 from fw_plugins.problem.goals import Goal, Misclassify, majority

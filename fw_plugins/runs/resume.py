@@ -1,8 +1,8 @@
 """An evaluation in a run folder, which resumes and grows. Each chunk is done once, by one rank.
 
-One rule decides what is reused. A verified example is kept for as long as the model confirms it.
-An "unbroken" holds only for the search that produced it: the same release, the same state of the
-model, and at least the effort that is asked for. Everything else is searched again.
+One rule serves more samples, radii, effort or comparisons, and a changed search: keep the verified
+examples, and search what is open. An "unbroken" holds only for the search that produced it: the
+same release, the same state of the model, and at least the effort that is asked for.
 """
 
 import time
@@ -10,41 +10,48 @@ import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from dataclasses import dataclass, field, fields, replace
+from inspect import isroutine
+from typing import get_args
 
 from torch import nn
 
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import loading_options
 from fw_plugins.data.dataset import Chunk, Dataset, default_chunk_size
+from fw_plugins.engine.engine import Engine
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.chunk_run import ChunkRun
-from fw_plugins.evaluation.external import Member, name_of
-from fw_plugins.evaluation.plan import Effort
-from fw_plugins.evaluation.progress import ProgressBar
-from fw_plugins.evaluation.reported import ReportedEnsemble
-from fw_plugins.evaluation.result import Evaluation
-from fw_plugins.evaluation.source import RunRecord, digests_of
-from fw_plugins.evaluation.verdicts import BASELINES
+from fw_plugins.evaluation.chunk import ChunkRun
+from fw_plugins.evaluation.ensemble.outside import Member, name_of
+from fw_plugins.evaluation.ensemble.plan import Effort
+from fw_plugins.evaluation.result.evaluation import BASELINES, Evaluation
+from fw_plugins.evaluation.result.records import digests_of
+from fw_plugins.evaluation.run import ProgressBar, probed, run_chunks
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.model import Model
-from fw_plugins.runs import fingerprint
-from fw_plugins.runs.fingerprint import DataFingerprint
-from fw_plugins.runs.folder import (
-    GROWTH,
-    RunFolder,
-    answers,
-    as_stored,
-    chunk_length,
-    chunk_numbers,
-    environment,
-)
+from fw_plugins.runs.folder import GROWTH, RunFolder, answers, chunk_length, chunk_numbers
 from fw_plugins.runs.format import Manifest, StoredChunk, read_chunk
+from fw_plugins.runs.identity import (
+    DataFingerprint,
+    as_stored,
+    code_fingerprint,
+    data_fingerprint,
+    require_same,
+    search_fingerprint,
+    weights_fingerprint,
+)
 from fw_plugins.runs.model_state import state_fingerprint, value_fingerprint
 from fw_plugins.runs.recheck import Recheck, first_answers
+from fw_plugins.settings.values import settings_of
+from fw_plugins.version import __version__
 
 SECONDS_BETWEEN_SAVES = 60.0
 EFFORTS = get_args(Effort)
+# The entries of an identity that say what a radius means.
+BALL = ("norm", "levels", "other norms", "threat", "bounds", "normalization")
+
+# The parts of a threat or a task that the identity names. Any other gets a fingerprint.
+NAMED = (*BALL, "eps", "scale", "targets", "top_k", "reject")
 # Why a stored "unbroken" does not hold, for each entry of a manifest's search that may differ.
 OTHER_SEARCH = {
     "release": "another release of fw-plugins made it",
@@ -57,7 +64,7 @@ OTHER_SEARCH = {
 @contextmanager
 def completed(
     folder: RunFolder,
-    asked: ReportedEnsemble,
+    asked: EvaluationSettings,
     module: nn.Module,
     data: Dataset,
     about: Mapping[str, str],
@@ -76,35 +83,46 @@ def completed(
     Raises:
         InputError: If the folder holds a run that this one is no growth of.
     """
-    ensemble = _with_stored_radii(asked, folder.identity)
-    seen = fingerprint.data_fingerprint(
-        ensemble.threat,
+    settings, stored_identity = asked, folder.identity
+    # The folder keeps its own radii, unless the run will be refused anyway.
+    named = as_stored(asked.identity())
+    is_same_ball = all(stored_identity.get(key) == named[key] for key in BALL)
+    if is_same_ball and stored_identity["kind"] == "evaluation" and not asked.other_norms:
+        settings = asked.with_radii(sorted({*stored_identity["eps"], *asked.radii}))
+    seen = data_fingerprint(
+        settings.threat,
         module,
         data,
-        seed=ensemble.seed,
+        seed=settings.seed,
         workers=workers,
-        progress=ensemble.progress,
-        batch_size=ensemble.batch_size,
-        task=ensemble.task,
-        begun=folder.identity.get("samples", 0),
+        progress=settings.progress,
+        batch_size=settings.batch_size,
+        task=settings.task,
+        begun=stored_identity.get("samples", 0),
     )
-    with ensemble.probing(module, seen.first, seen.first_labels) as model:
-        ensemble.check_counts(seen.samples, model, seen.first[0])
-        wanted = _manifest(ensemble, module, model, data, seen, about)
-        with folder.lock_or_begin(wanted) as stored:
+    with probed(settings, module, seen.first, seen.first_labels) as engine:
+        settings.require_fit(engine.model, seen.first, seen.samples)
+        wanted = _manifest(settings, module, engine.model, data, seen, about)
+        with folder.lock(wanted) as stored:
             _require_growth(folder, stored, wanted, seen.beginning)
             folder.settle(stored)
-            work = _Work(
-                folder, stored, _continuing(stored, wanted), ensemble, model, data, workers
+            # It goes on under the folder's id, and with the words that earlier starts gave.
+            eps_texts = {**stored.threat.eps_texts, **wanted.threat.eps_texts}
+            wanted = replace(
+                wanted,
+                id=stored.id,
+                about={**stored.about, **wanted.about},
+                class_names=wanted.class_names or stored.class_names,
+                threat=replace(wanted.threat, eps_texts=eps_texts),
             )
+            work = _Work(folder, stored, wanted, settings, engine, data, workers)
             work.recheck_stored(seen)
             work.search()
-            work.amend()
             yield
 
 
 def _manifest(
-    ensemble: ReportedEnsemble,
+    settings: EvaluationSettings,
     module: nn.Module,
     model: Model,
     data: Dataset,
@@ -112,40 +130,38 @@ def _manifest(
     about: Mapping[str, str],
 ) -> Manifest:
     """Return the manifest that a new folder would get."""
-    setup = ensemble.setup(data, seen.samples, about)
-    others = {name: _fingerprint(value) for name, value in ensemble.other_settings().items()}
+    # What cannot be fingerprinted equals nothing else.
+    unknown = distributed.gather(f"unknown {uuid.uuid4().hex}")[0]
+    record = settings.record(data, seen.samples, about, model.device)
+    others = {
+        part.name: value_fingerprint(getattr(owner, part.name)) or unknown
+        for owner in (settings.threat, settings.task)
+        for part in fields(owner)
+        if part.name not in NAMED and getattr(owner, part.name) is not part.default
+    }
     identity = {
         "kind": "evaluation",
-        "model weights": fingerprint.weights_fingerprint(module),
-        "model code": fingerprint.code_fingerprint(module),
+        "model weights": weights_fingerprint(module),
+        "model code": code_fingerprint(module),
         "samples": seen.samples,
         "data": seen.digest,
-        **setup.identity,
-        "members": [_member_words(member) for member in ensemble.members],
+        **record.identity,
+        "members": [_member_words(member) for member in settings.members],
         "other settings": others or None,
-        "chunk_size": ensemble.chunk_size or default_chunk_size(seen.first[0]),
+        "chunk_size": settings.chunk_size or default_chunk_size(seen.first[0]),
     }
-    facts = environment(model.device)
+    helpers = [getattr(settings, name) for name in settings_of(settings, on_change="search again")]
     search = {
-        "release": facts["versions"]["fw-plugins"],
-        "code": fingerprint.search_fingerprint(),
-        "model": state_fingerprint(model, seen.first) or _unknown(),
-        "helpers": _fingerprint(ensemble.helpers()),
+        "release": __version__,
+        "code": search_fingerprint(),
+        "model": state_fingerprint(model, seen.first) or unknown,
+        "helpers": value_fingerprint([*helpers, *filter(isroutine, settings.members)]) or unknown,
     }
     return Manifest(
-        **vars(replace(setup, identity=as_stored(identity), **facts)),
+        **vars(replace(record, identity=as_stored(identity))),
         search=distributed.gather(search)[0],
         probe=first_answers(model, seen.first),
     )
-
-
-def _fingerprint(value: object) -> str:
-    return value_fingerprint(value) or distributed.gather(_unknown())[0]
-
-
-def _unknown() -> str:
-    """Return a fingerprint that equals no other, for something that has none."""
-    return f"unknown {uuid.uuid4().hex}"
 
 
 def _member_words(member: Member) -> str:
@@ -156,18 +172,6 @@ def _member_words(member: Member) -> str:
         if isinstance(value, int | float | str) and not name.startswith("_")
     ]
     return f"{name_of(member)}({', '.join(settings)})"
-
-
-def _with_stored_radii(asked: ReportedEnsemble, stored: Mapping[str, Any]) -> ReportedEnsemble:
-    """Return the settings with the folder's radii too, unless the run will be refused anyway."""
-    is_same_ball = all(
-        stored.get(key) == value
-        for key, value in as_stored(asked.identity()).items()
-        if key not in ("eps", "effort")
-    )
-    if asked.other_norms or not is_same_ball:
-        return asked
-    return asked.with_radii(sorted({*stored["eps"], *asked.radii}))
 
 
 def _require_growth(
@@ -196,33 +200,29 @@ def _require_growth(
     # The effort of another search counts for nothing, so any effort adds to it.
     if _covers(new["effort"], old["effort"]) or stored.search != wanted.search:
         new["effort"] = old["effort"]
-    folder.require_identity(old, new)
+    require_same(folder.path, old, new)
 
 
-def _covers(effort: str | None, other: str) -> bool:
+def _covers(effort: str, other: str) -> bool:
     return effort in EFFORTS[EFFORTS.index(other) :]
 
 
-def _continuing(stored: Manifest, wanted: Manifest) -> Manifest:
-    """Return ``wanted`` under the folder's id, and with the words that earlier starts gave."""
-    return replace(
-        wanted,
-        id=stored.id,
-        about={**stored.about, **wanted.about},
-        class_names=wanted.class_names or stored.class_names,
-        eps_texts={**stored.eps_texts, **wanted.eps_texts},
-    )
+def _has_comparisons(result: Evaluation, first: int, settings: EvaluationSettings) -> bool:
+    """Return whether a chunk that begins at sample ``first`` has those that are asked for."""
+    has_baselines = not settings.baselines or len(result.baselines) == len(BASELINES)
+    compared = len(result.autoattack or ())
+    return has_baselines and compared >= min(settings.autoattack - first, len(result))
 
 
 @dataclass
 class _Work:
-    """The steps from what a folder holds to what is wanted. It is the ensemble's ``Keeper``."""
+    """The steps from what a folder holds to what is wanted."""
 
     folder: RunFolder
     stored: Manifest
     wanted: Manifest
-    ensemble: ReportedEnsemble
-    model: Model
+    settings: EvaluationSettings
+    engine: Engine
     data: Dataset
     workers: int | None
     _saved_at: float = field(default_factory=time.monotonic)
@@ -248,7 +248,7 @@ class _Work:
                 is_of_growth = path.parent.name == GROWTH
                 if is_of_growth and not self.is_growth:
                     continue  # it waits for its own command
-                earlier = read_chunk(path, examples=True)
+                earlier = read_chunk(path, self.stored.record, examples=True)
                 if not is_of_growth:
                     is_same = is_same and self._is_repeated(chunk, earlier)
                 elif not (self._fits(chunk, earlier) and self._is_repeated(chunk, earlier)):
@@ -263,65 +263,86 @@ class _Work:
         distributed.gather(None)
 
     def search(self) -> None:
-        """Attack the chunks that are missing. The stored run stays readable until all are done."""
+        """Run the chunks that lack anything. The stored run stays readable until all are done."""
+        folder, stored, wanted, settings = self.folder, self.stored, self.wanted, self.settings
         if self.is_growth:
-            self._warn_of_other_search()
-            self.folder.save_manifest(replace(self.stored, growth=self.wanted))
-        numbers = chunk_numbers(self.wanted)
-        done = distributed.gather([n for n in numbers if self._finished(n)])[0]
+            causes = [
+                why
+                for key, why in OTHER_SEARCH.items()
+                if stored.search.get(key) != wanted.search[key]
+            ]
+            if causes and distributed.rank() == 0:
+                warnings.warn(
+                    f"The run in {folder.path} keeps its examples, but its other samples are "
+                    f"searched again, because {causes[0]}.",
+                    stacklevel=2,
+                )
+            folder.save_manifest(replace(stored, growth=wanted))
+
+        numbers, size = chunk_numbers(wanted), wanted.identity["chunk_size"]
+        held = [chunk for number in numbers for _, chunk in folder.stored_chunks(wanted, number)]
+        has_baselines = any(name in chunk.result.stages for chunk in held for name in BASELINES)
+        settings = replace(settings, baselines=settings.baselines or has_baselines)
+        done = {
+            chunk.number: chunk.result
+            for chunk in reversed(held)
+            if answers(chunk, wanted, chunk.number)
+        }
+        whole = [n for n, result in done.items() if _has_comparisons(result, n * size, settings)]
+        # Every rank goes by what the first one saw, before any of them writes.
+        whole = distributed.gather(whole)[0]
         progress = ProgressBar(
-            self.wanted.identity["samples"],
-            shown=self.ensemble.progress and distributed.rank() == 0,
-            done=sum(chunk_length(self.wanted, number) for number in done),
+            wanted.identity["samples"],
+            shown=settings.progress and distributed.rank() == 0,
+            done=sum(chunk_length(wanted, number) for number in whole),
             weight=distributed.count(),
         )
-        alone = replace(self.ensemble, baselines=False, autoattack=0)
+        chunks = self._own_share(sorted({*numbers} - {*whole}))
         with progress.bar:
-            alone.run(self.model, self._own_share(sorted({*numbers} - {*done})), self, progress)
+            for chunk, result in run_chunks(
+                settings, self.engine, chunks, progress, restore=self.restore, save=self.save
+            ):
+                earlier = done[chunk.number].execution if chunk.number in done else None
+                if earlier is not None and result.execution is not None:
+                    result = replace(result, execution=earlier + result.execution)
+                folder.save_chunk(wanted, chunk.number, result, is_growth=self.is_growth)
         distributed.gather(None)
-        final = self.wanted
-        if not self.is_growth:  # only the words are new
-            words = {name: getattr(final, name) for name in RunRecord.WORDS}
-            final = replace(self.stored, **words)
-        self.folder.save_manifest(final)
-        self.folder.settle(final)
 
-    def amend(self) -> None:
-        """Add the baselines and AutoAttack to the finished chunks that lack them."""
-        results = list(self.folder.results(examples=False))
-        has_baselines = self.ensemble.baselines or any(
-            name in part.stages for part in results for name in BASELINES
-        )
-        ensemble = replace(self.ensemble, baselines=has_baselines)
-        size = self.wanted.identity["chunk_size"]
-        lacking = [n for n, part in enumerate(results) if ensemble.would_amend(part, n * size)]
-        for chunk in self._own_share(distributed.gather(lacking)[0]):
-            path = self.folder.finished_chunk(self.wanted, chunk.number)
-            assert path is not None
-            result = read_chunk(path, examples=True).result
-            result = self._with_inputs(ensemble.amend(result, self.model, chunk), chunk)
-            self.folder.replace_chunk(self.wanted, chunk.number, result)
-        distributed.gather(None)
+        if not self.is_growth:  # only the words are new
+            kept = ("versions", "device", "probe", "growth")
+            wanted = replace(wanted, **{name: getattr(stored, name) for name in kept})
+        folder.save_manifest(wanted)
+        folder.settle(wanted)
 
     def restore(self, run: ChunkRun) -> None:
-        """Give a chunk that is about to be attacked whatever the folder holds of it."""
-        chunk = run.chunk
-        state = self.folder.load_state(self.wanted, chunk.number)
-        if state and not (self._fits(chunk, state) and self._is_repeated(chunk, state)):
-            state = None
-        can_go_on = state is not None and answers(state, self.wanted, chunk.number)
-        versions = self.folder.stored_chunks(self.wanted, chunk.number)
-        paths = [path for path, _ in versions if self.is_growth or path.parent.name != GROWTH]
-        if state is not None and not can_go_on:
-            run.start_from(state.result, trusted=False)
-        elif paths:
-            earlier = read_chunk(paths[0], examples=True)
-            is_trusted = earlier.search == self.wanted.search and _covers(
-                earlier.effort, self.wanted.identity["effort"]
-            )
-            run.start_from(earlier.result, trusted=is_trusted)
-        if state is not None and state.state is not None and can_go_on:
-            run.restore(state.state)
+        """Give a chunk that is about to be attacked the latest that the folder holds of it."""
+        folder, wanted, number = self.folder, self.wanted, run.chunk.number
+        earlier = folder.load_state(wanted, number)
+        if earlier and not (
+            self._fits(run.chunk, earlier) and self._is_repeated(run.chunk, earlier)
+        ):
+            earlier = None
+        if earlier is not None and earlier.state is not None and answers(earlier, wanted, number):
+            run.restore(earlier.state)
+            return
+        is_finished = earlier is None
+        if earlier is None:
+            # The chunks of a stopped growth wait for its own command, unless they answer this one.
+            paths = [
+                path
+                for path, chunk in folder.stored_chunks(wanted, number)
+                if self.is_growth or path.parent.name != GROWTH or answers(chunk, wanted, number)
+            ]
+            if not paths:
+                return
+            earlier = read_chunk(paths[0], wanted.record, examples=True)
+        result = earlier.result
+        # AutoAttack's own verdicts depend on the model and the radius, but not on our search.
+        is_same_model = earlier.search.get("model") == wanted.search["model"]
+        if not is_same_model or result.radii[-1] != self.settings.radii[-1]:
+            result = replace(result, autoattack=None)
+        is_same = earlier.search == wanted.search and _covers(earlier.effort, self.settings.effort)
+        run.start_from(result, is_same_search=is_finished and is_same)
 
     def save(self, runs: Iterable[ChunkRun]) -> None:
         """Keep the chunks that are being attacked, if a minute has passed."""
@@ -329,48 +350,29 @@ class _Work:
             return
         for run in runs:
             if run.has_begun:
-                so_far = self._with_inputs(run.result(), run.chunk)
-                self.folder.save_state(self.wanted, run.chunk.number, so_far, run.state())
+                self.folder.save_state(self.wanted, run.chunk.number, run.result(), run.state())
         self._saved_at = time.monotonic()
-
-    def finish(self, chunk: Chunk, result: Evaluation) -> None:
-        """Keep a finished chunk."""
-        for _, earlier in self.folder.stored_chunks(self.wanted, chunk.number):
-            # AutoAttack's own verdicts depend on the model, but not on our search.
-            is_same = (earlier.search or {}).get("model") == (self.wanted.search or {})["model"]
-            if is_same and earlier.result.radii[-1] == result.radii[-1]:
-                result = replace(result, autoattack=result.autoattack or earlier.result.autoattack)
-        result = self._with_inputs(result, chunk)
-        self.folder.save_chunk(self.wanted, chunk.number, result, is_growth=self.is_growth)
 
     @property
     def _recheck(self) -> Recheck:
-        assert self.stored.probe is not None
-        return Recheck(self.model, self.ensemble.task, self.stored.probe)
-
-    def _finished(self, number: int) -> bool:
-        return self.folder.finished_chunk(self.wanted, number) is not None
+        return Recheck(self.engine.model, self.settings.task, self.stored.probe)
 
     def _own_share(self, numbers: list[int]) -> Iterator[Chunk]:
         """Read this rank's share of the chunks with these numbers."""
         own = set(numbers[distributed.rank() :: distributed.count()])
         if not own:
             return iter(())
-        loading = loading_options(self.model.device, self.workers)
+        loading = loading_options(self.engine.model.device, self.workers)
         size = self.wanted.identity["chunk_size"]
-        return self.data.chunks(size, own.__contains__, self.ensemble.seed, **loading)
-
-    def _with_inputs(self, result: Evaluation, chunk: Chunk) -> Evaluation:
-        names = [self.data.name(chunk.first + row) for row in range(len(result))]
-        return result.with_inputs(chunk.x, names)
+        return self.data.chunks(size, own.__contains__, self.settings.seed, **loading)
 
     def _fits(self, chunk: Chunk, earlier: StoredChunk) -> bool:
         """Return whether work that may come from another growth is on these samples and radii."""
         result = earlier.result
-        if len(result) > len(chunk.x) or not set(result.radii) <= set(self.ensemble.radii):
+        if len(result) > len(chunk.x) or not set(result.radii) <= set(self.settings.radii):
             return False
         rows = slice(len(result))
-        labels = self.ensemble.task.labels(chunk.y, len(chunk.x), self.model)
+        labels = self.settings.task.labels(chunk.y, len(chunk.x), self.engine.model)
         digests = digests_of(chunk.x[rows], labels[rows])
         return result.source.digests in ((), digests)
 
@@ -379,14 +381,4 @@ class _Work:
 
     def _is_this_code(self, stored: Manifest | StoredChunk) -> bool:
         """Return whether this code stored it. Other code may read other margins from a model."""
-        return (stored.search or {}).get("code") == fingerprint.search_fingerprint()
-
-    def _warn_of_other_search(self) -> None:
-        old, new = self.stored.search or {}, self.wanted.search or {}
-        causes = [words for key, words in OTHER_SEARCH.items() if old.get(key) != new[key]]
-        if causes and distributed.rank() == 0:
-            warnings.warn(
-                f"The run in {self.folder.path} keeps its examples, but its other samples are "
-                f"searched again, because {causes[0]}.",
-                stacklevel=2,
-            )
+        return stored.search.get("code") == self.wanted.search["code"]

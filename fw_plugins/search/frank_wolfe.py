@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
 from fw_plugins.core.regions import PixelRegion
+from fw_plugins.core.regions.region import Region, update_momentum
 from fw_plugins.core.rows import assign, copy_where
 from fw_plugins.core.step_rules import Linear, RuleState, StepRule, at_step, per_job, per_step
 from fw_plugins.problem.feasible_set import FeasibleBatch
@@ -197,9 +198,11 @@ class FrankWolfe(Search[FrankWolfeState]):
         update_momentum(state.direction, gradient, self.momentum, state.step)
         self._check_direction(state, running)
         step_size = state.rule.advance(state, loss) * running  # it may return to the best point
-        move = state.feasible.region.vertex(state.direction, state.point).sub_(state.point)
-        state.point.addcmul_(move, step_size[:, None])  # x <- x + gamma (v - x)
-        return step_size, vecdot(move, state.direction)
+        gap = frank_wolfe_step(
+            state.feasible.region, state.point, state.direction, step_size[:, None]
+        )
+        assert gap is not None
+        return step_size, gap
 
     def _update_in_hull(
         self, state: FrankWolfeState, hull: Hull, points: Tensor, response: Response, loss: Tensor
@@ -253,10 +256,24 @@ class FrankWolfe(Search[FrankWolfeState]):
         )
 
 
-def update_momentum(direction: Tensor, gradient: Tensor, momentum: float, step: Tensor) -> None:
-    """Set ``m <- beta m + (1 - beta) g``, rescaled to a mean so that the gap keeps its units."""
-    if momentum == 0:
-        direction.copy_(gradient)
-    else:
-        weight = (1 - momentum) / (1 - momentum ** (step + 1).to(gradient.dtype))
-        direction.lerp_(gradient, weight[:, None])
+def frank_wolfe_step(
+    region: Region, point: Tensor, direction: Tensor, size: Tensor, *, measures_gap: bool = True
+) -> Tensor | None:
+    """Move each point towards the oracle's vertex, in place: ``x <- x + gamma (v - x)``.
+
+    Args:
+        region: Where the points may lie.
+        point: ``[B, D]``, the points x.
+        direction: The gradient or its running mean, for which v is the best member.
+        size: ``[B, 1]``, the step size gamma.
+        measures_gap: Whether to return the gap, ``<v - x, direction>``. Without it the step is
+            one operation on the device, and not three.
+    """
+    vertex = region.vertex(direction, point)
+    if not measures_gap:
+        point.lerp_(vertex, size)
+        return None
+    move = vertex.sub_(point)
+    point.addcmul_(move, size)
+    gap: Tensor = vecdot(move, direction)
+    return gap

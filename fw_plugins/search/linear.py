@@ -20,7 +20,7 @@ def _random_moves(state: State, count: int) -> Tensor:
     keys = torch.arange(count - 1, device=state.seed.device)[:, None]
     noise = symmetric(derive(state.seed, keys), state.point.shape[1])
     # Where only some pixels may move, the sizes of the noise choose them.
-    moves = region.along((noise if region.is_whole else noise.sign_()).to(state.point))
+    moves = region.random_move(noise)
     return torch.cat([SHORT * moves[:1], moves])
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
+from fw_plugins.core.regions.region import update_momentum
 from fw_plugins.core.rows import copy_where
 from fw_plugins.core.step_rules import per_job
 from fw_plugins.problem.objectives import TargetMargin
-from fw_plugins.search.frank_wolfe import update_momentum
 from fw_plugins.search.search import Response, Search, State
 
 # A step aims this share of the radius beyond the boundary, and a job ends with less to gain.

@@ -4,13 +4,16 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import field
+from dataclasses import field, fields
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from fw_plugins.errors import InputError
 
 T = TypeVar("T")
+
+OnChange = Literal["refuse", "search again", "ignore"]
+"""A folder refuses the run, or keeps its examples and searches the rest again, or goes on."""
 
 # Beyond these a count is a slip, which would fill the memory or never end.
 MOST = {"size": 4096, "workers": 256, "levels": 2**24, "seed": 2**63 - 1}
@@ -19,15 +22,35 @@ MOST_OF_ANY = 10**6
 SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
-def setting(default: T, meaning: str, read: Callable[[Any], Any] | None = None) -> T:
-    """Declare a setting, which gives it a flag, a key in a config and a line of help.
+def setting(
+    default: T,
+    meaning: str,
+    read: Callable[[Any], Any] | None = None,
+    *,
+    on_change: OnChange = "refuse",
+    **tags: object,
+) -> T:
+    """Declare a setting, which gives it a flag, a key in a config, and a place in a run's identity.
 
     Args:
         default: Its value where none is given.
         meaning: Its help text.
         read: Turns what was written into its value, where the field's type is not enough.
+        on_change: What a run folder does if the setting has changed since its last start.
+        **tags: Further facts by which ``settings_of`` finds it.
     """
-    return field(default=default, metadata={"help": meaning, "read": read})
+    return field(
+        default=default, metadata={"help": meaning, "read": read, "on_change": on_change, **tags}
+    )
+
+
+def settings_of(kind: Any, **facts: object) -> list[str]:
+    """Return the names of the settings of a dataclass that were declared with these facts."""
+    return [
+        one.name
+        for one in fields(kind)
+        if all(one.metadata.get(name) == value for name, value in facts.items())
+    ]
 
 
 def number(value: object) -> float:

@@ -162,7 +162,7 @@ class Limits:
         high: The highest.
         can_rise: Whether each may rise.
         can_fall: Whether each may fall.
-        is_whole: Whether it holds a quantity in whole numbers.
+        holds_integers: Whether it holds a quantity in whole numbers.
         is_category: Whether it holds a category's code, or belongs to a one-hot group.
         codes: For each column that holds a code, the codes that it may change to.
         groups: The columns of each one-hot group.
@@ -205,7 +205,7 @@ class Limits:
         self.is_category = self._flags([*self.codes, *grouped])
         whole = [position for position, column in enumerate(columns) if column.kind == "whole"]
         whole += self._positions("whole", constraints.whole)
-        self.is_whole = self._flags(whole) & ~self.is_category
+        self.holds_integers = self._flags(whole) & ~self.is_category
         self.category_changes = constraints.category_changes
         if self.category_changes and not self.is_category.any():
             raise InputError(
@@ -252,7 +252,7 @@ class Limits:
         """Refuse clean rows that are not of the kind, or within the bounds, that was declared."""
         is_given = rows != EMPTY
         faults = {
-            "is no whole number": self.is_whole & (rows != rows.round()),
+            "is no whole number": self.holds_integers & (rows != rows.round()),
             "lies outside its bounds": (rows < low) | (rows > high),
         }
         for fault, flags in faults.items():
@@ -305,7 +305,7 @@ class Limits:
     def _not_strict_if_whole(self, rule: LinearRule, coefficients: NDArray[Any]) -> LinearRule:
         """Between whole numbers, "below 3" is "at most 2", which a solver can hold exactly."""
         is_whole = not (coefficients % 1).any() and all(
-            (self.is_whole[column] or self.is_category[column])
+            (self.holds_integers[column] or self.is_category[column])
             and not any(code % 1 for code in self.codes.get(column, ()))
             for column in np.flatnonzero(coefficients).tolist()
         )

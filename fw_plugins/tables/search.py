@@ -52,7 +52,7 @@ def search_table(model: Model, problem: Problem, verifier: Verifier, samples: Te
     space, skipped = problem.feasible.space, torch.zeros_like(samples, dtype=torch.bool)
     if not isinstance(space, TableSpace) or not is_expressible(problem.feasible.batch(samples[:1])):
         return skipped
-    is_knapsack = space.limits.is_whole.any() and bool(space.kind.power)
+    is_knapsack = space.limits.holds_integers.any() and bool(space.kind.power)
     if not (space.changes_categories or space.limits.rules or is_knapsack):
         return skipped
     searches = [
@@ -172,7 +172,11 @@ class _RowSearch:
         """Yield columns with a new value. Quantities go to their ends, and later less far."""
         allowed = self.allowed
         for column, width in zip(self._quantities.tolist(), self._widths, strict=True):
-            length = max(round(width / 2**step), 1) if allowed.is_whole[column] else width / 2**step
+            length = (
+                max(round(width / 2**step), 1)
+                if allowed.holds_integers[column]
+                else width / 2**step
+            )
             for value in (self.best[column] - length, self.best[column] + length):
                 value = np.clip(value, allowed.floor[column], allowed.ceiling[column])
                 if value != self.best[column]:

@@ -167,7 +167,7 @@ class TableSpace(Space):
 
         self.can_rise, self.can_fall = on_device(limits.can_rise), on_device(limits.can_fall)
         self.is_category = on_device(limits.is_category)
-        self.grid = WholeGrid(FloatGrid(self.dtype), on_device(limits.is_whole))
+        self.grid = WholeGrid(FloatGrid(self.dtype), on_device(limits.holds_integers))
         self.groups = OneHotGroups(limits, self.low)
         self.changes_categories = limits.changes_categories
 
@@ -323,17 +323,17 @@ class TableBatch(FeasibleBatch):
 
 @dataclass(frozen=True)
 class WholeGrid:
-    """Whole numbers in the columns that ``is_whole`` flags, and ``floats`` in the others."""
+    """Whole numbers in the columns that ``holds_integers`` flags, and ``floats`` in the others."""
 
     floats: FloatGrid
-    is_whole: Tensor
+    holds_integers: Tensor
 
     def nearest(self, values: Tensor) -> Tensor:
-        return self.floats.nearest(values.round().where(self.is_whole, values))
+        return self.floats.nearest(values.round().where(self.holds_integers, values))
 
     def farthest(self, origin: Tensor, limit: Tensor, reach: Tensor) -> Tensor:
         # With a scale of 3, eps 1 must count as 3 steps, though floats may put it just short.
         room = (limit - origin).abs().minimum(reach)
         steps = (room + (1e-6 * room).clamp_max(0.01)).floor()
         whole = origin + (limit - origin).sign() * steps
-        return whole.where(self.is_whole, self.floats.farthest(origin, limit, reach))
+        return whole.where(self.holds_integers, self.floats.farthest(origin, limit, reach))

@@ -111,5 +111,5 @@ def _reach(threat: Threat, limits: Limits) -> NDArray[Any]:
 
 def _without_room(limits: Limits, reach: NDArray[Any]) -> list[str]:
     """Return the columns of whole numbers that are free to move, but by less than 1."""
-    is_stuck = limits.is_whole & (reach > 0) & (reach < 1 - 1e-6)
+    is_stuck = limits.holds_integers & (reach > 0) & (reach < 1 - 1e-6)
     return [name for name, flag in zip(limits.names, is_stuck, strict=True) if flag]

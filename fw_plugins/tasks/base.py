@@ -23,6 +23,8 @@ LabelKind = Literal["class", "mask", "values", "embedding"]
 """What a task takes as a sample's label. Only classes are matched to a model's by name."""
 Names = Callable[[int], str]
 """A function from the index of a class, a label or an output to its name."""
+SampleColumns = dict[str, list[Any]]
+"""Columns of plain values by name, with a row for each sample."""
 
 # More values than this are not spelled out in a sentence or a cell.
 MOST_LISTED = 6
@@ -38,6 +40,9 @@ class Answers:
         attacked: Those for the examples, or for the closest calls.
         worst: Those that the task's ``follow_up`` found, or None if it has not run.
         classes: The number of the model's classes or outputs.
+        counted: Flags for the samples that the figures include.
+        correct: Flags for those of them that are right without an attack.
+        robust: Flags for those that no attack broke.
     """
 
     labels: Tensor
@@ -45,6 +50,9 @@ class Answers:
     attacked: Tensor
     worst: Tensor | None
     classes: int
+    counted: Tensor
+    correct: Tensor
+    robust: Tensor
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,15 @@ class Task(ABC):
     """A sample is right in part, so the figure is a share of its parts and not of the samples."""
     trains_without_labels: ClassVar[bool] = False
     """Training takes a frozen copy's answers for the labels."""
+    unbroken_status: ClassVar[str] = "robust"
+    """What a table of samples calls one that no attack broke."""
+    left_out: ClassVar[str] = "whose label is the attacker's target"
+    """Which samples the figures do not count, in words that follow "samples"."""
+    none_counted: ClassVar[str] = (
+        "Every sample's label is the attacker's target, so there is nothing to attack. "
+        "Choose another target, or give samples of other classes."
+    )
+    """The message if that is all of them."""
 
     @property
     def has_classes(self) -> bool:
@@ -151,6 +168,10 @@ class Task(ABC):
         labels = self.own_labels(model, x) if y is None else self.labels(y, len(x), model)
         return labels.clone()
 
+    def hard_labels(self, y: Tensor, model: Model) -> Tensor:
+        """Return the labels to attack, given a training loop's, which may be mixed."""
+        return y
+
     def goal_for(self, model: Model, x: Tensor, y: Any) -> Goal:
         """Return the goal for a whole batch, once the settings and the labels are checked."""
         self.check(len(x), model)
@@ -165,13 +186,30 @@ class Task(ABC):
     def class_counts(self, answers: Answers) -> Tensor | None:
         """Return ``[3, C]``: each class's cases, and the right ones before and under attack.
 
-        It is None for a task without such figures, and for a classifier, whose verdicts say them.
+        It is None for a task without such figures.
         """
         return None
 
     def grades(self, labels: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
         """Return how many parts of each sample are right, and how many it has, if it is graded."""
         raise NotImplementedError
+
+    def tally(
+        self, answers: Answers, is_right: Tensor, predictions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return how many parts of each sample are right, and how many count in a figure.
+
+        Unless the task is graded, a sample is one part, and ``is_right`` is the verdict on it.
+        """
+        return is_right.long(), answers.counted.long()
+
+    def findings(self, answers: Answers) -> list[str]:
+        """Return the reasons to doubt the figure that the clean answers give, as sentences."""
+        return []
+
+    def reasons_to_fail(self, answers: Answers) -> list[str]:
+        """Return why the model passes no gate, whatever its figure is, as sentences."""
+        return []
 
     @abstractmethod
     def describe(self, names: Names) -> str:
@@ -182,6 +220,25 @@ class Task(ABC):
         if answer.numel() > MOST_LISTED:
             return f"{answer.numel():,} values"
         return " ".join(f"{value:.6g}" for value in answer.flatten().tolist())
+
+    def caption(self, label: Tensor, prediction: Tensor, names: Names) -> str:
+        """Return one sample's prediction, for the caption of its picture."""
+        return self.answer_text(prediction, names)
+
+    def sample_columns(
+        self, answers: Answers, names: Names, verdicts: SampleColumns, measures: SampleColumns
+    ) -> SampleColumns:
+        """Return the task's answers as columns, with the other columns in their places."""
+        shown = {
+            "label": answers.labels,
+            "prediction": answers.clean,
+            "adversarial_prediction": answers.attacked,
+        }
+        texts = {
+            name: [self.answer_text(row, names) for row in rows.cpu()]
+            for name, rows in shown.items()
+        }
+        return texts | verdicts | measures
 
     def words(self) -> list[str]:
         """Return what tells this task's figures from those of any other."""

@@ -1,5 +1,6 @@
 """Classification, the default task: the model chooses one class for each sample."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,7 +22,10 @@ from fw_plugins.problem.goals import (
     PredictLabel,
     ReachClass,
 )
-from fw_plugins.tasks.base import Names, Task, mark
+from fw_plugins.tasks.base import Answers, Names, SampleColumns, Task, mark
+
+# With fewer samples, an accuracy cannot be told from chance.
+FEWEST_TO_JUDGE = 10
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -93,6 +97,15 @@ class Classification(Task):
     def own_labels(self, model: Model, x: Tensor) -> Tensor:
         return model.predict(x).clamp_min(0)
 
+    def hard_labels(self, y: Tensor, model: Model) -> Tensor:
+        """Labels that were mixed, also half and half, stand for their leading class."""
+        if y.shape[1:] != (model.classes,):
+            return y
+        try:
+            return leading_classes(y, model.classes)
+        except InputError:
+            return y  # which ``labels`` then refuses, and with better advice
+
     def goal(self, labels: Tensor, model: Model, first: int = 0) -> Goal:
         classes = model.classes
         if self.targets is not None:
@@ -109,6 +122,20 @@ class Classification(Task):
         """A clean sample that is rejected, or wrong in any other way, is not right."""
         return Misclassify(labels, model.classes) if self._is_restricted else None
 
+    def class_counts(self, answers: Answers) -> Tensor:
+        labels, cases = answers.labels.cpu(), (answers.counted, answers.correct, answers.robust)
+        return torch.stack(
+            [labels[rows.cpu()].bincount(minlength=answers.classes) for rows in cases]
+        )
+
+    def findings(self, answers: Answers) -> list[str]:
+        return near_chance(answers.labels, answers.clean, answers.classes)
+
+    def reasons_to_fail(self, answers: Answers) -> list[str]:
+        if _gives_one_class(answers.labels, answers.clean):
+            return ["The model gives every sample the same class, which is no robustness."]
+        return []
+
     def describe(self, names: Names) -> str:
         if self.targets is not None:
             chosen = as_tensor("targets", self.targets).long().unique().tolist()
@@ -121,6 +148,20 @@ class Classification(Task):
 
     def answer_text(self, answer: Tensor, names: Names) -> str:
         return names(int(answer))
+
+    def sample_columns(
+        self, answers: Answers, names: Names, verdicts: SampleColumns, measures: SampleColumns
+    ) -> SampleColumns:
+        labels, attacked = answers.labels.tolist(), answers.attacked.tolist()
+        return {
+            "label": labels,
+            "class": list(map(names, labels)),
+            "prediction": answers.clean.tolist(),
+            **verdicts,
+            "adversarial_prediction": attacked,
+            **measures,
+            "adversarial_class": list(map(names, attacked)),
+        }
 
     def words(self) -> list[str]:
         found = [f"top-{self.top_k}"] if self.top_k > 1 else []
@@ -180,14 +221,31 @@ def task_of(task: Task | None, **aim: Any) -> Task:
     return task
 
 
-def mixed_labels_as_classes(y: Tensor, model: Model) -> Tensor:
-    """Return the leading class of labels that a training loop has mixed, also half and half."""
-    if y.shape[1:] != (model.classes,):
-        return y
-    try:
-        return leading_classes(y, model.classes)
-    except InputError:
-        return y  # which ``labels`` then refuses, and with better advice
+def _gives_one_class(labels: Tensor, prediction: Tensor) -> bool:
+    """Return whether the model predicts the same class for samples of several classes."""
+    return len(torch.unique(prediction)) == 1 < len(torch.unique(labels))
+
+
+def near_chance(labels: Tensor, prediction: Tensor, classes: int) -> list[str]:
+    """Return a finding if the model guesses or always gives one class, and else no finding.
+
+    Such a model may keep its answers under attack without being of any use.
+    """
+    if len(labels) < FEWEST_TO_JUDGE:
+        return []
+    advice = "Check the weights, the normalisation and the order of the classes."
+    accuracy, chance = float((prediction == labels).float().mean()), 1 / classes
+    if _gives_one_class(labels, prediction):
+        return [
+            f"The model gives every sample the same class, whatever its label. Its clean accuracy "
+            f"of {accuracy:.1%} is chance, so robust accuracy says little. {advice}"
+        ]
+    noise = math.sqrt(chance * (1 - chance) / len(labels))
+    if accuracy > chance + min(chance / 2, 0.05) + 2 * noise:
+        return []
+    return [
+        f"Clean accuracy is {accuracy:.1%}, near chance, so robust accuracy says little. {advice}"
+    ]
 
 
 @contextmanager

@@ -23,7 +23,15 @@ from fw_plugins.models.outputs import ScoreKind, log_probabilities, parts_of
 from fw_plugins.models.readouts import Outputs, Readout, is_by_sample, keys_where, only_key
 from fw_plugins.problem.goals import Goal, LossName, Output
 from fw_plugins.problem.objectives import Aimed, Objective
-from fw_plugins.tasks.base import Answers, Metrics, Names, Task, WorstCaseObjectives, refuse_first
+from fw_plugins.tasks.base import (
+    Answers,
+    Metrics,
+    Names,
+    SampleColumns,
+    Task,
+    WorstCaseObjectives,
+    refuse_first,
+)
 
 # Masks are kept in this type, with this value for a pixel that has no label.
 MASK_TYPE, UNLABELLED = torch.int16, -1
@@ -279,6 +287,9 @@ class Segmentation(Task):
     name = "segmentation"
     label_kind = "mask"
     is_graded = True
+    unbroken_status = "partly right"
+    left_out = "with no labelled pixel"
+    none_counted = "No pixel has a label. Check the masks and ignore_index."
 
     def __post_init__(self) -> None:
         if self.ignore_index is None:
@@ -351,6 +362,11 @@ class Segmentation(Task):
         is_labelled = labels.flatten(1) != UNLABELLED
         return ((labels == predictions).flatten(1) & is_labelled).sum(1), is_labelled.sum(1)
 
+    def tally(
+        self, answers: Answers, is_right: Tensor, predictions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.grades(answers.labels, predictions)
+
     def metrics(self, answers: Answers) -> Metrics:
         found: Metrics = {}
         for name, predictions in (("clean", answers.clean), ("robust", answers.attacked)):
@@ -369,6 +385,22 @@ class Segmentation(Task):
     def answer_text(self, answer: Tensor, names: Names) -> str:
         present = answer[answer != UNLABELLED].unique().tolist()
         return ", ".join(map(names, present)) or "none"
+
+    def caption(self, label: Tensor, prediction: Tensor, names: Names) -> str:
+        right, parts = self.grades(label[None], prediction[None])
+        return f"{int(right) / int(parts):.1%} right"
+
+    def sample_columns(
+        self, answers: Answers, names: Names, verdicts: SampleColumns, measures: SampleColumns
+    ) -> SampleColumns:
+        shares = {}
+        for name, rows in (
+            ("clean_accuracy", answers.clean),
+            ("robust_accuracy", answers.attacked),
+        ):
+            right, parts = self.grades(answers.labels, rows)
+            shares[name] = (right / parts).tolist()
+        return super().sample_columns(answers, names, shares | verdicts, measures)
 
 
 def class_iou(labels: Tensor, predictions: Tensor, classes: int) -> Tensor:

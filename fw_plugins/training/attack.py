@@ -2,8 +2,8 @@
 
 It never waits for the device, and on a GPU a batch costs a handful of launches: the batch is
 copied into fixed buffers, and the start, each step and the end are replayed as graphs. It has
-no verdict to keep and no job to retire, so it shares the regions and the executor with the other
-attacks, but not their searches' bookkeeping.
+no verdict to keep and no job to retire, so it shares the regions, the step and the executor with
+the other attacks, but not their searches' bookkeeping.
 """
 
 import copy
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.core.checks import checked_inputs
+from fw_plugins.core.devices import PRECISIONS
 from fw_plugins.core.rows import assign, mapped, tensors
 from fw_plugins.core.transfers import upload
 from fw_plugins.engine.cache import EngineCache
@@ -24,12 +25,13 @@ from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.grids import FloatGrid
-from fw_plugins.problem.threat import Threat
-from fw_plugins.search.frank_wolfe import Distortion, update_momentum
-from fw_plugins.tasks import Task
-from fw_plugins.training.budgets import Auto, Budget
-from fw_plugins.training.objectives import Trades, TrainingObjective
+from fw_plugins.search.frank_wolfe import Distortion, frank_wolfe_step
+from fw_plugins.training.augmentation import augmented, augmented_with_masks
+from fw_plugins.training.budgets import Auto
+from fw_plugins.training.history import Tally
+from fw_plugins.training.objectives import Trades
 from fw_plugins.training.radius import Reading
+from fw_plugins.training.settings import TrainingSettings
 from fw_plugins.training.starts import WarmStart, WarmStarts
 from fw_plugins.training.targets import ClassTargets, check_labels, targets_of
 
@@ -65,43 +67,29 @@ class TrainingAttack:
 
     Args:
         module: The model, as an attacker meets it.
-        threat: What the attacker may do.
-        task: What the model's output means.
+        settings: The trainer's settings.
         x: A batch of inputs.
         y: Their labels.
-        precision: The type of the model's autocast, or None for its own precision.
-        budget: How many steps the attack takes, and of what size.
-        objective: The training's loss, or None for cross-entropy.
 
     Attributes:
         model: The probed model.
         feasible: The feasible set around the first sample, which says what all batches share.
+        execution: How the steps of all batches so far have run.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        threat: Threat,
-        task: Task,
-        x: Tensor,
-        y: Tensor,
-        precision: torch.dtype | None,
-        budget: Budget,
-        objective: TrainingObjective | None,
-    ) -> None:
-        self.module, self.threat, self.objective = module, threat, objective
-        self.task = task
+    def __init__(self, module: nn.Module, settings: TrainingSettings, x: Tensor, y: Tensor) -> None:
+        threat, task, budget = settings.threat, settings.task, settings.step_budget
+        objective = settings.checked_objective
+        self.module, self.settings, self.task = module, settings, task
         self._readout = task.readout(y)
-        self.precision = precision
+        self.precision = PRECISIONS[settings.precision]
         self.device = device_of(module, x.device)
         self.feasible = threat.around(checked_inputs(x)[:1].clone(), self.device)
         self._limits = [upload(b, self.device) for b in self.feasible.space.tolerated_bounds()]
-        self.budget = budget
-        # Otherwise the first step also finds the clean logits.
-        reads_clean = objective is not None and objective.reads_clean
         # A distance from the clean embedding is flat at the clean point, whatever the budget.
         is_random = budget.starts_at_random or task.trains_without_labels
-        self.starts_at_random = is_random and not reads_clean
+        # From the clean point, the first step also finds the clean logits.
+        self.starts_at_random = is_random and not settings.reads_clean
         is_asked = isinstance(budget, Auto) and budget.warm_start
         self.may_start_warm = is_asked and self.starts_at_random and threat.kind.is_box
         reason = None
@@ -110,17 +98,13 @@ class TrainingAttack:
         self._cache, self._batch_size = EngineCache(pads=False, reason=reason), len(x)
         self._engine: Engine | None = None
         self._buffers: dict[object, _BatchBuffers] = {}
-        self._execution = Execution(str(self.device))
+        self._checked_labels: tuple[torch.Size, torch.dtype] | None = None
+        self.execution = Execution(str(self.device))
         self.review(x)
         task.check(None, self.model)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_engine": None, "_buffers": {}}  # a graph cannot be copied
-
-    @property
-    def execution(self) -> Execution:
-        """How the steps of all batches so far have run."""
-        return self._execution
 
     def review(self, x: Tensor) -> None:
         """Probe the model again if its answers have changed. This waits, so do it once an epoch."""
@@ -150,16 +134,38 @@ class TrainingAttack:
 
     def check(self, x: Tensor, y: Tensor) -> None:
         """Refuse a batch that is not feasible, or whose labels do not fit the model."""
-        self.threat.around(checked_inputs(x), x.device)
+        self.settings.threat.around(checked_inputs(x), x.device)
         check_labels(self.task, self.model, y, len(x))
 
-    def is_flawed(self, x: Tensor, y: Tensor) -> Tensor:
-        """Return the gist of ``check``, as a flag that stays on the device."""
+    def prepare(
+        self, x: Tensor, y: Tensor, tally: Tally, *, owns_weights: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return a batch on the model's device, checked and augmented.
+
+        A flawed batch is refused at once if the trainer ``owns_weights`` on a CPU. Otherwise
+        the flaw goes to ``tally``, which reports it later.
+        """
+        given, space, augment = (x, y), self.feasible.space, self.settings.augment
+        form = y.shape[1:], y.dtype
+        if form != self._checked_labels or y.shape[:1] != x.shape[:1]:
+            self.check(x, y)
+            self._checked_labels = form
+        x, y = (part.to(self.device, non_blocking=True) for part in given)
+        # The gist of ``check``, as a flag that stays on the device.
         flat = x.flatten(1)
-        is_outside = (flat.clamp(*self._limits) != flat).any()
-        if self.task.trains_without_labels:
-            return is_outside
-        return is_outside | targets_of(self.task, self.model, y).is_flawed()
+        is_flawed = (flat.clamp(*self._limits) != flat).any()
+        if not self.task.trains_without_labels:
+            is_flawed = is_flawed | targets_of(self.task, self.model, y).is_flawed()
+        if not (owns_weights and is_flawed.is_cpu):
+            tally.add_flaw(is_flawed)
+        elif is_flawed:
+            self.check(*given)
+        if augment != "none" and self.task.label_kind == "mask":
+            x, y = augmented_with_masks(x, y, augment)
+        elif augment != "none":  # whose zeros may lie outside the bounds
+            flat = augmented(x, augment).flatten(1).clamp(space.low, space.high)
+            x = flat.to(x.dtype).view(x.shape)
+        return x, y
 
     def read(self, x: Tensor, examples: Tensor, y: Tensor) -> Reading:
         """Return how the model's outputs vary with the labels, with and without the attack."""
@@ -214,7 +220,7 @@ class TrainingAttack:
                     losses[0] = buffers.loss_at(x).where(start.is_known[:, 0], losses[0])
             if starts is not None:
                 starts.keep(buffers.moves)
-            self._execution += engine.execution
+            self.execution += engine.execution
             history = torch.stack(losses) if measures else None
             passes = self.model.passes - passes_before
             return Attacked(examples, steps, passes, buffers.distortion.clone(), history)
@@ -251,7 +257,8 @@ class _BatchBuffers:
 
     def __init__(self, attack: TrainingAttack, model: Model, x: Tensor, y: Tensor) -> None:
         self._model, self._precision = model, attack.precision
-        self._budget, self._objective = attack.budget, attack.objective
+        self._budget = attack.settings.step_budget
+        self._objective = attack.settings.checked_objective
         self._space = copy.copy(attack.feasible.space)
         is_box = self._space.kind.is_box
         # On a CPU, exact limits cost as much as a step.
@@ -338,16 +345,14 @@ class _BatchBuffers:
             inputs, goal = feasible.inputs(point), self._targets.goal
             _, [gradient] = self._model.gradients(inputs, self._ascended, goal=goal)
         direction = feasible.pull_back(gradient).nan_to_num(0.0, 1.0, -1.0)
-        step_size = budget.c / (budget.c + self._count)
-        if feasible.region.is_whole:
-            # Rounding a mixture of vertices would leave half-changed pixels. So where pixels are
-            # counted, the gradients are mixed instead, and each step goes all the way.
-            direction = self._direction.add_(nn.functional.normalize(direction, dim=1, eps=1e-30))
-            step_size = torch.ones_like(step_size)
-        elif budget.attack_momentum:
-            update_momentum(self._direction, direction, budget.attack_momentum, self._count[:, 0])
-            direction = self._direction
-        point.lerp_(feasible.region.vertex(direction, point), step_size)  # x <- x + gamma (v - x)
+        direction, step_size = feasible.region.steer(
+            self._direction,
+            direction,
+            budget.attack_momentum,
+            self._count[:, 0],
+            budget.c / (budget.c + self._count),
+        )
+        frank_wolfe_step(feasible.region, point, direction, step_size, measures_gap=False)
         if self._signs is not None:
             self._signs.observe(direction, step_size)
         self._count.add_(1)

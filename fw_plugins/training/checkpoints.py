@@ -12,6 +12,7 @@ import torch
 from fw_plugins.core import distributed
 from fw_plugins.errors import InputError
 from fw_plugins.runs.folder import RunFolder
+from fw_plugins.runs.identity import require_same
 from fw_plugins.training.history import BeforeAndAfter, Epoch, shortcomings
 from fw_plugins.training.weights import Weights
 
@@ -46,14 +47,14 @@ class Checkpoints:
         folder: The run's folder.
         trainer: The trainer whose state they hold.
         loader: The training data's loader, whose random generators they hold too.
-        setup: Must agree with the stored setup, in the keys that both have.
+        details: Those of the run's identity, which must agree with the stored ones.
         schema: The names of the data's columns and classes, which go beside the weights.
     """
 
     folder: RunFolder
     trainer: Resumable
     loader: object
-    setup: dict[str, Any]
+    details: dict[str, Any]
     schema: Mapping[str, Any] | None
 
     def open(self) -> None:
@@ -67,7 +68,9 @@ class Checkpoints:
             self.save()
             self.folder.load_checkpoint(LAST)  # a state that cannot come back fails now
             return
-        self._require_same_setup(last["setup"])
+        # What only one of the two starts could read is not compared.
+        require_same(self.folder.path, self.details | last["setup"], self.details)
+        self.details = last["setup"] | self.details
         self.trainer.load_state_dict(last)
         self._take_best(best, last)
         if distributed.rank() < len(last["random"]):
@@ -84,7 +87,7 @@ class Checkpoints:
         generators = distributed.gather(training_random_state(self.trainer.device, self.loader))
         if distributed.rank() == 0:
             self._save_best()
-            more = {"random": generators, "setup": self.setup, "schema": self.schema}
+            more = {"random": generators, "setup": self.details, "schema": self.schema}
             state = self.trainer.state_dict() | more
             self.folder.save_checkpoint(LAST, state)
             self._save_history()
@@ -104,19 +107,6 @@ class Checkpoints:
                 f"{state}, so going on would overwrite its results. Restore {LAST}, or choose "
                 "another folder."
             )
-
-    def _require_same_setup(self, stored: dict[str, Any]) -> None:
-        changed = [
-            f"{key} was {stored[key]} and is now {value}"
-            for key, value in self.setup.items()
-            if stored.get(key, value) != value
-        ]
-        if changed:
-            raise InputError(
-                f"{self.folder.path} holds a different run: {'; '.join(changed[:3])}. "
-                "Repeat that run's data and settings to resume it, or choose another folder."
-            )
-        self.setup = stored | self.setup
 
     def _take_best(self, best: dict[str, Any] | None, last: dict[str, Any]) -> None:
         trainer = self.trainer

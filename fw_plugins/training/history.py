@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fw_plugins.core import distributed
 from fw_plugins.errors import DivergedError, InputError
-from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.result.evaluation import Evaluation
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from inspect import isroutine, signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,14 +21,15 @@ from torch.utils.data import (
 
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import as_tensor
-from fw_plugins.core.step_rules import Harmonic
 from fw_plugins.data.batches import is_pair, unpack
 from fw_plugins.data.dataset import InMemoryDataset
 from fw_plugins.models.isolation import seeded
-from fw_plugins.runs.fingerprint import Digest
 from fw_plugins.runs.format import plain
+from fw_plugins.runs.identity import Digest
+from fw_plugins.settings.values import settings_of
 from fw_plugins.training.batches import ExtraData, set_epoch
 from fw_plugins.training.checkpoints import set_training_random_state, training_random_state
+from fw_plugins.training.keys import TrainerKeys
 from fw_plugins.training.objectives import Trades
 from fw_plugins.training.settings import TrainingSettings
 from fw_plugins.training.update import Update
@@ -43,38 +44,48 @@ MOST_BYTES, MOST_SAMPLES = 2**27, 8192
 Samples = Iterable[tuple[Any, Any]]
 
 
+class TrainingIdentity(NamedTuple):
+    """What must not change when a training run resumes, by name.
+
+    Attributes:
+        shown: The settings that ``run.json`` and the report show.
+        details: The rest, as far as it can be read. The checkpoint keeps them.
+    """
+
+    shown: dict[str, Any]
+    details: dict[str, Any]
+
+
 def identity_of(
     settings: TrainingSettings,
     network: nn.Module,
     update: Update,
-    loader: object,
+    loader: Any,
     extra: ExtraData | None,
-    more: Mapping[str, Any],
-) -> dict[str, Any]:
-    """Return the settings that the folder's manifest and its report show.
-
-    One that is not in use is None, which is also what a folder from before that setting says.
-    """
-    threat = settings.threat
-    built, dataset = update.optimizer.defaults, getattr(loader, "dataset", None)
-    budget, objective = settings.step_budget, settings.objective
-    objective = Trades() if objective == "trades" else objective
-    identity = {
+    validation: Any,
+    given: Mapping[str, Any],
+) -> TrainingIdentity:
+    """Return the identity of a run of ``fit``. ``given`` adds to it, and may name its "data"."""
+    threat, scale, budget = settings.threat, settings.scale, settings.step_budget
+    eps, built = as_tensor("eps", threat.eps), update.optimizer.defaults
+    objective = Trades() if settings.objective == "trades" else settings.objective
+    dataset = getattr(loader, "dataset", None)
+    shown = {
         "kind": "training",
-        "norm": threat.norm,
-        "eps": as_tensor("eps", threat.eps).unique().tolist()[-1],
-        "scaled": None if settings.scale is None else True,
+        # A 0 that switches a setting off is the same as its default.
+        **{
+            name: getattr(settings, name) or getattr(TrainerKeys, name)
+            for name in settings_of(TrainerKeys, on_change="refuse")
+            if name != "eps"
+        },
+        "eps": eps.unique().tolist()[-1],
+        "eps_ramp": settings.ramp_epochs or None,
+        "scaled": None if scale is None else True,
         "task": None if settings.task.has_classes else settings.task.record(),
         "budget": budget.name,
         **asdict(budget),
-        "c": None if budget.c == Harmonic.c else budget.c,
         "objective": None if objective == "ce" else _described("name", objective)["name"],
         "beta": objective.beta if isinstance(objective, Trades) else None,
-        "average": settings.average or None,
-        "weight_perturbation": settings.weight_perturbation or None,
-        "eps_ramp": settings.ramp_epochs or None,
-        "lr_warmup": settings.lr_warmup or None,
-        "augment": None if settings.augment == "none" else settings.augment,
         "extra_share": extra and extra.share,
         "parameters": sum(weight.numel() for weight in network.parameters()),
         "optimizer": type(update.optimizer).__name__,
@@ -82,32 +93,15 @@ def identity_of(
         "optimizer settings": {
             key: float(built[key]) for key in OPTIMIZER_SETTINGS if built.get(key)
         },
-        "accumulate": update.accumulate,
-        "max_grad_norm": update.max_grad_norm,
-        "precision": settings.precision,
         "samples": distributed.gather(len(dataset) if isinstance(dataset, Sized) else None)[0],
         **threat.scales(),
     }
-    return dict(plain(identity | dict(more)))
 
-
-def setup_of(
-    settings: TrainingSettings,
-    network: nn.Module,
-    update: Update,
-    loader: Any,
-    extra: ExtraData | None,
-    validation: Any,
-    *,
-    has_data: bool,
-) -> dict[str, Any]:
-    """Return the rest, as far as it can be read. With ``has_data``, the identity has the data."""
-    scale, constraints = settings.scale, settings.threat.constraints
-    setup: dict[str, Any] = {
+    details: dict[str, Any] = {
         "the model's layers": _layers(network),
-        "eps": Digest.of([as_tensor("eps", settings.threat.eps).float()]),
+        "eps": Digest.of([eps.float()]),
         "scale": None if scale is None else Digest.of([as_tensor("scale", scale).float()]),
-        **({} if constraints is None else {"the constraints": repr(constraints)}),
+        **({} if threat.constraints is None else {"the constraints": repr(threat.constraints)}),
         "whether the radius follows the model": settings.radius_follows_model,
         **_described("the loss", settings.loss),
         **(_described("the objective", settings.objective) if callable(settings.objective) else {}),
@@ -115,15 +109,15 @@ def setup_of(
         **_update(update),
     }
     if size := getattr(loader, "batch_size", None):
-        setup["the batch size"] = size * distributed.count()
-        setup["drop_last"] = getattr(loader, "drop_last", False)
-        setup["shuffle"] = not isinstance(getattr(loader, "sampler", None), SequentialSampler)
-    sets = {"training": None if has_data else loader, "validation": validation}
+        details["the batch size"] = size * distributed.count()
+        details["drop_last"] = getattr(loader, "drop_last", False)
+        details["shuffle"] = not isinstance(getattr(loader, "sampler", None), SequentialSampler)
+    sets = {"training": None if "data" in given else loader, "validation": validation}
     for name, data in (sets | {"extra": extra and extra.data}).items():
         if data is not None:
             for part, digest in contents_of(data).items():
-                setup[f"the fingerprint of the {name} data's {part}"] = digest
-    return dict(distributed.gather(plain(setup))[0])
+                details[f"the fingerprint of the {name} data's {part}"] = digest
+    return TrainingIdentity(plain(shown | dict(given)), distributed.gather(plain(details))[0])
 
 
 def _layers(model: nn.Module) -> str:

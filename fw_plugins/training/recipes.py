@@ -1,7 +1,7 @@
 """The objects that a recipe names: the budget, the optimizer, the scheduler and the sampler."""
 
 from collections.abc import Callable, Collection
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -12,43 +12,30 @@ from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError
 from fw_plugins.optim import SFW, GrowingBatchSampler, PowerLR
+from fw_plugins.settings.values import settings_of
 from fw_plugins.training.batches import checked_share
-from fw_plugins.training.budgets import AdaptE, Budget, named_budget
+from fw_plugins.training.budgets import AdaptE, Budget, Fixed, named_budget
 from fw_plugins.training.callbacks import Callback, EarlyStopping, TensorBoard
 from fw_plugins.training.finetuning import parameter_groups
-from fw_plugins.training.keys import Recipe
+from fw_plugins.training.keys import Recipe, TrainerKeys
 from fw_plugins.training.objectives import NAMES, Trades, UserObjective
+from fw_plugins.training.settings import TrainingSettings
 
-DISTORTION_KEYS = ("low_steps", "threshold", "window", "warmup_epochs")
-BUDGET_KEYS = ("steps", "c", "gain_share", "check_every", "warm_start", *DISTORTION_KEYS)
-# The trainer takes these as they are.
-TRAINER_KEYS = (
-    *("eps", "norm", "precision", "accumulate", "max_grad_norm"),
-    *("average", "weight_perturbation", "eps_ramp", "augment", "lr_warmup"),
-)
-OPTIMIZER_KEYS = ("lr", "momentum", "weight_decay", "radius", "weight_norm")
+BUDGET_KEYS = settings_of(Recipe, of="budget")
+OPTIMIZER_KEYS = settings_of(Recipe, of="optimizer")
+FINETUNING_KEYS = settings_of(Recipe, of="layers")
 RATE_KEYS = ("head_lr", "layer_decay")
-FINETUNING_KEYS = ("freeze", "head_only", *RATE_KEYS)
 OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "sgd": (SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}),
     "adamw": (AdamW, {"lr": 1e-3, "weight_decay": 0.01}),
     "sfw": (SFW, {"lr": 0.1, "momentum": 0.9, "radius": 300.0, "weight_norm": "L2"}),
 }
 # Every word for a setting, in a recipe, in a trainer's constructor or in ART.
-SETTINGS = {field.name for field in fields(Recipe)} | {
-    *(
-        "model",
-        "task",
-        "threat",
-        "bounds",
-        "normalization",
-        "scale",
-        "loss",
-        "preprocess",
-        "learning_rate",
-    ),
-    *("scheduler", "scheduler_interval", "nb_epochs", "max_iter", "eps_step", "num_random_init"),
-    *("verbose", "progress", "callbacks", "constraints"),
+SETTINGS = {
+    *settings_of(Recipe),
+    *settings_of(TrainingSettings),
+    *("model", "threat", "learning_rate", "scheduler", "scheduler_interval", "callbacks"),
+    *("nb_epochs", "max_iter", "eps_step", "num_random_init", "verbose", "progress"),
 }
 
 
@@ -61,7 +48,7 @@ def refuse_unread(name: str, read: Collection[str]) -> None:
         )
 
 
-def given(recipe: Recipe, keys: tuple[str, ...]) -> dict[str, Any]:
+def given(recipe: Recipe, keys: Collection[str]) -> dict[str, Any]:
     """Return those of ``keys`` that the recipe sets, with their values."""
     return {key: value for key in keys if (value := getattr(recipe, key)) is not None}
 
@@ -74,9 +61,9 @@ def _require_known(owner: str, values: dict[str, Any], known: Any) -> None:
 
 def budget_of(recipe: Recipe) -> Budget:
     """Return the recipe's step budget."""
-    implied = AdaptE.name if given(recipe, DISTORTION_KEYS) else None
+    implied = AdaptE.name if given(recipe, {*settings_of(AdaptE)} - {*settings_of(Fixed)}) else None
     budget, values = named_budget(recipe.budget or implied, recipe.out), given(recipe, BUDGET_KEYS)
-    _require_known(f"the budget {budget.name}", values, [field.name for field in fields(budget)])
+    _require_known(f"the budget {budget.name}", values, settings_of(budget))
     return replace(budget, **values)
 
 
@@ -149,20 +136,21 @@ def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
 def trainer_settings(recipe: Recipe, imported: Callable[[str], Any]) -> dict[str, Any]:
     """Return the recipe as the trainer's arguments. ``imported`` finds a function by its name."""
     checked_share(recipe.extra_share)
-    return {name: getattr(recipe, name) for name in TRAINER_KEYS} | {
+    return {name: getattr(recipe, name) for name in settings_of(TrainerKeys)} | {
         "budget": budget_of(recipe),
         "objective": _objective_of(recipe, imported),
         "callbacks": _callbacks_of(recipe),
     }
 
 
-def identity_of(recipe: Recipe) -> dict[str, Any]:
-    """Return what must not change on resuming. Epochs may be added, unless they shape the rate."""
-    cosine = {"the cosine schedule's length": recipe.epochs} if recipe.schedule == "cosine" else {}
-    left_out = {"out", "epochs", "patience", "tensorboard", "extra_data", "extra_share"}
-    # The trainer records these itself.
-    left_out |= {"budget", "objective", "beta", "optimizer"}
-    left_out |= {*TRAINER_KEYS, *BUDGET_KEYS, *OPTIMIZER_KEYS[:-1]}
-    names = (field.name for field in fields(Recipe))
-    kept = {name: getattr(recipe, name) for name in names if name not in left_out}
-    return kept | {"head_only": recipe.head_only or None} | cosine
+def recipe_identity(recipe: Recipe) -> dict[str, Any]:
+    """Return the keys that must not change on resuming, and that the trainer never sees."""
+    names = [
+        name
+        for part in (None, "layers")
+        for name in settings_of(Recipe, on_change="refuse", of=part)
+    ]
+    identity = {name: getattr(recipe, name) for name in (*names, "weight_norm")}
+    if recipe.schedule == "cosine":  # otherwise epochs may be added
+        identity["the cosine schedule's length"] = recipe.epochs
+    return {name: value for name, value in identity.items() if name not in settings_of(TrainerKeys)}

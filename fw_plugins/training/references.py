@@ -3,7 +3,7 @@
 This is FARE, from Schlarmann et al., "Robust CLIP" (2024).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from fw_plugins.core.transfers import upload
+from fw_plugins.core.transfers import HOST, upload
+from fw_plugins.data.convert import as_dataset
 from fw_plugins.models.isolation import eval_mode
 from fw_plugins.models.wrapping import Wrapped
+from fw_plugins.tasks.base import Task
 from fw_plugins.training.attack import TrainingAttack
 from fw_plugins.training.weights import Weights
 
@@ -67,3 +69,13 @@ class Unlabelled:
 def blank_labels(x: Tensor) -> Tensor:
     """Return labels that stand in until the references are known."""
     return torch.zeros(len(x), device=x.device)
+
+
+def with_references(data: Any, task: Task, embed: Callable[[Tensor], Tensor]) -> Any:
+    """Return the data with ``embed``'s embeddings as its labels, unless it has embeddings."""
+    samples = as_dataset((data, None) if isinstance(data, Tensor) else data, task=task)
+    chunks = list(samples.chunks())
+    if all(chunk.y is not None and chunk.y[0].numel() > 1 for chunk in chunks):
+        return data
+    x = torch.cat([chunk.x for chunk in chunks])
+    return x, embed(x).to(HOST)

@@ -1,53 +1,54 @@
 """The trainer's settings, as one value that is checked when it is made."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from torch import Tensor
 
 from fw_plugins.core.checks import as_tensor, require_choice, require_count, require_number
-from fw_plugins.core.devices import PRECISIONS, Precision
-from fw_plugins.core.regions import Norm
+from fw_plugins.core.devices import PRECISIONS
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.threat import Numbers, Threat
-from fw_plugins.tables.constraints import Constraints
+from fw_plugins.settings.values import settings_of
 from fw_plugins.tasks import Task
+from fw_plugins.tasks.classification import Classification
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.budgets import Auto, Budget, checked_budget
+from fw_plugins.training.keys import TrainerKeys
 from fw_plugins.training.objectives import TrainingObjective, UserObjective, checked_objective
+
+if TYPE_CHECKING:
+    from fw_plugins.tables.constraints import Constraints
+
 
 EpsRamp = float | Literal["auto"] | None
 
 
+def _assignable(default: Any) -> Any:
+    """Declare a setting that has no flag, and that may be assigned between batches."""
+    return field(default=default, metadata={"assignable": True})
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TrainingSettings:
+class TrainingSettings(TrainerKeys):
     """The settings of an ``AdversarialTrainer``, as the user gave them. That class describes each.
 
     Raises:
         InputError: If a setting is out of range, or two of them contradict each other.
     """
 
-    task: Task
-    eps: Numbers
-    norm: Norm
-    bounds: tuple[Numbers, Numbers] | None
-    normalization: tuple[Numbers, Numbers] | None
-    scale: Numbers | None
-    constraints: Constraints | None
-    budget: Budget | str | None
-    objective: UserObjective
-    loss: Callable[[Any, Tensor], Tensor] | None
-    preprocess: Callable[[Tensor], Tensor] | None
-    eps_ramp: EpsRamp
-    augment: Augment
-    lr_warmup: float
-    precision: Precision
-    average: float | None
-    weight_perturbation: float | None
-    accumulate: int
-    max_grad_norm: float | None
+    eps: Numbers = _assignable(8 / 255)  # type: ignore[assignment]
+    task: Task = field(default_factory=Classification)
+    bounds: tuple[Numbers, Numbers] | None = _assignable((0.0, 1.0))
+    normalization: tuple[Numbers, Numbers] | None = _assignable(None)
+    scale: Numbers | None = _assignable(None)
+    constraints: "Constraints | None" = _assignable(None)
+    budget: Budget | str | None = _assignable(None)
+    objective: UserObjective = _assignable("ce")
+    loss: Callable[[Any, Tensor], Tensor] | None = _assignable(None)
+    preprocess: Callable[[Tensor], Tensor] | None = _assignable(None)
 
     def __post_init__(self) -> None:
         checked_budget(self.step_budget, self.threat.norm)
@@ -81,12 +82,7 @@ class TrainingSettings:
     def threat(self) -> Threat:
         """The threat model that the attack and the validation share."""
         return Threat(
-            eps=self.eps,
-            norm=self.norm,
-            bounds=self.bounds,
-            normalization=self.normalization,
-            scale=self.scale,
-            constraints=self.constraints,
+            **{name: getattr(self, name) for name in settings_of(Threat) if name != "levels"}
         )
 
     @cached_property
@@ -119,7 +115,7 @@ class TrainingSettings:
     @property
     def ramp_epochs(self) -> float:
         """The length of a ramp that the user has set, or 0."""
-        return 0.0 if self.eps_ramp is None or self.eps_ramp == "auto" else self.eps_ramp
+        return 0.0 if self.eps_ramp is None or isinstance(self.eps_ramp, str) else self.eps_ramp
 
 
 def _require_function(name: str, value: object) -> None:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,19 +18,22 @@ from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
 from fw_plugins.core import distributed
-from fw_plugins.core.checks import require_count, require_flag
+from fw_plugins.core.checks import as_tensor, require_count, require_flag
 from fw_plugins.core.devices import Precision
 from fw_plugins.core.regions import Norm
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.findings import FindingWarning
+from fw_plugins.evaluation.result.findings import FindingWarning
+from fw_plugins.evaluation.result.records import environment
+from fw_plugins.evaluation.result.words import ThreatRecord
 from fw_plugins.models.wrapping import Wrapped, device_of, unwrapped
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.runs.folder import RunFolder
+from fw_plugins.runs.format import Manifest
+from fw_plugins.runs.identity import as_stored, require_same
 from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
-from fw_plugins.tables.constraints import Constraints
+from fw_plugins.settings.values import settings_of
 from fw_plugins.tasks import Task, task_of
-from fw_plugins.training import devices
 from fw_plugins.training.attack import TrainingAttack
 from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.batches import (
@@ -52,30 +55,27 @@ from fw_plugins.training.history import (
     best_of,
     shortcomings,
 )
-from fw_plugins.training.identity import identity_of, setup_of
-from fw_plugins.training.intake import Intake
-from fw_plugins.training.losses import update_loss
-from fw_plugins.training.objectives import UserObjective
+from fw_plugins.training.identity import identity_of
+from fw_plugins.training.objectives import UserObjective, class_shares
 from fw_plugins.training.recipes import refuse_unread
-from fw_plugins.training.references import References, Unlabelled
+from fw_plugins.training.references import References, Unlabelled, blank_labels, with_references
 from fw_plugins.training.settings import EpsRamp, TrainingSettings
-from fw_plugins.training.steering import Steering, Turn
+from fw_plugins.training.steering import Steering
+from fw_plugins.training.targets import targets_of
 from fw_plugins.training.update import Interval, Update, in_training
 from fw_plugins.training.validation import first_batch, validated
 from fw_plugins.training.weights import TrainedWeights, Weights, copied, perturbed
 
+if TYPE_CHECKING:
+    from fw_plugins.tables.constraints import Constraints
+
+
 # Off a CPU, the loss is read for the progress bar, and checked, once in this many batches.
 BATCHES_BETWEEN_LOOKS = 50
-# The settings that may be assigned between batches.
-CHANGEABLE = (
-    *("eps", "norm", "bounds", "normalization", "scale", "constraints"),
-    *("budget", "objective", "loss", "preprocess", "eps_ramp", "augment"),
-)
-
-
-def _setting(name: str) -> Any:
-    """Return a property that reads one of the trainer's settings."""
-    return property(lambda trainer: getattr(trainer.settings, name))
+# A check of a whole data set shows the model this many of its samples.
+PROBED_SAMPLES = 8
+SETTING_NAMES = settings_of(TrainingSettings)
+ASSIGNABLE = settings_of(TrainingSettings, assignable=True)
 
 
 class AdversarialTrainer:
@@ -131,24 +131,6 @@ class AdversarialTrainer:
         InputError: If a setting is wrong. The message names it, and the remedy.
     """
 
-    task = _setting("task")
-    eps = _setting("eps")
-    norm = _setting("norm")
-    bounds = _setting("bounds")
-    normalization = _setting("normalization")
-    scale = _setting("scale")
-    constraints = _setting("constraints")
-    budget = _setting("step_budget")
-    objective = _setting("objective")
-    loss = _setting("loss")
-    preprocess = _setting("preprocess")
-    eps_ramp = _setting("eps_ramp")
-    augment = _setting("augment")
-    lr_warmup = _setting("lr_warmup")
-    precision = _setting("precision")
-    average = _setting("average")
-    weight_perturbation = _setting("weight_perturbation")
-
     def __init__(
         self,
         model: nn.Module,
@@ -174,30 +156,11 @@ class AdversarialTrainer:
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         normalization: tuple[Numbers, Numbers] | None = None,
         scale: Numbers | None = None,
-        constraints: Constraints | None = None,
+        constraints: "Constraints | None" = None,
         preprocess: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.settings = TrainingSettings(
-            task=task_of(task),
-            eps=eps,
-            norm=norm,
-            bounds=bounds,
-            normalization=normalization,
-            scale=scale,
-            constraints=constraints,
-            budget=budget,
-            objective=objective,
-            loss=loss,
-            preprocess=preprocess,
-            eps_ramp=eps_ramp,
-            augment=augment,
-            lr_warmup=lr_warmup,
-            precision=precision,
-            average=average,
-            weight_perturbation=weight_perturbation,
-            accumulate=accumulate,
-            max_grad_norm=max_grad_norm,
-        )
+        given: dict[str, Any] = locals() | {"task": task_of(task)}
+        self.settings = TrainingSettings(**{name: given[name] for name in SETTING_NAMES})
         if not isinstance(model, nn.Module):
             raise InputTypeError(
                 f"The model must be a torch module, but is a {type(model).__name__}."
@@ -220,26 +183,34 @@ class AdversarialTrainer:
             )
             if set(self.update.weights).isdisjoint(model.parameters()):
                 raise InputError("The optimizer holds none of the model's parameters. Rebuild it.")
-        self._intake = Intake(self.settings, self.predictor)
+        self._attack: TrainingAttack | None = None
+        self._is_review_due = False
+        self._references = References()
         self._tally = Tally()
-        self.steering = Steering(self.budget.steps)
+        self.steering = Steering(self.settings.step_budget.steps)
         self.history: list[Epoch] = []
         self.before: Accuracies | None = None
         self.best_epoch: Epoch | None = None
         self.best_weights: Weights | None = None
         self.batches = 0
 
+    def __getattr__(self, name: str) -> Any:
+        """Show each setting as an attribute. The budget is an object, however it was given."""
+        if name not in SETTING_NAMES:
+            return super().__getattribute__(name)
+        return self.settings.step_budget if name == "budget" else getattr(self.settings, name)
+
     def __setattr__(self, name: str, value: Any) -> None:
         """Let an assigned setting take effect from the next batch, or refuse it."""
-        if name not in CHANGEABLE:
-            refuse_unread(name, CHANGEABLE)
+        if name not in ASSIGNABLE:
+            refuse_unread(name, ASSIGNABLE)
             super().__setattr__(name, value)
             return
         self.settings = replace(self.settings, **{name: value})
-        self._intake.change(self.settings)
+        self._attack = None
         if name == "budget":
             self._given_budget = value
-            self.step_schedule.steps = self.budget.steps
+            self.step_schedule.steps = self.settings.step_budget.steps
         if name in ("budget", "norm", "objective", "preprocess"):  # eps may be set for each batch
             self.step_schedule.forget_gains()
 
@@ -276,8 +247,7 @@ class AdversarialTrainer:
     @property
     def execution(self) -> Execution | None:
         """How many of the attack's steps were replayed as graphs, or why none was."""
-        attack = self._intake.attack
-        return None if attack is None else attack.execution
+        return None if self._attack is None else self._attack.execution
 
     @property
     def comparison(self) -> BeforeAndAfter | None:
@@ -339,7 +309,9 @@ class AdversarialTrainer:
         if not isinstance(out, str | PathLike | None):
             raise InputTypeError(f"out must be a folder's path or None, but is {out!r:.60}.")
         given = self._given_budget
-        if (budget := checked_budget(given, self.settings.threat.norm, out)) != self.budget:
+        if (
+            budget := checked_budget(given, self.settings.threat.norm, out)
+        ) != self.settings.step_budget:
             self.budget, self._given_budget = budget, given
         require_batches(loader)
         if self.task.trains_without_labels:
@@ -358,12 +330,17 @@ class AdversarialTrainer:
             if out is None:
                 self.forget_epochs()
             else:
-                parts = self.settings, self.network, update, loader, extra
-                identity = identity_of(*parts, identity or {})
+                shown, details = identity_of(
+                    self.settings, self.network, update, loader, extra, validation, identity or {}
+                )
+                threat = ThreatRecord(norm=self.norm, **self.threat.scales())
+                first = Manifest(
+                    threat=threat, identity=shown, about=about or {}, **environment(self.device)
+                )
                 folder = RunFolder(out)
-                held.enter_context(folder.lock(identity, self.device, about))
-                setup = setup_of(*parts, validation, has_data="data" in identity)
-                checkpoints = Checkpoints(folder, self, loader, setup, schema)
+                stored = held.enter_context(folder.lock(first))
+                require_same(folder.path, stored.identity, as_stored(shown))
+                checkpoints = Checkpoints(folder, self, loader, details, schema)
                 checkpoints.open()
                 if progress and self.history:
                     tqdm.write(f"Loaded {out}, with {len(self.history)} of {epochs} epochs done.")
@@ -399,7 +376,7 @@ class AdversarialTrainer:
         with tqdm(batches, title, count, leave=False, disable=is_hidden) as bar:
             for x, y in bar:
                 loss = self._step(x, y)
-                if devices.is_free_to_read(loss) or self.batches % BATCHES_BETWEEN_LOOKS == 0:
+                if loss.is_cpu or self.batches % BATCHES_BETWEEN_LOOKS == 0:
                     self._tally.require_sound()
                     bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
 
@@ -414,7 +391,7 @@ class AdversarialTrainer:
         """
         self._tally.require_sound()
         self.steering.begin_epoch(batches)
-        self._intake.is_review_due = True
+        self._is_review_due = True
         self._tally = Tally()
 
     def end_epoch(self, validation: Any = None) -> Epoch:
@@ -465,7 +442,14 @@ class AdversarialTrainer:
             The same data, or if it lacks references, ``(x, y)`` with the embeddings that the
             starting weights give.
         """
-        return self._intake.labelled(data)
+        if not self.settings.task.trains_without_labels:
+            return data
+
+        def embed(x: Tensor) -> Tensor:
+            first = x[:PROBED_SAMPLES]
+            return self._references(self._attack_for(first, blank_labels(first)), x)
+
+        return with_references(data, self.settings.task, embed)
 
     # One batch
 
@@ -479,7 +463,7 @@ class AdversarialTrainer:
         Raises:
             InputError: If an input is NaN or out of bounds, or a label is none of the classes.
         """
-        self._intake.check(x, y)
+        self._attack_for(x[:PROBED_SAMPLES], y[:PROBED_SAMPLES]).check(x, y)
 
     def perturb(self, x: Any, y: Any = None) -> Tensor:
         """Attack one batch, and leave the model as it is.
@@ -500,9 +484,8 @@ class AdversarialTrainer:
                 "average and weight_perturbation are part of the update, which perturb leaves to "
                 "you. Drop them, or give the trainer an optimizer and call step."
             )
-        attack, x, y = self._intake.prepare(x, y, self._tally, owns_weights=False)
-        turn = Turn(self.settings, attack, self._tally, len(self.history) + 1, None)
-        return self.steering.attack(turn, x, y).examples
+        attack, x, y = self._prepared(x, y, owns_weights=False)
+        return self.steering.attack(attack, x, y, self._tally, len(self.history) + 1, None).examples
 
     def step(self, x: Any, y: Any = None) -> float:
         """Attack one batch, and train on the examples.
@@ -524,10 +507,9 @@ class AdversarialTrainer:
         """Do ``step``, but leave the loss on the device, so that the host need not wait."""
         update = self._require_update()
         model = self._synchronised()
-        attack, x, y = self._intake.prepare(x, y, self._tally, owns_weights=True)
+        attack, x, y = self._prepared(x, y, owns_weights=True)
         update.warmth = self.step_schedule.share_of(self.lr_warmup)
-        turn = Turn(self.settings, attack, self._tally, len(self.history) + 1, update)
-        found = self.steering.attack(turn, x, y)
+        found = self.steering.attack(attack, x, y, self._tally, len(self.history) + 1, update)
 
         def loss(model: nn.Module = self.model) -> Tensor:
             self._tally.passes += (4 if self.settings.reads_clean else 2) * len(x)
@@ -551,8 +533,39 @@ class AdversarialTrainer:
     def _loss(
         self, attack: TrainingAttack, model: nn.Module, examples: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
-        """Return the update's loss on ``examples``, for each sample or as their mean."""
-        return update_loss(self.settings, attack, self._behind_preprocess(model), examples, x, y)
+        """Return the user's loss, the objective or the task's loss, by sample or as a mean."""
+        settings, reader = self.settings, attack.reader_of(self._behind_preprocess(model))
+        objective, targets = settings.checked_objective, targets_of(settings.task, reader, y)
+        with reader.lowered(attack.precision), reader.autocast():
+            if settings.loss is not None:
+                return torch.as_tensor(settings.loss(reader.output(examples), y))
+            # In one call, BatchNorm moves once, and DistributedDataParallel meets one graph.
+            inputs = torch.cat([examples, x]) if settings.reads_clean else examples
+            logits = reader(inputs, goal=targets.goal).logits
+        if objective is None:
+            return targets.mean_loss(logits)
+        return objective(logits[: len(y)], logits[-len(y) :], class_shares(y, reader.classes))
+
+    def _prepared(
+        self, x: Any, y: Any, *, owns_weights: bool
+    ) -> tuple[TrainingAttack, Tensor, Tensor]:
+        """Return a batch's attack, and its inputs and labels as that attack takes them."""
+        x, needs_labels = as_tensor("x", x), not self.settings.task.trains_without_labels
+        y = as_tensor("y", y) if needs_labels else blank_labels(x)
+        attack = self._attack_for(x, y)
+        x, y = attack.prepare(x, y, self._tally, owns_weights=owns_weights)
+        return attack, x, y if needs_labels else self._references(attack, x)
+
+    def _attack_for(self, x: Tensor, y: Tensor) -> TrainingAttack:
+        """Return the attack for this batch. It is built anew only if the inputs' form changes."""
+        if x.numel() == 0:
+            raise InputError("The batch is empty. Skip it.")
+        if self._attack is None or not self._attack.suits(x):
+            self._attack = TrainingAttack(self.predictor(), self.settings, x, y)
+        elif self._is_review_due:
+            self._attack.review(x)
+        self._is_review_due = False
+        return self._attack
 
     def _behind_preprocess(self, model: nn.Module) -> nn.Module:
         preprocess = self.preprocess
@@ -582,7 +595,7 @@ class AdversarialTrainer:
         self.history = []
         self.before = self.best_epoch = self.best_weights = None
         self.steering.forget_model()
-        self._intake.references = References()
+        self._references = References()
         self._trained.forget_average()
         if self.update is not None:
             self.update.rate_factor = 1.0
@@ -602,7 +615,7 @@ class AdversarialTrainer:
             "history": [asdict(epoch) for epoch in self.history],
             "before": None if self.before is None else asdict(self.before),
             "batches": self.batches,
-            "reference weights": self._intake.references.weights,
+            "reference weights": self._references.weights,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -615,11 +628,11 @@ class AdversarialTrainer:
         state = migrated("checkpoint", {"format_version": 1, **state})
         self._trained.load_state_dict(state)
         self.steering.load_state_dict(state)
-        self.step_schedule.steps = self.budget.resumed_at(self.step_schedule.steps)
+        self.step_schedule.steps = self.settings.step_budget.resumed_at(self.step_schedule.steps)
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         self.before = None if state["before"] is None else Accuracies(**state["before"])
         self.best_epoch = best_of(self.history)
         self.batches = state["batches"]
-        self._intake.references = References(state["reference weights"])
+        self._references = References(state["reference weights"])
         if self.update is not None:
             self.update.load_state_dict(state)

@@ -15,7 +15,6 @@ from fw_plugins.core.checks import require_choice
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
 from fw_plugins.models.isolation import modes_restored
 from fw_plugins.optim.rates import PowerLR
-from fw_plugins.training import devices
 from fw_plugins.training.history import Epoch
 from fw_plugins.training.weights import TrainedWeights
 
@@ -126,9 +125,11 @@ class Update:
         value = loss.detach().float()
         count: Tensor | float = samples
         if distributed.is_joined():
-            total, count = devices.summed(torch.stack([value, torch.ones_like(value)]) * samples)
+            total, count = distributed.summed(
+                torch.stack([value, torch.ones_like(value)]) * samples
+            )
             value, count = total / count, count / distributed.count()
-        if devices.is_free_to_read(value) and not math.isfinite(value):
+        if value.is_cpu and not math.isfinite(value):  # elsewhere a read would wait
             self._pending_batches = 0
             raise DivergedError
         earlier = self._pending_samples if self._pending_batches else 0

@@ -1,16 +1,15 @@
 """The validation of a model during training, by the quick ensemble on held-out data."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fw_plugins.core import distributed
 from fw_plugins.core.transfers import HOST
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
-from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.run import run_in_memory
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.verifier import UndefinedOutputError
@@ -36,16 +35,6 @@ def first_batch(validation: Any, task: Task) -> tuple[Tensor, Tensor]:
     return first.x, first.y
 
 
-def with_references(data: Any, task: Task, embed: Callable[[Tensor], Tensor]) -> Any:
-    """Return the data with ``embed``'s embeddings as its labels, unless it has embeddings."""
-    samples = as_dataset((data, None) if isinstance(data, Tensor) else data, task=task)
-    chunks = list(samples.chunks())
-    if all(chunk.y is not None and chunk.y[0].numel() > 1 for chunk in chunks):
-        return data
-    x = torch.cat([chunk.x for chunk in chunks])
-    return x, embed(x).to(HOST)
-
-
 def validated(model: nn.Module, settings: TrainingSettings, validation: Any) -> Accuracies:
     """Run the quick ensemble on the first rank, and return its figures on every rank.
 
@@ -54,11 +43,11 @@ def validated(model: nn.Module, settings: TrainingSettings, validation: Any) -> 
     """
     found = None
     if distributed.rank() == 0:
-        ensemble = Ensemble(threat=settings.threat, task=settings.task, effort="quick")
+        quick = EvaluationSettings(threat=settings.threat, task=settings.task, effort="quick")
         try:
             # A loader that shuffles must not move the run's random draws.
             with seeded(0, device_of(model, HOST)):
-                found = Accuracies.of(ensemble(model, validation))
+                found = Accuracies.of(run_in_memory(quick, model, validation))
         except UndefinedOutputError as error:
             raise DivergedError from error
     found = distributed.gather(found)[0]

@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import fw_plugins
-from fw_plugins.evaluation.gate import reasons_to_fail
+from fw_plugins.checks.gate import reasons_to_fail
 
 QUICK = {"effort": "quick", "progress": False}
 # Of the two rows of class 1, both can be moved into class 0.

@@ -1,15 +1,10 @@
 """The real AutoAttack beside the ensemble, against its own run and against a closed form."""
 
-from dataclasses import replace
-
 import pyautoattack
 import pytest
 import torch
 
 import fw_plugins
-from fw_plugins.data.dataset import Chunk
-from fw_plugins.evaluation.baselines import with_autoattack
-from fw_plugins.evaluation.ensemble import Ensemble
 from models import best_margin, linear_problem
 from reference import Counted
 
@@ -49,13 +44,14 @@ def test_both_counts_and_costs_over_several_chunks():
     assert f"AutoAttack left {int(robust[:9].sum())} unbroken" in str(result)
 
 
-def test_its_examples_lower_a_figure_that_was_too_high():
+def test_its_examples_lower_a_figure_that_was_too_high(tmp_path, monkeypatch, without_pages):
     model, x, y, robust = problem(3)
-    ensemble = Ensemble.over(EPS)
-    idle = replace(fw_plugins.evaluate(model, (x, y), 0, **QUICK), radii=(EPS,))
-    with ensemble.probing(model, x) as probed:
-        result = with_autoattack(idle, ensemble, probed, Chunk(0, 0, x, y), 5)
-        result = with_autoattack(result, ensemble, probed, Chunk(0, 0, x, y), 99)
+    monkeypatch.setattr("fw_plugins.evaluation.chunk.ensemble", lambda *_, **__: (_ for _ in ()))
+    idle = fw_plugins.run_evaluation(model, (x, y), tmp_path, EPS, **QUICK)
+    assert not idle.broken.any()
+    for count in (5, 99):
+        fw_plugins.run_evaluation(model, (x, y), tmp_path, EPS, autoattack=count, **QUICK)
+    result = fw_plugins.load_evaluation(tmp_path)
     assert torch.equal(result.robust, robust)
     assert (model(result.adversarial).argmax(1) != y)[~robust].all()
     missed = (idle.robust & ~robust).nonzero()[:, 0].tolist()

@@ -26,7 +26,7 @@ import fw_plugins
 from fw_integrations import art, torchattacks
 from fw_plugins import Constraints
 from fw_plugins.cli.main import main
-from fw_plugins.evaluation.plan import PLANS
+from fw_plugins.evaluation.ensemble.plan import PLANS
 from fw_plugins.problem.threat import Threat
 from fw_plugins.runs.model_state import value_fingerprint
 from fw_plugins.tables.columns import to_frame

@@ -4,7 +4,7 @@ import torchattacks
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import fw_plugins
-from fw_plugins.evaluation.confidence import wilson_interval
+from fw_plugins.evaluation.result.confidence import wilson_interval
 from models import Counter, Then, best_margin, digits_problem, distance, linear_problem
 from reference import Case, zoo
 

@@ -5,8 +5,8 @@ import torch
 from scipy.stats import hypergeom
 
 import fw_plugins
-from fw_plugins.evaluation.confidence import Audit, could_fall
-from fw_plugins.evaluation.plan import PLANS, Plan
+from fw_plugins.evaluation.ensemble.plan import PLANS, Plan
+from fw_plugins.evaluation.result.confidence import Audit, could_fall
 from models import Then, best_margin, linear_problem
 from reference import Case
 

@@ -9,15 +9,15 @@ import torch
 
 import fw_plugins.evaluation
 from fw_plugins.engine.jobs import Outcome
-from fw_plugins.evaluation.audit import audit, audit_counts, sample_size
-from fw_plugins.evaluation.confidence import Audit, could_fall
-from fw_plugins.evaluation.escalation import escalate
-from fw_plugins.evaluation.estimates import on_plateau
-from fw_plugins.evaluation.evidence import AuditRecord, Evidence, ProblemTraits
-from fw_plugins.evaluation.plan import Plan
-from fw_plugins.evaluation.policy import run_asfw_where_gap_fails
-from fw_plugins.evaluation.surrogate_methods import ENTRIES, PLAIN
-from fw_plugins.evaluation.targets import attack_targets_in_reach, break_easy_samples
+from fw_plugins.evaluation.ensemble.audit import audit, audit_counts, sample_size
+from fw_plugins.evaluation.ensemble.estimates import on_plateau
+from fw_plugins.evaluation.ensemble.evidence import AuditRecord, Evidence, ProblemTraits
+from fw_plugins.evaluation.ensemble.plan import Plan
+from fw_plugins.evaluation.ensemble.policy import run_asfw_where_gap_fails
+from fw_plugins.evaluation.ensemble.schedule import escalate
+from fw_plugins.evaluation.ensemble.surrogates import ENTRIES, PLAIN
+from fw_plugins.evaluation.ensemble.targets import attack_targets_in_reach, break_easy_samples
+from fw_plugins.evaluation.result.confidence import Audit, could_fall
 from fw_plugins.search.frank_wolfe import FrankWolfeMeasures
 from fw_plugins.search.square import Square
 
@@ -192,9 +192,11 @@ def test_a_small_set_gets_a_bound_that_can_be_quoted(samples, survivors, points)
     assert could_fall([Audit(survivors, drawn, 0, survivors - drawn)]) <= points / 100 * samples
 
 
-@pytest.mark.parametrize("name", ["policy", "targets", "escalation", "audit", "estimates"])
+@pytest.mark.parametrize("name", ["policy", "targets", "schedule", "audit", "estimates"])
 def test_the_policy_names_no_method_no_norm_and_no_class(name):
-    tree = ast.parse((Path(fw_plugins.evaluation.__file__).parent / f"{name}.py").read_text())
+    tree = ast.parse(
+        (Path(fw_plugins.evaluation.__file__).parent / f"ensemble/{name}.py").read_text()
+    )
     texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
     methods = {"untargeted", "polish", "reversal", "differences", "square", "coordinates", "rays"}
     assert not texts & (

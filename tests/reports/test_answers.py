@@ -12,8 +12,11 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import fw_plugins
-from fw_plugins.evaluation.baselines import pgd
-from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.ensemble.outside import pgd_examples
+from fw_plugins.evaluation.run import probed
+from fw_plugins.evaluation.settings import EvaluationSettings
+from fw_plugins.problem.goals import Misclassify
+from fw_plugins.problem.verifier import Problem
 from fw_plugins.runs.folder import RunFolder
 from models import Counter, Then, best_margin, count_correct, distance, linear_problem
 
@@ -40,13 +43,12 @@ def test_baselines_are_those_of_torchattacks(norm, eps, one_step, twenty):
 
 def test_pgd_in_l1_stays_inside_and_gains():
     (module, x, y), norm, eps = linear_problem(), "L1", 0.2
-    ensemble = Ensemble.of(norm=norm, eps=eps)
-    with ensemble.probing(module, x) as model:
-        point = pgd(
-            model, ensemble.threat.around(x, x.device).batch(), y, torch.arange(len(x))
-        ).view_as(x)
-    assert (distance(x + point, x, norm) <= eps * 1.0001).all()
-    assert (best_margin(module, x + point, y, 0) > best_margin(module, x, y, 0)).all()
+    settings, samples = EvaluationSettings.of(norm=norm, eps=eps), torch.arange(len(x))
+    with probed(settings, module, x) as engine:
+        problem = Problem(settings.threat.around(x, x.device), Misclassify(y, 2))
+        examples = pgd_examples(samples, engine.model, problem, samples)
+    assert (distance(examples, x, norm) <= eps * 1.0001).all()
+    assert (best_margin(module, examples, y, 0) > best_margin(module, x, y, 0)).all()
 
 
 def test_baselines_join_a_finished_folder_and_lower_a_figure_that_was_too_high(tmp_path):

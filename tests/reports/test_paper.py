@@ -13,7 +13,7 @@ import torch
 from scipy.stats import binomtest
 
 import fw_plugins
-from fw_plugins.evaluation.comparison import AutoAttackComparison
+from fw_plugins.evaluation.result.records import AutoAttackComparison
 from models import best_margin, linear_problem
 
 QUICK = {"effort": "quick", "progress": False}

@@ -41,7 +41,7 @@ def test_a_stored_run_equals_the_call_and_is_not_done_twice(tmp_path):
     direct = fw_plugins.evaluate(model, (x, y), [0.04, 0.08], chunk_size=20, progress=False)
     assert_same(fw_plugins.load_evaluation(tmp_path), direct)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert report["format_version"] == 2
+    assert report["format_version"] == 3
     assert (report["clean_accuracy"], report["robust_accuracy"]) == (
         direct.clean_accuracy,
         result.robust_accuracy,
@@ -242,7 +242,7 @@ def test_reports_are_rebuilt_from_the_folder_alone(tmp_path):
     assert reports == {path: path.read_bytes() for path in reports}
 
     manifest = tmp_path / "run.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 3', '"format_version": 4'))
     with pytest.raises(ValueError, match="Upgrade"):
         fw_plugins.write_report(tmp_path)
 

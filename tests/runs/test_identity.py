@@ -14,7 +14,8 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import fw_plugins
-from fw_plugins.evaluation.ensemble import Ensemble
+from fw_plugins.evaluation.run import probed
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.wrapping import as_module
 from fw_plugins.runs.model_state import state_fingerprint
 from models import Counter, Fragile, Then, linear_problem
@@ -105,8 +106,8 @@ KINDS = {
 
 def fingerprint(model, x=X):
     x = torch.as_tensor(x)
-    with Ensemble().probing(as_module(model), x) as probed:
-        return state_fingerprint(probed, x)
+    with probed(EvaluationSettings(), as_module(model), x) as engine:
+        return state_fingerprint(engine.model, x)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -155,7 +156,7 @@ def test_a_model_without_a_fingerprint_is_not_resumed(tmp_path):
 def test_another_build_searches_again(tmp_path, monkeypatch):
     model, x, y = linear_problem(count=6)
     first = fw_plugins.run_evaluation(model, (x, y), tmp_path, 0.01, **QUICK)
-    monkeypatch.setattr("fw_plugins.runs.fingerprint.search_fingerprint", lambda: "other")
+    monkeypatch.setattr("fw_plugins.runs.resume.search_fingerprint", lambda: "other")
     with pytest.warns(UserWarning, match="another build"):
         again = fw_plugins.run_evaluation(model, (x, y), tmp_path, 0.01, **QUICK)
     assert again.passes > first.passes

@@ -145,7 +145,7 @@ def test_an_old_unbroken_is_searched_again_and_its_examples_stay(release, tmp_pa
         assert torch.equal(after.robust_at(eps), exact(model, data(15), eps))
     assert (after.distance[:12] <= before.distance)[before.broken].all()
     assert after.remarks == []
-    assert json.loads((folder / "run.json").read_text())["format_version"] == 2
+    assert json.loads((folder / "run.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
@@ -284,7 +284,7 @@ def test_an_old_interrupted_run_keeps_the_examples_in_flight(release, tmp_path, 
 @pytest.mark.parametrize("release", RELEASES, indirect=True)
 def test_an_old_checkpoint_opens(release, tmp_path):
     last = RunFolder(tmp_path / "training").load_checkpoint("last.pt")
-    assert (last["format_version"], len(last["history"])) == (2, 2)
+    assert (last["format_version"], len(last["history"])) == (3, 2)
 
 
 def train(command, version, *flags):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fw_plugins
 from fw_plugins.core.random import derive, uniform
-from fw_plugins.evaluation import progress
+from fw_plugins.evaluation import run as progress
 from models import Counter, Then, best_margin, digits_problem, linear_problem
 from reference import Case
 

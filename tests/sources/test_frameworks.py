@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fw_plugins import evaluate, load_data, load_model
-from fw_plugins.evaluation.plan import PLANS
+from fw_plugins.evaluation.ensemble.plan import PLANS
 from models import best_margin, linear_problem
 
 EPS = 0.02

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from fw_plugins import InputError, LoadedModel, evaluate, load_data, load_model
 from fw_plugins.data.convert import as_dataset
+from fw_plugins.tasks.segmentation import Segmentation
 
 SCALE = {"age": 0.5, "monthly pay": 20.0, "debts": 0.0, "term": 3.0}
 COLUMNS = list(SCALE)
@@ -178,7 +179,7 @@ def test_labels_that_are_no_classes_pass_through(y):
     x = torch.rand(6, 1, 4, 4)
     samples = torch.utils.data.TensorDataset(x, y)
     for data in ((x, y), samples, DataLoader(samples, 5)):
-        chunks = as_dataset(data, model, task=fw_plugins.tasks.Segmentation()).chunks(4)
+        chunks = as_dataset(data, model, task=Segmentation()).chunks(4)
         assert torch.cat([chunk.y for chunk in chunks]).equal(y)
 
 

@@ -10,6 +10,7 @@ from torch.utils.data import Subset
 
 from fw_plugins import InputError, LoadedModel, load_data, tasks
 from fw_plugins.data.convert import as_dataset
+from fw_plugins.tasks.segmentation import Segmentation
 
 SEGMENTATION = tasks.Segmentation(ignore_index=255)
 VALUES = tasks.Regression(1.0)
@@ -113,6 +114,6 @@ def test_pil_masks_from_a_torch_data_set():
     model = LoadedModel(nn.Identity(), shape=(3, 16, 16))
     image = Image.fromarray(MASK)
     for data in (Subset([(image, image)], [0]), ([image], [image])):
-        chunk = next(as_dataset(data, model, task=fw_plugins.tasks.Segmentation()).chunks())
+        chunk = next(as_dataset(data, model, task=Segmentation()).chunks())
         assert chunk.x.shape == (1, 3, 16, 16)
         assert chunk.y[0, 4::8, 4::8].tolist() == [[1, 2], [0, 1]]

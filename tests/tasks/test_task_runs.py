@@ -6,9 +6,11 @@ from torch import nn
 
 import fw_plugins
 from fw_plugins import tasks
-from fw_plugins.evaluation.gate import reasons_to_fail
+from fw_plugins.checks.gate import reasons_to_fail
 from fw_plugins.runs import resume
 from linear_tasks import margin, multi_label, regression, similarity
+
+pytestmark = pytest.mark.usefixtures("without_pages")
 
 
 def segmentation():
@@ -21,11 +23,6 @@ def run(problem, folder, **settings):
     model, x, y, task, *_ = problem()
     settings = {"task": task, "effort": "quick", "progress": False} | settings
     return fw_plugins.run_evaluation(model, (x[:8], y[:8]), folder, 0.05, **settings)
-
-
-@pytest.fixture(autouse=True)
-def _no_reports(monkeypatch):
-    monkeypatch.setattr("fw_plugins.pipeline._write_report", lambda folder: None)
 
 
 @pytest.mark.parametrize("problem", [multi_label, regression, similarity, margin, segmentation])

@@ -174,7 +174,7 @@ def test_a_folder_of_an_earlier_release_resumes_at_the_full_radius(release, more
     code, _, error = command("train", *flags.split())
     assert code == 0, error
     last = torch.load("run/last.pt")
-    assert last["format_version"] == 2
+    assert last["format_version"] == 3
     assert [epoch["eps_share"] for epoch in last["history"]] == [1, 1, 1]
 
 

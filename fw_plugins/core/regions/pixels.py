@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fw_plugins.core.random import derive, symmetric, uniform
 from fw_plugins.core.regions.region import Region
@@ -52,7 +53,7 @@ class PixelRegion(Region):
     shape: torch.Size
 
     is_convex = False
-    is_whole = True
+    radius_step = 1
 
     @abstractmethod
     def select(self, scores: Tensor) -> Tensor:
@@ -65,6 +66,10 @@ class PixelRegion(Region):
     @classmethod
     def reach(cls, eps: Tensor) -> Tensor:
         return torch.zeros_like(eps).masked_fill_(eps >= 1, torch.inf)
+
+    @classmethod
+    def rounded_down(cls, eps: Tensor) -> Tensor:
+        return eps.floor()
 
     @classmethod
     def around(
@@ -161,6 +166,19 @@ class PixelRegion(Region):
 
     def along(self, direction: Tensor) -> Tensor:
         return self.farthest(direction)
+
+    def projected_step(self, point: Tensor, direction: Tensor, size: float) -> Tensor:
+        """eps is no length here: step towards the vertex, and keep the largest moves."""
+        return self.pull_inside(point + size * self.farthest(direction))
+
+    def random_move(self, noise: Tensor) -> Tensor:
+        return self.along(noise.to(self.lower))  # whose sizes choose the pixels
+
+    def steer(
+        self, mean: Tensor, gradient: Tensor, momentum: float, step: Tensor, size: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A mixture of vertices would leave half-changed pixels, so mix the gradients instead."""
+        return mean.add_(functional.normalize(gradient, dim=1, eps=1e-30)), torch.ones_like(size)
 
     def random_point(self, seed: Tensor) -> Tensor:
         shares = uniform(seed, self.lower.shape[1]).to(self.lower)

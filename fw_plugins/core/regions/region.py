@@ -51,8 +51,8 @@ class Region(ABC):
     """A vertex moves only a few coordinates."""
     is_convex: ClassVar[bool] = True
     """A mixture of members is a member. If not, a point is rounded before the model sees it."""
-    is_whole: ClassVar[bool] = False
-    """eps is a count, so only whole radii differ from each other."""
+    radius_step: ClassVar[int] = 0
+    """The least difference between two radii that allow other points: 1 where eps is a count."""
     has_places: ClassVar[bool] = False
     """It is a union of boxes that are few enough to be visited one by one."""
 
@@ -75,6 +75,11 @@ class Region(ABC):
     @classmethod
     def reach(cls, eps: Tensor) -> Tensor:
         """Return how far a single coordinate can move within the radius ``eps``."""
+        return eps
+
+    @classmethod
+    def rounded_down(cls, eps: Tensor) -> Tensor:
+        """Return the least radius that allows the same points as ``eps``."""
         return eps
 
     @classmethod
@@ -168,6 +173,34 @@ class Region(ABC):
         """Return the move of length 1 that projected gradient ascent takes along ``direction``."""
         return (direction / self.norm(direction)).nan_to_num(0, 0, 0)
 
+    def projected_step(self, point: Tensor, direction: Tensor, size: float) -> Tensor:
+        """Return the point after a step of projected gradient ascent, of ``size`` times eps."""
+        point = point + size * self.eps * self.unit_step(direction)
+        if not self.is_box:  # onto the ball first, and then into the bounds, as the papers do
+            point = self.unit_step(point) * self.norm(point).minimum(self.eps)
+        return self.pull_inside(point)
+
+    def random_move(self, noise: Tensor) -> Tensor:
+        """Return a member at the distance eps, given noise of either sign, which it may change."""
+        return self.along(noise.sign_().to(self.lower))
+
+    def steer(
+        self, mean: Tensor, gradient: Tensor, momentum: float, step: Tensor, size: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the direction and the size of a Frank-Wolfe step that ends at a member.
+
+        Args:
+            mean: What the earlier gradients add up to. It is updated in place.
+            gradient: The new gradient.
+            momentum: The weight of the earlier ones.
+            step: ``[B]``, the number of steps so far.
+            size: The size that the step rule gives.
+        """
+        if momentum == 0:
+            return gradient, size
+        update_momentum(mean, gradient, momentum, step)
+        return mean, size
+
     def growth_rate(self, direction: Tensor, vertex: Tensor, radius: Tensor) -> Tensor:
         """Return how fast the peak of ``<v, direction>`` grows with the radius, ``[B]``.
 
@@ -243,3 +276,12 @@ def random_share(seed: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a share between 1/20 and 1 for each seed, even on a log scale."""
     share: Tensor = 20.0 ** -uniform(derive(seed, 0), 1).to(dtype)
     return share
+
+
+def update_momentum(direction: Tensor, gradient: Tensor, momentum: float, step: Tensor) -> None:
+    """Set ``m <- beta m + (1 - beta) g``, rescaled to a mean so that the gap keeps its units."""
+    if momentum == 0:
+        direction.copy_(gradient)
+    else:
+        weight = (1 - momentum) / (1 - momentum ** (step + 1).to(gradient.dtype))
+        direction.lerp_(gradient, weight[:, None])

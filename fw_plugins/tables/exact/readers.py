@@ -189,7 +189,7 @@ class LinearEstimator(ReadEstimator):
             return allowed.categories(column)
         if self._is_straight(column):
             return np.array([low, high])
-        if allowed.is_whole[column] and high - low < MOST_LISTED_VALUES:
+        if allowed.holds_integers[column] and high - low < MOST_LISTED_VALUES:
             return np.arange(low, high + 1, dtype=low.dtype)
         raise UndecidedError
 

@@ -42,7 +42,7 @@ class AllowedRows:
         origin: The clean sample, as the model sees it.
         floor: Each column's lowest value.
         ceiling: Its highest.
-        is_whole: Whether it holds a quantity in whole numbers.
+        holds_integers: Whether it holds a quantity in whole numbers.
         is_category: Whether it holds a category's code, or belongs to a one-hot group.
         limits: The table's constraints, or None.
         power: The budget is a limit on the sum of ``move ** power``. None for a box.
@@ -56,14 +56,14 @@ class AllowedRows:
         )
         self.limits = space.limits if isinstance(space, TableSpace) else None
         nowhere = np.zeros(len(self.origin), bool)
-        self.is_whole = nowhere if self.limits is None else self.limits.is_whole
+        self.holds_integers = nowhere if self.limits is None else self.limits.holds_integers
         self.is_category = nowhere if self.limits is None else self.limits.is_category
         self.power = feasible.region.power
         radius = float(feasible.region.radius)
         # On a grid, a whole number of steps is within eps, whatever floats make of it.
         if space.slack:
             radius += space.slack + radius * NORM_TOLERANCE / 2
-        elif self.is_whole.any():
+        elif self.holds_integers.any():
             radius *= 1 + 8 * torch.finfo(feasible.clean.dtype).eps
         self._budget = Fraction(radius) ** max(self.power or 1, 1)
 
@@ -192,7 +192,7 @@ class RowProgram(IntegerProgram):
 
     def add_move(self, column: int) -> Term:
         """Let a quantity take any of its values, and return the term that is its change."""
-        allowed, is_whole = self.allowed, bool(self.allowed.is_whole[column])
+        allowed, is_whole = self.allowed, bool(self.allowed.holds_integers[column])
         ends = np.array([allowed.floor[column], allowed.ceiling[column]])
         changes = ends.astype(float) - float(allowed.origin[column])
         unit = 1.0 if is_whole else float(np.abs(changes).max())
@@ -324,7 +324,7 @@ class RowProgram(IntegerProgram):
         for column, (move, unit) in self._moves.items():
             steps = float(values[move[0]])
             is_changed = allowed.power != 0 or values[self._costs[column][0][0]] > 0.5
-            change = round(steps) if allowed.is_whole[column] else steps * unit
+            change = round(steps) if allowed.holds_integers[column] else steps * unit
             row[column] = float(row[column]) + change * is_changed
         return np.asarray(
             as_array(allowed.feasible.space.grid.nearest(allowed.tensor(row)))[0].clip(low, high)
@@ -356,7 +356,7 @@ class RowProgram(IntegerProgram):
         if allowed.power and not allowed.is_within_budget(row):
             share = (allowed.shares(allowed.moves(row)).sum() + SLACK) ** (-1 / allowed.power)
             changes = share * (row - allowed.origin)
-            changes = np.where(allowed.is_whole, np.trunc(changes), changes)
+            changes = np.where(allowed.holds_integers, np.trunc(changes), changes)
             row = np.where(allowed.is_category, row, allowed.origin + changes).astype(row.dtype)
         if allowed.allows(row):
             yield Candidate(row, None)

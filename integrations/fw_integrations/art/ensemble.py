@@ -12,10 +12,11 @@ from fw_integrations.art.base import CLASSIFIER_OR_REGRESSOR, HostAttack, name_o
 from fw_integrations.signatures import chosen_seed
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.external import Member
-from fw_plugins.evaluation.findings import warn_of
-from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.ensemble.outside import Member
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.findings import warn_of
+from fw_plugins.evaluation.run import run_in_memory
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task, task_of
@@ -67,7 +68,7 @@ class FrankWolfeAutoAttack(HostAttack):
             verbose=verbose,
         )
 
-    def _core(self, threat: dict[str, Any]) -> Ensemble:
+    def _core(self, threat: dict[str, Any]) -> EvaluationSettings:
         if self.targeted:
             raise InputError(
                 "FrankWolfeAutoAttack chooses its own target classes, so leave targeted=False. To "
@@ -81,13 +82,12 @@ class FrankWolfeAutoAttack(HostAttack):
         require_count("parallel_pool_size", self.parallel_pool_size, 0)
         attacks = () if self.attacks is None else self.attacks
         self._check_members(attacks)
-        return Ensemble.of(
+        return EvaluationSettings.of(
             **threat,
             **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
             task=self.task,
             seed=chosen_seed(self.seed),
             members=[_member(attack, task_of(self.task)) for attack in attacks],
-            cache=self._cache,
             progress=self.verbose,
         )
 
@@ -114,7 +114,9 @@ class FrankWolfeAutoAttack(HostAttack):
     def _run(
         self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
     ) -> Evaluation:
-        result = self._core(threat)(model, (np.asarray(x), y), mask=mask)
+        result = run_in_memory(
+            self._core(threat), model, (np.asarray(x), y), cache=self._cache, mask=mask
+        )
         warn_of(result.finding_counts)
         return result
 

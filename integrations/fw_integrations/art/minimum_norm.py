@@ -9,8 +9,12 @@ from torch import nn
 from fw_integrations.art.base import CLASSIFIER_OR_REGRESSOR, HostAttack
 from fw_integrations.signatures import chosen_seed
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.findings import warn_of
-from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
+from fw_plugins.evaluation.distances.smallest_perturbation import (
+    SmallestPerturbation,
+    nearest_examples,
+)
+from fw_plugins.evaluation.result.findings import warn_of
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
@@ -52,20 +56,20 @@ class FrankWolfeMinimumNorm(HostAttack):
             verbose=verbose,
         )
 
-    def _core(self, threat: dict[str, Any]) -> DistanceSearch:
+    def _core(self, threat: dict[str, Any]) -> EvaluationSettings:
         if self.targeted:
             raise InputError(
                 "FrankWolfeMinimumNorm finds the nearest wrong class, so leave targeted=False. "
                 "For chosen classes, use AutoStochasticFrankWolfe."
             )
-        return DistanceSearch.of(
+        return EvaluationSettings.of(
+            finds_distances=True,
             eps=0.0,
             norm=threat["norm"],
             max_eps=threat["eps"],
             bounds=threat["bounds"],
             task=self.task,
             effort=self.effort,
-            cache=self._cache,
             batch_size=self.batch_size,
             seed=chosen_seed(self.seed),
             progress=self.verbose,
@@ -74,6 +78,8 @@ class FrankWolfeMinimumNorm(HostAttack):
     def _run(
         self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
     ) -> SmallestPerturbation:
-        result = self._core(threat).solve(model, (np.asarray(x), y), mask=mask)
+        result = nearest_examples(
+            self._core(threat), model, (np.asarray(x), y), cache=self._cache, mask=mask
+        )
         warn_of(result.finding_counts)
         return result

@@ -24,8 +24,9 @@ from fw_plugins.data.batches import unpack
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.isolation import new_seed
 from fw_plugins.problem.threat import Numbers
-from fw_plugins.runs.fingerprint import Digest
+from fw_plugins.runs.identity import Digest
 from fw_plugins.settings.reading import Config, read_settings
+from fw_plugins.settings.values import settings_of
 from fw_plugins.sources.data import load_data
 from fw_plugins.sources.models import imported
 from fw_plugins.tasks import Task, task_of
@@ -36,14 +37,12 @@ from fw_plugins.training.budgets import Budget, checked_budget, with_steps
 from fw_plugins.training.callbacks import Callback
 from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.history import Epoch
-from fw_plugins.training.keys import Recipe
+from fw_plugins.training.keys import Recipe, TrainerKeys
 from fw_plugins.training.objectives import UserObjective
 from fw_plugins.training.settings import EpsRamp
 
-PASSED_ON = (
-    *("task", "precision", "accumulate", "max_grad_norm", "objective", "average"),
-    *("weight_perturbation", "eps_ramp", "augment", "callbacks", "lr_warmup"),
-)
+# The threat's eps and norm are translated from ART's terms first.
+PASSED_ON = sorted({*settings_of(TrainerKeys), "task", "objective", "callbacks"} - {"eps", "norm"})
 SETTINGS = (
     *("nb_epochs", "batch_size", "eps", "eps_step", "max_iter", "num_random_init", "norm"),
     *("budget", *PASSED_ON, "extra_data", "extra_share", "out", "verbose", "optimizer"),
@@ -148,29 +147,9 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         if eps is None:
             clip = classifier.clip_values
             eps = 8 if clip is not None and np.ptp(clip) in (255, 256) else 8 / 255
-        self.nb_epochs = nb_epochs
-        self.batch_size = batch_size
-        self.eps = eps
-        self.eps_step = eps_step
-        self.max_iter = max_iter
-        self.num_random_init = num_random_init
-        self.task = task
-        self.norm = norm
-        self.budget = budget
-        self.objective = objective
-        self.average = average
-        self.weight_perturbation = weight_perturbation
-        self.eps_ramp = eps_ramp
-        self.augment = augment
-        self.extra_data = extra_data
-        self.extra_share = extra_share
-        self.callbacks = callbacks
-        self.lr_warmup = lr_warmup
-        self.precision = precision
-        self.accumulate = accumulate
-        self.max_grad_norm = max_grad_norm
-        self.out = out
-        self.verbose = verbose
+        for name, value in list(locals().items()):
+            if name in SETTINGS:
+                setattr(self, name, value)
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] | None = None
         self.optimizer: torch.optim.Optimizer | None = None
@@ -341,7 +320,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         elif recipe.schedule is not None or recipe.milestones:
             raise InputError("The config has a schedule, and the call a scheduler. Drop one.")
         core = self._core(optimizer, scheduler)
-        identity = recipes.identity_of(recipe)
+        identity = recipes.recipe_identity(recipe)
         if whole is not None and recipe.out is not None:
             identity["data"] = Digest.of(whole)
         if whole is not None:

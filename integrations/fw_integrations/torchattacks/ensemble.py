@@ -10,10 +10,11 @@ from fw_integrations.signatures import chosen_seed
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.asfw import ASFW
 from fw_plugins.core.checks import require_choice, require_count
-from fw_plugins.evaluation.ensemble import Ensemble
-from fw_plugins.evaluation.external import Member
-from fw_plugins.evaluation.findings import warn_of
-from fw_plugins.evaluation.result import Evaluation
+from fw_plugins.evaluation.ensemble.outside import Member
+from fw_plugins.evaluation.result.evaluation import Evaluation
+from fw_plugins.evaluation.result.findings import warn_of
+from fw_plugins.evaluation.run import run_in_memory
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
@@ -66,27 +67,26 @@ class FWAutoAttack(HostAttack):
         )
         self._core()  # bad settings fail here, not at the first call
 
-    def _core(self) -> Ensemble:
+    def _core(self) -> EvaluationSettings:
         require_choice("version", self.version, VERSIONS)
         if self.n_classes is not None:  # the model's output tells
             require_count("n_classes", self.n_classes)
         shared: dict[str, Any] = {**self._threat(), "seed": chosen_seed(self.seed)}
-        ensemble = Ensemble.of(
+        settings = EvaluationSettings.of(
             **shared,
             **self._manner(),
             **{name: getattr(self, name) for name in ("effort", "batch_size", "precision")},
             task=self.task,
             members=self.members,
-            cache=self._cache,
         )
         shared |= {
-            "keep_modes": ensemble.keep_modes,
+            "keep_modes": settings.keep_modes,
             "batch_size": self.batch_size or ASFW.batch_size,
         }
         added = [ASFW(**shared, **run) for run in VERSIONS[self.version]]
-        return replace(ensemble, members=[*self.members, *added])
+        return replace(settings, members=[*self.members, *added])
 
     def _run(self, model: nn.Module, images: Tensor, labels: Any, **options: Any) -> Evaluation:
-        result = self._core()(model, (images, labels), **options)
+        result = run_in_memory(self._core(), model, (images, labels), cache=self._cache, **options)
         warn_of(result.finding_counts)
         return result

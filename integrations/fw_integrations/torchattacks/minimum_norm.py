@@ -6,8 +6,12 @@ from torch import Tensor, nn
 
 from fw_integrations.signatures import chosen_seed
 from fw_integrations.torchattacks.base import HostAttack
-from fw_plugins.evaluation.findings import warn_of
-from fw_plugins.evaluation.smallest_perturbation import DistanceSearch, SmallestPerturbation
+from fw_plugins.evaluation.distances.smallest_perturbation import (
+    SmallestPerturbation,
+    nearest_examples,
+)
+from fw_plugins.evaluation.result.findings import warn_of
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
@@ -48,16 +52,16 @@ class FWMinimumNorm(HostAttack):
         )
         self._core()  # bad settings fail here, not at the first call
 
-    def _core(self) -> DistanceSearch:
+    def _core(self) -> EvaluationSettings:
         threat = self._threat()
-        return DistanceSearch.of(
+        return EvaluationSettings.of(
+            finds_distances=True,
             eps=0.0,
             max_eps=threat.pop("eps"),
             **threat,
             **self._manner(),
             task=self.task,
             effort=self.effort,
-            cache=self._cache,
             seed=chosen_seed(self.seed),
             batch_size=self.batch_size,
         )
@@ -65,6 +69,8 @@ class FWMinimumNorm(HostAttack):
     def _run(
         self, model: nn.Module, images: Tensor, labels: Any, **options: Any
     ) -> SmallestPerturbation:
-        result = self._core().solve(model, (images, labels), **options)
+        result = nearest_examples(
+            self._core(), model, (images, labels), cache=self._cache, **options
+        )
         warn_of(result.finding_counts)
         return result

@@ -61,9 +61,9 @@ def outcome_on(device, search, norm, goal=Misclassify, levels=None):
     model, x = nn.Sequential(*layers), torch.randint(256, (6, *SHAPE)) / 255
     labels, rows = model(x).argmax(1), torch.arange(len(x))
     targets = (labels[:, None] + torch.tensor([1, 2])) % CLASSES
-    feasible = Threat(norm=norm, eps=2 if REGIONS[norm].is_whole else 0.02, levels=levels).around(
-        x, device
-    )
+    feasible = Threat(
+        norm=norm, eps=2 if REGIONS[norm].radius_step else 0.02, levels=levels
+    ).around(x, device)
     problem = Problem(feasible, goal(labels, CLASSES))
     submission = Submission(
         Jobs.of(search, "clean", rows, rows, targets), problem, Verifier.empty(problem)

@@ -1,0 +1,435 @@
+"""One chunk's way through an evaluation, from its clean predictions to its result."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.devices import PRECISIONS
+from fw_plugins.core.random import derive
+from fw_plugins.core.rows import indices, mapped, select
+from fw_plugins.core.transfers import HOST, upload
+from fw_plugins.data.dataset import Chunk, counting_from
+from fw_plugins.engine.jobs import Submission
+from fw_plugins.evaluation.distances.radii import (
+    Radii,
+    RadiusRecord,
+    RadiusSearch,
+    broken_at,
+    search_radii,
+)
+from fw_plugins.evaluation.ensemble.audit import audit_counts
+from fw_plugins.evaluation.ensemble.finding_counts import count_findings
+from fw_plugins.evaluation.ensemble.follow_up import FollowUp, FollowUpRecord
+from fw_plugins.evaluation.ensemble.outside import (
+    AUTOATTACK,
+    OutsideAttack,
+    autoattack_examples,
+    autoattack_members,
+    fgsm_examples,
+    member_examples,
+    name_of,
+    pgd_examples,
+    run_outside,
+)
+from fw_plugins.evaluation.ensemble.plan import Plan, plan_for
+from fw_plugins.evaluation.ensemble.policy import ensemble
+from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work, first_evidence
+from fw_plugins.evaluation.ensemble.worst_case import WorstCase
+from fw_plugins.evaluation.result.evaluation import BASELINES, Evaluation
+from fw_plugins.evaluation.result.findings import FindingKind, broken_rule
+from fw_plugins.evaluation.result.records import AutoAttackComparison, Cost, RunRecord, add_costs
+from fw_plugins.evaluation.settings import EvaluationSettings
+from fw_plugins.evaluation.state import ChunkState, from_plain, to_plain
+from fw_plugins.models.isolation import reseed, seeded
+from fw_plugins.models.model import Model
+from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.verifier import Problem, Verifier
+
+# For the progress bar: the share of what is left of a sweep that one more round usually leaves.
+LEFT_AFTER_ROUND = 0.85
+# The search over radii usually takes about as long as this many sweeps.
+RADIUS_SWEEPS = 4
+
+
+class ChunkRun:
+    """One chunk under evaluation. ``_evaluate`` gives the order of its work.
+
+    Attributes:
+        chunk: The samples.
+        submissions: The jobs that it waits for. The engine runs them beside those of other chunks.
+        is_done: Whether it has no more work.
+    """
+
+    def __init__(
+        self,
+        chunk: Chunk,
+        feasible_sets: Sequence[FeasibleSet],
+        model: Model,
+        settings: EvaluationSettings,
+    ) -> None:
+        self.chunk, self._feasible_sets = chunk, feasible_sets
+        self._model, self._settings, self._below = model, settings, settings.below
+        attacks: list[tuple[str, OutsideAttack]] = [
+            (name_of(member), partial(member_examples, member)) for member in settings.members
+        ]
+        if settings.effort == "reference":
+            attacks.append((AUTOATTACK, autoattack_examples))
+        outside = [(name, partial(run_outside, attack)) for name, attack in attacks]
+        self._ensemble = partial(ensemble, outside=outside)
+        self._worst_case = WorstCase.of(settings.task, model, settings.effort, outside)
+        self.submissions: list[Submission] = []
+        self.is_done = False
+        self._state: ChunkState | None = None
+        self._earlier: Evaluation | None = None
+        self._is_same_search = False
+        positions = torch.arange(chunk.first, chunk.first + len(chunk.x), device="cpu")
+        run_seed = derive(torch.full_like(positions, int(settings.seed) % 2**32), 0)
+        self._seeds = derive(run_seed, positions)
+        self._work = self._evaluate()
+
+    def advance(self) -> None:
+        """Take in what the ``submissions`` have found, and replace them by the next."""
+        submissions = next(self._work, None)
+        self.submissions, self.is_done = submissions or [], submissions is None
+
+    def repeat_round(self) -> None:
+        """Drop the work since the last round ended, so that ``advance`` asks for it again."""
+        self.submissions, self._work = [], self._evaluate()
+
+    def _evaluate(self) -> Work[None]:
+        """Do what the state still lacks: after a kill or a lack of memory, this starts again."""
+        if self._state is None:
+            with counting_from(self.chunk.first):
+                self._state = self._check_clean()
+        state, sets, below = self._state, self._feasible_sets, self._below
+        while state.norms_done < len(sets):
+            yield from self._attack(state, sets[state.norms_done])
+        # Distances have no metrics that would need a further search.
+        follows_up = self._settings.task.follow_up and not self._settings.finds_distances
+        while follows_up and state.follow_ups_done < len(sets):
+            yield from self._follow_up(state, sets[state.follow_ups_done])
+        if below is not None:
+            yield from search_radii(self._radius_search(state, below))
+        yield from self._compare_with_autoattack(state)
+        yield from self._run_baselines(state)
+
+    def _problem(self, feasible: FeasibleSet, labels: Tensor) -> Problem:
+        return Problem(feasible, self._settings.task.goal(labels, self._model, self.chunk.first))
+
+    def _plan(self, problem: Problem) -> Plan:
+        settings, randomised = self._settings, self._model.randomised
+        precision = PRECISIONS[settings.precision]
+        return plan_for(settings.effort, precision, problem.goal, randomised=randomised)
+
+    def _check_clean(self) -> ChunkState:
+        """Find out which samples the model gets right, and take over an earlier run's examples."""
+        model, task, count = self._model, self._settings.task, len(self.chunk.x)
+        ledger = Ledger(broken_by=[None] * count)
+        if self.chunk.number == 0:
+            ledger.charge("clean", Cost(model.probing_passes))
+        if model.randomised:
+            reseed(int(derive(self._seeds[0], -1)), model.device)
+        with ledger.charging("clean", model):
+            labels = task.labels_for(model, self.chunk.x, self.chunk.y)
+            problem = self._problem(self._feasible_sets[0], labels)
+            verifier = Verifier.empty(problem)
+            stricter = task.clean_goal(labels, model)
+            verifier.verify_clean(model, replace(problem, goal=stricter or problem.goal))
+            if stricter is not None:
+                verifier.start_over(model, problem)
+        ledger.credit("clean", indices(verifier.broken))
+        found: dict[FindingKind, int] = {}
+        if model.randomised:
+            found["randomised"] = count
+        if model.traits.returns == "warped":  # the searches follow the last layer instead
+            found["head"] = count
+        for rule, rows in problem.feasible.space.broken_rules(self.chunk.x).items():
+            found |= {broken_rule(rule, self.chunk.first + row): 1 for row in rows}
+        state = ChunkState(
+            labels=labels,
+            prediction=verifier.prediction.clone(),
+            correct=~verifier.broken,
+            clean_margin=verifier.margin.clone(),
+            verifier=verifier,
+            ledger=ledger,
+            robust_up_to=torch.zeros_like(self._seeds, dtype=torch.float64),
+            proved=~verifier.broken,
+            finding_counts=found,
+        )
+        if self._earlier is not None:
+            self._keep_examples(state, problem, self._earlier)
+        return state
+
+    def _keep_examples(self, state: ChunkState, problem: Problem, earlier: Evaluation) -> None:
+        """Take over a stored result's examples, and what it has settled. All else stays open."""
+        verifier, rows = state.verifier, problem.samples[: len(earlier)]
+        unbroken_radii = earlier.unbroken_radii.cpu()
+        state.ledger.costs = add_costs([earlier.stages, state.ledger.costs])
+        state.autoattack = earlier.autoattack
+        if self._is_same_search:  # whose verifier has judged them already
+            stored = replace(
+                select(verifier, rows),
+                examples=earlier.adversarial.to(verifier.examples.dtype),
+                fooled=(unbroken_radii < len(earlier.radii)).float(),
+                margin=earlier.margin,
+                distance=earlier.distance,
+                prediction=earlier.adversarial_prediction,
+            )
+            verifier.adopt(rows, stored)
+            radii = state.robust_up_to.new_tensor([0, *earlier.radii])
+            state.robust_up_to[rows] = radii[unbroken_radii.clamp_min(0)]
+            state.proved[rows] &= earlier.proved.cpu() | ~self._is_settled(state)[rows]
+            state.finding_counts = dict(Counter(state.finding_counts) | earlier.finding_counts)
+            if earlier.radii[-1] == self._settings.radii[-1]:
+                state.audits = list(earlier.audits)
+            if len(earlier) == len(problem):
+                state.baseline_counts = dict(earlier.baseline_counts)
+        else:
+            with state.ledger.charging("clean", self._model):
+                for feasible in self._feasible_sets:
+                    samples = indices(earlier.has_example.cpu() & ~verifier.broken[rows])
+                    within, examples = replace(problem, feasible=feasible), earlier.adversarial
+                    verifier.verify_inputs(self._model, within, samples, select(examples, samples))
+        for row in indices(verifier.broken[rows] & state.correct[rows]).tolist():
+            state.ledger.broken_by[row] = earlier.broken_by[row]
+
+    def _is_settled(self, state: ChunkState) -> Tensor:
+        """Return a mask of the samples that an earlier run has left unbroken at this radius."""
+        return (state.robust_up_to > 0) & (state.robust_up_to >= self._settings.radii[-1])
+
+    def _attack(self, state: ChunkState, feasible: FeasibleSet) -> Work[None]:
+        """Run the ensemble at the largest radius of one norm."""
+        model, verifier = self._model, state.verifier
+        problem = self._problem(feasible, state.labels)
+        plan = self._plan(problem)
+        if self.chunk.number > 0:
+            plan = replace(plan, audited_bound=None)
+        is_settled = self._is_settled(state)
+        if state.evidence is None:
+            is_due = ~verifier.broken & ~is_settled & feasible.allows_change
+            if state.norms_done and is_due.any():
+                with state.ledger.charging("clean", model):
+                    verifier.start_over(model, problem)
+            state.evidence = first_evidence(model, problem, self._seeds, is_due, state.clean_margin)
+        sweep = Sweep(model, problem, verifier, state.evidence, state.ledger)
+        sweep.update_evidence()
+        if self._settings.task.is_graded:
+            yield from sweep.run(self._worst_case(state.evidence, plan))
+            found = self._worst_case.count_findings(state.evidence)
+        else:
+            yield from sweep.run(self._ensemble(state.evidence, plan))
+            found = count_findings(state.evidence, plan)
+        state.finding_counts = dict(Counter(state.finding_counts) | found)
+        state.audits.append(audit_counts(state.evidence, is_rough=found["rough"] > 0))
+        state.proved &= is_settled | verifier.proved
+        if self._below is not None:
+            suspect = state.evidence.suspect | model.randomised
+            state.distances = RadiusRecord.before_any_search(state.robust_up_to, suspect)
+        state.evidence = None
+        state.norms_done += 1
+
+    def _follow_up(self, state: ChunkState, feasible: FeasibleSet) -> Work[None]:
+        problem = self._problem(feasible, state.labels)
+        record = state.follow_up = state.follow_up or FollowUpRecord(
+            predictions=state.prediction.clone(), margin=state.clean_margin.clone()
+        )
+        search = FollowUp(
+            model=self._model,
+            problem=problem,
+            verifier=state.verifier,
+            is_right=state.correct,
+            ledger=state.ledger,
+            record=record,
+            plan=self._plan(problem),
+            seeds=self._seeds,
+        )
+        if self._settings.task.follow_up == "each margin":
+            yield from search.attack_each_margin(self._ensemble)
+        else:
+            yield from search.find_worst_cases(self._worst_case)
+        state.finding_counts = dict(Counter(state.finding_counts) | Counter(record.finding_counts))
+        record.is_due = None
+        state.follow_ups_done += 1
+
+    def _radius_search(self, state: ChunkState, radii: Radii) -> RadiusSearch:
+        assert state.distances is not None
+        problem = self._problem(self._feasible_sets[-1], state.labels)
+        return RadiusSearch(
+            model=self._model,
+            problem=problem,
+            nearest=state.verifier,
+            ledger=state.ledger,
+            record=state.distances,
+            radii=radii,
+            plan=self._plan(problem),
+            policy=self._ensemble,
+            seeds=self._seeds,
+            clean_margin=state.clean_margin,
+            one_radius_at_a_time=self._settings.effort == "reference",
+        )
+
+    def _compare_with_autoattack(self, state: ChunkState) -> Work[None]:
+        """Run the real AutoAttack alone, on those of the data's first samples that lack it."""
+        settings, model = self._settings, self._model
+        rows = slice(len(state.autoattack or ()), max(settings.autoattack - self.chunk.first, 0))
+        problem = self._problem(self._feasible_sets[-1], state.labels)
+        samples, correct = problem.samples[rows], state.correct[rows]
+        if len(samples) == 0:
+            return
+        yield []  # it takes long, so this is a chance to save
+        others = (*BASELINES, AUTOATTACK)
+        is_theirs = torch.tensor([stage in others for stage in state.ledger.broken_by], device=HOST)
+        is_left = state.correct & (~state.verifier.broken | is_theirs)
+        costs = state.ledger.costs
+        ours = sum((cost for name, cost in costs.items() if name not in others), Cost())
+        before, share = costs.get(AUTOATTACK, Cost()), len(samples) / len(problem)
+        names: tuple[str, ...] = ()
+        if correct.any():
+            with state.ledger.charging(AUTOATTACK, model):
+                names = autoattack_members(model, self.chunk.x)
+        attack = partial(autoattack_examples, names=names, seed=settings.seed, as_published=True)
+        found = self._run_alone(state, AUTOATTACK, attack, problem, samples[correct], settings.seed)
+        after = costs.get(AUTOATTACK, Cost())
+        comparison = AutoAttackComparison(
+            robust=correct & ~found.broken[rows],
+            ours=is_left[rows],
+            passes=after.passes - before.passes,
+            seconds=after.seconds - before.seconds,
+            our_passes=round(ours.passes * share),
+            our_seconds=ours.seconds * share,
+            attacks=names,
+        )
+        state.autoattack = AutoAttackComparison.join([state.autoattack, comparison])
+
+    def _run_baselines(self, state: ChunkState) -> Work[None]:
+        """Run FGSM and PGD-20 alone, at each radius that lacks them."""
+        if not self._settings.baselines:
+            return
+        positions = self.chunk.first + torch.arange(len(self.chunk.x), device=HOST)
+        seeds = derive(torch.full_like(positions, int(self._settings.seed) % 2**32), positions)
+        attacks: list[OutsideAttack] = [fgsm_examples, partial(pgd_examples, seeds)]
+        for eps in self._settings.radii:
+            radius = torch.full_like(state.robust_up_to, eps)
+            problem = self._problem(self._feasible_sets[-1].with_radius(radius), state.labels)
+            samples = indices(state.correct & (eps > 0))
+            for name, attack in zip(BASELINES, attacks, strict=True):
+                if (name, eps) not in state.baseline_counts:
+                    yield []
+                    found = self._run_alone(state, name, attack, problem, samples, int(seeds[0]))
+                    state.baseline_counts[name, eps] = int((state.correct & ~found.broken).sum())
+
+    def _run_alone(
+        self,
+        state: ChunkState,
+        name: str,
+        attack: OutsideAttack,
+        problem: Problem,
+        samples: Tensor,
+        seed: int,
+    ) -> Verifier:
+        """Return an attack's own verdicts. Its examples count too, where they lower the figure."""
+        model, found = self._model, Verifier.empty(problem)
+        with state.ledger.charging(name, model), seeded(seed, model.device), model.lowered(None):
+            run_outside(attack, model, problem, found, samples)
+        rows = indices(self._unbroken_radii(found) < self._unbroken_radii(state.verifier))
+        state.verifier.adopt(rows, select(found, rows))
+        state.ledger.credit(name, rows)
+        return found
+
+    def _unbroken_radii(self, verifier: Verifier) -> Tensor:
+        """Return the number of the radii that lie below each sample's example."""
+        below = torch.zeros_like(self._seeds)
+        if self._below is not None:
+            slack = self._feasible_sets[-1].space.slack
+            below = self._below.count_below(broken_at(verifier, slack))
+        return below.where(verifier.broken, len(self._settings.radii))
+
+    def start_from(self, earlier: Evaluation, *, is_same_search: bool) -> None:
+        """Begin with the examples of a stored result for the chunk's first samples, or for all.
+
+        Args:
+            earlier: The stored result.
+            is_same_search: Whether this very search made it, with at least this effort. Only then
+                does a sample stay settled at the radii that left it unbroken.
+        """
+        self._earlier, self._is_same_search = earlier, is_same_search
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has a state to save, and a result so far."""
+        return self._state is not None
+
+    @property
+    def survivors(self) -> Tensor:
+        """A mask of the samples with no example. A job's success counts before it is verified."""
+        assert self._state is not None
+        unbroken = ~self._state.verifier.broken
+        for submission in self.submissions if self._state.evidence is not None else ():
+            unbroken[submission.samples[submission.ranks.isposinf()]] = False
+        return unbroken
+
+    @property
+    def share_done(self) -> float:
+        """A guess at how much of the work is behind it. The number of rounds is not known."""
+        assert self._state is not None
+        jobs = sum(len(submission.jobs) for submission in self.submissions)
+        within = sum(
+            submission.started + submission.finished for submission in self.submissions
+        ) / max(2 * jobs, 1)
+        sweeps = len(self._feasible_sets) if self._below is None else RADIUS_SWEEPS
+        return 1 - math.pow(LEFT_AFTER_ROUND, (self._state.ledger.rounds + within) / sweeps)
+
+    def state(self) -> dict[str, Any]:
+        """Return the state as plain values and tensors. They change when the run goes on."""
+        return {"state": to_plain(self._state)}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Go on from what ``state`` returned, whose tensors may lie on the host."""
+        self._state = from_plain(saved["state"], self._feasible_sets[0].home)
+
+    def result(self) -> Evaluation:
+        """Return the chunk's result, or before it is done, its result so far."""
+        assert self._state is not None
+        state, settings, device = self._state, self._settings, self.chunk.x.device
+        verifier, examples = state.verifier, state.verifier.examples.to(device)
+        if settings.finds_distances:  # a closest call from that far away is of no use
+            rows = indices(~verifier.broken).to(device)
+            examples = examples.index_copy(0, rows, self.chunk.x[rows])
+        found = Counter(state.finding_counts)
+        found |= Counter({} if state.distances is None else state.distances.finding_counts)
+        breaks = Counter(stage for stage in state.ledger.broken_by if stage is not None)
+        costs = add_costs([state.ledger.costs, dict.fromkeys(breaks, Cost())])
+        has_met_all_norms = state.norms_done == len(self._feasible_sets)
+        no_follow_up = torch.zeros(len(examples), 0, device=HOST)
+        result = Evaluation(
+            norm=self._feasible_sets[-1].kind.name,
+            radii=settings.radii,
+            classes=self._model.classes,
+            labels=state.labels,
+            prediction=state.prediction,
+            unbroken_radii=self._unbroken_radii(verifier).where(state.correct, -1),
+            broken_by=tuple(state.ledger.broken_by),
+            adversarial=examples,
+            adversarial_prediction=verifier.prediction,
+            margin=verifier.margin,
+            distance=verifier.distance,
+            stages={name: replace(cost, broken=breaks[name]) for name, cost in costs.items()},
+            finding_counts=found,
+            audits=tuple(state.audits),
+            baseline_counts=dict(state.baseline_counts),
+            proved=state.proved & ~verifier.broken & has_met_all_norms,
+            counted=self._problem(self._feasible_sets[-1], state.labels).goal.is_possible,
+            task=settings.task,
+            record=RunRecord(threat=settings.threat_record()),
+            worst_prediction=state.follow_up.predictions if state.follow_up else no_follow_up,
+        )
+        result = mapped(lambda part: upload(part, device), result)
+        return replace(result, autoattack=state.autoattack).with_inputs(
+            self.chunk.x, self.chunk.names
+        )

@@ -1,0 +1,1 @@
+"""The ensemble: the stages that decide which searches are worth their cost, at one radius."""

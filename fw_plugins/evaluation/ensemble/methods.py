@@ -1,0 +1,375 @@
+"""The dearer searches, each as a method that says when it applies and what to expect of it.
+
+The policy reads a method's properties and never its name, so a new search is one more entry here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.rows import indices
+from fw_plugins.core.step_rules import Halving, Linear, Shrinking
+from fw_plugins.evaluation.ensemble.estimates import (
+    is_far_overestimated,
+    is_surprising,
+    pays,
+    surprise,
+    typical_gain,
+)
+from fw_plugins.evaluation.ensemble.evidence import Evidence, ProblemTraits
+from fw_plugins.evaluation.ensemble.plan import Plan, Restarts
+from fw_plugins.models.model import BLOCKING, Obstacle
+from fw_plugins.problem.objectives import Loss, OwnScore, Reversed
+from fw_plugins.search.coordinates import Coordinates
+from fw_plugins.search.finite_differences import FiniteDifferences
+from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.pruning import Pruning
+from fw_plugins.search.rays import Rays
+from fw_plugins.search.search import SMOOTHING, Jobs, Search
+from fw_plugins.search.square import Square
+
+# These surrogates give a gradient where the model has none.
+RESTORING = BLOCKING | {"preprocessing"}
+# These operations go flat for large or small inputs.
+SATURATING: frozenset[Obstacle] = frozenset({"softmax", "saturation", "relu"})
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Method:
+    """A search with its budgets, and with what the policy must know to spend on it."""
+
+    name: str
+    """The key of its record, and of its seeds."""
+    stage: str
+    """The name that its cost is booked under."""
+    searches: Sequence[Search[Any]]
+    """One search for each round."""
+    tried_on: Tensor
+    """The closest calls among these samples meet it, so that its gain is measured."""
+    closest: int | None = None
+    """The number of those closest calls, if it is not the plan's."""
+    required_for: Tensor | None = None
+    """All of these samples get its first round, on every likely target."""
+    audited_rounds: int = 1
+    """The number of its rounds that belong to the full effort."""
+    has_targets: bool = True
+    """Its jobs aim at targets. Otherwise they raise the goal's own loss."""
+    continues: bool = False
+    """It goes on from the best point. Otherwise it restarts, more often in each round."""
+    prior: Tensor | None = None
+    """The gain to expect of its first round, before that has run."""
+    lasting_prior: Tensor | None = None
+    """The same, where a first round without gain is no reason to give up."""
+    pays: bool = False
+    """Its first round has found much that the plain gradient did not promise."""
+    finding: Literal["rough", "misleading gradient"] = "misleading gradient"
+    """What it says about the model if it pays."""
+    adds: frozenset[Obstacle] = frozenset()
+    """The surrogates that it adds to those of the methods before it."""
+    smoothing: float = SMOOTHING
+    """The width at which its surrogates begin, in a job from the clean input."""
+    restarts: Restarts | None = None
+    """How it restarts, if not as the plan says for all."""
+    tries_every_target: bool = False
+    """Even its first trial goes to every likely target, since the scores may misrank them."""
+    stops_by_gap: bool = True
+    """Its gradient is in the scores' units, so a job may end once its gap is too small."""
+    trusts_first_gap: bool = False
+    """It skips the further targets that the plain gradient's gap puts far out of reach."""
+    leaves_promise: bool = True
+    """The gap of a job that ends early still says what its target could gain."""
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether its searches follow a gradient."""
+        return self.searches[0].has_gradient
+
+    @property
+    def aims_at_one(self) -> bool:
+        """Whether each of its jobs goes all the way towards one target."""
+        return self.has_gradient and self.has_targets and not self.continues
+
+
+def opening_search(plan: Plan) -> FrankWolfe:
+    """Return the few steps on cross-entropy with which the ensemble begins."""
+    return FrankWolfe(
+        steps=plan.opening_steps,
+        objective=Loss("ce"),
+        momentum=plan.momentum,
+        precision=plan.precision,
+    )
+
+
+def ascent(traits: ProblemTraits, plan: Plan, steps: int, **options: Any) -> FrankWolfe:
+    """Return a Frank-Wolfe search that can cross the whole region, with a falling step size."""
+    if traits.counts_pixels:
+        return FrankWolfe(steps=steps + plan.hull_steps, **options)
+    if traits.is_sparse:  # at eps, the oracle would keep choosing the same few features
+        steps *= plan.sparse_steps
+        return FrankWolfe(steps=steps, rule=Shrinking(), momentum=plan.momentum, **options)
+    return FrankWolfe(steps=steps, rule=Linear(), momentum=plan.momentum, **options)
+
+
+def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) -> list[Method]:
+    """Return the best of the ``gradients``, and then the other methods that apply, cheapest first.
+
+    Args:
+        evidence: What is known of the samples.
+        plan: The budgets.
+        gradients: The restarts with the plain gradient and with each surrogate.
+    """
+    best = _best_gradient(evidence, gradients)
+    kinds = frozenset[Obstacle]() if best is None else best.searches[0].surrogates
+    # What restarts gain without lifting any mask tells how rough the model is.
+    gauges = [method for method in gradients if method.finding == "rough"]
+    roughness = torch.zeros_like(evidence.margin)
+    if gauges:
+        roughness = typical_gain(evidence, evidence.of(gauges[-1].name).gain(0))
+    is_unmasked = evidence.has_working_surrogate or any(one.pays and one.adds for one in gradients)
+    methods = [
+        best,
+        _untargeted(evidence, plan, kinds),
+        _polish(evidence, plan, kinds, roughness),
+        _reversal(evidence, plan, kinds),
+        _finite_differences(evidence, plan, is_unmasked=is_unmasked),
+        _square(evidence, plan, gradients, roughness),
+        _coordinates(evidence, plan),
+        _rays(evidence, plan, is_unmasked=is_unmasked),
+    ]
+    return [method for method in methods if method is not None]
+
+
+def unmasking_surrogates(evidence: Evidence, gradients: list[Method]) -> frozenset[Obstacle]:
+    """Return the surrogates of the best of the ``gradients``, but for mere smoothing."""
+    best = _best_gradient(evidence, gradients)
+    return frozenset() if best is None else best.searches[0].surrogates - {"relu"}
+
+
+def full_asfw_jobs(evidence: Evidence, plan: Plan, gradients: list[Method]) -> Jobs | None:
+    """Return a full run of ASFW on cross-entropy for each survivor whose gap cannot be trusted.
+
+    It is the counterpart of APGD (Croce and Hein, 2020), and no gap cuts it short. A gap is not
+    trusted on a plateau, where it has promised far too much, for a suspect gradient, or where a
+    surrogate shows that the model saturates. A surrogate that pays and keeps the scores' units has
+    a sound gap of its own.
+    """
+    unmasking = [one for one in gradients if one.pays and one.finding != "rough"]
+    is_restored = evidence.has_working_surrogate or (bool(unmasking) and unmasking[-1].stops_by_gap)
+    saturates = any(method.adds & SATURATING for method in unmasking)
+    is_masked = (evidence.suspect | saturates) & (not is_restored)
+    is_misleading = evidence.plateau | is_masked | is_far_overestimated(evidence, plan)
+    samples = indices(evidence.unbroken & is_misleading)
+    kinds = frozenset[Obstacle]()
+    if unmasking and evidence.no_gradient.any():
+        kinds = unmasking[-1].searches[0].surrogates & RESTORING
+    if len(samples) == 0 or not (evidence.has_gradient or kinds):
+        return None
+    rule = Shrinking() if evidence.traits.is_sparse else Halving(first=1.0)
+    search = FrankWolfe(
+        steps=plan.asfw_steps,
+        rule=rule,
+        objective=Loss("ce"),
+        momentum=plan.momentum,
+        surrogates=kinds,
+    )
+    return Jobs.of(search, "clean", samples, evidence.seeds[samples])
+
+
+def absolute_score_jobs(evidence: Evidence, plan: Plan) -> Jobs | None:
+    """Return jobs for the successes that no margin leads to, or None if there can be none.
+
+    Such are a fallback answer for unsure samples, and a tie between saturated scores. One job
+    lowers the score of the right answer, and one raises that of the best rival that wins a tie.
+    """
+    traits, linear, obstacles = evidence.traits, evidence.linear, frozenset(evidence.obstacles)
+    has_dead_target = bool(((linear.gap == 0) & linear.margin.isfinite()).any())
+    is_plain = traits.returns_logits and not obstacles & {"threshold", "choice", "head"}
+    if traits.wins_ties is None or (is_plain and not has_dead_target):
+        return None
+    samples = indices(evidence.unbroken)
+    rivals = evidence.ranked(evidence.reached.where(traits.wins_ties, torch.nan), 1)[samples, 0]
+    targets = torch.cat([torch.full_like(rivals, -1), rivals])
+    kinds = obstacles & BLOCKING if evidence.no_gradient.any() else frozenset()
+    search = FrankWolfe(steps=plan.absolute_score_steps, objective=OwnScore(), surrogates=kinds)
+    return Jobs.of(search, "clean", samples.repeat(2), evidence.seeds[samples].repeat(2), targets)
+
+
+def _best_gradient(evidence: Evidence, gradients: list[Method]) -> Method | None:
+    """Return the last method that pays, or else the plainest that has a gradient."""
+    paying = [method for method in gradients if method.pays]
+    working = [method for method in gradients if not evidence.of(method.name).no_gradient.any()]
+    plainest = [method for method in working if method.finding == "rough"]
+    ranking = paying or plainest or working or gradients
+    return ranking[-1] if ranking else None
+
+
+def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> Method | None:
+    """Restarts on cross-entropy with all that saturates softened, which lead off a plateau.
+
+    A committee can be beaten by fooling each member with another class, which no one target shows.
+    """
+    if not evidence.plateau.any():
+        return None
+    kinds = (kinds & BLOCKING) | (SATURATING & frozenset(evidence.obstacles))
+    search = ascent(
+        evidence.traits, plan, plan.plateau_steps, objective=Loss("ce"), surrogates=kinds
+    )
+    return Method(
+        name="untargeted",
+        stage="surrogate gradient" if kinds else "random restarts",
+        searches=[search] * len(plan.plateau_restarts.counts[: plan.rounds]),
+        restarts=plan.plateau_restarts,
+        tried_on=evidence.plateau,
+        required_for=evidence.plateau,
+        audited_rounds=plan.audited_restart_rounds,
+        has_targets=False,
+        pays=pays(evidence, plan, "untargeted"),
+        finding="rough",
+    )
+
+
+def _polish(
+    evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle], roughness: Tensor
+) -> Method | None:
+    """Short steps onwards from the best point, where a rough model still has a little to give."""
+    if not (evidence.has_gradient or kinds & RESTORING):
+        return None
+    # These jobs do not smooth the ReLUs. Naming the kind lets them share the restarts' batches.
+    kinds &= RESTORING | {"relu"}
+    searches = [
+        FrankWolfe(steps=steps, rule=Linear(size), momentum=plan.momentum, surrogates=kinds)
+        for steps, size in plan.polishes[: plan.rounds]
+    ]
+    return Method(
+        name="polish",
+        stage="random restarts",
+        searches=searches,
+        tried_on=torch.zeros_like(evidence.unbroken),
+        audited_rounds=0,
+        continues=True,
+        prior=plan.carried_roughness * roughness,
+        pays=pays(evidence, plan, "polish"),
+        finding="rough",
+    )
+
+
+def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> Method | None:
+    """Steps against the gradient. Where they pay, a defence has turned it round."""
+    if not evidence.has_gradient:
+        return None
+    is_reversed = pays(evidence, plan, "reversal")
+    steps = plan.restart_steps if is_reversed else plan.reversal_steps
+    search = ascent(evidence.traits, plan, steps, objective=Reversed(), surrogates=kinds & {"relu"})
+    return Method(
+        name="reversal",
+        stage="reversed gradient",
+        searches=[search] * len(plan.restarts.counts[: plan.rounds]),
+        tried_on=~evidence.no_gradient,
+        required_for=torch.ones_like(evidence.unbroken) if is_reversed else None,
+        pays=is_reversed,
+        stops_by_gap=False,
+        leaves_promise=False,
+    )
+
+
+def _finite_differences(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None:
+    """A gradient that is measured across the whole ball, for where autograd's is in doubt."""
+    if evidence.has_working_surrogate and "choice" in evidence.obstacles:
+        return None  # the scores of a choice are flat, and the surrogate has a gradient
+    traits, is_paying = evidence.traits, pays(evidence, plan, "differences")
+    # Where both ends of a difference get the same random numbers, one draw is enough.
+    draws = 1 if traits.obeys_seeds else traits.draws
+    shape, sizes = torch.Size(traits.shape), plan.difference_blocks
+    is_cross_check = evidence.has_working_surrogate or not evidence.suspect.any()
+    if is_cross_check and not is_paying:
+        sizes = sizes[:1]  # it has only confirmed a gradient that was not in doubt
+    return Method(
+        name="differences",
+        stage="finite differences",
+        searches=[FiniteDifferences.over(shape, size // draws) for size in sizes],
+        tried_on=evidence.unchecked_or_suspect | is_paying,
+        closest=plan.closest_to_cross_check if is_unmasked else None,
+        audited_rounds=0,
+        continues=True,
+        pays=is_paying,
+    )
+
+
+def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: Tensor) -> Method:
+    """Random search from the best point, which finds the narrow peaks of a rough model.
+
+    Its gains come late and in jumps. So on a rough sample it keeps its prior through rounds without
+    gain, until the chunk has spent many queries.
+    """
+    record, findings = evidence.of("square"), {one.finding for one in gradients if one.pays}
+    is_paying, rounds = pays(evidence, plan, "square"), plan.rounds
+    is_rough = is_surprising(evidence, plan) | ("rough" in findings)
+    is_in_doubt = bool(evidence.unchecked_or_suspect.any())
+    is_mostly_rough = (is_rough | evidence.plateau)[evidence.unbroken].float().mean() > 0.5
+    if evidence.has_working_surrogate:
+        rounds = 1
+    elif evidence.traits.counts_pixels and not is_in_doubt:
+        rounds = min(rounds, plan.pixel_square_rounds)
+    elif not (findings or is_paying or is_in_doubt or is_mostly_rough):
+        rounds = min(rounds, plan.smooth_square_rounds)
+    searches = [Square(steps=steps, width=width) for steps, width in plan.squares[:rounds]]
+    queries = sum(
+        int(record.has_run(number).sum()) * search.steps * search.width
+        for number, search in enumerate(searches)
+    )
+    prior = hope = plan.carried_roughness * roughness * ~evidence.suspect
+    if "misleading gradient" not in findings:  # no mask explains what outdid the gaps
+        hope = prior.fmax(plan.carried_roughness * surprise(evidence) * ~evidence.suspect)
+    return Method(
+        name="square",
+        stage="square search",
+        searches=searches,
+        tried_on=torch.ones_like(evidence.unbroken),
+        continues=True,
+        prior=prior,
+        lasting_prior=hope * is_rough * plan.prior_queries / (plan.prior_queries + queries),
+        pays=is_paying,
+        finding="rough",
+    )
+
+
+def _coordinates(evidence: Evidence, plan: Plan) -> Method | None:
+    """Random moves of a few features, for a table whose model has no gradient."""
+    if evidence.has_gradient or len(evidence.traits.shape) > 1:
+        return None
+    budgets, every = plan.coordinates[: plan.rounds], torch.ones_like(evidence.unbroken)
+    return Method(
+        name="coordinates",
+        stage="coordinate search",
+        searches=[Coordinates(steps=steps, width=width) for steps, width in budgets],
+        tried_on=every,
+        required_for=~evidence.responsive,  # the table search has followed the others' slopes
+        continues=True,
+        pays=pays(evidence, plan, "coordinates"),
+    )
+
+
+def _rays(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None:
+    """A search that reads only the decision, for scores that are flat or made to mislead.
+
+    Flat scores show no gain to measure, so every such sample gets it. Where all that were measured
+    are flat, so are the rest, unless a surrogate has found a way through.
+    """
+    if evidence.has_working_surrogate:
+        return None
+    is_flat, measured = evidence.unmoved, evidence.of("differences").has_run(0)
+    if not is_unmasked and measured.any() and evidence.flat[measured].all():
+        is_flat = is_flat | (evidence.no_gradient & (evidence.margin == evidence.clean_margin))
+    search = Pruning if evidence.traits.counts_pixels else Rays
+    return Method(
+        name="rays",
+        stage="label-only search",
+        searches=[search(steps=plan.ray_steps // evidence.traits.draws)],
+        tried_on=is_flat | pays(evidence, plan, "reversal"),
+        required_for=is_flat,
+        audited_rounds=0,
+        pays=pays(evidence, plan, "rays"),
+    )

@@ -1,0 +1,194 @@
+"""The cheap stages, which trust the gradient and attack only what a gap puts in reach."""
+
+from dataclasses import replace
+from itertools import combinations, islice
+
+import torch
+from torch import Tensor
+
+from fw_plugins.core.rows import indices
+from fw_plugins.engine.jobs import Outcome
+from fw_plugins.evaluation.ensemble.estimates import closeness, likely_targets, slack
+from fw_plugins.evaluation.ensemble.evidence import Evidence
+from fw_plugins.evaluation.ensemble.methods import ascent, opening_search
+from fw_plugins.evaluation.ensemble.plan import Plan
+from fw_plugins.evaluation.ensemble.stage import Stage, once, run_jobs
+from fw_plugins.models.model import Obstacle
+from fw_plugins.problem.objectives import FarSide
+from fw_plugins.search.linear import Linearisation, Probes
+from fw_plugins.search.search import Jobs
+
+
+@once
+def break_easy_samples(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Take a few steps on the goal's own loss, which also show where there is no gradient."""
+    samples = indices(evidence.unbroken)
+    allowed = torch.full_like(evidence.margin[samples], plan.opening_slack)
+    jobs = Jobs.of(opening_search(plan), "clean", samples, evidence.seeds[samples], slack=allowed)
+    jobs = replace(jobs, claims_close_calls=evidence.traits.needed > 1)
+    outcome = yield from run_jobs("cross-entropy", jobs)
+    evidence.has_gradient = outcome is not None
+    evidence.no_gradient[samples] = True if outcome is None else outcome.measures.no_gradient
+    _forget_refused_wins(evidence, plan)
+
+
+@once
+def measure_random_moves(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Record how each margin responds to random moves, which rank targets and test gradients."""
+    samples = indices(evidence.unbroken)
+    has_many = int(evidence.candidates.sum(1).max()) > plan.targets
+    search = Probes(width=1 + (plan.screening_moves if has_many else 1))
+    jobs = Jobs.of(search, "clean", samples, evidence.seeds[samples])
+    outcome = yield from run_jobs("targeted", replace(jobs, claims_close_calls=False))
+    assert outcome is not None
+    moved = outcome.measures.moved.float()
+    steepness = (moved[..., 1:] - moved[..., :1]).square().mean(2).sqrt()
+    evidence.linear.moved[samples] = moved[..., :2]
+    evidence.linear.steepness[samples] = steepness.nan_to_num(0, 0, 0)
+
+
+@once
+def attack_targets_in_reach(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Attack each sample's most promising target, and then all that their gaps cannot rule out."""
+    while True:
+        yield from linearize(evidence, plan)
+        wanted = _targets_in_reach(evidence, plan)
+        if not wanted.any():
+            return
+        samples, targets = wanted.nonzero().unbind(1)
+        search = ascent(evidence.traits, plan, plan.pair_steps, precision=plan.precision)
+        allowed = slack(evidence, plan)[samples]
+        jobs = Jobs.of(search, "clean", samples, evidence.seeds[samples], targets, allowed)
+        outcome = yield from run_jobs("targeted", jobs)
+        evidence.attacked |= wanted
+        _forget_refused_wins(evidence, plan)
+        if outcome is not None:
+            record_promises(evidence, jobs, outcome)
+
+
+def attack_far_side(
+    evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle] = frozenset()
+) -> Stage[None]:
+    """Attack each target once more, for the peak that a curved margin has behind the sample."""
+    if not evidence.traits.is_curved:
+        return
+    record = evidence.of(" ".join(["far side", *sorted(kinds)]))
+    wanted = evidence.attacked | evidence.mask_of(likely_targets(evidence, plan))
+    samples, targets = (wanted & evidence.unbroken[:, None] & ~record.aimed).nonzero().unbind(1)
+    if len(samples):
+        search = ascent(
+            evidence.traits, plan, plan.pair_steps, objective=FarSide(), surrogates=kinds
+        )
+        jobs = Jobs.of(search, "clean", samples, evidence.seeds[samples], targets)
+        yield from run_jobs("targeted", jobs)
+        record.aimed[samples, targets] = True
+
+
+def linearize(evidence: Evidence, plan: Plan, *, every_target: bool = False) -> Stage[None]:
+    """Take a gradient for each likely target, and for further ones while any could be in reach.
+
+    Args:
+        evidence: What is known of the samples. It gains their margins and gaps.
+        plan: The budgets.
+        every_target: Go on with a sample even though one target promises to break it already.
+    """
+    linear = evidence.linear
+    while len(samples := indices(_needs_gradients(evidence, plan, every_target=every_target))):
+        is_taken = ~linear.gap.isnan()
+        highest = evidence.ranked(evidence.reached, plan.likeliest_targets)
+        close = closeness(evidence).nan_to_num(0.0).scatter(1, highest, torch.inf)
+        targets = evidence.ranked(close.masked_fill(is_taken, -1), plan.targets)[samples]
+        jobs = Jobs.of(Linearisation(), "clean", samples, evidence.seeds[samples], targets)
+        outcome = yield from run_jobs("targeted", jobs)
+        if outcome is None:
+            evidence.no_gradient[samples] = True
+            continue
+        place = samples[:, None], targets
+        margin, gap = (
+            outcome.measures.margin.float(),
+            outcome.measures.gap.float().nan_to_num(0, 0, 0),
+        )
+        linear.margin[place], linear.gap[place] = margin, gap
+        evidence.promised[place] = evidence.promised[place].where(is_taken[place], margin + gap)
+        evidence.gradient_mismatch[samples] = _misses_forecast(
+            evidence, plan, linear.moved[place], outcome
+        )
+
+
+@once
+def attack_sets_of_targets(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Attack each set of targets that can all succeed alone, if the goal needs several at once."""
+    needed = evidence.traits.needed
+    if needed == 1:
+        return
+    ranked = evidence.ranked(evidence.estimate, plan.targets)
+    # By their weakest member, so that the likeliest sets come first.
+    lasts = range(needed - 1, ranked.shape[1])
+    sets = ((*rest, last) for last in lasts for rest in combinations(range(last), needed - 1))
+    targets = ranked[:, torch.tensor(list(islice(sets, plan.subsets)), device="cpu")]
+    weakest = evidence.estimate.gather(1, targets.flatten(1)).view_as(targets).amin(2)
+    samples, choices = ((weakest > 0) & evidence.unbroken[:, None]).nonzero().unbind(1)
+    margins = torch.full_like(weakest, -torch.inf)
+    if len(samples):
+        search = ascent(evidence.traits, plan, plan.restart_steps)
+        seeds, allowed = evidence.seeds[samples], slack(evidence, plan)[samples]
+        jobs = Jobs.of(search, "clean", samples, seeds, targets[samples, choices], allowed)
+        outcome = yield from run_jobs("targeted", jobs)
+        margins[samples, choices] = 0.0 if outcome is None else outcome.margin.float()
+    evidence.subset = targets.take_along_dim(margins.argmax(1)[:, None, None], 1)[:, 0]
+
+
+def record_promises(evidence: Evidence, jobs: Jobs, outcome: Outcome) -> None:
+    """Record what the gap still promised to each job that it cut short. Others leave no promise."""
+    promise = outcome.margins.gather(1, jobs.target)[:, 0].float() + outcome.measures.gap.float()
+    is_open = (outcome.steps < jobs.search.steps) & (promise < 0)
+    evidence.promised[jobs.sample, jobs.target[:, 0]] = promise.where(is_open, torch.nan)
+
+
+def _needs_gradients(evidence: Evidence, plan: Plan, *, every_target: bool) -> Tensor:
+    linear = evidence.linear
+    is_taken = ~linear.gap.isnan()
+    taken, close = is_taken.sum(1), closeness(evidence).nan_to_num(0.0)
+    # The targets with gradients tell how steepness translates into a gap.
+    rate = (linear.gap / -linear.margin / close).nan_to_num(0, 0, 0).amax(1)
+    could_reach = close.masked_fill(is_taken, 0).amax(1) * rate * plan.screening_error > 1
+    could_reach &= taken < plan.target_rounds * plan.targets
+    if not every_target:  # a target that promises a break is attacked first
+        could_reach &= evidence.attacked.any(1) | ~(linear.margin + linear.gap > 0).any(1)
+    has_more = (evidence.candidates & ~is_taken).any(1)
+    return evidence.unbroken & ~evidence.no_gradient & has_more & ((taken == 0) | could_reach)
+
+
+def _targets_in_reach(evidence: Evidence, plan: Plan) -> Tensor:
+    """Return each sample's best target, or once those have run, all the others in reach."""
+    linear = evidence.linear
+    is_open = evidence.unbroken[:, None] & ~evidence.attacked & linear.margin.isfinite()
+    best = evidence.mask_of(evidence.ranked(linear.margin + linear.gap, 1))
+    first = is_open & best & ~evidence.attacked.any(1, keepdim=True)
+    if first.any():
+        return first
+    return is_open & (linear.margin + slack(evidence, plan)[:, None] * linear.gap > 0)
+
+
+def _misses_forecast(evidence: Evidence, plan: Plan, moved: Tensor, outcome: Outcome) -> Tensor:
+    """Return a mask of the jobs whose gradients missed the effect of both random moves.
+
+    A rough model misses only the long move, and one that rounds finely only the short one.
+    """
+    margin, traits = outcome.measures.margin.float(), evidence.traits
+    measured = moved - margin[..., None]
+    is_measured = measured.isfinite()  # not for a score that the model masks out
+    measured = measured.where(is_measured, 0)
+    forecast = outcome.measures.forecast.float().where(is_measured, 0)
+    error = (measured - forecast).square().sum(1)
+    size = (measured.square() + forecast.square()).sum(1)
+    scale = (margin.abs() + outcome.measures.gap.float()).nan_to_num(0, 0, 0).amax(1, keepdim=True)
+    noise = margin.shape[1] * (traits.noise / 8 * scale).square()
+    return torch.all(error > plan.forecast_error * size + noise, 1) & traits.tests_forecasts
+
+
+def _forget_refused_wins(evidence: Evidence, plan: Plan) -> None:
+    """Drop low-precision wins that the verifier refused: they would put every method in reach."""
+    if plan.precision is not None and evidence.traits.needed == 1:
+        is_refused = (evidence.reached > 0) & evidence.unbroken[:, None]
+        evidence.reached = evidence.margin[:, None].where(is_refused, evidence.reached)

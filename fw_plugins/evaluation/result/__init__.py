@@ -1,0 +1,1 @@
+"""What an evaluation returns: its verdicts and figures, its findings, and their words."""

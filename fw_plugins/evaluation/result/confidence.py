@@ -1,0 +1,89 @@
+"""How sure a figure is: intervals for the choice of samples, and the bound from the audit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The outcome of giving the full effort to some unbroken samples of one chunk, in one norm.
+
+    Attributes:
+        survivors: The samples that were unbroken and unproved when the audit began.
+        sampled: Those of them that were drawn at random for the full effort.
+        broken: Those of the drawn samples that the full effort broke.
+        spared: The samples that remain unbroken without having met the full effort.
+        erratic: Those that met it, but on a plateau or a rough surface, where other random starts
+            could end otherwise.
+        erratic_broken: The samples of that kind that the full effort broke.
+    """
+
+    survivors: int
+    sampled: int
+    broken: int
+    spared: int
+    erratic: int = 0
+    erratic_broken: int = 0
+
+
+def could_fall(audits: Sequence[Audit]) -> int:
+    """Return a 95% upper bound on how many more samples the full effort would break."""
+    return _among_spared(audits) + _among_erratic(audits)
+
+
+def _among_erratic(audits: Sequence[Audit]) -> int:
+    """Bound what the full effort would break with other random starts, where those matter.
+
+    If just one of two such runs breaks a sample, either is as likely to be that one.
+    """
+    found = sum(audit.erratic_broken for audit in audits)
+    return min(_most_missed(found, 1 / 2), sum(audit.erratic for audit in audits))
+
+
+def _most_missed(found: int, chance: float) -> int:
+    """Bound the number missed, if each was found with that chance. It is negative binomial."""
+    from scipy.stats import nbinom  # slow to import
+
+    return int(nbinom.ppf(CONFIDENCE, 1 + found, chance))
+
+
+def _among_spared(audits: Sequence[Audit]) -> int:
+    """Bound the breaks among the spared samples. Each had at least the least chance of a draw."""
+    spared = [audit for audit in audits if audit.spared]
+    chance = min((audit.sampled / audit.survivors for audit in spared if audit.sampled), default=0)
+    unsampled = sum(audit.spared for audit in spared if not audit.sampled)
+    found = sum(audit.broken for audit in audits)
+    missed = _most_missed(found, chance) if chance else 0
+    return min(missed + unsampled, sum(audit.spared for audit in spared))
+
+
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+    """Return Wilson's 95% interval for a share, which covers the choice of the samples alone."""
+    from scipy.stats import binomtest  # slow to import
+
+    if count == 0:
+        return 0.0, 1.0
+    low, high = binomtest(successes, count).proportion_ci(CONFIDENCE, "wilson")
+    return float(low), float(high)
+
+
+def share_interval(right: Tensor, parts: Tensor) -> tuple[float, float]:
+    """Return a 95% interval for the share of all parts that are right, given each sample's counts.
+
+    The pixels of one image are not independent, so the samples are the units of a ratio estimate.
+    """
+    if (parts <= 1).all():
+        return wilson_interval(int(right.sum()), int(parts.sum()))
+    from scipy.stats import t  # slow to import
+
+    right, parts = (counts.cpu().double()[parts.cpu() > 0] for counts in (right, parts))
+    if len(parts) < 2:
+        return 0.0, 1.0
+    share = float(right.sum() / parts.sum())
+    error = float((right - share * parts).std() / parts.mean()) / len(parts) ** 0.5
+    reach = error * float(t.ppf((1 + CONFIDENCE) / 2, len(parts) - 1))
+    return max(share - reach, 0.0), min(share + reach, 1.0)
