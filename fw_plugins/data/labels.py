@@ -12,22 +12,11 @@ from torch import Tensor
 from fw_plugins.errors import InputError, suggestion
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.wrapping import estimator_of
-from fw_plugins.tasks.base import LabelKind
 
 # The usual names of a field of labels. Names in one group are equally likely.
 LABEL_KEYS = (("label", "labels"), ("target", "targets", "class"), ("y",))
 # Two lists of one length are the same classes if this share of the names agrees in place.
 AGREEMENT = 0.9
-
-
-def label_kind_of(task: object) -> LabelKind:
-    """Return the kind of label that ``task`` takes. Without a task, a model is a classifier."""
-    if task is None:
-        return "class"
-    if not hasattr(task, "label_kind"):
-        raise InputError(f"task is {task!r:.60}. Pass one of fw_plugins.tasks, or None.")
-    kind: LabelKind = task.label_kind
-    return kind
 
 
 def key_among(keys: Iterable[Any], groups: Iterable[tuple[str, ...]]) -> Any:

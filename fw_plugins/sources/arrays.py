@@ -3,8 +3,7 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,9 +13,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fw_plugins.core.checks import as_tensor, checked_labels
+from fw_plugins.core.checks import as_tensor
 from fw_plugins.errors import InputError, NoSamplesError, NoSplitError
-from fw_plugins.sources.classes import ClassMatcher
 from fw_plugins.sources.preprocessing import Preprocessing
 from fw_plugins.sources.samples import IndexedDataset
 
@@ -32,68 +30,15 @@ KEYS = (
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, OverflowError)
 
 
-def from_arrays(
-    x: Any, y: Any, class_names: Any, preprocessing: Preprocessing, classes: ClassMatcher
-) -> IndexedDataset:
-    """Return the samples in two arrays.
+def array_inputs(x: Any, y: Any, preprocessing: Preprocessing) -> IndexedDataset:
+    """Return the inputs in an array, once there is one of the labels ``y`` for each.
 
-    Args:
-        x: The inputs. Bytes are 8-bit images, and channels may come last.
-        y: The labels: names, numbers or one-hot rows.
-        class_names: What the numbers stand for, or nothing.
-        preprocessing: Brings an input to the model's form.
-        classes: Matches the labels to the model's classes.
+    Bytes are 8-bit images, and channels may come last.
     """
-    y = np.atleast_1d(y)
-    data = _unlabelled(x, y, preprocessing)
-    if y.ndim > 2:
-        raise InputError(
-            f"The labels have shape {y.shape}, so they are no classes. For masks, add --task "
-            "segmentation."
-        )
-    if y.dtype.kind == "f" and y.size == len(x) and (y % 1 != 0).any():
-        raise InputError("The labels are not whole numbers. For values, add --task regression.")
-    names = list(map(str, class_names))
-    if y.dtype.kind in "US" and y.size == len(x):
-        return classes.match_column(data, y.astype(str).ravel().tolist())
-    if y.ndim == 2 and y.shape[1] > 1:
-        y = checked_labels(y, len(x), y.shape[1])
-        if not names and classes.names is not None:  # one-hot rows follow the model's outputs
-            names = classes.names.names
-    elif classes.names is None or y.size != len(x):
-        y = checked_labels(y, len(x), 2**31)
-    data = classes.match_indices(replace(data, labels=y.ravel().tolist()), names)
-    return replace(data, labels=checked_labels(np.array(data.labels), len(x), 2**31).tolist())
-
-
-def from_arrays_of_values(x: Any, y: Any, preprocessing: Preprocessing) -> IndexedDataset:
-    """Return the samples in two arrays, with labels that are numbers of any shape."""
-    y = np.atleast_1d(y)
-    values = as_tensor("y", y)
-    labels: Any = values.float() if values.dtype == torch.float64 else values
-    return replace(_unlabelled(x, y, preprocessing), labels=labels)
-
-
-def from_arrays_of_masks(x: Any, y: Any, preprocessing: Preprocessing) -> IndexedDataset:
-    """Return the samples in two arrays, with labels that are masks of class indices."""
-    y = np.atleast_1d(y)
-    data = _unlabelled(x, y, preprocessing)
-    if y.ndim == 4 and 1 in (y.shape[1], y.shape[3]):
-        y = y[:, 0] if y.shape[1] == 1 else y[..., 0]
-    if y.ndim != 3 or y.dtype.kind not in "biuf" or (y.dtype.kind == "f" and (y % 1 != 0).any()):
-        raise InputError(
-            f"The labels are {y.dtype} of shape {y.shape}, but masks are whole numbers of shape "
-            "(samples, height, width). Save each pixel's class index."
-        )
-    is_resized = not preprocessing.array_sizes
-    return replace(data, labels=_Masks(y, preprocessing if is_resized else Preprocessing()))
-
-
-def _unlabelled(x: Any, y: NDArray[Any], preprocessing: Preprocessing) -> IndexedDataset:
     if len(x) == 0:
         raise NoSamplesError
-    if len(y) != len(x):
-        raise InputError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
+    if (count := len(np.atleast_1d(y))) != len(x):
+        raise InputError(f"There are {len(x)} inputs but {count} labels. Pass one per input.")
     read = _Inputs(x, preprocessing)
     about = preprocessing.about(read(0), is_image=False)
     return IndexedDataset(read=read, labels=(), rows=range(len(x)), about=about)
@@ -145,20 +90,6 @@ class _Inputs:
         takes_images = self.preprocessing.channels is not None
         could_be_first = x.shape[0] in (1, 3) if takes_images else x.shape[0] <= 4
         return x.shape[2] in (1, 3) and not could_be_first
-
-
-@dataclass(frozen=True)
-class _Masks(Sequence[Tensor]):
-    """The masks in an array, which are widened to int64 only as they are read."""
-
-    array: NDArray[Any]
-    preprocessing: Preprocessing
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def __getitem__(self, row: Any) -> Any:
-        return self.preprocessing.mask(torch.from_numpy(self.array[row].astype(np.int64)))
 
 
 class _StoredRows:

@@ -11,16 +11,19 @@ from torch import nn
 from fw_plugins.core.checks import require_choice, require_count
 from fw_plugins.data.batches import is_hugging_face
 from fw_plugins.data.dataset import require_one_shape
-from fw_plugins.data.labels import ClassNames, label_kind_of
+from fw_plugins.data.labels import ClassNames
 from fw_plugins.errors import InputError
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.sources.classes import ClassMatcher, ClassOrder
+from fw_plugins.sources.labels import LabelReader
 from fw_plugins.sources.preprocessing import Preprocessing
-from fw_plugins.sources.readers import ClassReader, MaskReader, Reader, Split, ValueReader
+from fw_plugins.sources.readers import Reader, Split
+from fw_plugins.sources.requests import label_kind_of
 from fw_plugins.sources.samples import IndexedDataset, first_rows
 from fw_plugins.tables.columns import ColumnKind
 from fw_plugins.tables.features import ModelColumns
+from fw_plugins.tasks.base import Task
 
 
 def load_data(
@@ -38,7 +41,7 @@ def load_data(
     images: str | Path | None = None,
     masks: str | Path | None = None,
     column_types: Mapping[str, ColumnKind] | None = None,
-    task: Any = None,
+    task: Task | None = None,
     like: IndexedDataset | None = None,
 ) -> IndexedDataset:
     """Read labelled samples, in the form, the columns and the classes that a model takes.
@@ -91,30 +94,32 @@ def load_data(
     if like is not None and like.features is not None:
         columns = like.features.as_model_columns()
         kinds = {**like.features.kinds, **kinds}
-    preprocessing = Preprocessing.of(module, size)
-    common: dict[str, Any] = {
-        "where": _describe(spec),
-        "split": split,
-        "preprocessing": preprocessing.for_masks() if kind == "mask" else preprocessing,
-        "columns": columns,
-        "column_types": kinds,
-        "white": white,
-        "labels": _as_list(label),
-        "ignore": _as_list(ignore),
-        "images": None if images is None else Path(images),
-    }
-    reader: Reader
+    where, preprocessing = _describe(spec), Preprocessing.of(module, size)
+    preprocessing = preprocessing.for_masks() if kind == "mask" else preprocessing
+    classes = ClassMatcher(where, None, None, None, is_trained=False)  # as the source orders them
     if kind == "class":
-        classes = _class_matcher(_describe(spec), module, split, class_order, like)
-        reader = ClassReader(**common, classes=classes)
-    elif kind == "mask":
-        folder = None if masks is None else Path(masks)
-        reader = MaskReader(
-            **common, masks=folder, ignore_index=getattr(task, "ignore_index", None)
-        )
-    else:
-        outputs = () if class_order else _output_names(module, like)
-        reader = ValueReader(**common, outputs=outputs, needs_labels=kind != "embedding")
+        classes = _class_matcher(where, module, split, class_order, like)
+    labels = LabelReader(
+        where=where,
+        kind=kind,
+        named=_as_list(label),
+        classes=classes,
+        outputs=() if class_order else _output_names(module, like),
+        features=columns,
+        preprocessing=preprocessing,
+    )
+    reader = Reader(
+        where=where,
+        split=split,
+        labels=labels,
+        preprocessing=preprocessing,
+        column_types=kinds,
+        white=white,
+        ignore=_as_list(ignore),
+        images=None if images is None else Path(images),
+        masks=None if masks is None else Path(masks),
+        ignore_index=getattr(task, "ignore_index", None),
+    )
     data = reader.read(spec, Path(data_dir))
     if like is not None:
         require_one_shape([like[0][0].shape, data[0][0].shape])
@@ -153,21 +158,19 @@ def _class_matcher(
             )
         order = None
     classes = ClassMatcher(where, model, names, order, is_trained=split == "test")
-    return classes if like is None else _classes_like(like, classes)
+    if like is None:
+        return classes
+    # Number each class as the training data does.
+    classes = replace(classes, follows_training=True, is_trained=False)
+    if not like.class_names:
+        return classes
+    trained = ClassNames(like.schema()["class_names"])
+    # The model's own names also say whether a number is a name.
+    is_same = names is not None and names.names == trained.names
+    return classes if is_same else replace(classes, names=trained, order=None)
 
 
 def _describe(spec: Any) -> str:
     if isinstance(spec, str | Path):
         return str(spec)
     return "the data set" if is_hugging_face(spec) else "the table"
-
-
-def _classes_like(training: IndexedDataset, classes: ClassMatcher) -> ClassMatcher:
-    """Return a matcher that numbers each class as ``training`` does."""
-    classes = replace(classes, follows_training=True, is_trained=False)
-    if not training.class_names:
-        return classes
-    names = ClassNames(training.schema()["class_names"])
-    # The model's own names also say whether a number is a name.
-    is_same = classes.names is not None and classes.names.names == names.names
-    return classes if is_same else replace(classes, names=names, order=None)

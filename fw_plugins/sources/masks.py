@@ -1,7 +1,7 @@
 """Segmentation masks: their files, and the folders that pair them with images."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -17,7 +17,7 @@ from fw_plugins.data.splits import chosen_split, is_split
 from fw_plugins.errors import InputError
 from fw_plugins.sources.folders import IMAGE_FOLDERS, MASK_FOLDERS, files_in, images_among
 from fw_plugins.sources.images import ImageFiles
-from fw_plugins.sources.samples import VOID, IndexedDataset
+from fw_plugins.sources.samples import VOID
 
 # What may follow an image's name in that of its mask.
 MASK_ENDINGS = ("", "_mask", "-mask", "_label", "_seg", "_gt")
@@ -77,14 +77,6 @@ class MaskFiles(Sequence[Tensor]):
                 return False
             has_white |= bool(values.any())
         return has_white
-
-
-def with_mask_files(
-    images: ImageFiles, masks: Sequence[Path], ignore_index: int | None
-) -> IndexedDataset:
-    """Return ``images`` as samples whose labels are in the files ``masks``."""
-    labels = MaskFiles(images, list(map(str, masks)), masks.__getitem__, ignore_index)
-    return replace(images.dataset(), labels=labels)
 
 
 def paired_files(root: Path, masks: Path | None, split: str) -> tuple[Path, list[str], list[Path]]:

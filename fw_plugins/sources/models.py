@@ -15,14 +15,13 @@ from torch import nn
 
 from fw_plugins.core.checks import require_choice, require_count
 from fw_plugins.core.regions import Norm
-from fw_plugins.data.labels import label_kind_of
 from fw_plugins.errors import InputError, suggestion
 from fw_plugins.models.loaded import LoadedModel, Normalize
 from fw_plugins.models.wrapping import as_module, estimator_of
 from fw_plugins.settings.values import require_plausible
 from fw_plugins.sources.leaderboard import PREPROCESSINGS
 from fw_plugins.sources.programs import format_of
-from fw_plugins.sources.requests import ModelRequest, model_sources
+from fw_plugins.sources.requests import ModelRequest, label_kind_of, model_sources
 from fw_plugins.sources.weights import Checkpoint
 from fw_plugins.tables.columns import Column
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fw_plugins.core.regions import Norm
+from fw_plugins.errors import InputError
 from fw_plugins.tasks.base import LabelKind
 
 ENTRY_POINT_GROUP = "fw_plugins.models"
@@ -41,3 +42,13 @@ class ModelRequest:
 def model_sources() -> dict[str, EntryPoint]:
     """Return the installed model sources by name."""
     return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def label_kind_of(task: object) -> LabelKind:
+    """Return the kind of label that ``task`` takes. Without a task, a model is a classifier."""
+    if task is None:
+        return "class"
+    if not hasattr(task, "label_kind"):
+        raise InputError(f"task is {task!r:.60}. Pass one of fw_plugins.tasks, or None.")
+    kind: LabelKind = task.label_kind
+    return kind
