@@ -69,15 +69,8 @@ def run(settings: Train) -> None:
         trainer.threat.require_room()
         data = data.decoded(loading_options(device, settings.workers)["num_workers"])
         workers = 0 if data.fits_in_memory else settings.workers
-        check = partial(
-            data_fingerprint,
-            trainer.threat,
-            model,
-            task=task,
-            seed=0,
-            workers=workers,
-            progress=True,
-        )
+        checking = EvaluationSettings(threat=trainer.threat, task=task, progress=True)
+        check = partial(data_fingerprint, checking, model, workers=workers)
         checked = check(data.whole)
         if data.extra is not None:
             check(data.extra)

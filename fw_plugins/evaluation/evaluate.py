@@ -23,6 +23,7 @@ from fw_plugins.evaluation.run import run_in_memory
 from fw_plugins.evaluation.settings import EvaluationSettings, GivenClassNames
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.settings.values import arguments_of
 from fw_plugins.tasks import Task, task_of
 
 if TYPE_CHECKING:
@@ -119,8 +120,7 @@ def evaluate(
     Raises:
         InputError: If the model, the data or a setting is unfit. The message names the remedy.
     """
-    keywords = dict(locals())  # the arguments, since nothing else is defined yet
-    settings, dataset = _checked(**keywords)
+    settings, dataset = _checked(**arguments_of(locals()))
     result = run_in_memory(settings, model, dataset)
     result.require_counted()
     device = device_of(as_module(model), result.adversarial.device)

@@ -21,14 +21,12 @@ from tqdm.auto import tqdm
 
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import loading_options
-from fw_plugins.data.dataset import Chunk, Dataset, counting_from
+from fw_plugins.data.dataset import Dataset, counting_from
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
+from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.isolation import eval_mode, seeded
-from fw_plugins.models.model import Model
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import all_modules, device_of, weights_of
-from fw_plugins.problem.threat import Threat
-from fw_plugins.tasks import Task, task_of
 
 KEPT_SAMPLES = 4
 
@@ -145,48 +143,42 @@ class DataFingerprint:
 
 
 def data_fingerprint(
-    threat: Threat,
+    settings: EvaluationSettings,
     model: nn.Module,
     data: Dataset,
     *,
-    seed: int,
     workers: int | None,
-    progress: bool,
-    batch_size: int | None = None,
     begun: int = 0,
-    task: Task | None = None,
 ) -> DataFingerprint:
     """Read all the data once before any long work, to check it and to take its digest.
 
     Args:
-        threat: The threat whose bounds the inputs must respect.
+        settings: Their threat must admit the inputs, and their task the labels.
         model: The model that the labels must fit.
         data: The labelled samples.
-        seed: The seed for a loader that shuffles or augments.
         workers: The processes that load images. None chooses by the device.
-        progress: Whether to show a bar.
-        batch_size: The batch size for probing the model.
         begun: The number of samples that a stored run has, if the data may have grown.
-        task: The task whose labels the data must have. None is a classifier.
 
     Raises:
         InputError: If the data is empty, can be read only once, or holds a bad input or label.
     """
     if not data.is_repeatable:
         raise InputTypeError("A stored run reads its data twice. Pass a Dataset or a DataLoader.")
-    digest, samples, task = Digest(), 0, task_of(task)
+    digest, samples, task = Digest(), 0, settings.task
     first = first_labels = beginning = None
     loading = loading_options(device_of(model, torch.device("cpu")), workers)
-    is_shown = progress and distributed.rank() == 0
+    is_shown = settings.progress and distributed.rank() == 0
     bar = tqdm(total=data.count, desc="check data", leave=False, disable=not is_shown or None)
     with bar:
-        for chunk in data.chunks(seed=seed, **loading):
+        for chunk in data.chunks(seed=settings.seed, **loading):
             with counting_from(chunk.first):
-                threat.around(chunk.x, chunk.x.device, first=chunk.first)
+                settings.threat.around(chunk.x, chunk.x.device, first=chunk.first)
                 if first is None:
                     first = chunk.x[:KEPT_SAMPLES].clone()
                     first_labels = None if chunk.y is None else chunk.y[:KEPT_SAMPLES].clone()
-                    probed = _probed(model, task, chunk, batch_size)
+                    size, readout = settings.batch_size or KEPT_SAMPLES, task.readout(chunk.y)
+                    with eval_mode(model), seeded(0, device_of(model, chunk.x.device)):
+                        probed = probe(model, chunk.x, size, pads=False, readout=readout)
                     digest.add_text(str(tuple(chunk.x.shape[1:])))
                 parts = [chunk.x]
                 if chunk.y is not None:
@@ -204,9 +196,3 @@ def data_fingerprint(
     return DataFingerprint(
         samples, str(digest), first, first_labels, None if beginning is None else str(beginning)
     )
-
-
-def _probed(model: nn.Module, task: Task, chunk: Chunk, batch_size: int | None) -> Model:
-    with eval_mode(model), seeded(0, device_of(model, chunk.x.device)):
-        readout = task.readout(chunk.y)
-        return probe(model, chunk.x, batch_size or KEPT_SAMPLES, pads=False, readout=readout)

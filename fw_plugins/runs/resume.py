@@ -89,17 +89,8 @@ def completed(
     is_same_ball = all(stored_identity.get(key) == named[key] for key in BALL)
     if is_same_ball and stored_identity["kind"] == "evaluation" and not asked.other_norms:
         settings = asked.with_radii(sorted({*stored_identity["eps"], *asked.radii}))
-    seen = data_fingerprint(
-        settings.threat,
-        module,
-        data,
-        seed=settings.seed,
-        workers=workers,
-        progress=settings.progress,
-        batch_size=settings.batch_size,
-        task=settings.task,
-        begun=stored_identity.get("samples", 0),
-    )
+    begun = stored_identity.get("samples", 0)
+    seen = data_fingerprint(settings, module, data, workers=workers, begun=begun)
     with probed(settings, module, seen.first, seen.first_labels) as engine:
         settings.require_fit(engine.model, seen.first, seen.samples)
         wanted = _manifest(settings, module, engine.model, data, seen, about)

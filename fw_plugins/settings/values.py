@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import field, fields
 from os import PathLike
@@ -51,6 +51,14 @@ def settings_of(kind: Any, **facts: object) -> list[str]:
         for one in fields(kind)
         if all(one.metadata.get(name) == value for name, value in facts.items())
     ]
+
+
+def arguments_of(scope: Mapping[str, Any], *left_out: str) -> dict[str, Any]:
+    """Return a function's arguments by name, given its ``locals()`` before it has set any.
+
+    So a long signature, which users read, is the only place that lists them.
+    """
+    return {k: value for k, value in scope.items() if k not in ("self", "__class__", *left_out)}
 
 
 def number(value: object) -> float:

@@ -15,7 +15,7 @@ from fw_plugins.optim import SFW, GrowingBatchSampler, PowerLR
 from fw_plugins.settings.values import settings_of
 from fw_plugins.training.batches import checked_share
 from fw_plugins.training.budgets import AdaptE, Budget, Fixed, named_budget
-from fw_plugins.training.callbacks import Callback, EarlyStopping, TensorBoard
+from fw_plugins.training.callbacks import EarlyStopping, TensorBoard
 from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.keys import Recipe, TrainerKeys
 from fw_plugins.training.objectives import NAMES, Trades, UserObjective
@@ -78,11 +78,6 @@ def _objective_of(recipe: Recipe, imported: Callable[[str], Any]) -> UserObjecti
     return name if name in NAMES else imported(name)
 
 
-def _callbacks_of(recipe: Recipe) -> list[Callback]:
-    kinds = [(EarlyStopping, recipe.patience), (TensorBoard, recipe.tensorboard)]
-    return [kind(value) for kind, value in kinds if value is not None]
-
-
 def optimizer_of(recipe: Recipe, model: nn.Module) -> Optimizer:
     """Freeze what the recipe says, and return its optimizer for the rest of the model."""
     name, values = recipe.optimizer or "sgd", given(recipe, OPTIMIZER_KEYS)
@@ -136,10 +131,11 @@ def sampler_of(recipe: Recipe, samples: Any, seed: int) -> GrowingBatchSampler:
 def trainer_settings(recipe: Recipe, imported: Callable[[str], Any]) -> dict[str, Any]:
     """Return the recipe as the trainer's arguments. ``imported`` finds a function by its name."""
     checked_share(recipe.extra_share)
+    callbacks = [(EarlyStopping, recipe.patience), (TensorBoard, recipe.tensorboard)]
     return {name: getattr(recipe, name) for name in settings_of(TrainerKeys)} | {
         "budget": budget_of(recipe),
         "objective": _objective_of(recipe, imported),
-        "callbacks": _callbacks_of(recipe),
+        "callbacks": [kind(value) for kind, value in callbacks if value is not None],
     }
 
 

@@ -32,7 +32,7 @@ from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.format import Manifest
 from fw_plugins.runs.identity import as_stored, require_same
 from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
-from fw_plugins.settings.values import settings_of
+from fw_plugins.settings.values import arguments_of, settings_of
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training.attack import TrainingAttack
 from fw_plugins.training.augmentation import Augment
@@ -159,7 +159,8 @@ class AdversarialTrainer:
         constraints: "Constraints | None" = None,
         preprocess: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        given: dict[str, Any] = locals() | {"task": task_of(task)}
+        given = arguments_of(locals())
+        given["task"] = task_of(task)
         self.settings = TrainingSettings(**{name: given[name] for name in SETTING_NAMES})
         if not isinstance(model, nn.Module):
             raise InputTypeError(

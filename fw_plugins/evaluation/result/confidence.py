@@ -32,16 +32,15 @@ class Audit:
 
 def could_fall(audits: Sequence[Audit]) -> int:
     """Return a 95% upper bound on how many more samples the full effort would break."""
-    return _among_spared(audits) + _among_erratic(audits)
-
-
-def _among_erratic(audits: Sequence[Audit]) -> int:
-    """Bound what the full effort would break with other random starts, where those matter.
-
-    If just one of two such runs breaks a sample, either is as likely to be that one.
-    """
-    found = sum(audit.erratic_broken for audit in audits)
-    return min(_most_missed(found, 1 / 2), sum(audit.erratic for audit in audits))
+    # Each spared sample had at least the least chance of a draw.
+    spared = [audit for audit in audits if audit.spared]
+    chance = min((audit.sampled / audit.survivors for audit in spared if audit.sampled), default=0)
+    missed = _most_missed(sum(audit.broken for audit in audits), chance) if chance else 0
+    unsampled = sum(audit.spared for audit in spared if not audit.sampled)
+    among_spared = min(missed + unsampled, sum(audit.spared for audit in spared))
+    # Where random starts matter and just one of two runs breaks a sample, either is as likely to.
+    missed = _most_missed(sum(audit.erratic_broken for audit in audits), 1 / 2)
+    return among_spared + min(missed, sum(audit.erratic for audit in audits))
 
 
 def _most_missed(found: int, chance: float) -> int:
@@ -49,16 +48,6 @@ def _most_missed(found: int, chance: float) -> int:
     from scipy.stats import nbinom  # slow to import
 
     return int(nbinom.ppf(CONFIDENCE, 1 + found, chance))
-
-
-def _among_spared(audits: Sequence[Audit]) -> int:
-    """Bound the breaks among the spared samples. Each had at least the least chance of a draw."""
-    spared = [audit for audit in audits if audit.spared]
-    chance = min((audit.sampled / audit.survivors for audit in spared if audit.sampled), default=0)
-    unsampled = sum(audit.spared for audit in spared if not audit.sampled)
-    found = sum(audit.broken for audit in audits)
-    missed = _most_missed(found, chance) if chance else 0
-    return min(missed + unsampled, sum(audit.spared for audit in spared))
 
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:

@@ -23,6 +23,7 @@ from fw_plugins.core.checks import (
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputError
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.settings.values import arguments_of
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
@@ -93,28 +94,7 @@ class StochasticFrankWolfe(_GradientAttack):
         eot_every: int = 10,
         seed: int | None = None,
     ) -> None:
-        super().__init__(
-            estimator,
-            task=task,
-            constraints=constraints,
-            norm=norm,
-            eps=eps,
-            eps_step=eps_step,
-            decay=decay,
-            max_iter=max_iter,
-            targeted=targeted,
-            num_random_init=num_random_init,
-            batch_size=batch_size,
-            random_eps=random_eps,
-            verbose=verbose,
-            momentum=momentum,
-            step_rule=step_rule,
-            loss_type=loss_type,
-            eot_iter=eot_iter,
-            eot_growth=eot_growth,
-            eot_every=eot_every,
-            seed=seed,
-        )
+        super().__init__(estimator, **arguments_of(locals(), "estimator", "summary_writer"))
         if summary_writer:
             warnings.warn(
                 "Nothing is written to summary_writer. run() returns each margin and gap.",
@@ -185,28 +165,7 @@ class AutoStochasticFrankWolfe(_GradientAttack):
         eot_every: int = 10,
         seed: int | None = 0,
     ) -> None:
-        super().__init__(
-            estimator,
-            task=task,
-            constraints=constraints,
-            norm=norm,
-            eps=eps,
-            eps_step=eps_step,
-            max_iter=max_iter,
-            targeted=targeted,
-            nb_random_init=nb_random_init,
-            batch_size=batch_size,
-            loss_type=loss_type,
-            verbose=verbose,
-            momentum=momentum,
-            rho=rho,
-            step_size=step_size,
-            margin_share=margin_share,
-            eot_iter=eot_iter,
-            eot_growth=eot_growth,
-            eot_every=eot_every,
-            seed=seed,
-        )
+        super().__init__(estimator, **arguments_of(locals(), "estimator"))
 
     def _core(self, threat: dict[str, Any]) -> Attack:
         require_count("nb_random_init", self.nb_random_init, 0)

@@ -18,6 +18,7 @@ from fw_plugins.evaluation.result.findings import warn_of
 from fw_plugins.evaluation.run import run_in_memory
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.settings.values import arguments_of
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task, task_of
 
@@ -50,23 +51,7 @@ class FrankWolfeAutoAttack(HostAttack):
         seed: int | None = 0,
         verbose: bool = False,
     ) -> None:
-        super().__init__(
-            estimator,
-            task=task,
-            constraints=constraints,
-            norm=norm,
-            eps=eps,
-            eps_step=eps_step,
-            attacks=attacks,
-            batch_size=batch_size,
-            estimator_orig=estimator_orig,
-            targeted=targeted,
-            parallel_pool_size=parallel_pool_size,
-            effort=effort,
-            precision=precision,
-            seed=seed,
-            verbose=verbose,
-        )
+        super().__init__(estimator, **arguments_of(locals(), "estimator"))
 
     def _core(self, threat: dict[str, Any]) -> EvaluationSettings:
         if self.targeted:

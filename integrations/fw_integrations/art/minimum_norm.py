@@ -15,6 +15,7 @@ from fw_plugins.evaluation.distances.smallest_perturbation import (
 )
 from fw_plugins.evaluation.result.findings import warn_of
 from fw_plugins.evaluation.settings import EvaluationSettings
+from fw_plugins.settings.values import arguments_of
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
@@ -42,19 +43,7 @@ class FrankWolfeMinimumNorm(HostAttack):
         seed: int | None = 0,
         verbose: bool = False,
     ) -> None:
-        super().__init__(
-            estimator,
-            task=task,
-            constraints=constraints,
-            eps_step=None,
-            norm=norm,
-            eps=eps,
-            targeted=targeted,
-            batch_size=batch_size,
-            effort=effort,
-            seed=seed,
-            verbose=verbose,
-        )
+        super().__init__(estimator, eps_step=None, **arguments_of(locals(), "estimator"))
 
     def _core(self, threat: dict[str, Any]) -> EvaluationSettings:
         if self.targeted:

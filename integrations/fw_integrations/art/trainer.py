@@ -26,7 +26,7 @@ from fw_plugins.models.isolation import new_seed
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.runs.identity import Digest
 from fw_plugins.settings.reading import Config, read_settings
-from fw_plugins.settings.values import settings_of
+from fw_plugins.settings.values import arguments_of, settings_of
 from fw_plugins.sources.data import load_data
 from fw_plugins.sources.models import imported
 from fw_plugins.tasks import Task, task_of
@@ -135,6 +135,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         out: str | None = None,
         verbose: bool = True,
     ) -> None:
+        given = arguments_of(locals(), "classifier")
         is_regressor = isinstance(classifier, PyTorchRegressor)
         if is_regressor and task_of(task).has_classes:
             raise InputError("A regressor needs a task. Pass task=tasks.Regression(tolerance).")
@@ -146,10 +147,9 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         super().__init__(classifier)
         if eps is None:
             clip = classifier.clip_values
-            eps = 8 if clip is not None and np.ptp(clip) in (255, 256) else 8 / 255
-        for name, value in list(locals().items()):
-            if name in SETTINGS:
-                setattr(self, name, value)
+            given["eps"] = 8 if clip is not None and np.ptp(clip) in (255, 256) else 8 / 255
+        for name, value in given.items():
+            setattr(self, name, value)
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] | None = None
         self.optimizer: torch.optim.Optimizer | None = None

@@ -11,6 +11,7 @@ from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import require_flag, require_number
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.settings.values import arguments_of
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
@@ -66,28 +67,7 @@ class SFW(_GradientAttack):
         batch_size: int = 128,
         verbose: bool = False,
     ) -> None:
-        super().__init__(
-            "SFW",
-            model,
-            task=task,
-            constraints=constraints,
-            eps=eps,
-            alpha=alpha,
-            steps=steps,
-            random_start=random_start,
-            norm=norm,
-            momentum=momentum,
-            step_rule=step_rule,
-            n_restarts=n_restarts,
-            seed=seed,
-            loss=loss,
-            eot_iter=eot_iter,
-            eot_growth=eot_growth,
-            eot_every=eot_every,
-            bounds=bounds,
-            batch_size=batch_size,
-            verbose=verbose,
-        )
+        super().__init__("SFW", model, **arguments_of(locals(), "model"))
 
     def _core(self) -> Attack:
         if self.alpha is not None:  # no step needs it: each goes towards a vertex of the ball
@@ -122,28 +102,7 @@ class ASFW(_GradientAttack):
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         batch_size: int = 128,
     ) -> None:
-        super().__init__(
-            "ASFW",
-            model,
-            task=task,
-            constraints=constraints,
-            norm=norm,
-            eps=eps,
-            steps=steps,
-            n_restarts=n_restarts,
-            seed=seed,
-            loss=loss,
-            eot_iter=eot_iter,
-            rho=rho,
-            verbose=verbose,
-            momentum=momentum,
-            step_size=step_size,
-            margin_share=margin_share,
-            eot_growth=eot_growth,
-            eot_every=eot_every,
-            bounds=bounds,
-            batch_size=batch_size,
-        )
+        super().__init__("ASFW", model, **arguments_of(locals(), "model"))
 
     def _core(self) -> Attack:
         return fw_plugins.ASFW(**self._settings("rho", "step_size", "margin_share"))

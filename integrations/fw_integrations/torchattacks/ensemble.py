@@ -16,6 +16,7 @@ from fw_plugins.evaluation.result.findings import warn_of
 from fw_plugins.evaluation.run import run_in_memory
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.settings.values import arguments_of
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
@@ -48,23 +49,7 @@ class FWAutoAttack(HostAttack):
         batch_size: int | None = None,
         precision: str = "model",
     ) -> None:
-        super().__init__(
-            "FWAutoAttack",
-            model,
-            task=task,
-            constraints=constraints,
-            norm=norm,
-            eps=eps,
-            version=version,
-            n_classes=n_classes,
-            seed=seed,
-            verbose=verbose,
-            effort=effort,
-            members=members,
-            bounds=bounds,
-            batch_size=batch_size,
-            precision=precision,
-        )
+        super().__init__("FWAutoAttack", model, **arguments_of(locals(), "model"))
         self._core()  # bad settings fail here, not at the first call
 
     def _core(self) -> EvaluationSettings:

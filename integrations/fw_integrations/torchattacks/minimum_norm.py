@@ -13,6 +13,7 @@ from fw_plugins.evaluation.distances.smallest_perturbation import (
 from fw_plugins.evaluation.result.findings import warn_of
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.problem.threat import Numbers
+from fw_plugins.settings.values import arguments_of
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 
@@ -37,19 +38,7 @@ class FWMinimumNorm(HostAttack):
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         batch_size: int | None = None,
     ) -> None:
-        super().__init__(
-            "FWMinimumNorm",
-            model,
-            task=task,
-            constraints=constraints,
-            norm=norm,
-            eps=eps,
-            effort=effort,
-            seed=seed,
-            verbose=verbose,
-            bounds=bounds,
-            batch_size=batch_size,
-        )
+        super().__init__("FWMinimumNorm", model, **arguments_of(locals(), "model"))
         self._core()  # bad settings fail here, not at the first call
 
     def _core(self) -> EvaluationSettings:
