@@ -22,7 +22,7 @@ from fw_plugins.runs.format import read_torch, write_torch
 from fw_plugins.settings.reading import read_settings
 from fw_plugins.sources.models import imported
 from fw_plugins.training import recipes
-from fw_plugins.training.augmentation import augmented
+from fw_plugins.training.batches import augmented
 from reference import SHARED, Case, clock, header, row, timed
 from training import Shuffled, plain_loop
 

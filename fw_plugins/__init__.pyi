@@ -5,8 +5,8 @@ from . import optim as optim
 from . import steps as steps
 from . import tasks as tasks
 from .attacks.asfw import ASFW as ASFW
-from .attacks.result import AttackResult as AttackResult
-from .attacks.result import GradientWarning as GradientWarning
+from .attacks.run import AttackResult as AttackResult
+from .attacks.run import GradientWarning as GradientWarning
 from .attacks.sfw import SFW as SFW
 from .checks import AttackCheck as AttackCheck
 from .checks import Diagnosis as Diagnosis

@@ -3,6 +3,10 @@
 import ast
 import graphlib
 import re
+import subprocess
+import sys
+from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -20,6 +24,8 @@ SOURCES = {
 }
 TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in SOURCES.items()}
 POLICY = ["policy", "stage", "targets", "schedule", "audit", "evidence"]
+
+ROOMS = ["tables", "bpda", "sources", "runs", "reports", "checks", "training"]
 
 
 def imports_of(name):
@@ -46,6 +52,48 @@ def test_the_package_never_imports_its_own_root():
     assert [
         n for n in SOURCES if n.startswith("fw_plugins") and "fw_plugins" in imports_of(n)
     ] == []
+
+
+PLAINEST = """
+import sys, torch, fw_plugins
+torch.manual_seed(0)
+layers = torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(288, 10)
+model, x = torch.nn.Sequential(*layers), torch.rand(24, 3, 8, 8)
+result = fw_plugins.evaluate(model, (x, model(x).argmax(1)), 0.005)
+assert result.robust.any() and result.broken.any() and str(result)
+print(*sys.modules)
+"""
+
+
+def test_the_plainest_evaluation_enters_no_room_that_it_does_not_need():
+    done = subprocess.run([sys.executable, "-c", PLAINEST], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    modules = done.stdout.split()
+    entered = {name.split(".")[1] for name in modules if name.startswith("fw_plugins.")}
+    assert "evaluation" in entered
+    assert not entered & {"tables", "sources", "runs", "reports", "checks", "training"}
+    assert "fw_plugins.bpda.guide" not in modules
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_each_name_at_a_door_leads_to_its_definition(room):
+    """A file of the same name would take the place of a lazy name, once it is imported."""
+    door = import_module(f"fw_plugins.{room}")
+    assert door.__all__
+    for name in door.__all__:
+        assert f"fw_plugins.{room}.{name}" not in SOURCES
+        assert getattr(door, name).__module__.startswith(f"fw_plugins.{room}.")
+
+
+def test_no_two_classes_share_a_name():
+    counts = Counter(
+        node.name
+        for name, tree in TREES.items()
+        for node in tree.body
+        if name.startswith("fw_plugins") and isinstance(node, ast.ClassDef) and node.name[0] != "_"
+    )
+    # These public names are fixed, and each has two namespaces.
+    assert {name for name, count in counts.items() if count > 1} == {"SFW", "Halving"}
 
 
 def test_no_norms_name_is_compared_outside_the_regions():

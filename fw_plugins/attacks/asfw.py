@@ -11,9 +11,8 @@ from fw_plugins.core.regions import Region
 from fw_plugins.core.step_rules import Halving, Linear, Shrinking
 from fw_plugins.errors import InputError
 from fw_plugins.problem.objectives import Loss
-from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.frank_wolfe import AllSteps, FrankWolfe
 from fw_plugins.search.search import Start
-from fw_plugins.search.stopping import AllSteps
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

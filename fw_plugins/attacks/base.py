@@ -12,8 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fw_plugins import bpda
-from fw_plugins.attacks.result import AttackResult, GradientWarning
-from fw_plugins.attacks.run import AttackRun
+from fw_plugins.attacks.run import AttackResult, AttackRun, GradientWarning
 from fw_plugins.core.checks import (
     as_inputs,
     as_tensor,
@@ -22,9 +21,9 @@ from fw_plugins.core.checks import (
     require_flag,
     require_number,
 )
+from fw_plugins.core.devices import HOST, upload
 from fw_plugins.core.regions import Norm
 from fw_plugins.core.rows import concatenate, indices, mapped, select
-from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.executors import Execution

@@ -11,8 +11,7 @@ from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.errors import InputTypeError
 from fw_plugins.models.model import Model
 from fw_plugins.problem.objectives import Loss
-from fw_plugins.search.frank_wolfe import FrankWolfe
-from fw_plugins.search.stopping import AllSteps
+from fw_plugins.search.frank_wolfe import AllSteps, FrankWolfe
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -13,7 +13,7 @@ from fw_plugins.bpda.filters import Identity, fit_filter
 from fw_plugins.bpda.intercept import Relaxation, Surrogate
 from fw_plugins.bpda.smoothing import Shapes, Site, StandIn
 from fw_plugins.bpda.staircase import Staircase
-from fw_plugins.core.transfers import upload
+from fw_plugins.core.devices import upload
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import eval_mode, full_precision, seeded
 from fw_plugins.models.model import BLOCKING, DISCRETE, Model, NoGradientError, Obstacle

@@ -1,4 +1,10 @@
-"""Frank-Wolfe searches that a relaxed model guides, while the real model judges every point."""
+"""Frank-Wolfe searches that a relaxed model guides, while the real model judges every point.
+
+``Crossings`` is for a model that rounds each input value, under a budget that all values share. A
+value that moves without crossing a step gains nothing. So each value either stays or moves just
+across a step, and choosing the crossings is a knapsack problem, which is solved greedily by gain
+per cost (Dantzig, 1957).
+"""
 
 from dataclasses import dataclass, fields
 from functools import partial

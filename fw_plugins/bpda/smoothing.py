@@ -1,4 +1,7 @@
-"""What all smooth forms share: their widths in one forward pass, and the base of the stand-ins."""
+"""What all smooth forms share: their widths during one forward pass, and the base of a stand-in.
+
+A stand-in is a differentiable imitation of a step that is known by its inputs and outputs.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

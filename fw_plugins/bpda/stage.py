@@ -19,9 +19,9 @@ from fw_plugins.bpda.searches import (
     RelaxedFrankWolfe,
     points_at_steps,
 )
+from fw_plugins.core.devices import upload
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
-from fw_plugins.core.transfers import upload
 from fw_plugins.evaluation.ensemble.evidence import Evidence, GuidedRecord, highest_among
 from fw_plugins.evaluation.ensemble.methods import ascent
 from fw_plugins.evaluation.ensemble.plan import Plan

@@ -16,12 +16,11 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fw_plugins.attacks.result import AttackResult
+from fw_plugins.attacks.run import AttackResult
 from fw_plugins.core.checks import require_count, require_flag
-from fw_plugins.core.devices import default_batch_size
+from fw_plugins.core.devices import HOST, default_batch_size
 from fw_plugins.core.random import derive, symmetric
 from fw_plugins.core.regions import Norm
-from fw_plugins.core.transfers import HOST
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Bounds, counting_from
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError

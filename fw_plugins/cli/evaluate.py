@@ -12,6 +12,7 @@ from fw_plugins.cli.loading import (
     about,
     data_of,
     model_of,
+    named_task,
     require,
     say,
     scale_of,
@@ -19,8 +20,6 @@ from fw_plugins.cli.loading import (
     threat_of,
 )
 from fw_plugins.cli.settings import Evaluate
-from fw_plugins.cli.tasks import named_task
-from fw_plugins.cli.transfer import run_transfer
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
@@ -28,6 +27,7 @@ from fw_plugins.evaluation.evaluate import evaluate, run_evaluation
 from fw_plugins.models.isolation import seeded
 from fw_plugins.reports.building import HTML
 from fw_plugins.reports.export import PLAIN_ONLY, export_images, require_images
+from fw_plugins.runs.examples import opened, transfer
 
 
 def run(settings: Evaluate) -> bool:
@@ -90,3 +90,22 @@ def _require_consistent(settings: Evaluate) -> None:
     is_plain = is_plain and settings.task == Evaluate.task
     if settings.png and (not is_plain or isinstance(settings.eps, dict)):
         raise InputError(PLAIN_ONLY)
+
+
+def run_transfer(settings: Evaluate, folder: str) -> None:
+    """Print how the examples in ``folder`` do on the model that the settings name."""
+    for name in ("eps", "norm", "out", "fail_under", "baselines", "autoattack", "png", "task"):
+        if getattr(settings, name) != getattr(Evaluate, name):
+            raise InputError(
+                f"--transfer scores the examples in {folder} and attacks nothing, so "
+                f"--{name.replace('_', '-')} has no effect. Remove one of the two."
+            )
+    result, device = opened(folder), chosen_device(settings.device)
+    if result.record.threat.normalization and settings.mean:
+        raise InputError(f"The examples in {folder} are normalised already. Remove --mean.")
+    with seeded(0, device):
+        model = model_of(settings).to(device)
+    data = data_of(settings, model) if settings.data else None
+    found = transfer(folder, model, data, batch_size=settings.batch_size)
+    say(f"The examples of {folder}, in which {result.threat}:")
+    say(found)

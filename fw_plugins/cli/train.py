@@ -9,9 +9,16 @@ from pathlib import Path
 
 import torch
 
-from fw_plugins.cli.loading import about, bounds_of, require, say, scale_of, source_flags
+from fw_plugins.cli.loading import (
+    about,
+    bounds_of,
+    named_task,
+    require,
+    say,
+    scale_of,
+    source_flags,
+)
 from fw_plugins.cli.settings import Train
-from fw_plugins.cli.tasks import named_task
 from fw_plugins.cli.training_data import leave_out_test_split, model_and_data
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
@@ -33,7 +40,7 @@ from fw_plugins.training import recipes
 from fw_plugins.training.checkpoints import BEST, LAST, history_record
 from fw_plugins.training.history import Accuracies, BeforeAndAfter
 from fw_plugins.training.trainer import AdversarialTrainer
-from fw_plugins.training.weights import Weights, copied
+from fw_plugins.training.update import Weights, copied
 
 HELD_OUT = "held-out samples, which chose the best epoch (for others, add --test-data)"
 

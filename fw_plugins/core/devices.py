@@ -1,4 +1,4 @@
-"""Where to compute, in what precision, and how much at once."""
+"""Devices: where to compute, in what precision, how much at once, and copies with few waits."""
 
 import os
 from typing import Any, Literal
@@ -24,6 +24,7 @@ TABLE_ROWS = 4096
 # for the gradients and a graph's own pool, and about so many copies of itself in the searches.
 MEMORY_SHARE, WORKSPACE, SEARCH_COPIES = 0.5, 2, 60
 LOADING_WORKERS = 4
+HOST = torch.device("cpu")
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -85,3 +86,33 @@ def default_batch_size(
         row = WORKSPACE * kept + SEARCH_COPIES * sample.numel() * max(sample.element_size(), 4)
         fitting = int(MEMORY_SHARE * free / row)
     return min(1 << (max(fitting, 1).bit_length() - 1), most)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor on ``device``. The host does not wait for a copy that it sends."""
+    if not tensor.is_cpu or device.type == "cpu":
+        return tensor.to(device)
+    # The copy may run later, so it reads from memory that the caller cannot change meanwhile.
+    staged = torch.empty(
+        tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=device.type == "cuda"
+    )
+    return staged.copy_(tensor).to(device, non_blocking=device.type != "mps")
+
+
+def download(*tensors: Tensor) -> list[Tensor]:
+    """Return tensors of one device on the host, for the price of a single wait."""
+    if all(tensor.is_cpu for tensor in tensors):
+        return list(tensors)
+    parts = [as_bytes(tensor).flatten() for tensor in tensors]
+    copies = torch.cat(parts).to(HOST).split([len(part) for part in parts])
+    return [
+        copy.clone().view(tensor.dtype).view(tensor.shape)
+        for copy, tensor in zip(copies, tensors, strict=True)
+    ]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return ``[rows, bytes]``: the memory of each of the tensor's rows."""
+    # Through one axis, since a last axis of length 1 may have any stride.
+    flat = tensor.contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).view(len(tensor), -1)

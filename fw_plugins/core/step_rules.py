@@ -12,8 +12,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fw_plugins.core.devices import HOST
 from fw_plugins.core.rows import copy_where
-from fw_plugins.core.transfers import HOST
 from fw_plugins.errors import InputError
 
 

@@ -13,15 +13,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fw_plugins.core.devices import HOST, upload
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import pad
-from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.executors import ATTEMPTS, FEWEST_RUNS, Execution, Executor, Step
 from fw_plugins.models.isolation import eval_mode, full_precision, tensors_restored
 from fw_plugins.models.model import Model
+from fw_plugins.models.outputs import CLASS_SCORES, Readout
 from fw_plugins.models.probe import SAMPLES, differ, probe
-from fw_plugins.models.readouts import CLASS_SCORES, Readout
 from fw_plugins.models.snapshot import Path, Snapshot
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.feasible_set import FeasibleSet

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.devices import is_out_of_memory
-from fw_plugins.core.transfers import download
+from fw_plugins.core.devices import download, is_out_of_memory
 from fw_plugins.models.model import Model
 from fw_plugins.models.snapshot import Snapshot
 

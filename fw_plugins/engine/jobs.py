@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fw_plugins.core.devices import HOST, download, upload
 from fw_plugins.core.rows import concatenate, indices, mapped, select, tensors
-from fw_plugins.core.transfers import HOST, download, upload
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.blocks import random_direction

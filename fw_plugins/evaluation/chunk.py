@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.devices import PRECISIONS
+from fw_plugins.core.devices import HOST, PRECISIONS, upload
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, mapped, select
-from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.data.dataset import Chunk, counting_from
 from fw_plugins.engine.jobs import Submission
 from fw_plugins.evaluation.distances.radii import (
@@ -39,7 +38,7 @@ from fw_plugins.evaluation.ensemble.outside import (
 )
 from fw_plugins.evaluation.ensemble.plan import Plan, plan_for
 from fw_plugins.evaluation.ensemble.policy import ensemble
-from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work, first_evidence
+from fw_plugins.evaluation.ensemble.stage import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.ensemble.worst_case import WorstCase
 from fw_plugins.evaluation.result.evaluation import BASELINES, Evaluation
 from fw_plugins.evaluation.result.findings import FindingKind, broken_rule

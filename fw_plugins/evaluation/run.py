@@ -13,8 +13,7 @@ from tqdm.auto import tqdm
 
 from fw_plugins import bpda
 from fw_plugins.core.checks import as_tensor
-from fw_plugins.core.devices import loading_options
-from fw_plugins.core.transfers import HOST
+from fw_plugins.core.devices import HOST, loading_options
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Chunk, InMemoryDataset, counting_from, require_one_shape
 from fw_plugins.engine.cache import EngineCache

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fw_plugins.core.transfers import HOST
+from fw_plugins.core.devices import HOST
 from fw_plugins.errors import InputError
 from fw_plugins.models.wrapping import all_modules, device_of
 

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.core.devices import is_out_of_memory
+from fw_plugins.core.devices import HOST, is_out_of_memory, upload
 from fw_plugins.core.rows import concatenate, mapped, pad
-from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import full_precision
-from fw_plugins.models.outputs import UNTAPPED, ScoreKind, Tap
-from fw_plugins.models.readouts import BatchFacts, Readout
+from fw_plugins.models.outputs import UNTAPPED, BatchFacts, Readout, ScoreKind, Tap
 from fw_plugins.models.wrapping import all_modules, device_of
 from fw_plugins.problem.goals import Goal, Output, majority
 

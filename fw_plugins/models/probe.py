@@ -14,14 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.core.devices import default_batch_size, free_memory, is_out_of_memory
+from fw_plugins.core.devices import HOST, default_batch_size, free_memory, is_out_of_memory, upload
 from fw_plugins.core.rows import pad
-from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError, InputTypeError, OtherTaskError
 from fw_plugins.models.isolation import full_precision, random_state, seeded
 from fw_plugins.models.model import FLOAT_NOISE, TF32_NOISE, Model
 from fw_plugins.models.outputs import (
+    CLASS_SCORES,
+    BatchFacts,
+    ClassScores,
+    InconsistentOutputError,
     LastOperations,
+    Readout,
     ScoreKind,
     Tap,
     are_probabilities,
@@ -29,13 +33,6 @@ from fw_plugins.models.outputs import (
     is_affine,
     parts_of,
     rises_with,
-)
-from fw_plugins.models.readouts import (
-    CLASS_SCORES,
-    BatchFacts,
-    ClassScores,
-    InconsistentOutputError,
-    Readout,
 )
 from fw_plugins.models.wrapping import all_modules, state_of, weights_of
 

@@ -14,8 +14,8 @@ from fw_plugins.core.checks import (
     require_count,
     require_finite,
 )
+from fw_plugins.core.devices import HOST
 from fw_plugins.core.regions import Norm, Region, region_named
-from fw_plugins.core.transfers import HOST
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.feasible_set import FeasibleSet, Space
 

@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fw_plugins.core.devices import HOST, download, upload
 from fw_plugins.core.rows import indices, mapped, select
-from fw_plugins.core.transfers import HOST, download, upload
 from fw_plugins.errors import InputError
 from fw_plugins.problem.feasible_set import FeasibleBatch, FeasibleSet
 from fw_plugins.problem.goals import Goal, Output

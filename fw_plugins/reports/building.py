@@ -12,8 +12,7 @@ from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.reports import pages, pictures, tables
 from fw_plugins.reports.comparison import ComparedRun, Comparison, with_labels
 from fw_plugins.reports.formats import FORMATS, ReportTable, as_csv
-from fw_plugins.reports.summaries import Summary, evaluation_summary
-from fw_plugins.reports.training import training_summary
+from fw_plugins.reports.summaries import Summary, evaluation_summary, training_summary
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.format import write_json, write_text
 

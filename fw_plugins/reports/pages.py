@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fw_plugins.checks.verdict import Diagnosis
+from fw_plugins.checks.diagnosis import Diagnosis
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.result.words import limit_words, radius_text, stage_words

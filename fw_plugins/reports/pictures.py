@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from fw_plugins.checks.verdict import Diagnosis
+from fw_plugins.checks.diagnosis import Diagnosis
 from fw_plugins.reports.comparison import Comparison, ThreatColumn
 from fw_plugins.reports.summaries import Summary
 from fw_plugins.runs.format import atomic

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from fw_plugins.core.devices import HOST, upload
 from fw_plugins.core.random import derive, symmetric, uniform
 from fw_plugins.core.regions.pixels import MOST_CHANNELS
-from fw_plugins.core.transfers import HOST, upload
 
 # A random block covers between these shares of the positions, evenly on a log scale.
 SMALLEST_SHARE, LARGEST_SHARE = 1 / 2000, 1 / 8

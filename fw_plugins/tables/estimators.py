@@ -12,13 +12,14 @@ from torch import Tensor
 from fw_plugins.errors import InputError, OtherTaskError
 from fw_plugins.models.wrapping import NumpyModel, as_array
 from fw_plugins.tables.columns import EMPTY, Column, to_frame
-from fw_plugins.tables.fitted_columns import (
+from fw_plugins.tables.pipelines import (
+    are_numbers,
     as_categories,
     encoded_columns,
     feature_names,
+    steps_of,
     typed_columns,
 )
-from fw_plugins.tables.pipelines import are_numbers, steps_of
 
 # The least by which the predicted class leads, where the scores tie.
 LEAD = 1e-6

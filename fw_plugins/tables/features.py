@@ -19,8 +19,7 @@ from fw_plugins.problem.threat import Numbers
 from fw_plugins.tables.cells import Cells
 from fw_plugins.tables.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column, ColumnKind
 from fw_plugins.tables.constraints import Constraints
-from fw_plugins.tables.fitted_columns import feature_names, fitted_categories
-from fw_plugins.tables.pipelines import are_numbers
+from fw_plugins.tables.pipelines import are_numbers, feature_names, fitted_categories
 from fw_plugins.tables.table import Table, find_column, name_key, read_table
 
 Encoded = tuple[Column, NDArray[np.float64]]

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fw_plugins.core.devices import upload
 from fw_plugins.core.regions import Region
-from fw_plugins.core.transfers import upload
-from fw_plugins.problem.feasible_set import FeasibleBatch, Space, longest_share
-from fw_plugins.problem.grids import FloatGrid
+from fw_plugins.problem.feasible_set import FeasibleBatch, FloatGrid, Space, longest_share
 from fw_plugins.tables.columns import EMPTY
 from fw_plugins.tables.constraints import Constraints, Limits
 

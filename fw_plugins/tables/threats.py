@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fw_plugins.core.checks import as_tensor, require_finite
-from fw_plugins.core.transfers import HOST
+from fw_plugins.core.devices import HOST
 from fw_plugins.errors import InputError, listing
 from fw_plugins.problem.feasible_set import Space
 from fw_plugins.problem.threat import Threat

@@ -9,8 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fw_plugins.tables.fitted_columns import booster_categories
-from fw_plugins.tables.pipelines import UnreadableError, inner_estimators, kind_of, steps_of
+from fw_plugins.tables.pipelines import (
+    UnreadableError,
+    booster_categories,
+    inner_estimators,
+    kind_of,
+    steps_of,
+)
 
 # LightGBM takes any value up to this size for zero.
 LIGHTGBM_ZERO = float(np.float32(1e-35))

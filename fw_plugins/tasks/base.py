@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.checks import as_tensor
-from fw_plugins.core.transfers import HOST
+from fw_plugins.core.devices import HOST
 from fw_plugins.errors import InputError
 from fw_plugins.models.model import Model
-from fw_plugins.models.readouts import Readout
+from fw_plugins.models.outputs import Readout
 from fw_plugins.problem.goals import Goal
 from fw_plugins.problem.objectives import Objective, TargetMargin
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.checks import as_tensor, checked_labels, leading_classes, require_count
-from fw_plugins.core.transfers import HOST
+from fw_plugins.core.devices import HOST
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.model import Model
-from fw_plugins.models.readouts import CLASS_SCORES, Readout
+from fw_plugins.models.outputs import CLASS_SCORES, Readout
 from fw_plugins.problem.goals import (
     AvoidRejection,
     Goal,

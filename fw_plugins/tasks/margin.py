@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.checks import as_tensor
-from fw_plugins.core.devices import is_out_of_memory
+from fw_plugins.core.devices import HOST, is_out_of_memory, upload
 from fw_plugins.core.rows import layout
-from fw_plugins.core.transfers import HOST, upload
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.model import Model
-from fw_plugins.models.readouts import BatchFacts, InconsistentOutputError, Outputs, Readout
+from fw_plugins.models.outputs import BatchFacts, InconsistentOutputError, Outputs, Readout
 from fw_plugins.problem.goals import Goal
 from fw_plugins.tasks.base import Names, Task
 

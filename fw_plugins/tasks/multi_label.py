@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 from fw_plugins.core.checks import as_tensor, require_flag
 from fw_plugins.errors import InputError
 from fw_plugins.models.model import Model
-from fw_plugins.models.readouts import LabelScores, Readout
+from fw_plugins.models.outputs import LabelScores, Readout
 from fw_plugins.problem.goals import Goal, SeparateMargins
 from fw_plugins.tasks.base import (
     MOST_LISTED,

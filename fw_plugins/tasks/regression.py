@@ -10,7 +10,7 @@ from torch import Tensor
 from fw_plugins.core.checks import as_tensor, require_choice, require_flag
 from fw_plugins.errors import InputError
 from fw_plugins.models.model import Model
-from fw_plugins.models.readouts import Readout, Values
+from fw_plugins.models.outputs import Readout, Values
 from fw_plugins.problem.goals import Goal, LossName, SeparateMargins
 from fw_plugins.tasks.base import (
     Answers,

@@ -19,8 +19,16 @@ from fw_plugins.core.checks import as_tensor
 from fw_plugins.core.rows import concatenate
 from fw_plugins.errors import InputError
 from fw_plugins.models.model import Model
-from fw_plugins.models.outputs import ScoreKind, log_probabilities, parts_of
-from fw_plugins.models.readouts import Outputs, Readout, is_by_sample, keys_where, only_key
+from fw_plugins.models.outputs import (
+    Outputs,
+    Readout,
+    ScoreKind,
+    is_by_sample,
+    keys_where,
+    log_probabilities,
+    only_key,
+    parts_of,
+)
 from fw_plugins.problem.goals import Goal, LossName, Output
 from fw_plugins.problem.objectives import Aimed, Objective
 from fw_plugins.tasks.base import (

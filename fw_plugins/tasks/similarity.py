@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from fw_plugins.core.checks import require_flag, require_number
 from fw_plugins.errors import InputError
 from fw_plugins.models.model import Model
-from fw_plugins.models.readouts import Readout, Values
+from fw_plugins.models.outputs import Readout, Values
 from fw_plugins.problem.goals import Goal
 from fw_plugins.tasks.base import (
     Answers,

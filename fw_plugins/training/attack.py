@@ -14,26 +14,23 @@ import torch
 from torch import Tensor, nn
 
 from fw_plugins.core.checks import checked_inputs
-from fw_plugins.core.devices import PRECISIONS
+from fw_plugins.core.devices import PRECISIONS, upload
 from fw_plugins.core.rows import assign, mapped, tensors
-from fw_plugins.core.transfers import upload
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.executors import Execution, Step
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import device_of
-from fw_plugins.problem.feasible_set import FeasibleBatch
-from fw_plugins.problem.grids import FloatGrid
+from fw_plugins.problem.feasible_set import FeasibleBatch, FloatGrid
 from fw_plugins.search.frank_wolfe import Distortion, frank_wolfe_step
-from fw_plugins.training.augmentation import augmented, augmented_with_masks
+from fw_plugins.training.batches import augmented, augmented_with_masks
 from fw_plugins.training.budgets import Auto
 from fw_plugins.training.history import Tally
-from fw_plugins.training.objectives import Trades
+from fw_plugins.training.losses import ClassTargets, Trades, check_labels, targets_of
 from fw_plugins.training.radius import Reading
 from fw_plugins.training.settings import TrainingSettings
 from fw_plugins.training.starts import WarmStart, WarmStarts
-from fw_plugins.training.targets import ClassTargets, check_labels, targets_of
 
 # A divergence from the clean logits is flat at the clean point. This much cross-entropy with the
 # predicted class chooses the first vertex there, since the oracle ignores scale. It is too little

@@ -14,7 +14,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.identity import require_same
 from fw_plugins.training.history import BeforeAndAfter, Epoch, shortcomings
-from fw_plugins.training.weights import Weights
+from fw_plugins.training.update import Weights
 
 LAST, BEST = "last.pt", "best.pt"
 

@@ -30,7 +30,7 @@ from fw_plugins.settings.values import settings_of
 from fw_plugins.training.batches import ExtraData, set_epoch
 from fw_plugins.training.checkpoints import set_training_random_state, training_random_state
 from fw_plugins.training.keys import TrainerKeys
-from fw_plugins.training.objectives import Trades
+from fw_plugins.training.losses import Trades
 from fw_plugins.training.settings import TrainingSettings
 from fw_plugins.training.update import Update
 

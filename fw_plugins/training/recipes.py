@@ -18,7 +18,7 @@ from fw_plugins.training.budgets import AdaptE, Budget, Fixed, named_budget
 from fw_plugins.training.callbacks import EarlyStopping, TensorBoard
 from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.keys import Recipe, TrainerKeys
-from fw_plugins.training.objectives import NAMES, Trades, UserObjective
+from fw_plugins.training.losses import NAMES, Trades, UserObjective
 from fw_plugins.training.settings import TrainingSettings
 
 BUDGET_KEYS = settings_of(Recipe, of="budget")

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from fw_plugins.core.transfers import HOST, upload
+from fw_plugins.core.devices import HOST, upload
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.models.isolation import eval_mode
 from fw_plugins.models.wrapping import Wrapped
 from fw_plugins.tasks.base import Task
 from fw_plugins.training.attack import TrainingAttack
-from fw_plugins.training.weights import Weights
+from fw_plugins.training.update import Weights
 
 
 class References:

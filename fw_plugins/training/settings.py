@@ -14,10 +14,10 @@ from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.settings.values import settings_of
 from fw_plugins.tasks import Task
 from fw_plugins.tasks.classification import Classification
-from fw_plugins.training.augmentation import Augment
+from fw_plugins.training.batches import Augment
 from fw_plugins.training.budgets import Auto, Budget, checked_budget
 from fw_plugins.training.keys import TrainerKeys
-from fw_plugins.training.objectives import TrainingObjective, UserObjective, checked_objective
+from fw_plugins.training.losses import TrainingObjective, UserObjective, checked_objective
 
 if TYPE_CHECKING:
     from fw_plugins.tables.constraints import Constraints

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.transfers import HOST, upload
+from fw_plugins.core.devices import HOST, upload
 
 # A sample's hash reads about this many of its values.
 HASHED_VALUES = 1024

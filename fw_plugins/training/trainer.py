@@ -35,8 +35,8 @@ from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
 from fw_plugins.settings.values import arguments_of, settings_of
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training.attack import TrainingAttack
-from fw_plugins.training.augmentation import Augment
 from fw_plugins.training.batches import (
+    Augment,
     ExtraData,
     batch_count,
     checked_extra,
@@ -53,18 +53,25 @@ from fw_plugins.training.history import (
     Epoch,
     Tally,
     best_of,
+    first_batch,
     shortcomings,
+    validated,
 )
 from fw_plugins.training.identity import identity_of
-from fw_plugins.training.objectives import UserObjective, class_shares
+from fw_plugins.training.losses import UserObjective, class_shares, targets_of
 from fw_plugins.training.recipes import refuse_unread
 from fw_plugins.training.references import References, Unlabelled, blank_labels, with_references
 from fw_plugins.training.settings import EpsRamp, TrainingSettings
 from fw_plugins.training.steering import Steering
-from fw_plugins.training.targets import targets_of
-from fw_plugins.training.update import Interval, Update, in_training
-from fw_plugins.training.validation import first_batch, validated
-from fw_plugins.training.weights import TrainedWeights, Weights, copied, perturbed
+from fw_plugins.training.update import (
+    Interval,
+    TrainedWeights,
+    Update,
+    Weights,
+    copied,
+    in_training,
+    perturbed,
+)
 
 if TYPE_CHECKING:
     from fw_plugins.tables.constraints import Constraints

@@ -12,9 +12,9 @@ from fw_integrations.robustbench_import import import_robustbench
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError, suggestion
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.sources.checkpoints import read_checkpoint
 from fw_plugins.sources.leaderboard import Board
 from fw_plugins.sources.requests import ModelRequest
+from fw_plugins.sources.weights import read_checkpoint
 
 __all__ = ["import_robustbench", "load"]
 

@@ -19,7 +19,7 @@ from fw_plugins.evaluation.ensemble.surrogates import ENTRIES, PLAIN
 from fw_plugins.evaluation.ensemble.targets import attack_targets_in_reach, break_easy_samples
 from fw_plugins.evaluation.result.confidence import Audit, could_fall
 from fw_plugins.search.frank_wolfe import FrankWolfeMeasures
-from fw_plugins.search.square import Square
+from fw_plugins.search.random_search import Square
 
 PLAN = Plan()
 

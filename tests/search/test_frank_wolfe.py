@@ -11,9 +11,8 @@ from fw_plugins import ASFW, steps
 from fw_plugins.core.rows import mapped
 from fw_plugins.problem.goals import Misclassify
 from fw_plugins.problem.threat import Threat
-from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.frank_wolfe import AllSteps, FrankWolfe, GapRule
 from fw_plugins.search.search import Jobs, Response, State
-from fw_plugins.search.stopping import AllSteps, GapRule
 
 ROWS, WIDTH, EPS = 5, 30, 0.3
 GOAL = Misclassify(torch.zeros(ROWS, dtype=torch.long), 2)

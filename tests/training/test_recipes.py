@@ -15,7 +15,7 @@ from fw_plugins import AdversarialTrainer, InputError
 from fw_plugins.budgets import Auto, Fixed
 from fw_plugins.objectives import Trades
 from fw_plugins.training import recipes
-from fw_plugins.training.augmentation import augmented
+from fw_plugins.training.batches import augmented
 from fw_plugins.training.keys import Recipe
 from models import digits_problem, distance, linear_problem
 

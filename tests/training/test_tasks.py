@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam
 import fw_plugins
 from fw_plugins import AdversarialTrainer, InputError, tasks
 from fw_plugins.budgets import Fixed
-from fw_plugins.training.augmentation import augmented_with_masks
+from fw_plugins.training.batches import augmented_with_masks
 from models import digits_problem
 
 _, X, DIGITS = digits_problem(24)

@@ -15,8 +15,7 @@ from fw_plugins.evaluation.ensemble.stage import Stage, once, run_jobs, run_side
 from fw_plugins.evaluation.ensemble.surrogates import find_obstacles
 from fw_plugins.evaluation.ensemble.targets import linearize, measure_random_moves
 from fw_plugins.models.model import BLOCKING, FLOAT_NOISE, Obstacle
-from fw_plugins.search.fewest_pixels import FewestPixels
-from fw_plugins.search.minimum_norm import MinimumNorm
+from fw_plugins.search.minimum_norm import FewestPixels, MinimumNorm
 from fw_plugins.search.search import Jobs, Search, Start
 
 # The radius search is expected to end within this share of the smallest distance.

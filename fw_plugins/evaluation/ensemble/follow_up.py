@@ -14,8 +14,7 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
 from fw_plugins.evaluation.ensemble.finding_counts import count_findings
 from fw_plugins.evaluation.ensemble.plan import Plan
-from fw_plugins.evaluation.ensemble.stage import Policy
-from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work, first_evidence
+from fw_plugins.evaluation.ensemble.stage import Ledger, Policy, Sweep, Work, first_evidence
 from fw_plugins.evaluation.result.findings import FindingKind
 from fw_plugins.evaluation.result.records import Cost
 from fw_plugins.models.model import Model

@@ -23,13 +23,11 @@ from fw_plugins.evaluation.ensemble.evidence import Evidence, ProblemTraits
 from fw_plugins.evaluation.ensemble.plan import Plan, Restarts
 from fw_plugins.models.model import BLOCKING, Obstacle
 from fw_plugins.problem.objectives import Loss, OwnScore, Reversed
-from fw_plugins.search.coordinates import Coordinates
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
-from fw_plugins.search.pruning import Pruning
-from fw_plugins.search.rays import Rays
+from fw_plugins.search.label_only import Pruning, Rays
+from fw_plugins.search.random_search import Coordinates, Square
 from fw_plugins.search.search import SMOOTHING, Jobs, Search
-from fw_plugins.search.square import Square
 
 # These surrogates give a gradient where the model has none.
 RESTORING = BLOCKING | {"preprocessing"}

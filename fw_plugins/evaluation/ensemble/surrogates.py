@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fw_plugins import bpda
+from fw_plugins.core.devices import upload
 from fw_plugins.core.rows import indices, select
-from fw_plugins.core.transfers import upload
 from fw_plugins.evaluation.ensemble.estimates import pays, surprise
 from fw_plugins.evaluation.ensemble.evidence import Evidence
 from fw_plugins.evaluation.ensemble.methods import Method, ascent

@@ -28,8 +28,8 @@ from fw_plugins.evaluation.result.findings import FindingKind
 from fw_plugins.models.model import Model, Obstacle
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.random_search import Square
 from fw_plugins.search.search import Jobs, Search, Start
-from fw_plugins.search.square import Square
 from fw_plugins.tasks.base import Task, WorstCaseObjectives
 
 STAGE = "worst case"

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from fw_plugins.core.devices import HOST
 from fw_plugins.core.rows import indices, select
-from fw_plugins.core.transfers import HOST
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import as_array
 from fw_plugins.problem.goals import ClassGoal, Goal, PredictLabel

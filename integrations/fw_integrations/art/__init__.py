@@ -5,8 +5,7 @@ from fw_plugins.hosts import Exports, require_host
 require_host("art", "art.attacks.attack")
 
 from fw_integrations.art.attacks import AutoStochasticFrankWolfe, StochasticFrankWolfe
-from fw_integrations.art.ensemble import FrankWolfeAutoAttack
-from fw_integrations.art.minimum_norm import FrankWolfeMinimumNorm
+from fw_integrations.art.ensemble import FrankWolfeAutoAttack, FrankWolfeMinimumNorm
 from fw_integrations.art.trainer import AdversarialTrainerFWAdapt
 
 EXPORTS: Exports = {

@@ -1,28 +1,28 @@
 """FW-AT-Adapt as an ART trainer."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
+from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
 from art.defences.trainer.trainer import Trainer
 from art.estimators.classification import PyTorchClassifier
 from art.estimators.regression.pytorch import PyTorchRegressor
-from torch import Tensor
+from torch import Tensor, nn
 
 from fw_integrations.art.base import check_eps_step, threat_of
-from fw_integrations.art.estimators import as_module
-from fw_integrations.art.loaders import Generated
-from fw_integrations.art.updates import ClassifierTrainer
+from fw_integrations.art.estimators import as_module, preprocess_for_fit
 from fw_integrations.signatures import mistakable
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count, require_flag
 from fw_plugins.core.devices import Precision
 from fw_plugins.data.batches import unpack
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.models.isolation import new_seed
+from fw_plugins.models.isolation import new_seed, seeded
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.runs.identity import Digest
 from fw_plugins.settings.reading import Config, read_settings
@@ -31,15 +31,16 @@ from fw_plugins.sources.data import load_data
 from fw_plugins.sources.models import imported
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training import recipes
-from fw_plugins.training.augmentation import Augment
-from fw_plugins.training.batches import TensorBatches
+from fw_plugins.training.attack import TrainingAttack
+from fw_plugins.training.batches import Augment, TensorBatches
 from fw_plugins.training.budgets import Budget, checked_budget, with_steps
 from fw_plugins.training.callbacks import Callback
 from fw_plugins.training.finetuning import parameter_groups
 from fw_plugins.training.history import Epoch
 from fw_plugins.training.keys import Recipe, TrainerKeys
-from fw_plugins.training.objectives import UserObjective
+from fw_plugins.training.losses import UserObjective, class_shares
 from fw_plugins.training.settings import EpsRamp
+from fw_plugins.training.trainer import AdversarialTrainer
 
 # The threat's eps and norm are translated from ART's terms first.
 PASSED_ON = sorted({*settings_of(TrainerKeys), "task", "objective", "callbacks"} - {"eps", "norm"})
@@ -47,6 +48,67 @@ SETTINGS = (
     *("nb_epochs", "batch_size", "eps", "eps_step", "max_iter", "num_random_init", "norm"),
     *("budget", *PASSED_ON, "extra_data", "extra_share", "out", "verbose", "optimizer"),
 )
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A loader that takes one epoch's batches from an ART generator."""
+
+    source: Any
+
+    @property
+    def underlying(self) -> Any:
+        """The data behind the generator, by which a resumed run knows it."""
+        if isinstance(self.source, NumpyDataGenerator):
+            return self.source.x, self.source.y
+        return self.source.iterator if isinstance(self.source, PyTorchDataGenerator) else self
+
+    def __len__(self) -> int:
+        return int(-(-self.source.size // self.source.batch_size))
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(iter(self.source.get_batch, None), len(self))
+
+
+class ClassifierTrainer(AdversarialTrainer):
+    """A trainer whose attack meets the preprocessing for ``predict``, and its update ``fit``'s."""
+
+    def __init__(self, classifier: PyTorchClassifier, optimizer: Any, **settings: Any) -> None:
+        is_plain = settings["objective"] == "ce" and task_of(settings["task"]).has_classes
+        loss = classifier.loss if is_plain else None
+        super().__init__(classifier.model, optimizer, loss=loss, **settings)
+        if self.augment != "none" and not classifier.channels_first:
+            raise InputError("augment needs channels first. Omit it, and augment in a generator.")
+        self.classifier = classifier
+
+    def predictor(self) -> nn.Module:
+        return as_module(self.classifier, self.task)
+
+    def _loss(
+        self, attack: TrainingAttack, model: nn.Module, examples: Tensor, x: Tensor, y: Tensor
+    ) -> Tensor:
+        if not self.task.has_classes:
+            examples, y = preprocess_for_fit(self.classifier, examples, y)
+            return super()._loss(attack, model, examples, x, y)
+        shares = class_shares(y, attack.model.classes)
+        # A random defence, such as mixup, must treat an example and its clean twin alike.
+        seed = new_seed() if self.settings.reads_clean else None
+        if self.settings.reads_clean:
+            with seeded(seed, x.device):
+                x = preprocess_for_fit(self.classifier, x, shares.clone())[0]
+        with seeded(seed, x.device):
+            examples, shares = preprocess_for_fit(self.classifier, examples, shares)
+        if self.loss is None:
+            return super()._loss(attack, model, examples, x, shares)
+        reader, loss = attack.reader_of(model), self.classifier.loss
+        with reader.lowered(attack.precision), reader.autocast():
+            output: Any = reader.output(examples)
+        output = output[-1] if isinstance(output, list) else output
+        if isinstance(output, Tensor):
+            output = output.to(torch.promote_types(output.dtype, torch.float32))
+            if output.shape[1:] in ((), (1,)):  # one score: that of class 1
+                return torch.as_tensor(loss(output, shares[:, 1].view_as(output).to(output)))
+        return torch.as_tensor(loss(output, self.classifier.reduce_labels(shares)))
 
 
 def _could_be_eps_and_norm(given: Mapping[str, Any]) -> bool:

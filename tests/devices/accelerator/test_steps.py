@@ -12,17 +12,13 @@ from fw_plugins.problem.goals import AvoidRejection, LeaveTop, Misclassify, Reac
 from fw_plugins.problem.objectives import Loss, Reversed
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
-from fw_plugins.search.coordinates import Coordinates
-from fw_plugins.search.fewest_pixels import FewestPixels
 from fw_plugins.search.finite_differences import FiniteDifferences
-from fw_plugins.search.frank_wolfe import FrankWolfe
+from fw_plugins.search.frank_wolfe import AllSteps, FrankWolfe
+from fw_plugins.search.label_only import Pruning, Rays
 from fw_plugins.search.linear import Linearisation, Probes
-from fw_plugins.search.minimum_norm import MinimumNorm
-from fw_plugins.search.pruning import Pruning
-from fw_plugins.search.rays import Rays
+from fw_plugins.search.minimum_norm import FewestPixels, MinimumNorm
+from fw_plugins.search.random_search import Coordinates, Square
 from fw_plugins.search.search import Jobs
-from fw_plugins.search.square import Square
-from fw_plugins.search.stopping import AllSteps
 
 SHAPE, CLASSES = torch.Size((1, 6, 6)), 4
 PLAIN = FrankWolfe(steps=4, momentum=0.25)
