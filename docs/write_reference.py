@@ -14,7 +14,7 @@ INTRODUCTION = """# API reference
 
 Every public name of `fw_plugins`, as `help()` shows it. `make reference` writes this page from the
 docstrings. The classes for the hosts are described with [torchattacks](torchattacks.md) and
-[ART](art.md).
+[ART](art.md). A task, a budget, a step rule or a callback also has the methods of its base class.
 """
 SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Warns):\n((?:(?: {4}.*)?\n)*)", re.M)
 
@@ -58,9 +58,12 @@ def as_markdown(docstring):
 
 
 def members(kind):
-    """Yield the documented methods and properties that the package defines for a class."""
+    """Yield the documented methods and properties of a class, but not those of a public base."""
+    bases = [value for _, value in public() if value in kind.__mro__[1:]]
     for name in sorted(dir(kind)):
         value = inspect.getattr_static(kind, name)
+        if any(inspect.getattr_static(base, name, None) is value for base in bases):
+            continue
         function = getattr(value, "fget", None) or getattr(value, "func", value)
         is_ours = str(getattr(function, "__module__", "")).startswith("fw_plugins")
         is_public = name == "__call__" or not name.startswith("_")

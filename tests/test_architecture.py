@@ -14,6 +14,7 @@ import torch
 
 import fw_plugins
 from fw_plugins.core.regions import REGIONS, Region
+from fw_plugins.evaluation.ensemble.surrogates import ENTRIES, PLAIN
 from models import linear_problem
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +24,7 @@ SOURCES = {
     for path in (base / package).rglob("*.py")
 }
 TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in SOURCES.items()}
-POLICY = ["policy", "stage", "targets", "schedule", "audit", "evidence"]
+POLICY = ["policy", "stage", "targets", "schedule", "audit", "evidence", "estimates"]
 
 ROOMS = ["tables", "bpda", "sources", "runs", "reports", "checks", "training"]
 
@@ -107,7 +108,7 @@ def test_no_norms_name_is_compared_outside_the_regions():
     assert comparisons == []
 
 
-def test_the_policy_names_no_method_and_no_search():
+def test_the_policy_names_no_method_no_norm_and_no_class():
     made = [
         node
         for tree in TREES.values()
@@ -118,9 +119,18 @@ def test_the_policy_names_no_method_and_no_search():
         *(strings_in(part.value) for call in made for part in call.keywords if part.arg == "name"),
         *(strings_in(call.args[0]) for call in made if call.args),
     )
-    assert len(methods) >= 5
-    for name in (f"fw_plugins.evaluation.ensemble.{name}" for name in POLICY):
-        assert not strings_in(TREES[name]) & methods, name
+    assert methods >= {"untargeted", "polish", "reversal", "differences", "square"}
+    named = (
+        methods
+        | {"coordinates", "rays"}
+        | {entry.name for entry in (PLAIN, *ENTRIES)}
+        | set(REGIONS)
+    )
+    for name in POLICY:
+        tree = TREES[f"fw_plugins.evaluation.ensemble.{name}"]
+        assert not strings_in(tree) & named, name
+        attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        assert not attributes & {"labels", "classes", "norm"}, name
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Trains under torchrun on data for which the two ranks, left alone, would choose other steps."""
 
 import copy
+import gc
 import sys
 from pathlib import Path
 
@@ -48,4 +49,7 @@ def with_recipes(folder, epochs):
 with_recipes("broken", 1)
 found |= {"resumed": with_recipes("broken", 2), "whole": with_recipes("whole", 2)}
 torch.save(found, out / f"{rank}.pt")
+# While DistributedDataParallel holds the group, its threads run on and can abort the exit.
+del trainer
+gc.collect()
 dist.destroy_process_group()
