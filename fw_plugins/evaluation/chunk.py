@@ -107,16 +107,18 @@ class ChunkRun:
             with counting_from(self.chunk.first):
                 self._state = self._check_clean()
         state, sets, below = self._state, self._feasible_sets, self._below
-        while state.norms_done < len(sets):
-            yield from self._attack(state, sets[state.norms_done])
-        # Distances have no metrics that would need a further search.
-        follows_up = self._settings.task.follow_up and not self._settings.finds_distances
-        while follows_up and state.follow_ups_done < len(sets):
-            yield from self._follow_up(state, sets[state.follow_ups_done])
-        if below is not None:
-            yield from search_radii(self._radius_search(state, below))
-        yield from self._compare_with_autoattack(state)
-        yield from self._run_baselines(state)
+        if not state.is_searched:
+            while state.norms_done < len(sets):
+                yield from self._attack(state, sets[state.norms_done])
+            # Distances have no metrics that would need a further search.
+            follows_up = self._settings.task.follow_up and not self._settings.finds_distances
+            while follows_up and state.follow_ups_done < len(sets):
+                yield from self._follow_up(state, sets[state.follow_ups_done])
+            if below is not None:
+                yield from search_radii(self._radius_search(state, below))
+            state.is_searched = True
+        self._compare_with_autoattack(state)
+        self._run_baselines(state)
 
     def _problem(self, feasible: FeasibleSet, labels: Tensor) -> Problem:
         return Problem(feasible, self._settings.task.goal(labels, self._model, self.chunk.first))
@@ -172,15 +174,7 @@ class ChunkRun:
         state.ledger.costs = add_costs([earlier.stages, state.ledger.costs])
         state.autoattack = earlier.autoattack
         if self._is_same_search:  # whose verifier has judged them already
-            stored = replace(
-                select(verifier, rows),
-                examples=earlier.adversarial.to(verifier.examples.dtype),
-                fooled=(unbroken_radii < len(earlier.radii)).float(),
-                margin=earlier.margin,
-                distance=earlier.distance,
-                prediction=earlier.adversarial_prediction,
-            )
-            verifier.adopt(rows, stored)
+            _adopt(verifier, earlier)
             radii = state.robust_up_to.new_tensor([0, *earlier.radii])
             state.robust_up_to[rows] = radii[unbroken_radii.clamp_min(0)]
             state.proved[rows] &= earlier.proved.cpu() | ~self._is_settled(state)[rows]
@@ -273,7 +267,7 @@ class ChunkRun:
             one_radius_at_a_time=self._settings.effort == "reference",
         )
 
-    def _compare_with_autoattack(self, state: ChunkState) -> Work[None]:
+    def _compare_with_autoattack(self, state: ChunkState) -> None:
         """Run the real AutoAttack alone, on those of the data's first samples that lack it."""
         settings, model = self._settings, self._model
         rows = slice(len(state.autoattack or ()), max(settings.autoattack - self.chunk.first, 0))
@@ -281,7 +275,6 @@ class ChunkRun:
         samples, correct = problem.samples[rows], state.correct[rows]
         if len(samples) == 0:
             return
-        yield []  # it takes long, so this is a chance to save
         others = (*BASELINES, AUTOATTACK)
         is_theirs = torch.tensor([stage in others for stage in state.ledger.broken_by], device=HOST)
         is_left = state.correct & (~state.verifier.broken | is_theirs)
@@ -306,7 +299,7 @@ class ChunkRun:
         )
         state.autoattack = AutoAttackComparison.join([state.autoattack, comparison])
 
-    def _run_baselines(self, state: ChunkState) -> Work[None]:
+    def _run_baselines(self, state: ChunkState) -> None:
         """Run FGSM and PGD-20 alone, at each radius that lacks them."""
         if not self._settings.baselines:
             return
@@ -319,7 +312,6 @@ class ChunkRun:
             samples = indices(state.correct & (eps > 0))
             for name, attack in zip(BASELINES, attacks, strict=True):
                 if (name, eps) not in state.baseline_counts:
-                    yield []
                     found = self._run_alone(state, name, attack, problem, samples, int(seeds[0]))
                     state.baseline_counts[name, eps] = int((state.correct & ~found.broken).sum())
 
@@ -358,6 +350,27 @@ class ChunkRun:
                 does a sample stay settled at the radii that left it unbroken.
         """
         self._earlier, self._is_same_search = earlier, is_same_search
+
+    def add_comparisons_to(self, finished: Evaluation) -> None:
+        """Take up the chunk's finished result as it is, so that only the comparisons run."""
+        verifier = Verifier.empty(self._problem(self._feasible_sets[-1], finished.labels))
+        _adopt(verifier, finished)
+        self._state = ChunkState(
+            labels=finished.labels,
+            prediction=finished.prediction,
+            correct=finished.unbroken_radii >= 0,
+            clean_margin=torch.full_like(finished.margin, torch.nan),  # only a search needs it
+            verifier=verifier,
+            ledger=Ledger(broken_by=list(finished.broken_by), costs=dict(finished.stages)),
+            robust_up_to=torch.zeros_like(self._seeds, dtype=torch.float64),
+            proved=finished.proved,
+            finding_counts=dict(finished.finding_counts),
+            audits=list(finished.audits),
+            norms_done=len(self._feasible_sets),
+            is_searched=True,
+            autoattack=finished.autoattack,
+            baseline_counts=dict(finished.baseline_counts),
+        )
 
     @property
     def has_begun(self) -> bool:
@@ -432,3 +445,17 @@ class ChunkRun:
         return replace(result, autoattack=state.autoattack).with_inputs(
             self.chunk.x, self.chunk.names
         )
+
+
+def _adopt(verifier: Verifier, stored: Evaluation) -> None:
+    """Give a verifier the verdicts that this same search has stored for its first samples."""
+    rows = torch.arange(len(stored), device=HOST)
+    verdicts = replace(
+        select(verifier, rows),
+        examples=stored.adversarial.to(verifier.examples.dtype),
+        fooled=(stored.unbroken_radii < len(stored.radii)).float(),
+        margin=stored.margin,
+        distance=stored.distance,
+        prediction=stored.adversarial_prediction,
+    )
+    verifier.adopt(rows, verdicts)

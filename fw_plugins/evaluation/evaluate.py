@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -162,6 +163,7 @@ def run_evaluation(
     from fw_plugins.reports import write_report
     from fw_plugins.runs import RunFolder, completed
 
+    signature(evaluate).bind(model, data, eps, **settings)  # which refuses any other keyword
     asked, dataset = _checked(model, data, eps, progress=progress, **settings)
     folder, about = RunFolder(out), {**_about(model), **(about or {})}
     with completed(folder, asked, as_module(model, asked.threat.columns), dataset, about, workers):

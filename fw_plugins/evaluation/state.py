@@ -47,6 +47,8 @@ class ChunkState:
     follow_up: FollowUpRecord | None = None
     follow_ups_done: int = 0
     distances: RadiusRecord | None = None
+    is_searched: bool = False
+    """Whether our own search has ended, so that only the comparisons are left."""
     autoattack: AutoAttackComparison | None = None
     baseline_counts: dict[tuple[str, float], int] = field(default_factory=dict)
     """How many samples each baseline has left unbroken at each radius."""

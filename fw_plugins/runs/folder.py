@@ -176,7 +176,6 @@ class RunFolder:
         path = path or self._chunk_path(GROWTH if is_growth else CHUNKS, number)
         path.parent.mkdir(exist_ok=True)
         format.write_chunk(path, _stamped(result, manifest, number))
-        self._state_path(number).unlink(missing_ok=True)
 
     def save_state(
         self, manifest: Manifest, number: int, so_far: Evaluation, state: dict[str, Any]
@@ -192,6 +191,10 @@ class RunFolder:
             chunk = format.read_state(self._state_path(number), manifest.record)
             return chunk if (chunk.run, chunk.number) == (manifest.id, number) else None
         return None
+
+    def drop_state(self, number: int) -> None:
+        """Delete what ``save_state`` kept, once the search that it belongs to has ended."""
+        self._state_path(number).unlink(missing_ok=True)
 
     def settle(self, manifest: Manifest) -> None:
         """Move the chunks of a finished growth into place. A kill at any point loses nothing."""

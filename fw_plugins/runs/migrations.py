@@ -204,7 +204,7 @@ def _manifest_from_2(manifest: Content, path: Path) -> Content:
     if identity["kind"] == "training":
         unused: Content = {"c": 2.0, "lr_warmup": 0.0, "augment": "none"}
         unused |= {"head_only": False} if "batch_size" in identity else {}  # which is a recipe's
-        identity |= {name: identity.get(name) or value for name, value in unused.items()}
+        identity |= {name: value for name, value in unused.items() if identity.get(name) is None}
     return manifest | {
         "identity": identity,
         "threat": threat,

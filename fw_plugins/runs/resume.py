@@ -1,6 +1,6 @@
 """An evaluation in a run folder, which resumes and grows. Each chunk is done once, by one rank.
 
-One rule serves more samples, radii, effort or comparisons, and a changed search: keep the verified
+One rule serves more samples, more radii, more effort and a changed search: keep the verified
 examples, and search what is open. An "unbroken" holds only for the search that produced it: the
 same release, the same state of the model, and at least the effort that is asked for.
 """
@@ -24,7 +24,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.chunk import ChunkRun
 from fw_plugins.evaluation.ensemble.outside import Member, name_of
 from fw_plugins.evaluation.ensemble.plan import Effort
-from fw_plugins.evaluation.result.evaluation import BASELINES, Evaluation
+from fw_plugins.evaluation.result.evaluation import BASELINES
 from fw_plugins.evaluation.result.records import digests_of
 from fw_plugins.evaluation.run import ProgressBar, probed, run_chunks
 from fw_plugins.evaluation.settings import EvaluationSettings
@@ -109,6 +109,7 @@ def completed(
             work = _Work(folder, stored, wanted, settings, engine, data, workers)
             work.recheck_stored(seen)
             work.search()
+            work.compare()
             yield
 
 
@@ -198,13 +199,6 @@ def _covers(effort: str, other: str) -> bool:
     return effort in EFFORTS[EFFORTS.index(other) :]
 
 
-def _has_comparisons(result: Evaluation, first: int, settings: EvaluationSettings) -> bool:
-    """Return whether a chunk that begins at sample ``first`` has those that are asked for."""
-    has_baselines = not settings.baselines or len(result.baselines) == len(BASELINES)
-    compared = len(result.autoattack or ())
-    return has_baselines and compared >= min(settings.autoattack - first, len(result))
-
-
 @dataclass
 class _Work:
     """The steps from what a folder holds to what is wanted."""
@@ -254,7 +248,7 @@ class _Work:
         distributed.gather(None)
 
     def search(self) -> None:
-        """Run the chunks that lack anything. The stored run stays readable until all are done."""
+        """Attack the chunks that are missing. The stored run stays readable until all are done."""
         folder, stored, wanted, settings = self.folder, self.stored, self.wanted, self.settings
         if self.is_growth:
             causes = [
@@ -270,33 +264,23 @@ class _Work:
                 )
             folder.save_manifest(replace(stored, growth=wanted))
 
-        numbers, size = chunk_numbers(wanted), wanted.identity["chunk_size"]
-        held = [chunk for number in numbers for _, chunk in folder.stored_chunks(wanted, number)]
-        has_baselines = any(name in chunk.result.stages for chunk in held for name in BASELINES)
-        settings = replace(settings, baselines=settings.baselines or has_baselines)
-        done = {
-            chunk.number: chunk.result
-            for chunk in reversed(held)
-            if answers(chunk, wanted, chunk.number)
-        }
-        whole = [n for n, result in done.items() if _has_comparisons(result, n * size, settings)]
-        # Every rank goes by what the first one saw, before any of them writes.
-        whole = distributed.gather(whole)[0]
+        numbers = chunk_numbers(wanted)
+        done = distributed.gather([n for n in numbers if folder.finished_chunk(wanted, n)])[0]
         progress = ProgressBar(
             wanted.identity["samples"],
             shown=settings.progress and distributed.rank() == 0,
-            done=sum(chunk_length(wanted, number) for number in whole),
+            done=sum(chunk_length(wanted, number) for number in done),
             weight=distributed.count(),
         )
-        chunks = self._own_share(sorted({*numbers} - {*whole}))
+        chunks = self._own_share(sorted({*numbers} - {*done}))
+        # The comparisons may take hours, so the folder has its figure before they begin.
+        alone = replace(settings, baselines=False, autoattack=0)
         with progress.bar:
             for chunk, result in run_chunks(
-                settings, self.engine, chunks, progress, restore=self.restore, save=self.save
+                alone, self.engine, chunks, progress, restore=self.restore, save=self.save
             ):
-                earlier = done[chunk.number].execution if chunk.number in done else None
-                if earlier is not None and result.execution is not None:
-                    result = replace(result, execution=earlier + result.execution)
                 folder.save_chunk(wanted, chunk.number, result, is_growth=self.is_growth)
+                folder.drop_state(chunk.number)
         distributed.gather(None)
 
         if not self.is_growth:  # only the words are new
@@ -304,6 +288,33 @@ class _Work:
             wanted = replace(wanted, **{name: getattr(stored, name) for name in kept})
         folder.save_manifest(wanted)
         folder.settle(wanted)
+
+    def compare(self) -> None:
+        """Add the baselines and AutoAttack to the finished chunks that lack them."""
+        folder, wanted, settings = self.folder, self.wanted, self.settings
+        results, size = list(folder.results(examples=False)), wanted.identity["chunk_size"]
+        if any(name in result.stages for result in results for name in BASELINES):
+            settings = replace(settings, baselines=True)
+        lacking = [
+            number
+            for number, result in enumerate(results)
+            if (settings.baselines and len(result.baselines) < len(BASELINES))
+            or len(result.autoattack or ()) < min(settings.autoattack - number * size, len(result))
+        ]
+
+        def take_up(run: ChunkRun) -> None:
+            path = folder.finished_chunk(wanted, run.chunk.number)
+            assert path is not None
+            run.add_comparisons_to(read_chunk(path, wanted.record, examples=True).result)
+
+        chunks, hidden = (
+            self._own_share(distributed.gather(lacking)[0]),
+            ProgressBar(None, shown=False),
+        )
+        for chunk, result in run_chunks(settings, self.engine, chunks, hidden, restore=take_up):
+            execution = results[chunk.number].execution
+            folder.save_chunk(wanted, chunk.number, replace(result, execution=execution))
+        distributed.gather(None)
 
     def restore(self, run: ChunkRun) -> None:
         """Give a chunk that is about to be attacked the latest that the folder holds of it."""
@@ -318,12 +329,9 @@ class _Work:
             return
         is_finished = earlier is None
         if earlier is None:
-            # The chunks of a stopped growth wait for its own command, unless they answer this one.
-            paths = [
-                path
-                for path, chunk in folder.stored_chunks(wanted, number)
-                if self.is_growth or path.parent.name != GROWTH or answers(chunk, wanted, number)
-            ]
+            versions = folder.stored_chunks(wanted, number)
+            # The chunks of a stopped growth wait for its own command.
+            paths = [path for path, _ in versions if self.is_growth or path.parent.name != GROWTH]
             if not paths:
                 return
             earlier = read_chunk(paths[0], wanted.record, examples=True)

@@ -72,13 +72,14 @@ def identity_of(
     dataset = getattr(loader, "dataset", None)
     shown = {
         "kind": "training",
+        "norm": threat.norm,
+        "eps": eps.unique().tolist()[-1],
         # A 0 that switches a setting off is the same as its default.
         **{
             name: getattr(settings, name) or getattr(TrainerKeys, name)
             for name in settings_of(TrainerKeys, on_change="refuse")
-            if name != "eps"
+            if name not in ("norm", "eps")
         },
-        "eps": eps.unique().tolist()[-1],
         "eps_ramp": settings.ramp_epochs or None,
         "scaled": None if scale is None else True,
         "task": None if settings.task.has_classes else settings.task.record(),

@@ -1,20 +1,13 @@
 """The keys of a recipe, which says how to train.
 
-Each is declared once, here. Its flag, its key in a config, its attribute on the trainers and its
-place in a run's identity all follow from that. Nothing here imports torch, so help is quick.
+A key's flag, its name in a config, its attribute on the trainers and its place in a run's identity
+all follow from its declaration here. Nothing here imports torch, so help is quick.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
-from fw_plugins.settings.values import names, number, numbers, setting, share
-
-
-def _norm(value: object) -> str:
-    """Read a norm's name in any case, and ART's inf, 2 and 1. The threat checks it."""
-    word = str(value).strip().lower()
-    order = word.removeprefix("l")
-    return f"L{order}" if order == "inf" or order.isdigit() else word
+from fw_plugins.settings.values import names, norm_name, number, numbers, setting, share
 
 
 def _epochs_or_auto(value: object) -> float | str:
@@ -28,7 +21,7 @@ class TrainerKeys:
     eps: float = setting(
         8 / 255, "the attack's radius; 0 trains without an attack", number, assignable=True
     )
-    norm: str = setting("Linf", "the norm of eps", _norm, assignable=True)
+    norm: str = setting("Linf", "the norm of eps", norm_name, assignable=True)
     eps_ramp: float | str | None = setting(
         None,
         "the epochs over which eps rises from zero, or auto to follow the model: auto for the "

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from torch import Tensor
 
@@ -12,16 +12,13 @@ from fw_plugins.core.devices import PRECISIONS
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.settings.values import settings_of
+from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task
 from fw_plugins.tasks.classification import Classification
 from fw_plugins.training.batches import Augment
 from fw_plugins.training.budgets import Auto, Budget, checked_budget
 from fw_plugins.training.keys import TrainerKeys
 from fw_plugins.training.losses import TrainingObjective, UserObjective, checked_objective
-
-if TYPE_CHECKING:
-    from fw_plugins.tables.constraints import Constraints
-
 
 EpsRamp = float | Literal["auto"] | None
 
@@ -39,12 +36,13 @@ class TrainingSettings(TrainerKeys):
         InputError: If a setting is out of range, or two of them contradict each other.
     """
 
+    # In Python, eps may also have a value for each feature.
     eps: Numbers = _assignable(8 / 255)  # type: ignore[assignment]
     task: Task = field(default_factory=Classification)
     bounds: tuple[Numbers, Numbers] | None = _assignable((0.0, 1.0))
     normalization: tuple[Numbers, Numbers] | None = _assignable(None)
     scale: Numbers | None = _assignable(None)
-    constraints: "Constraints | None" = _assignable(None)
+    constraints: Constraints | None = _assignable(None)
     budget: Budget | str | None = _assignable(None)
     objective: UserObjective = _assignable("ce")
     loss: Callable[[Any, Tensor], Tensor] | None = _assignable(None)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ from fw_plugins.runs.format import Manifest
 from fw_plugins.runs.identity import as_stored, require_same
 from fw_plugins.runs.migrations import FORMAT_VERSION, migrated
 from fw_plugins.settings.values import arguments_of, settings_of
+from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training.attack import TrainingAttack
 from fw_plugins.training.batches import (
@@ -72,10 +74,6 @@ from fw_plugins.training.update import (
     in_training,
     perturbed,
 )
-
-if TYPE_CHECKING:
-    from fw_plugins.tables.constraints import Constraints
-
 
 # Off a CPU, the loss is read for the progress bar, and checked, once in this many batches.
 BATCHES_BETWEEN_LOOKS = 50
@@ -163,7 +161,7 @@ class AdversarialTrainer:
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         normalization: tuple[Numbers, Numbers] | None = None,
         scale: Numbers | None = None,
-        constraints: "Constraints | None" = None,
+        constraints: Constraints | None = None,
         preprocess: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         given = arguments_of(locals())
@@ -202,11 +200,9 @@ class AdversarialTrainer:
         self.best_weights: Weights | None = None
         self.batches = 0
 
-    def __getattr__(self, name: str) -> Any:
-        """Show each setting as an attribute. The budget is an object, however it was given."""
-        if name not in SETTING_NAMES:
-            return super().__getattribute__(name)
-        return self.settings.step_budget if name == "budget" else getattr(self.settings, name)
+    if TYPE_CHECKING:  # the settings are properties, which are added below
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Let an assigned setting take effect from the next batch, or refuse it."""
@@ -644,3 +640,9 @@ class AdversarialTrainer:
         self._references = References(state["reference weights"])
         if self.update is not None:
             self.update.load_state_dict(state)
+
+
+for _name in SETTING_NAMES:
+    # The budget is shown as an object, however it was given.
+    _getter = attrgetter(f"settings.{'step_budget' if _name == 'budget' else _name}")
+    setattr(AdversarialTrainer, _name, property(_getter))

@@ -151,3 +151,44 @@ def test_a_union_grows_by_samples_and_effort_but_not_by_radii(tmp_path):
         assert torch.equal(run(model, x, y, tmp_path, eps, effort=effort).robust, unbroken.all(0))
     with pytest.raises(ValueError, match="union of norms can grow by samples and by effort"):
         run(model, x, y, tmp_path, eps | {"L2": 0.1}, effort="standard")
+
+
+def test_comparisons_leave_the_search_and_a_stopped_growth_as_they_are(tmp_path, monkeypatch):
+    network, x, y = digits_problem(12)
+    # One draw for a whole batch, so that another batch size gives other clean answers.
+    model = Fragile(Then(network, before=lambda x: x + 0.2 * torch.randn_like(x[:1])))
+    before = run(model, x, y, tmp_path, 0.03)
+    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
+    model.stop_at = len(model.forwards) + 600
+    with pytest.raises(KeyboardInterrupt):
+        run(model, x, y, tmp_path, 0.03, effort="thorough")
+    (state,) = tmp_path.glob("chunks/*.state")
+    model.stop_at, kept = None, state.read_bytes()
+
+    after = run(model, x, y, tmp_path, 0.03, baselines=True, batch_size=7)
+    assert torch.equal(after.correct, before.correct)
+    assert not (after.robust & ~before.robust).any()
+    assert after.audits == before.audits
+    passes = {name: cost.passes for name, cost in after.stages.items()}
+    assert min(passes.pop("FGSM"), passes.pop("PGD-20")) > 0
+    assert passes == {name: cost.passes for name, cost in before.stages.items()}
+    assert state.read_bytes() == kept
+
+
+def test_a_folder_has_its_figure_before_the_comparisons_begin(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    model, x, y = linear_problem(count=40)
+    monkeypatch.setattr("fw_plugins.evaluation.chunk.fgsm_examples", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(model, x, y, tmp_path, 0.03, baselines=True)
+    assert torch.equal(
+        fw_plugins.load_evaluation(tmp_path).unbroken_radii, exact(model, x, y, [0.03])
+    )
+
+
+@pytest.mark.parametrize("setting", [{"finds_distances": True}, {"max_eps": 0.001}])
+def test_a_folder_takes_only_the_settings_of_evaluate(tmp_path, setting):
+    with pytest.raises(TypeError, match=next(iter(setting))):
+        run(*linear_problem(), tmp_path, 0.03, **setting)

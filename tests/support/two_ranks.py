@@ -50,6 +50,6 @@ with_recipes("broken", 1)
 found |= {"resumed": with_recipes("broken", 2), "whole": with_recipes("whole", 2)}
 torch.save(found, out / f"{rank}.pt")
 # While DistributedDataParallel holds the group, its threads run on and can abort the exit.
-del trainer
+trainer = None
 gc.collect()
 dist.destroy_process_group()

@@ -480,7 +480,11 @@ class Evaluation:
 
     def require_examples(self) -> None:
         """Raise an ``InputError`` unless the result holds its examples and its settings."""
-        if not self.adversarial.numel() or not self.record.identity:
+        if not self.record.identity:
+            raise InputError(
+                "A host's attack class keeps no record of its run. For that, call evaluate."
+            )
+        if not self.adversarial.numel():
             raise InputError(
                 "This result holds no examples. run_evaluation leaves them on disk: use its "
                 "folder, or load_evaluation(folder)."
