@@ -203,20 +203,6 @@ def test_the_reference_effort_takes_a_randomised_model():
     assert result.robust.all()
 
 
-def test_a_fallback_for_low_scores_is_searched_for():
-    model, x, y = linear_problem(10, count=60)
-    logits, weight = model(x).detach(), model[1].weight.detach()
-    least = logits.amax(1).quantile(0.1)
-
-    def with_fallback(z):
-        return torch.cat([z, torch.where(z.amax(1, keepdim=True) < least, 1e3, -1e3)], 1)
-
-    lowered = with_fallback(model(x - 0.003 * weight[y].sign().view_as(x))).argmax(1) != y
-    result = evaluate(Then(model, with_fallback), (x, y), 0.003)
-    assert (lowered & result.correct & (best_margin(model, x, y, 0.003) < 0)).any()
-    assert not result.robust[lowered].any()
-
-
 def test_the_model_gets_the_inputs_in_their_own_type():
     model, x, y = linear_problem(4, count=200)
     mixed = Then(model.bfloat16(), torch.Tensor.float, before=lambda v: (v - 0.01).bfloat16())

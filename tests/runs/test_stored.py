@@ -287,20 +287,32 @@ def test_an_old_checkpoint_opens(release, tmp_path):
     assert (last["format_version"], len(last["history"])) == (3, 2)
 
 
-def train(command, version, *flags):
-    words = f"{stored_runs.TRAIN} {stored_runs.TRAIN_FLAGS[version]} --epochs 3 --out training"
-    return command(*words.split(), *flags)
+def train(command, flags):
+    return command(*f"{stored_runs.TRAIN} --epochs 3 --out training {flags}".split())
 
 
-@pytest.mark.parametrize("version", RELEASES)
-def test_an_old_training_goes_on_by_its_command(version, tmp_path, command, without_pictures):
+@pytest.mark.parametrize(
+    ("version", "flags"),
+    [
+        *((version, stored_runs.TRAIN_FLAGS[version]) for version in RELEASES),
+        ("0.1.0", "--test-samples 0"),  # with no budget named, the folder keeps its own
+    ],
+)
+@pytest.mark.usefixtures("without_pictures")
+def test_an_old_training_goes_on_by_its_command(version, flags, tmp_path, command):
     folder = shutil.copytree(STORED / version / "training", tmp_path / "training")
     stored = read(folder / "history.json")["epochs"]
-    assert train(command, version)[0] == 0
+    code, _, error = train(command, flags)
+    assert code == 0, error
     *kept, added = read(folder / "history.json")["epochs"]
     assert_holds(kept, stored)  # with their seconds, which no second run would repeat
     # From the starting weights, the loss would be that of the first epoch again.
     assert (added["epoch"], added["loss"]) == (3, pytest.approx(1.05, abs=0.1))
+    last = torch.load(folder / "last.pt")
+    assert last["format_version"] == 3
+    # Releases before 0.3.0 stored no share, and always trained at the full radius.
+    shares = [epoch.get("eps_share", 1) for epoch in stored]
+    assert [epoch["eps_share"] for epoch in last["history"]] == [*shares, 1]
 
 
 @pytest.mark.parametrize(
@@ -320,7 +332,7 @@ def test_an_old_training_refuses_another_command(flags, cause, tmp_path, command
     x, y = stored_runs.digits(fw_plugins.load_model("networks:linear"), 200)
     np.savez("mirrored.npz", x=x.flip(3), y=y)
     before = contents(folder)
-    code, _, error = train(command, "0.3.0", *flags.split())
+    code, _, error = train(command, f"{stored_runs.TRAIN_FLAGS['0.3.0']} {flags}")
     assert code != 0
     assert cause in error
     assert contents(folder) == before

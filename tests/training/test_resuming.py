@@ -1,6 +1,5 @@
 """A folder resumes its own run, however the data is drawn, and no other."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -164,18 +163,6 @@ def test_a_collapsed_epoch_loses_a_tie(clean):
 
 
 STORED = Path(__file__).parents[1] / "stored"
-
-
-@pytest.mark.parametrize(("release", "more"), [("0.1.0", ""), ("0.2.0", "--average 0.5")])
-def test_a_folder_of_an_earlier_release_resumes_at_the_full_radius(release, more, command):
-    shutil.copytree(STORED / release / "training", "run")
-    flags = "--model networks:linear --data digits --n 200 --eps 0.05 --batch-size 20 --device cpu"
-    flags += f" --test-samples 0 --epochs 3 --out run {more}"
-    code, _, error = command("train", *flags.split())
-    assert code == 0, error
-    last = torch.load("run/last.pt")
-    assert last["format_version"] == 3
-    assert [epoch["eps_share"] for epoch in last["history"]] == [1, 1, 1]
 
 
 def test_a_state_that_a_user_kept_from_an_earlier_release_loads():
