@@ -11,7 +11,6 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch.utils import _pytree as tree
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import (
     _DummyBackendModule,
@@ -97,6 +96,23 @@ FREE = {
 }
 
 
+def _tensors(value):
+    """Arguments and results nest only in lists and tuples, for which pytree is far slower."""
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, part) for part in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def _on_host(tensor):
+    return tensor.host if isinstance(tensor, OnDevice) else tensor
+
+
 class Graph:
     """Capturing changes nothing and may not wait. A replay is one launch, and runs no Python."""
 
@@ -123,8 +139,8 @@ class Graph:
         _charge("launches", "graph"), _charge("replays", "graph")
         for operation, args, kwargs, outputs in self.operations:
             fresh = operation(*args, **kwargs)
-            for kept, new in zip(tree.tree_leaves(outputs), tree.tree_leaves(fresh), strict=True):
-                if isinstance(kept, torch.Tensor) and kept is not new:
+            for kept, new in zip(_tensors(outputs), _tensors(fresh), strict=True):
+                if kept is not new:
                     kept.data.copy_(new)
 
     def _record(self, operation, args, kwargs):
@@ -137,8 +153,7 @@ class Graph:
         for argument in operation._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 self._overwritten += [
-                    (tensor.data, tensor.clone())
-                    for tensor in tree.tree_leaves(given.get(argument.name, []))
+                    (tensor.data, tensor.clone()) for tensor in _tensors(given.get(argument.name))
                 ]
         result = operation(*args, **kwargs)
         self.operations.append((operation, args, kwargs, result))
@@ -202,7 +217,7 @@ class OnDevice(torch.Tensor):
 
 def _run(operation, args, kwargs):
     name = operation.overloadpacket.__name__
-    tensors = [leaf for leaf in tree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = _tensors((*args, *kwargs.values()))
     strangers = [tensor for tensor in tensors if not isinstance(tensor, OnDevice)]
     leaves = kwargs.get("device") is not None and kwargs["device"].type != "sim"
     if name == "copy_":
@@ -229,9 +244,8 @@ def _run(operation, args, kwargs):
     if is_launch:
         _charge("launches", name)
 
-    plain_args, plain_kwargs = tree.tree_map_only(
-        OnDevice, lambda tensor: tensor.host, (args, kwargs)
-    )
+    plain_args = _mapped(_on_host, args)
+    plain_kwargs = {key: _mapped(_on_host, value) for key, value in kwargs.items()}
     if "device" in plain_kwargs:
         plain_kwargs["device"] = torch.device("cpu")
     if Graph.capturing and is_launch:
@@ -240,9 +254,7 @@ def _run(operation, args, kwargs):
         result = operation(*plain_args, **plain_kwargs)
     if leaves:
         return result
-    return return_and_correct_aliasing(
-        operation, args, kwargs, tree.tree_map_only(torch.Tensor, OnDevice, result)
-    )
+    return return_and_correct_aliasing(operation, args, kwargs, _mapped(OnDevice, result))
 
 
 _kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
