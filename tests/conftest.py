@@ -61,6 +61,13 @@ def without_pages(monkeypatch):
 
 
 @pytest.fixture
+def without_pictures(monkeypatch):
+    """Runs write their reports, but without the plots of a curve and of a training's epochs."""
+    for picture in ("curves", "training"):
+        monkeypatch.setattr(f"fw_plugins.reports.pictures.{picture}", lambda run: "")
+
+
+@pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     """Runs fw-plugins in a folder of its own, and returns its exit code and what it printed."""
     from fw_plugins.cli.main import main

@@ -39,6 +39,7 @@ def report(folder):
     return json.loads(Path(folder, "report.json").read_text())
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_the_gate_has_its_own_exit_code(command, files):
     code, printed, _ = command(*EVALUATE, "--eps", "4/255,0.08", "--out", "run")
     accuracy = report("run")["robust_accuracy"]
@@ -118,6 +119,7 @@ def test_help_does_not_import_torch():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.usefixtures("without_pictures")
 def test_flags_override_a_config_saved_on_windows(command, files, encoding):
     Path("run.yaml").write_text(
         "eps: [1/255, 0.05]\nseed: 3\neffort: quick\nout: läufe\n", encoding, newline="\r\n"
@@ -155,6 +157,7 @@ def test_a_timm_model_is_fine_tuned_and_its_checkpoint_evaluated(command):
     assert table.count(r"timm:test\_vit") == 2
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_the_demo_shows_what_adversarial_training_gains(command, monkeypatch):
     monkeypatch.setattr("fw_plugins.cli.demo.Evaluate", partial(Evaluate, n=50, effort="quick"))
     assert command("demo", "--out", "demo")[0] == 0

@@ -9,7 +9,6 @@ import torch
 
 import fw_plugins
 from fw_plugins.cli import training_data
-from fw_plugins.reports import pictures
 from fw_plugins.sources import arrays
 from models import digits_problem
 
@@ -17,8 +16,7 @@ FLAGS = ["train", "--model", "networks:linear", "--eps", "0.02", "--epochs", "1"
 
 
 @pytest.fixture
-def files(command, monkeypatch):
-    monkeypatch.setattr(pictures, "training", lambda run: "")  # which takes a second
+def files(command, without_pictures):
     _, x, y = digits_problem(120)
     np.savez("plain.npz", x=x[:80], y=y[:80])
     np.savez("split.npz", x_train=x[:80], y_train=y[:80], x_test=x[80:], y_test=y[80:])

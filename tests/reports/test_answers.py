@@ -51,6 +51,7 @@ def test_pgd_in_l1_stays_inside_and_gains():
     assert (best_margin(module, examples, y, 0) > best_margin(module, x, y, 0)).all()
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_baselines_join_a_finished_folder_and_lower_a_figure_that_was_too_high(tmp_path):
     model, x, y = linear_problem(count=20)
     counter, radii = Counter(model), [0.02, 0.04]

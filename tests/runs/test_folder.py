@@ -34,6 +34,7 @@ def assert_same(one, other):
     )
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_a_stored_run_equals_the_call_and_is_not_done_twice(tmp_path):
     model, x, y = digits_problem(50)
     counter = Counter(model)

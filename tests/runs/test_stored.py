@@ -32,12 +32,6 @@ def release(request, tmp_path):
     return model, lambda count: fw_plugins.load_data("digits", model, n=count)
 
 
-@pytest.fixture
-def without_pictures(monkeypatch):
-    for picture in ("curves", "training"):
-        monkeypatch.setattr(f"fw_plugins.reports.pictures.{picture}", lambda run: "")
-
-
 def read(path):
     return json.loads(path.read_text("utf-8"))
 

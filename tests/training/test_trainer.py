@@ -177,6 +177,7 @@ def test_mistakes_in_a_batch_change_no_weight(spoil, message):
     assert_equal_weights(model.state_dict(), fresh()[0].state_dict())
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_sigkill_and_resume_equal_an_unbroken_run(command, one_thread):
     flags = "train --model networks:stateful --data digits --n 300 --eps 0.05 --epochs 4"
     flags += " --batch-size 32 --schedule cosine --augment crop --device cpu --out"
