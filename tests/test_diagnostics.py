@@ -28,12 +28,15 @@ def test_a_linear_model_has_full_distortion_and_the_known_margins():
     assert (found.surfaces[0].loss[:, 10].diff() > 0).all()
 
 
+def test_a_network_without_a_defence_is_not_called_masked():
+    assert not diagnose(*digits_problem(40), 0.06).masked
+
+
 @pytest.mark.parametrize(
     "defence", ["detached", "reversed_gradient", "decoy_gradient", "nan_gradient"]
 )
 def test_false_defences_are_called_masked(defence, tmp_path):
     model, x, y = digits_problem(40)
-    assert not diagnose(model, x, y, 0.06).masked
     found = diagnose(Defended(model, DEFENCES[defence]), x, y, 0.06)
     assert found.masked
     fw_plugins.write_diagnosis(found, tmp_path / "page.html", "<b>net")

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import namedtuple
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -117,12 +118,18 @@ def test_output_forms(attack, form):
     assert_optimal(attack(Then(model, OUTPUTS[form]), x, y, EPS), model, x, y)
 
 
+@cache
+def unbroken_on_logits(attack):
+    model, x, y = digits_problem()
+    return count_correct(model, attack(model, x, y, 0.1), y)
+
+
 @pytest.mark.parametrize(
     "after", [nn.Softmax(1), nn.LogSoftmax(1), lambda z: 1000 * z], ids=["p", "log p", "x1000"]
 )
 def test_rescaled_outputs_are_attacked_as_hard_as_logits(attack, after):
     model, x, y = digits_problem()
-    plain = count_correct(model, attack(model, x, y, 0.1), y)
+    plain = unbroken_on_logits(attack)
     assert (
         count_correct(model, attack(Then(model, after), x, y, 0.1), y) <= plain + 1 < len(x) / 1.5
     )

@@ -66,6 +66,12 @@ class Stream(IterableDataset):
         return iter(self.samples)
 
 
+@pytest.fixture(scope="module")
+def examples_from_tensors():
+    model, x, y = digits_problem(50)
+    return evaluate(model, (x, y), 0.08, effort="quick", chunk_size=20).adversarial
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -76,11 +82,10 @@ class Stream(IterableDataset):
         lambda x, y: zip(x.split(33), y.split(33), strict=True),
     ],
 )
-def test_every_form_of_data_gives_the_same_examples(form):
+def test_every_form_of_data_gives_the_same_examples(form, examples_from_tensors):
     model, x, y = digits_problem(50)
-    expected = evaluate(model, (x, y), 0.08, effort="quick", chunk_size=20)
     found = evaluate(model, form(x, y), 0.08, effort="quick", chunk_size=20)
-    assert torch.equal(found.adversarial, expected.adversarial)
+    assert torch.equal(found.adversarial, examples_from_tensors)
 
 
 def test_a_loader_that_would_lose_samples_is_refused():
