@@ -9,7 +9,6 @@ from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
 import fw_plugins
-from fw_plugins.cli.main import main
 from reference import Case
 
 EPS = 0.1
@@ -130,8 +129,7 @@ def test_an_attack_on_another_model_is_refused():
 
 
 @pytest.mark.parametrize(("attack", "code"), [("torchattacks:FGSM", 0), ("attacks.py:idle", 3)])
-def test_the_command(attack, code, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_command(attack, code, tmp_path, command):
     np.savez("data.npz", x=images()[0].numpy(), y=np.arange(3))
     (tmp_path / "attacks.py").write_text(
         "from torch import nn\n"
@@ -139,8 +137,9 @@ def test_the_command(attack, code, tmp_path, monkeypatch, capsys):
         "def build(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 3))\n"
     )
     flags = ["--model", "attacks.py:build", "--data", "data.npz", "--eps", "0.1", "--n", "2"]
-    assert main(["check-attack", *flags, "--attack", attack]) == code
-    assert "planted for 2 of 2" in capsys.readouterr().out
+    returned, printed, _ = command("check-attack", *flags, "--attack", attack)
+    assert returned == code
+    assert "planted for 2 of 2" in printed
 
 
 def test_pgd_fails_on_the_reference_false_defence(shared):

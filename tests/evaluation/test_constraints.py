@@ -25,7 +25,6 @@ from torch import nn
 import fw_plugins
 from fw_integrations import art, torchattacks
 from fw_plugins import Constraints
-from fw_plugins.cli.main import main
 from fw_plugins.evaluation.ensemble.plan import PLANS
 from fw_plugins.problem.threat import Threat
 from fw_plugins.runs.model_state import value_fingerprint
@@ -301,8 +300,7 @@ def test_rules_are_parsed_and_never_run():
             Constraints(rules=[text])
 
 
-def test_the_config_file_and_its_run_folder(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_config_file_and_its_run_folder(tmp_path, monkeypatch, command):
     monkeypatch.setattr(fw_plugins, "loan_model", pipeline("trees"), raising=False)
     x, y = loans()
     x.assign(label=y).to_csv("loans.csv", index=False)
@@ -314,10 +312,11 @@ def test_the_config_file_and_its_run_folder(tmp_path, monkeypatch, capsys):
     )
     (tmp_path / "c.yaml").write_text(config)
     for count in ("3", "6"):
-        assert main(["evaluate", "--config", "c.yaml", "--n", count]) == 0, capsys.readouterr()
+        code, _, error = command("evaluate", "--config", "c.yaml", "--n", count)
+        assert code == 0, error
     robust = Case(rules=("credits + owner < 4",)).robust(pipeline("trees").predict, x[:6], y)
     assert fw_plugins.load_evaluation("run").proved.tolist() == robust
-    assert main(["evaluate", "--config", "c.yaml", "--n", "6", "--constraints", "{}"]) == 2
+    assert command("evaluate", "--config", "c.yaml", "--n", "6", "--constraints", "{}")[0] == 2
 
 
 def test_attacks_and_training_change_one_hot_groups():

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 import textwrap
 
@@ -9,6 +8,7 @@ from art.attacks import evasion
 import fw_integrations.art
 import fw_integrations.torchattacks
 import fw_plugins
+import processes
 
 
 def test_register_is_idempotent_and_leaves_module_names_alone():
@@ -38,8 +38,6 @@ def test_importing_touches_no_host_and_a_missing_one_names_its_extra():
         assert fw_plugins.register() == []
         fw_plugins.register("art")
     """
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True
-    )
+    done = processes.run("-c", textwrap.dedent(script))
     assert "fw-plugins[art]" in done.stderr
     assert f'{sys.executable} -m pip install "adversarial-robustness-toolbox>=' in done.stderr
