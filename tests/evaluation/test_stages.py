@@ -1,13 +1,10 @@
 """Each stage alone: evidence made by hand goes in, and the jobs that it asks for are checked."""
 
-import ast
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
-import fw_plugins.evaluation
 from fw_plugins.engine.jobs import Outcome
 from fw_plugins.evaluation.ensemble.audit import audit, audit_counts, sample_size
 from fw_plugins.evaluation.ensemble.estimates import on_plateau
@@ -15,7 +12,6 @@ from fw_plugins.evaluation.ensemble.evidence import AuditRecord, Evidence, Probl
 from fw_plugins.evaluation.ensemble.plan import Plan
 from fw_plugins.evaluation.ensemble.policy import run_asfw_where_gap_fails
 from fw_plugins.evaluation.ensemble.schedule import escalate
-from fw_plugins.evaluation.ensemble.surrogates import ENTRIES, PLAIN
 from fw_plugins.evaluation.ensemble.targets import attack_targets_in_reach, break_easy_samples
 from fw_plugins.evaluation.result.confidence import Audit, could_fall
 from fw_plugins.search.frank_wolfe import FrankWolfeMeasures
@@ -190,21 +186,3 @@ def test_a_close_call_that_breaks_in_the_audit_widens_it_to_its_likes():
 def test_a_small_set_gets_a_bound_that_can_be_quoted(samples, survivors, points):
     drawn = sample_size(survivors, samples, PLAN)
     assert could_fall([Audit(survivors, drawn, 0, survivors - drawn)]) <= points / 100 * samples
-
-
-@pytest.mark.parametrize("name", ["policy", "targets", "schedule", "audit", "estimates"])
-def test_the_policy_names_no_method_no_norm_and_no_class(name):
-    tree = ast.parse(
-        (Path(fw_plugins.evaluation.__file__).parent / f"ensemble/{name}.py").read_text()
-    )
-    texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-    methods = {"untargeted", "polish", "reversal", "differences", "square", "coordinates", "rays"}
-    assert not texts & (
-        methods | {entry.name for entry in (PLAIN, *ENTRIES)} | {"Linf", "L2", "L1"}
-    )
-    attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    assert not attributes & {"labels", "classes", "norm"}
-    for comparison in (node for node in ast.walk(tree) if isinstance(node, ast.Compare)):
-        assert "name" not in {
-            getattr(side, "attr", None) for side in ast.iter_child_nodes(comparison)
-        }

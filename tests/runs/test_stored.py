@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import fw_plugins
 import stored_runs
 from fw_plugins.runs.folder import RunFolder
-from models import best_margin
+from models import best_margin, linear_problem
 
 STORED = Path(__file__).parents[1] / "stored"
 FINISHED = sorted(path.parent for path in STORED.glob("0.*/*/report.json"))
@@ -111,6 +111,27 @@ def test_a_folder_opens_with_the_figures_that_it_had(stored, tmp_path, without_p
 )
 def test_an_old_threat_is_said_in_plain_words(version, name, words):
     assert words in fw_plugins.load_evaluation(STORED / version / name).threat
+
+
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("evaluation", {"eps": 0.1}),
+        ("top_k", {"eps": 0.1, "top_k": 2}),
+        ("targets", {"eps": 0.1, "targets": 0}),
+        ("union", {"eps": {"Linf": 0.05, "L2": 0.4}}),
+    ],
+)
+def test_an_old_threat_is_compared_with_the_same_one_of_today(version, name, settings):
+    model, x, y = linear_problem(3, count=4)
+    today = fw_plugins.evaluate(model, (x, y), **settings, effort="quick", progress=False)
+    stored = fw_plugins.load_evaluation(STORED / version / name)
+    assert stored.record.threat.key == today.record.threat.key
+    assert stored.record.threat.is_plain_ball == (name == "evaluation")
+    scaled = fw_plugins.load_evaluation(STORED / version / "saved").record.threat
+    assert scaled.scale_mark
+    assert scaled.key != today.record.threat.key
 
 
 @pytest.mark.parametrize("release", RELEASES, indirect=True)
