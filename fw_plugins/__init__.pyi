@@ -19,15 +19,15 @@ from .evaluation.distances.smallest_perturbation import SmallestPerturbation as 
 from .evaluation.distances.smallest_perturbation import (
     smallest_perturbation as smallest_perturbation,
 )
-from .evaluation.evaluate import evaluate as evaluate
-from .evaluation.evaluate import load_evaluation as load_evaluation
-from .evaluation.evaluate import run_evaluation as run_evaluation
-from .evaluation.evaluate import save_evaluation as save_evaluation
 from .evaluation.result.evaluation import Evaluation as Evaluation
 from .evaluation.result.findings import FindingWarning as FindingWarning
 from .hosts import register as register
 from .models.loaded import LoadedModel as LoadedModel
 from .models.loaded import Normalize as Normalize
+from .pipeline import evaluate as evaluate
+from .pipeline import load_evaluation as load_evaluation
+from .pipeline import run_evaluation as run_evaluation
+from .pipeline import save_evaluation as save_evaluation
 from .reports import compare_runs as compare_runs
 from .reports import export_images as export_images
 from .reports import paired_differences as paired_differences

@@ -23,8 +23,8 @@ from fw_plugins.cli.settings import Evaluate
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.evaluate import evaluate, run_evaluation
 from fw_plugins.models.isolation import seeded
+from fw_plugins.pipeline import evaluate, run_evaluation
 from fw_plugins.reports.building import HTML
 from fw_plugins.reports.export import PLAIN_ONLY, export_images, require_images
 from fw_plugins.runs.examples import opened, transfer

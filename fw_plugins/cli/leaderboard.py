@@ -12,11 +12,11 @@ from fw_plugins.cli.settings import Leaderboard
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import chosen_device
 from fw_plugins.errors import InputError
-from fw_plugins.evaluation.evaluate import run_evaluation
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.model import NoGradientError
 from fw_plugins.models.probe import probe
+from fw_plugins.pipeline import run_evaluation
 from fw_plugins.reports.building import HTML
 from fw_plugins.runs.format import write_text
 from fw_plugins.sources.leaderboard import OPEN_FIELDS, RADII, Board
