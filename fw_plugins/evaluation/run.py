@@ -73,12 +73,9 @@ def run_in_memory(
             if isinstance(dataset, InMemoryDataset) and dataset.y is not None:
                 task.labels(dataset.y, len(dataset.y), engine.model)
             settings.require_fit(engine.model, first.x, dataset.count)
-            results = {
-                chunk.number: result
-                for chunk, result in run_chunks(
-                    settings, engine, chain([first], chunks), progress, whole=whole
-                )
-            }
+            results, chunks = {}, chain([first], chunks)
+            for chunk, result in run_chunks(settings, engine, chunks, progress, whole=whole):
+                results[chunk.number] = result
     return Evaluation.join([results[number] for number in sorted(results)])
 
 
