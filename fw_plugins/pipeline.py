@@ -230,7 +230,7 @@ def _checked(
         eps = auto_radii(model, dataset, EvaluationSettings.over(0.0, **given))
     if not isinstance(eps, Mapping):
         _require_radii(dataset, eps)
-    settings = EvaluationSettings.over(eps, **given)
+    settings = EvaluationSettings.over(eps, is_reported=True, **given)
     _require_whole_levels(settings)
     if not settings.other_norms:
         settings.threat.require_room()

@@ -15,6 +15,7 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, mapped, select
 from fw_plugins.data.dataset import Chunk, counting_from
 from fw_plugins.engine.jobs import Submission
+from fw_plugins.evaluation.comparisons import Comparisons
 from fw_plugins.evaluation.distances.radii import (
     Radii,
     RadiusRecord,
@@ -29,23 +30,20 @@ from fw_plugins.evaluation.ensemble.outside import (
     AUTOATTACK,
     OutsideAttack,
     autoattack_examples,
-    autoattack_members,
-    fgsm_examples,
     member_examples,
     name_of,
-    pgd_examples,
     run_outside,
 )
 from fw_plugins.evaluation.ensemble.plan import Plan, plan_for
 from fw_plugins.evaluation.ensemble.policy import ensemble
 from fw_plugins.evaluation.ensemble.stage import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.ensemble.worst_case import WorstCase
-from fw_plugins.evaluation.result.evaluation import BASELINES, Evaluation
+from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.result.findings import FindingKind, broken_rule
-from fw_plugins.evaluation.result.records import AutoAttackComparison, Cost, RunRecord, add_costs
+from fw_plugins.evaluation.result.records import Cost, RunRecord, add_costs
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.evaluation.state import ChunkState, from_plain, to_plain
-from fw_plugins.models.isolation import reseed, seeded
+from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
 from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.verifier import Problem, Verifier
@@ -117,8 +115,17 @@ class ChunkRun:
             if below is not None:
                 yield from search_radii(self._radius_search(state, below))
             state.is_searched = True
-        self._compare_with_autoattack(state)
-        self._run_baselines(state)
+        if self._settings.autoattack or self._settings.baselines:
+            comparisons = Comparisons(
+                settings=self._settings,
+                model=self._model,
+                chunk=self.chunk,
+                problem=self._problem(sets[-1], state.labels),
+                state=state,
+                unbroken_radii=self._unbroken_radii,
+            )
+            comparisons.run_autoattack()
+            comparisons.run_baselines()
 
     def _problem(self, feasible: FeasibleSet, labels: Tensor) -> Problem:
         return Problem(feasible, self._settings.task.goal(labels, self._model, self.chunk.first))
@@ -267,72 +274,6 @@ class ChunkRun:
             one_radius_at_a_time=self._settings.effort == "reference",
         )
 
-    def _compare_with_autoattack(self, state: ChunkState) -> None:
-        """Run the real AutoAttack alone, on those of the data's first samples that lack it."""
-        settings, model = self._settings, self._model
-        rows = slice(len(state.autoattack or ()), max(settings.autoattack - self.chunk.first, 0))
-        problem = self._problem(self._feasible_sets[-1], state.labels)
-        samples, correct = problem.samples[rows], state.correct[rows]
-        if len(samples) == 0:
-            return
-        others = (*BASELINES, AUTOATTACK)
-        is_theirs = torch.tensor([stage in others for stage in state.ledger.broken_by], device=HOST)
-        is_left = state.correct & (~state.verifier.broken | is_theirs)
-        costs = state.ledger.costs
-        ours = sum((cost for name, cost in costs.items() if name not in others), Cost())
-        before, share = costs.get(AUTOATTACK, Cost()), len(samples) / len(problem)
-        names: tuple[str, ...] = ()
-        if correct.any():
-            with state.ledger.charging(AUTOATTACK, model):
-                names = autoattack_members(model, self.chunk.x)
-        attack = partial(autoattack_examples, names=names, seed=settings.seed, as_published=True)
-        found = self._run_alone(state, AUTOATTACK, attack, problem, samples[correct], settings.seed)
-        after = costs.get(AUTOATTACK, Cost())
-        comparison = AutoAttackComparison(
-            robust=correct & ~found.broken[rows],
-            ours=is_left[rows],
-            passes=after.passes - before.passes,
-            seconds=after.seconds - before.seconds,
-            our_passes=round(ours.passes * share),
-            our_seconds=ours.seconds * share,
-            attacks=names,
-        )
-        state.autoattack = AutoAttackComparison.join([state.autoattack, comparison])
-
-    def _run_baselines(self, state: ChunkState) -> None:
-        """Run FGSM and PGD-20 alone, at each radius that lacks them."""
-        if not self._settings.baselines:
-            return
-        positions = self.chunk.first + torch.arange(len(self.chunk.x), device=HOST)
-        seeds = derive(torch.full_like(positions, int(self._settings.seed) % 2**32), positions)
-        attacks: list[OutsideAttack] = [fgsm_examples, partial(pgd_examples, seeds)]
-        for eps in self._settings.radii:
-            radius = torch.full_like(state.robust_up_to, eps)
-            problem = self._problem(self._feasible_sets[-1].with_radius(radius), state.labels)
-            samples = indices(state.correct & (eps > 0))
-            for name, attack in zip(BASELINES, attacks, strict=True):
-                if (name, eps) not in state.baseline_counts:
-                    found = self._run_alone(state, name, attack, problem, samples, int(seeds[0]))
-                    state.baseline_counts[name, eps] = int((state.correct & ~found.broken).sum())
-
-    def _run_alone(
-        self,
-        state: ChunkState,
-        name: str,
-        attack: OutsideAttack,
-        problem: Problem,
-        samples: Tensor,
-        seed: int,
-    ) -> Verifier:
-        """Return an attack's own verdicts. Its examples count too, where they lower the figure."""
-        model, found = self._model, Verifier.empty(problem)
-        with state.ledger.charging(name, model), seeded(seed, model.device), model.lowered(None):
-            run_outside(attack, model, problem, found, samples)
-        rows = indices(self._unbroken_radii(found) < self._unbroken_radii(state.verifier))
-        state.verifier.adopt(rows, select(found, rows))
-        state.ledger.credit(name, rows)
-        return found
-
     def _unbroken_radii(self, verifier: Verifier) -> Tensor:
         """Return the number of the radii that lie below each sample's example."""
         below = torch.zeros_like(self._seeds)
@@ -442,8 +383,9 @@ class ChunkRun:
             worst_prediction=state.follow_up.predictions if state.follow_up else no_follow_up,
         )
         result = mapped(lambda part: upload(part, device), result)
-        return replace(result, autoattack=state.autoattack).with_inputs(
-            self.chunk.x, self.chunk.names
+        result = replace(result, autoattack=state.autoattack)
+        return (
+            result.with_inputs(self.chunk.x, self.chunk.names) if settings.is_reported else result
         )
 
 

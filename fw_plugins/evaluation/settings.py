@@ -57,6 +57,8 @@ class EvaluationSettings:
     """Whether each sample's nearest example is wanted, in place of verdicts at the radii."""
     max_eps: float | None = None
     """How far that search goes. None is as far as the bounds allow."""
+    is_reported: bool = False
+    """Whether the result keeps what a report needs of the inputs, which takes a digest of each."""
     eps_texts: Mapping[str, str] = field(default_factory=dict)
     """Radii as they were typed, by the ``repr`` of their value."""
 

@@ -29,7 +29,7 @@ from fw_plugins.evaluation.ensemble.plan import PLANS
 from fw_plugins.problem.threat import Threat
 from fw_plugins.runs.model_state import value_fingerprint
 from fw_plugins.tables.columns import to_frame
-from fw_plugins.tables.constraints import parse_rules
+from fw_plugins.tables.rules import parse_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

@@ -180,7 +180,7 @@ def test_a_folder_has_its_figure_before_the_comparisons_begin(tmp_path, monkeypa
         raise KeyboardInterrupt
 
     model, x, y = linear_problem(count=40)
-    monkeypatch.setattr("fw_plugins.evaluation.chunk.fgsm_examples", interrupt)
+    monkeypatch.setattr("fw_plugins.evaluation.comparisons.fgsm_examples", interrupt)
     with pytest.raises(KeyboardInterrupt):
         run(model, x, y, tmp_path, 0.03, baselines=True)
     assert torch.equal(
