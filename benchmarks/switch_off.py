@@ -23,7 +23,7 @@ TESTS = Path(__file__).parents[1] / "tests"
 CHECKS = [
     "evaluation/test_policy_strength.py",
     "evaluation/test_audit.py::test_a_model_that_gives_only_labels_is_attacked_and_gets_a_finding",
-    "evaluation/test_constraints.py::test_a_rule_between_continuous_columns_is_solved_exactly",
+    "tables/test_constraints.py::test_a_rule_between_continuous_columns_is_solved_exactly",
     "evaluation/test_ensemble.py::test_a_member_can_break_what_no_search_finds",
     "evaluation/test_surrogates.py::test_a_scripted_model_falls_to_the_searches_without_gradients",
     "evaluation/test_threats.py::test_top_k",

@@ -66,7 +66,7 @@ def evaluate(
     true robust accuracy can be lower than the figure, but not higher.
 
     Args:
-        model: A torch module, a fitted scikit-learn classifier, or a function from a batch of
+        model: A torch module, an estimator of scikit-learn or ART, or a function from a batch of
             inputs to a score for each class. It runs on the device where it lies.
         data: The labelled samples: a pair ``(x, y)`` of tensors or arrays, a DataFrame with its
             labels, a Dataset, a DataLoader, or what ``load_data`` returns.
@@ -84,7 +84,7 @@ def evaluate(
         task: What the output means and when it is right, from ``fw_plugins.tasks``: several
             labels, values, an embedding, a mask, or your own margins. None is a classifier.
         bounds: The ``(low, high)`` that inputs must stay within, or None. "data" means 0 and 1,
-            or no bounds for a table.
+            no bounds for a table, or the ``clip_values`` of ART's estimator.
         normalization: The ``(mean, std)`` that was already applied to the inputs. ``eps`` and
             ``bounds`` are in the units before it.
         levels: Keeps examples to so many evenly spaced values: 256 for 8-bit images.
@@ -221,7 +221,7 @@ def _checked(
     task, normalization = task_of(given.get("task")), given.get("normalization")
     dataset = as_dataset(data, model, normalization=normalization, task=task)
     dataset.require_labels()
-    given["bounds"] = dataset.bounds(given.get("bounds", "data"))
+    given["bounds"] = dataset.bounds(given.get("bounds", "data"), model)
     given["scale"] = dataset.scale(given.get("scale"))
     given["constraints"] = dataset.constraints(given.get("constraints"))
     if isinstance(eps, str) and eps == "auto":
@@ -232,6 +232,10 @@ def _checked(
         _require_radii(dataset, eps)
     settings = EvaluationSettings.over(eps, is_reported=True, **given)
     _require_whole_levels(settings)
+    if dataset.features is not None:
+        from fw_plugins.tables import require_measured_ranges
+
+        require_measured_ranges(settings.threat)
     if not settings.other_norms:
         settings.threat.require_room()
     return settings, dataset

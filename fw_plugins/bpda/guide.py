@@ -15,8 +15,9 @@ from fw_plugins.bpda.smoothing import Shapes, Site, StandIn
 from fw_plugins.bpda.staircase import Staircase
 from fw_plugins.core.devices import upload
 from fw_plugins.errors import InputError
-from fw_plugins.models.isolation import eval_mode, full_precision, seeded
+from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.model import BLOCKING, DISCRETE, Model, NoGradientError, Obstacle
+from fw_plugins.models.precision import full_precision
 from fw_plugins.models.probe import SAMPLES, probe
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
 from fw_plugins.problem.goals import Goal, Output
@@ -187,7 +188,7 @@ class _Pass:
 
 def _inspected(model: Model, kinds: frozenset[Obstacle], inputs: Tensor) -> _Pass:
     seen = Inspection(kinds & BLOCKING, inputs)
-    with seeded(0, model.device), torch.enable_grad(), full_precision():
+    with seeded(0, model.device), torch.enable_grad(), full_precision(model.device):
         output = model(inputs.detach().requires_grad_(), seen)
 
     def on_host(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,8 +32,9 @@ from fw_plugins.evaluation.ensemble.outside import (
 )
 from fw_plugins.evaluation.run import run_in_memory
 from fw_plugins.evaluation.settings import EvaluationSettings
-from fw_plugins.models.isolation import eval_mode, full_precision, seeded
+from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.model import Model
+from fw_plugins.models.precision import full_precision
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import UserModel, all_modules, as_module, device_of
 from fw_plugins.problem.threat import Numbers, Threat
@@ -232,7 +233,7 @@ class _Head:
         seen: list[Tensor] = []
         parts = []
         hook = self.layer.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-        with hook, torch.no_grad(), full_precision():
+        with hook, torch.no_grad(), full_precision(model.device):
             for batch in inputs.split(model.batch_size):
                 model(batch)
                 parts.append(seen.pop().flatten(0, -2)[: len(batch)].to(HOST).double())

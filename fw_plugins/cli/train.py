@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -33,6 +34,7 @@ from fw_plugins.models.isolation import seeded
 from fw_plugins.reports.building import HTML, write_report
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.identity import code_fingerprint, data_fingerprint, weights_fingerprint
+from fw_plugins.runs.migrations import PREPROCESSING_KEYS
 from fw_plugins.sources.models import imported
 from fw_plugins.sources.samples import IndexedDataset
 from fw_plugins.tasks import Classification
@@ -104,7 +106,7 @@ def run(settings: Train) -> None:
                 out=out,
                 identity=identity,
                 about=about(settings, model, data.whole),
-                schema=data.whole.schema(),
+                schema=data.whole.schema() | {"preprocessing": _preprocessing(settings)},
             )
         if distributed.rank() > 0:
             return
@@ -121,6 +123,11 @@ def run(settings: Train) -> None:
         if trainer.scale is not None or not task.has_classes:
             needed = "--data, and the same threat and task"
         say(f"Report: {out / HTML}\nNext, with {needed}: fw-plugins evaluate {flags}")
+
+
+def _preprocessing(settings: Train) -> dict[str, Any]:
+    """Return the arguments of ``load_model`` without which the weights would get other inputs."""
+    return {name: getattr(settings, name) for name in PREPROCESSING_KEYS}
 
 
 def _sound_test_data(

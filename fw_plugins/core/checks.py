@@ -1,5 +1,6 @@
 """Checks on what users pass in. Each error names the cause and the remedy."""
 
+import sys
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -42,6 +43,8 @@ def require_number(name: str, value: object, least: float = -torch.inf) -> None:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
         raise InputTypeError(f"{name} must be a number, but is {value!r:.60}.")
+    if isinstance(value, Integral) and abs(int(value)) > sys.float_info.max:
+        raise InputError(f"{name} is beyond 1e308, the largest number. Give a smaller one.")
     if not float(value) >= least:
         raise InputError(f"{name} must be a number, at least {least:g}, but is {value!r}.")
 

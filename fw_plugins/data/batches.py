@@ -44,7 +44,12 @@ def is_pair(data: Any) -> bool:
     """Return whether ``data`` is ``(x, y)``, with all the inputs in ``x``."""
     if not (isinstance(data, tuple | list) and len(data) == 2):
         return False
-    x = data[0]
+    x, y = data
+    if _are_arrays(x) and isinstance(y, Sized) and len(x) == len(y):
+        # Two batches are two lists of arrays too, but inputs and labels differ in their axes.
+        return len({part.ndim for part in x}) == 1 and not (
+            _are_arrays(y) and len(x) == 2 and isinstance(data, list)
+        )
     return isinstance(x, Tensor | np.ndarray) or hasattr(x, "columns") or _are_images(x)
 
 
@@ -125,8 +130,9 @@ class BatchReader:
         """Return the checked inputs, from an array, a tensor or a list of PIL images."""
         if _are_images(x):
             x = [self.image(image) for image in x]
-            require_one_shape(image.shape for image in x)
-            x = torch.stack(x)
+        if _are_arrays(x):
+            require_one_shape(sample.shape for sample in x)
+            x = torch.stack([as_tensor("x", sample) for sample in x])
         return checked_inputs(x)
 
     def batch(self, item: Any) -> tuple[Tensor, Tensor]:
@@ -136,7 +142,7 @@ class BatchReader:
             x, y = [x], [y]
         if _are_images(y) and len(x) == len(y):
             x, y = collate(list(map(self.sample, zip(x, y, strict=True))))
-        if not (isinstance(x, Tensor | np.ndarray) or _are_images(x)):
+        if not (isinstance(x, Tensor | np.ndarray) or _are_images(x) or _are_arrays(x)):
             raise InputTypeError(
                 f"Each batch must begin with inputs and labels, but one is {item!r:.60}. "
                 "Give the inputs as one tensor or array, or as a list of PIL images."
@@ -173,6 +179,12 @@ def _fields(item: Any) -> tuple[Any, Any]:
 
 def _are_images(x: Any) -> bool:
     return isinstance(x, list | tuple) and bool(x) and all(isinstance(i, Image.Image) for i in x)
+
+
+def _are_arrays(x: Any) -> bool:
+    """Return whether ``x`` is a list with a tensor or an array for each sample."""
+    is_list = isinstance(x, list) or (isinstance(x, np.ndarray) and x.dtype == object)
+    return is_list and len(x) > 0 and all(isinstance(part, Tensor | np.ndarray) for part in x)
 
 
 def _are_samples(item: Any) -> bool:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import new_seed, seeded
+from fw_plugins.models.wrapping import is_art_estimator
 from fw_plugins.problem.threat import Numbers, Threat
 
 if TYPE_CHECKING:
@@ -152,14 +153,17 @@ class Dataset(ABC):
         """Raise an ``InputError`` if the samples have no labels."""
         return
 
-    def bounds(self, bounds: Bounds = "data") -> tuple[Numbers, Numbers] | None:
+    def bounds(self, bounds: Bounds = "data", model: Any = None) -> tuple[Numbers, Numbers] | None:
         """Return the bounds of the inputs as a threat takes them.
 
         Args:
             bounds: A pair ``(low, high)``, None for no bounds, or "data" for the usual ones: none
                 for a table's features, and 0 and 1 for anything else.
+            model: The model. One of ART's estimators has usual bounds of its own.
         """
         if isinstance(bounds, str) and bounds == "data":
+            if is_art_estimator(model):
+                return None if model.clip_values is None else tuple(model.clip_values)
             return (0.0, 1.0) if self.features is None else None
         return bounds if self.features is None else self.features.bounds(bounds)
 
@@ -324,5 +328,5 @@ def require_one_shape(shapes: Iterable[Any]) -> None:
     if len(found) > 1:
         raise InputError(
             f"The inputs vary in size, from shape {found[0]} to {found[1]}, so they fit in no "
-            "batch. Resize or crop them to one size in the data set."
+            "batch. Resize or crop images to one size, and pad sequences to one length."
         )

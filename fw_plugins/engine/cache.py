@@ -18,9 +18,10 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import pad
 from fw_plugins.engine.engine import Engine
 from fw_plugins.engine.executors import ATTEMPTS, FEWEST_RUNS, Execution, Executor, Step
-from fw_plugins.models.isolation import eval_mode, full_precision, tensors_restored
+from fw_plugins.models.isolation import eval_mode, tensors_restored
 from fw_plugins.models.model import Model
 from fw_plugins.models.outputs import CLASS_SCORES, Readout
+from fw_plugins.models.precision import full_precision
 from fw_plugins.models.probe import SAMPLES, differ, probe
 from fw_plugins.models.snapshot import Path, Snapshot
 from fw_plugins.models.wrapping import device_of
@@ -62,7 +63,7 @@ class ReferencePass:
         # These few rows need no padding, unless a new shape would be compiled.
         pads, self.model.pads = self.model.pads, self.model.pads and self.model.is_compiled
         try:
-            with torch.no_grad(), full_precision():
+            with torch.no_grad(), full_precision(self.model.device):
                 return self.model(self.sample).real
         finally:
             self.model.pads = pads

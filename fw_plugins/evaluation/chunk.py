@@ -15,6 +15,7 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, mapped, select
 from fw_plugins.data.dataset import Chunk, counting_from
 from fw_plugins.engine.jobs import Submission
+from fw_plugins.errors import listing
 from fw_plugins.evaluation.comparisons import Comparisons
 from fw_plugins.evaluation.distances.radii import (
     Radii,
@@ -39,7 +40,7 @@ from fw_plugins.evaluation.ensemble.policy import ensemble
 from fw_plugins.evaluation.ensemble.stage import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.ensemble.worst_case import WorstCase
 from fw_plugins.evaluation.result.evaluation import Evaluation
-from fw_plugins.evaluation.result.findings import FindingKind, broken_rule
+from fw_plugins.evaluation.result.findings import GUESSED, FindingKind, broken_rule
 from fw_plugins.evaluation.result.records import Cost, RunRecord, add_costs
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.evaluation.state import ChunkState, from_plain, to_plain
@@ -159,6 +160,8 @@ class ChunkRun:
             found["head"] = count
         for rule, rows in problem.feasible.space.broken_rules(self.chunk.x).items():
             found |= {broken_rule(rule, self.chunk.first + row): 1 for row in rows}
+        if guessed := problem.feasible.space.guessed_columns:
+            found[GUESSED + listing(guessed)] = count
         state = ChunkState(
             labels=labels,
             prediction=verifier.prediction.clone(),
@@ -237,7 +240,7 @@ class ChunkRun:
     def _follow_up(self, state: ChunkState, feasible: FeasibleSet) -> Work[None]:
         problem = self._problem(feasible, state.labels)
         record = state.follow_up = state.follow_up or FollowUpRecord(
-            predictions=state.prediction.clone(), margin=state.clean_margin.clone()
+            predictions=state.prediction.clone()
         )
         search = FollowUp(
             model=self._model,
@@ -252,7 +255,8 @@ class ChunkRun:
         if self._settings.task.follow_up == "each margin":
             yield from search.attack_each_margin(self._ensemble)
         else:
-            yield from search.find_worst_cases(self._worst_case)
+            goal = self._settings.task.worst_case_goal(problem.goal)
+            yield from search.find_worst_cases(self._worst_case, goal)
         state.finding_counts = dict(Counter(state.finding_counts) | Counter(record.finding_counts))
         record.is_due = None
         state.follow_ups_done += 1
@@ -356,7 +360,10 @@ class ChunkRun:
             examples = examples.index_copy(0, rows, self.chunk.x[rows])
         found = Counter(state.finding_counts)
         found |= Counter({} if state.distances is None else state.distances.finding_counts)
-        breaks = Counter(stage for stage in state.ledger.broken_by if stage is not None)
+        broken_by = state.ledger.broken_by
+        if not settings.finds_distances:  # shortening an example breaks no sample
+            broken_by = [state.ledger.first_broken_by.get(n, s) for n, s in enumerate(broken_by)]
+        breaks = Counter(stage for stage in broken_by if stage is not None)
         costs = add_costs([state.ledger.costs, dict.fromkeys(breaks, Cost())])
         has_met_all_norms = state.norms_done == len(self._feasible_sets)
         no_follow_up = torch.zeros(len(examples), 0, device=HOST)
@@ -367,7 +374,7 @@ class ChunkRun:
             labels=state.labels,
             prediction=state.prediction,
             unbroken_radii=self._unbroken_radii(verifier).where(state.correct, -1),
-            broken_by=tuple(state.ledger.broken_by),
+            broken_by=tuple(broken_by),
             adversarial=examples,
             adversarial_prediction=verifier.prediction,
             margin=verifier.margin,

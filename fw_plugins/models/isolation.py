@@ -2,8 +2,10 @@
 
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,39 @@ from fw_plugins.core.devices import HOST
 from fw_plugins.errors import InputError
 from fw_plugins.models.wrapping import all_modules, device_of
 
+# What the argument of an overridden ``train`` is called, where it has no default to show its type.
+MODE_NAMES = ("mode", "training", "train", "is_train", "is_training", "flag")
+
+
+def set_mode(model: nn.Module, training: bool) -> None:
+    """Do as ``model.train(training)`` does, but call no ``train`` that has another meaning."""
+    if all(_sets_mode(type(module).train) for module in model.modules()):
+        with suppress(NotImplementedError):  # an exported program has no modes
+            model.train(training)
+        return
+    model.training = training
+    for child in model.children():
+        set_mode(child, training)
+
+
+@cache
+def _sets_mode(train: Callable[..., Any]) -> bool:
+    """In some toolkits, such as YOLO's, ``train`` starts a training job."""
+    _, *parameters = signature(train).parameters.values()
+    if not parameters:
+        return False
+    first, *others = parameters
+    is_flag = isinstance(first.default, bool) or first.annotation in (bool, "bool")
+    needs_more = any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in others)
+    is_mode = is_flag or first.kind is first.VAR_POSITIONAL or first.name in MODE_NAMES
+    return is_mode and not needs_more
+
 
 def set_modes(modes: Mapping[nn.Module, bool]) -> None:
     """Set modes through ``train()``, where layers fold weights or drop caches. Parents first."""
     for module, training in modes.items():
         if getattr(module, "training", training) != training:  # frozen TorchScript has no mode
-            with suppress(NotImplementedError):  # nor has an exported program
-                module.train(training)
+            set_mode(module, training)
 
 
 @contextmanager
@@ -67,7 +95,7 @@ def eval_mode(
             undo.enter_context(tensors_restored(model))
         if any(isinstance(module, nn.RNNBase) for module in modules):
             # cuDNN has no backward pass for a recurrent layer in eval mode.
-            _change(torch.backends.cudnn, "enabled", False, undo)
+            change(torch.backends.cudnn, "enabled", False, undo)
         yield
 
 
@@ -82,9 +110,9 @@ def _prepare_for_autograd(module: nn.Module, undo: ExitStack) -> None:
         is_weight = name in module._parameters
         if tensor.is_inference():  # which autograd refuses to keep
             twin = tensor.detach().clone()
-            _change(module, name, nn.Parameter(twin, False) if is_weight else twin, undo)
+            change(module, name, nn.Parameter(twin, False) if is_weight else twin, undo)
         elif is_weight:
-            _change(tensor, "grad", None, undo)
+            change(tensor, "grad", None, undo)
 
 
 @contextmanager
@@ -96,7 +124,7 @@ def tensors_restored(model: nn.Module) -> Iterator[None]:
             weights = list(module.parameters(recurse=False))
             # The caller's pending backward pass may hold a buffer, so the model gets a copy.
             for name, buffer in buffers.items():
-                _change(module, name, buffer.clone(), undo)
+                change(module, name, buffer.clone(), undo)
             for weight in weights:
                 undo.callback(weight.data.copy_, weight.detach().clone())
             if buffers or weights:
@@ -117,27 +145,10 @@ def _forget_with_tensors(
         vars(module).update(attributes)
 
 
-def _change(owner: object, name: str, value: object, undo: ExitStack) -> None:
+def change(owner: object, name: str, value: object, undo: ExitStack) -> None:
+    """Set an attribute until ``undo`` closes."""
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Compute without TF32, which keeps ten bits of each factor, and is cuDNN's default."""
-    backends: Any = torch.backends
-    with ExitStack() as undo:
-        try:
-            matmul = torch.get_float32_matmul_precision()
-            _change(backends.cudnn, "allow_tf32", False, undo)
-        except RuntimeError:  # the caller used the newer switches, which exclude these
-            for owner in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
-                _change(owner, "fp32_precision", "ieee", undo)
-        else:
-            if matmul != "highest":
-                undo.callback(torch.set_float32_matmul_precision, matmul)
-                torch.set_float32_matmul_precision("highest")
-        yield
 
 
 @contextmanager

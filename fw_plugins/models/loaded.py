@@ -80,6 +80,8 @@ class LoadedModel(nn.Module):
             are matched to them. A name such as job_A171 may be a one-hot column of the table's
             column job. The training data's ``columns`` also give their kinds and their ranges.
         file_digest: Tells apart the files of models whose weights torch cannot see.
+        reduces_labels: Whether 0 in a mask's file means no class, and k means the class k - 1. Such
+            pixels get the value 255.
     """
 
     def __init__(
@@ -99,6 +101,7 @@ class LoadedModel(nn.Module):
         class_names: Sequence[str] | Sequence[int] | None = None,
         columns: Sequence[str] | Sequence["Column"] | None = None,
         file_digest: str = "",
+        reduces_labels: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
@@ -115,6 +118,7 @@ class LoadedModel(nn.Module):
         self.class_names = class_names
         self.columns = columns
         self.file_digest = file_digest
+        self.reduces_labels = reduces_labels
 
     @property
     def about(self) -> dict[str, str]:

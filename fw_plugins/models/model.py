@@ -13,8 +13,17 @@ from torch import Tensor, nn
 from fw_plugins.core.devices import HOST, is_out_of_memory, upload
 from fw_plugins.core.rows import concatenate, mapped, pad
 from fw_plugins.errors import InputError
-from fw_plugins.models.isolation import full_precision
-from fw_plugins.models.outputs import UNTAPPED, BatchFacts, Readout, ScoreKind, Tap
+from fw_plugins.models.outputs import (
+    UNTAPPED,
+    BatchFacts,
+    Readout,
+    ScoreKind,
+    Tap,
+    is_by_sample,
+    only_key,
+    parts_of,
+)
+from fw_plugins.models.precision import full_precision
 from fw_plugins.models.wrapping import all_modules, device_of
 from fw_plugins.problem.goals import Goal, Output, majority
 
@@ -145,6 +154,7 @@ class Model:
         self.calls = self.passes = self.probing_passes = 0
         self.surrogate: Model | None = None
         self._autocast: torch.dtype | None = None
+        self._may_train = False
         # By the kinds of surrogate in use: the hand-written backward passes that autograd meets.
         self._custom_nodes: dict[frozenset[str], set[str]] = {}
         self._differentiable: set[frozenset[str]] = set()
@@ -184,7 +194,7 @@ class Model:
     def in_any_mode(self, module: nn.Module) -> "Model":
         """Return a reader for a wrapper of the same model, whose head may differ in train mode."""
         twin = copy.copy(self)
-        twin.module = module
+        twin.module, twin._may_train = module, True
         twin.traits = replace(self.traits, returns=IN_ANY_MODE[self.traits.returns])
         return twin
 
@@ -218,7 +228,8 @@ class Model:
 
     def output(self, inputs: Tensor) -> object:
         """Return whatever the module returns."""
-        return self.module(self.handed_over(inputs))
+        with torch.set_grad_enabled(torch.is_grad_enabled()):  # which the model may switch
+            return self.module(self.handed_over(inputs))
 
     def handed_over(self, inputs: Tensor) -> Tensor:
         """Count a call, and return a copy of the inputs: some models change them in place."""
@@ -246,14 +257,17 @@ class Model:
             len(padded), self.device, self._goal_by_row(goal, len(inputs), len(padded))
         )
         handed, tap = self.handed_over(padded), Tap(traits.returns, len(padded) * traits.columns)
+        has_autograd = torch.is_grad_enabled()
         try:
-            with self.autocast(), ExitStack() as modes:
+            # The model may switch autograd on or off, and not back.
+            with self.autocast(), torch.set_grad_enabled(has_autograd), ExitStack() as modes:
                 if surrogate is not None:
                     around = surrogate.around(padded, traits.columns, is_compiled=self.is_compiled)
                     modes.enter_context(around)
                 if traits.returns not in UNTAPPED:
                     modes.enter_context(tap)
-                scores = self.readout.scores(self.module(handed), traits.key, rows)
+                returned = self.module(handed)
+                scores = self.readout.scores(returned, self._key_in(returned, len(padded)), rows)
         except RuntimeError as error:
             if self.layout == torch.contiguous_format or "view" not in str(error):
                 raise
@@ -265,7 +279,7 @@ class Model:
         logits = tap.logits(scores)
         if surrogate is not None:
             logits = surrogate.finish(logits)
-        output = Output(logits, scores.detach())
+        output = Output(logits if has_autograd else logits.detach(), scores.detach())
         output = mapped(lambda part: part[: len(inputs)].to(self.device), output)
         return self.readout.finish(output, traits.shape, traits.returns, rows.goal)
 
@@ -278,6 +292,21 @@ class Model:
         return mapped(
             lambda part: pad(_repeated(upload(part, self.device), count // samples), padded), goal
         )
+
+    def _key_in(self, returned: object, count: int) -> Hashable:
+        """Return where the scores lie. In train mode, a model may add those of auxiliary heads."""
+        key, parts = self.traits.key, parts_of(returned) if self._may_train else {}
+        if key is None or not self._may_train:
+            return key
+        size = count * self.traits.columns
+        fitting = [
+            n for n, part in parts.items() if is_by_sample(part, count) and part.numel() == size
+        ]
+        if key in fitting:
+            return key
+        main = [name for name in fitting if "aux" not in str(name)]
+        advice = "Have it return in train mode what it returns in eval mode, or pass loss=."
+        return only_key(main[:1], {count: returned}, "the scores", advice)
 
     @torch.no_grad()
     def scores(self, inputs: Tensor, goal: Goal | None = None) -> Output:
@@ -298,7 +327,7 @@ class Model:
 
     def verdicts(self, inputs: Tensor, goal: Goal | None = None) -> Output:
         """Return ``[votes, N, C]`` answers at full precision. Most models need just one vote."""
-        with self.lowered(None), full_precision():
+        with self.lowered(None), full_precision(self.device):
             votes = [self.scores(inputs, goal) for _ in range(self.votes)]
         return concatenate([mapped(lambda part: part[None], vote) for vote in votes])
 

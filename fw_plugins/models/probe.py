@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fw_plugins.core.devices import HOST, default_batch_size, free_memory, is_out_of_memory, upload
 from fw_plugins.core.rows import pad
 from fw_plugins.errors import InputError, InputTypeError, OtherTaskError
-from fw_plugins.models.isolation import full_precision, random_state, seeded
+from fw_plugins.models.isolation import random_state, seeded
 from fw_plugins.models.model import FLOAT_NOISE, TF32_NOISE, Model
 from fw_plugins.models.outputs import (
     CLASS_SCORES,
@@ -34,6 +34,7 @@ from fw_plugins.models.outputs import (
     parts_of,
     rises_with,
 )
+from fw_plugins.models.precision import full_precision
 from fw_plugins.models.wrapping import all_modules, state_of, weights_of
 
 SAMPLES = 4
@@ -86,8 +87,9 @@ def probe(
     sample = pad(upload(x[:SAMPLES].detach(), model.device), 2)[: model.batch_size]
     # Every call has the same few rows, so padding would only waste passes.
     pads, model.pads = model.pads, model.pads and model.is_compiled
-    with torch.no_grad(), full_precision():
-        scores = _find_scores(model, sample)
+    with torch.no_grad():  # a model that sets cuDNN's flags itself must first do so in peace
+        scores = _find_scores(model, sample, is_batch_size_given=batch_size is not None)
+    with torch.no_grad(), full_precision(model.device):
         _note(model, returns=_reading(model, scores, sample, x))
         first = _find_randomness(model, sample)
         if model.traits.obeys_seeds and len(sample) > 1:
@@ -118,7 +120,7 @@ def differ(logits: Tensor, expected: Tensor, share: float) -> bool:
     return not torch.allclose(logits, expected, rtol=0, atol=allowed, equal_nan=True)
 
 
-def _find_scores(model: Model, sample: Tensor) -> Tensor:
+def _find_scores(model: Model, sample: Tensor, *, is_batch_size_given: bool) -> Tensor:
     """Find the batches that the model takes, and its scores, which are returned on the host.
 
     Some models take no single sample, and some only the batch size that they were built for.
@@ -144,6 +146,9 @@ def _find_scores(model: Model, sample: Tensor) -> Tensor:
             if is_out_of_memory(error) or isinstance(
                 error, StatefulModelError | InconsistentOutputError
             ):
+                raise
+            # Only a model that is built for one batch size could mend an output that is unfit.
+            if isinstance(error, InputError) and rows > 1 and not is_batch_size_given:
                 raise
             errors.append(error)
     # The error for two rows tells most: one row and a full batch may fail for their size alone.

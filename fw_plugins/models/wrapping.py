@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import entry_points
 from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -54,10 +55,14 @@ class NumpyModel(nn.Module):
 
 
 def as_module(model: UserModel, columns: Sequence["Column"] = ()) -> nn.Module:
-    """Return a torch module, a fitted scikit-learn classifier or a function as a module.
+    """Return a torch module, an estimator of scikit-learn or ART, or a function as a module.
 
     A classifier is handed tables in the types of ``columns``, if there are any.
     """
+    if is_art_estimator(model):
+        [point] = entry_points(group="fw_plugins.estimators", name="art")
+        module: nn.Module = point.load()(model)
+        return module
     estimator = estimator_of(model)
     if estimator is not None and (columns or not isinstance(model, nn.Module)):
         from fw_plugins.tables import Estimator
@@ -79,6 +84,11 @@ def as_module(model: UserModel, columns: Sequence["Column"] = ()) -> nn.Module:
     owners = list(dict.fromkeys(_modules_in(model, DEEPEST)))
     model = ArrayFunction(model, uses_torch=bool(owners))
     return unwrapped(Wrapped(model, owners[0] if len(owners) == 1 else nn.ModuleList(owners)))
+
+
+def is_art_estimator(model: object) -> bool:
+    """Return whether a model is one of ART's estimators, without importing ART."""
+    return any(kind.__module__.startswith("art.estimators") for kind in type(model).__mro__)
 
 
 def estimator_of(model: object) -> Any:

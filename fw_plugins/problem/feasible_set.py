@@ -5,7 +5,7 @@ batch turns points into the model's *inputs* and back, and says which inputs are
 on a *grid*: the values that an example can take once it is stored, such as 8-bit levels.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -167,6 +167,11 @@ class Space:
     def broken_rules(self, x: Tensor) -> dict[str, list[int]]:
         """Return each rule between columns that clean samples break, with those samples."""
         return {}
+
+    @property
+    def guessed_columns(self) -> Sequence[str]:
+        """The columns of a table that may have more categories than the threat knows of."""
+        return ()
 
     def tolerated_bounds(self) -> tuple[Tensor, Tensor]:
         """Return the bounds on the host, widened by the few roundings that normalising leaves."""

@@ -8,6 +8,7 @@ digests, so how one is taken is part of their format.
 import hashlib
 import inspect
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -71,7 +72,9 @@ class Digest:
 def require_same(folder: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
     """Refuse to go on with the run in ``folder``, if a value of ``asked`` is not the stored one."""
     changed = [
-        f"{name} was {stored.get(name)} and is now {value}"
+        f"{name} was different then"
+        if re.search("[0-9a-f]{16}", str(value))  # two digests would say no more
+        else f"{name} was {stored.get(name)} and is now {value}"
         for name, value in asked.items()
         if stored.get(name) != value
     ]

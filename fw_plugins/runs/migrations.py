@@ -16,12 +16,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from fw_plugins.errors import InputError
-from fw_plugins.settings.values import number
+from fw_plugins.settings.values import number, numbers
 
 FORMAT_VERSION = 3
 
 FileKind = Literal["manifest", "chunk", "state", "checkpoint", "history"]
 Content = dict[str, Any]
+# The flags of ``train`` that a checkpoint keeps.
+PREPROCESSING_KEYS = ("mean", "std", "size", "preprocessing")
 
 STAGES_OF_FORMAT_1 = {
     "opening": "cross-entropy",
@@ -57,6 +59,23 @@ def migrated(kind: FileKind, content: Mapping[str, Any], path: Path | None = Non
         if kind in STEPS[old]:
             result = STEPS[old][kind](result, path or Path())
     return result | {"format_version": FORMAT_VERSION}
+
+
+def schema_of(checkpoint: Mapping[str, Any], path: Path) -> Content:
+    """Return what a checkpoint of any format says of its training data.
+
+    Before format 3, only the run's manifest has the flags that set the preprocessing.
+    """
+    schema, manifest = dict(checkpoint.get("schema") or {}), path.with_name("run.json")
+    if checkpoint["format_version"] < 3 and manifest.is_file():
+        flags = json.loads(manifest.read_bytes()).get("about", {})
+        if " " in flags.get("preprocessing", ""):  # the report's own words have taken its place
+            del flags["preprocessing"]
+        readers: Content = {"mean": numbers, "std": numbers, "size": int, "preprocessing": str}
+        schema["preprocessing"] = {
+            n: readers[n](flags[n]) for n in PREPROCESSING_KEYS if n in flags
+        }
+    return schema
 
 
 def _manifest_from_1(manifest: Content, path: Path) -> Content:
@@ -205,6 +224,9 @@ def _manifest_from_2(manifest: Content, path: Path) -> Content:
         unused: Content = {"c": 2.0, "lr_warmup": 0.0, "augment": "none"}
         unused |= {"head_only": False} if "batch_size" in identity else {}  # which is a recipe's
         identity |= {name: value for name, value in unused.items() if identity.get(name) is None}
+    elif others := identity.get("other settings"):  # a table's columns are a part of the search now
+        others = {name: value for name, value in others.items() if name != "constraints"}
+        identity["other settings"] = others or None
     return manifest | {
         "identity": identity,
         "threat": threat,

@@ -33,6 +33,7 @@ from fw_plugins.runs.folder import GROWTH, RunFolder, answers, chunk_length, chu
 from fw_plugins.runs.format import Manifest, StoredChunk, read_chunk
 from fw_plugins.runs.identity import (
     DataFingerprint,
+    Digest,
     as_stored,
     code_fingerprint,
     data_fingerprint,
@@ -51,12 +52,13 @@ EFFORTS = get_args(Effort)
 BALL = ("norm", "levels", "other norms", "threat", "bounds", "normalization")
 
 # The parts of a threat or a task that the identity names. Any other gets a fingerprint.
-NAMED = (*BALL, "eps", "scale", "targets", "top_k", "reject")
+NAMED = (*BALL, "eps", "scale", "constraints", "targets", "top_k", "reject")
 # Why a stored "unbroken" does not hold, for each entry of a manifest's search that may differ.
 OTHER_SEARCH = {
     "release": "another release of fw-plugins made it",
     "code": "another build of fw-plugins made it",
     "model": "the model's code or state has changed, or cannot be fingerprinted",
+    "columns": "the table's columns are now read otherwise",
     "helpers": "a member or the surrogate has changed, or cannot be fingerprinted",
 }
 
@@ -143,10 +145,12 @@ def _manifest(
         "chunk_size": settings.chunk_size or default_chunk_size(seen.first[0]),
     }
     helpers = [getattr(settings, name) for name in settings_of(settings, on_change="search again")]
+    constraints = settings.threat.constraints
     search = {
         "release": __version__,
         "code": search_fingerprint(),
         "model": state_fingerprint(model, seen.first) or unknown,
+        "columns": Digest.of([repr(constraints and constraints.reading())]),
         "helpers": value_fingerprint([*helpers, *filter(isroutine, settings.members)]) or unknown,
     }
     return Manifest(

@@ -17,8 +17,9 @@ from torch import Tensor
 from fw_plugins import bpda
 from fw_plugins.core.rows import concatenate, copy_where, mapped
 from fw_plugins.core.step_rules import per_job
-from fw_plugins.models.isolation import full_precision, new_seed, seeded
+from fw_plugins.models.isolation import new_seed, seeded
 from fw_plugins.models.model import Model, Obstacle
+from fw_plugins.models.precision import full_precision
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.goals import Goal, Output, pick
 
@@ -278,7 +279,10 @@ def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None
     draws = 1 if search.is_paired and model.traits.obeys_seeds else draws
     points = search.propose(state)
     inputs = search.inputs(state, points)
-    with model.lowered(search.precision), full_precision() if search.is_exact else nullcontext():
+    with (
+        model.lowered(search.precision),
+        full_precision(model.device) if search.is_exact else nullcontext(),
+    ):
         drawn = [search.query(state, model, inputs) for _ in range(draws)]
         response = _response(state, drawn, points.shape[:2], model.noise)
     search.update(state, points, response)

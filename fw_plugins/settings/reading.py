@@ -26,6 +26,7 @@ Config = str | PathLike[str] | Mapping[str, Any]
 
 # ART's words for the same things, and one for --n that torchrun does not take for its own flags.
 SYNONYMS = {"nb_epochs": "epochs", "max_iter": "steps", "samples": "n"}
+MOST_LEVELS, MOST_VALUES = 20, 100_000
 READERS: dict[Any, Callable[[Any], Any]] = {int: whole, float: number, bool: switch, str: text}
 
 
@@ -122,10 +123,34 @@ class Parser(ArgumentParser):
 class _TextLoader(yaml.SafeLoader):
     """A YAML loader that leaves scalars as text. YAML 1.1 would make 010 eight, and no false."""
 
+    _depth = _values = 0
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
         is_guess = tag.endswith((":int", ":float", ":bool", ":timestamp", ":value"))
         return self.DEFAULT_SCALAR_TAG if is_guess else tag
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Count an alias as all that it stands for, since aliases can double on every line."""
+        line, is_alias = self.peek_event().start_mark.line + 1, self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        before, self._depth = self._values, self._depth + 1
+        if self._depth > MOST_LEVELS:
+            raise InputError(
+                f"Line {line} of the config nests over {MOST_LEVELS} levels deep. Flatten it."
+            )
+        node: Any = super().compose_node(parent, index)
+        if is_alias:  # one that has no size yet lies inside what it stands for
+            self._values += getattr(node, "size", MOST_VALUES)
+        else:
+            self._values += 1
+            node.size = self._values - before
+        if self._values > MOST_VALUES:
+            raise InputError(
+                f"By line {line}, the config holds over {MOST_VALUES:,} values, counting what its "
+                "aliases repeat. Write out the settings that you need."
+            )
+        self._depth -= 1
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         lines: dict[str, int] = {}

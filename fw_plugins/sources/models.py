@@ -16,10 +16,12 @@ from torch import nn
 from fw_plugins.core.checks import require_choice, require_count
 from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError, suggestion
+from fw_plugins.models.isolation import set_mode
 from fw_plugins.models.loaded import LoadedModel, Normalize
 from fw_plugins.models.wrapping import as_module, estimator_of
 from fw_plugins.settings.values import require_plausible
 from fw_plugins.sources.leaderboard import PREPROCESSINGS
+from fw_plugins.sources.preprocessing import Preprocessing
 from fw_plugins.sources.programs import format_of
 from fw_plugins.sources.requests import ModelRequest, label_kind_of, model_sources
 from fw_plugins.sources.weights import Checkpoint
@@ -50,6 +52,7 @@ def load_model(
             or the folder of a ``transformers`` model; or a function that builds the model, as
             ``file.py:callable`` or ``module:callable``.
         weights: A safetensors file or a checkpoint, to use in place of the model's own weights.
+            One of ``fw-plugins train`` brings the mean, std, size and preprocessing of its run.
         weights_key: Chooses among a checkpoint's sets of weights, such as "ema".
         model_dir: Where RobustBench's weights lie, or are downloaded to.
         mean: The mean for each channel, to normalise with in place of the model's own.
@@ -83,6 +86,12 @@ def load_model(
             require_count(setting, count)
             require_plausible(setting, count)
     stored = None if weights is None else Checkpoint.read(Path(weights), weights_key)
+    trained = {} if stored is None else stored.schema.get("preprocessing", {})
+    if mean is None:
+        mean, std = trained.get("mean"), trained.get("std")
+    is_trained_size = size is None and preprocessing is None
+    if is_trained_size:
+        size, preprocessing = trained.get("size"), trained.get("preprocessing")
     sources = model_sources()
     source, _, name = _with_source(str(spec)).partition(":")
     if source in sources and name:
@@ -96,13 +105,17 @@ def load_model(
     if stored is not None:
         stored.load_into(model)
         _take_names(model, stored.schema)
+    if is_trained_size and size is not None:
+        resizing = Preprocessing.of(model, size)
+        model.transform, model.shape = resizing.transform, (resizing.channels or 3, size, size)
     if preprocessing is not None:
         model.transform, side = PREPROCESSINGS[preprocessing]
         model.shape = (3, side, side)
         model.transform_at = None
     if mean is not None and std is not None:
         model.normalize = Normalize(mean, std)
-    return model.eval()
+    set_mode(model, False)
+    return model
 
 
 def _take_names(model: LoadedModel, schema: Mapping[str, Any]) -> None:

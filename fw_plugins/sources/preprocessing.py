@@ -17,6 +17,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.wrapping import input_channels
 from fw_plugins.settings.values import require_plausible
+from fw_plugins.sources.samples import VOID
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,14 @@ class Preprocessing:
         channels: The number of channels that the model takes, if that is known.
         size: The height and the width to resize and crop to, if any.
         array_sizes: If the user named no size, those at which the model takes an array as it is.
+        reduces_labels: Whether a mask counts its classes from 1, and has 0 for no class.
     """
 
     transform: Callable[[Image.Image], Tensor] | None = None
     channels: int | None = None
     size: tuple[int, int] | None = None
     array_sizes: tuple[tuple[int, int], ...] = ()
+    reduces_labels: bool = False
 
     @classmethod
     def of(cls, model: nn.Module | None, side: int | None = None) -> "Preprocessing":
@@ -44,13 +47,13 @@ class Preprocessing:
         size = None if side is None else (side, side)
         if not isinstance(model, LoadedModel):
             return cls(None, input_channels(model), size)
+        own = cls(model.transform, input_channels(model), size, (), model.reduces_labels)
         if model.shape is None:
-            return cls(model.transform, input_channels(model), size)
-        channels, own_size = model.shape[0], model.shape[1:]
+            return own
+        own, own_size = replace(own, channels=model.shape[0]), model.shape[1:]
         if side is None:
-            return cls(model.transform, channels, own_size, (own_size, *model.other_sizes))
-        transform = model.transform_at(side) if model.transform_at else model.transform
-        return cls(transform, channels, size)
+            return replace(own, size=own_size, array_sizes=(own_size, *model.other_sizes))
+        return replace(own, transform=model.transform_at(side)) if model.transform_at else own
 
     def for_masks(self) -> "Preprocessing":
         """Return the plain resize and crop, since a mask could not follow a model's transform."""
@@ -112,6 +115,8 @@ class Preprocessing:
 
     def mask(self, y: Tensor) -> Tensor:
         """Return a mask of class indices, resized and cropped as its image is."""
+        if self.reduces_labels:
+            y = (y.long() - 1).where((y != 0) & (y != VOID), VOID)
         if self.size is None or y.shape == self.size:
             return y
         nearest = functional.InterpolationMode.NEAREST_EXACT

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fw_plugins.errors import InputError
 from fw_plugins.models.loaded import LoadedModel, Normalize
+from fw_plugins.runs.migrations import schema_of
 from fw_plugins.sources.programs import format_of
 
 # Plain values that training scripts leave beside the weights, by the names that files give them.
@@ -127,7 +128,7 @@ class Checkpoint:
         path: The file.
         state_dicts: Each state dict in it, by the dotted keys that lead to it.
         key: The set of weights that the user chose, if any.
-        schema: The training data's classes and columns, if our own trainer recorded them.
+        schema: The training data's classes, columns and preprocessing, if our trainer wrote it.
     """
 
     path: Path
@@ -140,12 +141,12 @@ class Checkpoint:
         """Read the file at ``path``, from which the user wants the weights under ``key``."""
         content = read_checkpoint(path)
         is_ours = isinstance(content, Mapping) and "format_version" in content
-        schema = content.get("schema") if is_ours else None
+        schema = schema_of(content, path) if is_ours else {}
         if is_ours and key is None:
             content = content.get("model", content)
         if not (state_dicts := dict(_state_dicts(content))):
             raise InputError(f"{path} holds no state dict. Save model.state_dict() to it.")
-        return cls(path, state_dicts, key, schema or {})
+        return cls(path, state_dicts, key, schema)
 
     @property
     def largest(self) -> StateDict:

@@ -10,4 +10,5 @@ from .search import search_table as search_table
 from .threats import constrained_space as constrained_space
 from .threats import constraint_facts as constraint_facts
 from .threats import require_free_columns as require_free_columns
+from .threats import require_measured_ranges as require_measured_ranges
 from .threats import scales_by_name as scales_by_name

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fw_plugins.data.labels import as_name
 from fw_plugins.errors import InputError, listing
-from fw_plugins.tables.columns import EMPTY, Column, ColumnKind
+from fw_plugins.tables.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column, ColumnKind
 from fw_plugins.tables.pipelines import are_numbers, codes_of
 from fw_plugins.tables.table import Table, name_key
 
@@ -87,6 +87,22 @@ class Cells:
         """The categories of pandas' type ``category``, also those that no row has."""
         return tuple(self.values.cat.categories.tolist()) if self.values.dtype == "category" else ()
 
+    @property
+    def are_integers(self) -> bool:
+        """Whether the column's type is one of whole numbers. Round floats may be so by chance.
+
+        Text has no type, and people write a round float without a point. So it takes several
+        cells that are written as whole numbers other than zero, and none that is not.
+        """
+        import pandas as pd
+
+        if (kind := pd.api.types.infer_dtype(self.filled)) != "string":
+            return bool(kind == "integer")
+        is_written_whole = self.filled.str.fullmatch(r"[-+]?\d+").all()
+        return bool(
+            is_written_whole and self.filled.str.contains("[1-9]").sum() >= FEWEST_TO_TELL_TYPES
+        )
+
     def numbers(self) -> NDArray[np.float64]:
         """Return the cells as numbers, with ``EMPTY`` for an empty one.
 
@@ -117,14 +133,13 @@ class Cells:
             )
 
     def as_column(
-        self, kind: ColumnKind | None, fitted: Sequence[Any] | None, *, may_be_whole: bool = True
+        self, kind: ColumnKind | None, fitted: Sequence[Any] | None
     ) -> tuple[Column, NDArray[np.float64]]:
         """Return the column, without its range, and its numbers.
 
         Args:
             kind: The kind that the user gave it, if any.
             fitted: The categories that the model was fitted on, or else those of the column's type.
-            may_be_whole: Whether round values show that the column holds whole numbers.
         """
         are_words = self.are_words or (kind == "category" and self._are_formatted())
         if (are_words and fitted is None) or (fitted and not are_numbers(fitted)):
@@ -136,7 +151,7 @@ class Cells:
         is_whole = filled == filled.round()
         is_category = fitted is not None or self.are_flags or bool(self.declared)
         if kind is None:
-            quantity: ColumnKind = "whole" if may_be_whole and is_whole.all() else "number"
+            quantity: ColumnKind = "whole" if self.are_integers else "number"
             kind = "category" if is_category else quantity
         elif kind == "whole":
             self.refuse(numbers != numbers.round(), "which is not whole. Give it the type number.")
@@ -150,7 +165,8 @@ class Cells:
         seen = {number: own_type(number) for number in np.unique(filled).tolist()}
         if fitted is None:
             flags = {0.0: False, 1.0: True}
-            return replace(column, categories=flags if self.are_flags else seen), numbers
+            known_values = flags if self.are_flags else seen
+            return replace(column, categories=known_values, is_guessed=not self.are_flags), numbers
         known = (float(value) for value in fitted if value == value)  # not NaN
         categories = {n: own_type(n) if own_type(n) == n else n for n in known}
         unknown = {number: value for number, value in seen.items() if number not in categories}
@@ -173,6 +189,7 @@ class Cells:
         exact = self.values.astype(object).map({value: c for c, value in categories.items()})
         numbers = exact.astype(float).fillna(names.map(by_name).astype(float))
         column = replace(self._column("category", is_empty), categories=categories, unknown=unknown)
+        column = replace(column, is_guessed=not fitted)
         return column, np.where(is_empty, EMPTY, numbers.to_numpy())
 
     def _are_formatted(self) -> bool:

@@ -38,6 +38,7 @@ class Column:
         declared: For pandas' type ``category``, the type's own categories in its own order. For
             a one-hot column, the category of its group that has no column, if that is known.
         is_ordered: Whether that type is ordered.
+        is_guessed: Only the evaluated rows say which categories it has, or whether it has any.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Column:
     empty_is_none: bool = False
     declared: tuple[Any, ...] = ()
     is_ordered: bool = False
+    is_guessed: bool = False
 
     def cell(self, number: float) -> Any:
         """Return what ``number`` stands for in this column. An empty cell is None."""

@@ -1,17 +1,22 @@
 """What an attacker may do to the row of a table, beyond staying within eps."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fw_plugins.core.checks import require_count
+from fw_plugins.data.labels import as_name
 from fw_plugins.errors import InputError, InputTypeError, listing, suggestion
-from fw_plugins.tables.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column
+from fw_plugins.tables.cells import FLAGS
+from fw_plugins.tables.columns import EMPTY, Column
+from fw_plugins.tables.dummies import dummy_groups, has_single_one, shows_one_category
+from fw_plugins.tables.pipelines import are_numbers
 from fw_plugins.tables.rules import LinearRule, parse_rules
 
 Name = str | int
@@ -43,6 +48,8 @@ class Constraints:
         drop_first: The one-hot groups that lack a column for one category, which is then all 0.
             A table's are found.
         whole: Further columns that hold whole numbers.
+        categories: By a column's name, all the values that it may take, which makes it a column
+            of categories. Give them where neither the model nor the column's type does.
         names: The names of the columns of an array or a tensor.
         columns: What a table says of its columns. ``evaluate`` and the commands fill this in.
 
@@ -60,6 +67,7 @@ class Constraints:
     drop_first: Sequence[str] = ()
     whole: Sequence[Name] = ()
     names: Sequence[str] = ()
+    categories: Mapping[Name, Sequence[Any]] = field(default_factory=dict, repr=False)
     columns: tuple[Column, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
@@ -77,6 +85,11 @@ class Constraints:
             groups = {f"group {number}": group for number, group in enumerate(groups, 1)}
         groups = {str(name): _listed("one_hot", group) for name, group in groups.items()}
         object.__setattr__(self, "one_hot", groups)
+        is_listed = isinstance(self.categories, Mapping) and all(
+            np.ndim(values) == 1 and len(values) for values in self.categories.values()
+        )
+        if not is_listed:
+            raise InputTypeError('The constraints\' categories must be like {"zone": [1, 2, 3]}.')
 
     @classmethod
     def of(cls, given: "Constraints | Mapping[str, Any] | None") -> "Constraints | None":
@@ -111,17 +124,29 @@ class Constraints:
         Returns:
             The constraints with the columns, and with the groups that were found.
         """
+        columns = [_with_categories(one, self.categories.get(one.name)) for one in columns]
         # The other settings may name groups that are still to be found.
         declared = Constraints(columns=tuple(columns), one_hot=self.one_hot).limits(len(columns))
-        grouped = {column for group in declared.groups for column in group}
-        free = {column.name: n for n, column in enumerate(columns) if n not in grouped}
-        groups = {**_one_hot_groups(free, rows), **self.one_hot}
-        named = replace(self, columns=tuple(columns), names=(), one_hot=groups)
+        taken = {column for group in declared.groups for column in group}
+        named_columns = {*map(str, self.whole), *map(str, self.categories)}
+        free = [
+            n for n, one in enumerate(columns) if n not in taken and one.name not in named_columns
+        ]
+        groups = {}
+        for name, group in dummy_groups(columns, free, rows).items():
+            is_certain = shows_one_category(rows[:, group])
+            # Flags are categories either way, but numbers in a group could no longer move.
+            if is_certain or all(columns[n].kind == "category" for n in group):
+                groups[name] = [columns[n].name for n in group]
+            for n in () if is_certain else group:
+                columns[n] = replace(columns[n], is_guessed=True)
+        named = replace(self, columns=tuple(columns), names=(), one_hot=groups | dict(self.one_hot))
         limits = named.limits(len(columns))
         dropped = [
             limits.name_of(group[0])
             for group in limits.groups
-            if not rows[:, group].any(1).all() and not any(columns[n].has_empty for n in group)
+            if (rows[:, group] == 0).all(1).any()
+            and not (columns[group[0]].group and columns[group[0]].has_empty)
         ]
         return replace(named, drop_first=tuple(dict.fromkeys([*self.drop_first, *dropped])))
 
@@ -148,9 +173,15 @@ class Constraints:
             if getattr(self, setting)
         ]
         words += [f"{name} from {low:g} to {high:g}" for name, (low, high) in self.bounds.items()]
+        words += [f"{name} is one of {listing(values)}" for name, values in self.categories.items()]
         if count := self.category_changes:
             words.append(f"{count} {'category' if count == 1 else 'categories'} may change")
         return "; ".join([*words, *self.rules])
+
+    def reading(self) -> tuple[Any, ...]:
+        """Return what the columns are taken to be, without what merely depends on the rows."""
+        kinds = [(one.name, one.kind, one.categories, one.is_guessed) for one in self.columns]
+        return kinds, self.one_hot, self.drop_first, self.whole, self.names, self.categories
 
 
 class Limits:
@@ -170,6 +201,7 @@ class Limits:
         category_changes: How many codes and groups may change in a row.
         rules: The rules, each with a single comparison.
         coefficients: Their weights.
+        guessed: The columns whose changes of category only the evaluated rows decide.
     """
 
     def __init__(self, constraints: Constraints, width: int) -> None:
@@ -197,10 +229,14 @@ class Limits:
             for position, column in enumerate(columns)
             if column.categories is not None and position not in grouped
         }
+        for listed, values in constraints.categories.items():
+            [position] = self._positions("categories", [listed])
+            if not columns:  # a table's columns hold them already
+                self.codes[position] = sorted(_codes(listed, values))
         self._words = {
             position
             for position in self.codes
-            if not all(isinstance(v, Real) for v in (columns[position].categories or {}).values())
+            if columns and not are_numbers([*(columns[position].categories or {}).values()])
         }
         self.is_category = self._flags([*self.codes, *grouped])
         whole = [position for position, column in enumerate(columns) if column.kind == "whole"]
@@ -210,10 +246,14 @@ class Limits:
         if self.category_changes and not self.is_category.any():
             raise InputError(
                 "category_changes is set, but no column holds categories. Give such a column "
-                "pandas' type category, or name it in column_types or in one_hot."
+                "pandas' type category, or name it in column_types, in categories or in one_hot."
             )
 
         frozen = self._flags(self._positions("frozen", constraints.frozen))
+        is_guessed = self._flags([n for n, column in enumerate(columns) if column.is_guessed])
+        is_guessed &= ~frozen & ~self._flags(self._positions("whole", constraints.whole))
+        guessed = np.flatnonzero(is_guessed & (self.category_changes > 0)).tolist()
+        self.guessed = [self.names[position] for position in guessed]
         frozen |= self.is_category & (self.category_changes == 0)
         self.can_rise = ~frozen & ~self._flags(self._ordered("only_fall", constraints.only_fall))
         self.can_fall = ~frozen & ~self._flags(self._ordered("only_rise", constraints.only_rise))
@@ -263,7 +303,7 @@ class Limits:
                     "Correct the bounds or the constraints, or remove the row."
                 )
         for name, group in self._groups.items():
-            for row in np.flatnonzero(rows[:, group].any(1) & ~_is_one_hot(rows[:, group]))[:1]:
+            for row in np.flatnonzero(~has_single_one(rows[:, group]))[:1]:
                 raise InputError(
                     f"Row {row} has more than a single 1 in the one-hot group {name!r}. Name only "
                     "the columns that were made from one category."
@@ -332,31 +372,39 @@ def _interval(name: Name, both: Any) -> tuple[float, float]:
             float(-math.inf if low is None else low),
             float(math.inf if high is None else high),
         )
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         low = high = math.nan
     if not low <= high:
         raise InputError(
-            f"The bounds of {name!r} must be (low, high) with low <= high, but are {both!r}. "
+            f"The bounds of {name!r} must be (low, high) with low <= high, but are {both!r:.80}. "
             "None leaves a side open."
         )
     return low, high
 
 
-def _is_one_hot(rows: NDArray[Any]) -> NDArray[np.bool_]:
-    return np.asarray(((rows == 0) | (rows == 1)).all(1) & (rows.sum(1) == 1))
+def _codes(name: Name, values: Sequence[Any]) -> list[float]:
+    """Return the categories of a column of numbers. A config file gives them as text."""
+    try:
+        return [float(FLAGS.get(str(value).lower(), value)) for value in values]
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(
+            f"The column {name!r} holds numbers, but its categories are {listing(values)}. "
+            "List numbers."
+        ) from None
 
 
-def _one_hot_groups(positions: Mapping[str, int], rows: NDArray[Any]) -> dict[str, list[str]]:
-    """Find the columns that are named like job_clerk and job_cook, and have one 1 in every row."""
-    if len(rows) < FEWEST_TO_TELL_TYPES:
-        return {}
-    is_binary = ((rows == 0) | (rows == 1)).all(0)
-    left = [name for name, position in positions.items() if is_binary[position]]
-    prefixes = {name[:end] for name in left for end, sign in enumerate(name) if sign == "_"}
-    groups = {}
-    for prefix in sorted(prefixes, key=lambda prefix: (-len(prefix), prefix)):
-        group = [name for name in left if name.startswith(f"{prefix}_")]
-        if len(group) > 1 and _is_one_hot(rows[:, [positions[name] for name in group]]).all():
-            groups[prefix] = group
-            left = [name for name in left if name not in group]
-    return groups
+def _with_categories(column: Column, values: Sequence[Any] | None) -> Column:
+    """Return a table's column with the categories that the user has listed, if any."""
+    if values is None:
+        return column
+    seen = {**(column.categories or {}), **column.unknown}
+    if are_numbers([*seen.values()]):
+        own_type = int if "int" in column.dtype.lower() else float
+        listed = {code: seen.get(code, own_type(code)) for code in _codes(column.name, values)}
+    else:  # words are numbered, and those in the rows keep their numbers
+        codes = {as_name(word): code for code, word in seen.items()}
+        new = itertools.count(max(seen) + 1)
+        listed = {codes.get(as_name(word), next(new)): word for word in values}
+        listed = {code: seen.get(code, word) for code, word in listed.items()}
+    unknown = {code: value for code, value in seen.items() if code not in listed}
+    return replace(column, kind="category", categories=listed, unknown=unknown, is_guessed=False)

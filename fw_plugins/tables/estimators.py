@@ -12,14 +12,8 @@ from torch import Tensor
 from fw_plugins.errors import InputError, OtherTaskError
 from fw_plugins.models.wrapping import NumpyModel, as_array
 from fw_plugins.tables.columns import EMPTY, Column, to_frame
-from fw_plugins.tables.pipelines import (
-    are_numbers,
-    as_categories,
-    encoded_columns,
-    feature_names,
-    steps_of,
-    typed_columns,
-)
+from fw_plugins.tables.fitted import as_categories, encoded_columns, feature_names, typed_columns
+from fw_plugins.tables.pipelines import are_numbers, steps_of
 
 # The least by which the predicted class leads, where the scores tie.
 LEAD = 1e-6
@@ -31,7 +25,8 @@ def suggested_task(estimator: Any) -> str | None:
         return "Regression"
     last = steps_of(estimator)[-1]
     is_network = getattr(last, "out_activation_", None) == "logistic" and last.n_outputs_ > 1
-    if is_network or getattr(last, "multilabel_", False):
+    label_type = getattr(getattr(last, "_label_binarizer", None), "y_type_", "")
+    if is_network or getattr(last, "multilabel_", False) or label_type.startswith("multilabel"):
         return "MultiLabel"
     are_flags = (np.ndim(one) and set(one) <= {0, 1} for one in estimator.classes_)
     return "MultiLabel" if all(are_flags) else None
@@ -85,7 +80,8 @@ class Estimator(NumpyModel):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = self.rows(as_array(x))
-        answers = np.asarray(self.estimator.predict(rows)).reshape(len(x), -1)
+        # A step may work in place, so the scores must not be taken from the same memory.
+        answers = np.asarray(self.estimator.predict(rows.copy())).reshape(len(x), -1)
         if self.suggested_task == "Regression":
             return torch.from_numpy(answers.astype(np.float64)).to(x.device)
         if self.suggested_task == "MultiLabel":
@@ -137,7 +133,7 @@ class Estimator(NumpyModel):
         last = steps_of(self.estimator)[-1]
         is_by_pairs = getattr(last, "decision_function_shape", None) == "ovo"
         if hasattr(self.estimator, "decision_function"):
-            scores = np.asarray(self.estimator.decision_function(rows))
+            scores = np.asarray(self.estimator.decision_function(rows.copy()))
             if scores.ndim == 1:
                 return np.stack([np.zeros_like(scores), scores], 1)
             if scores.shape == predicted.shape and not is_by_pairs:

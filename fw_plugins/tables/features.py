@@ -17,9 +17,10 @@ from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.models.wrapping import as_module, estimator_of
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tables.cells import Cells
-from fw_plugins.tables.columns import EMPTY, FEWEST_TO_TELL_TYPES, Column, ColumnKind
+from fw_plugins.tables.columns import EMPTY, Column, ColumnKind, to_frame
 from fw_plugins.tables.constraints import Constraints
-from fw_plugins.tables.pipelines import are_numbers, feature_names, fitted_categories
+from fw_plugins.tables.fitted import feature_names, fitted_categories, hidden_categories
+from fw_plugins.tables.pipelines import are_numbers
 from fw_plugins.tables.table import Table, find_column, name_key, read_table
 
 Encoded = tuple[Column, NDArray[np.float64]]
@@ -27,6 +28,8 @@ Encoded = tuple[Column, NDArray[np.float64]]
 KIND_WORDS = {"number": "any numbers", "whole": "whole numbers", "category": "categories"}
 # A column of words with more categories than this is taken for ids, and is not made one-hot.
 MOST_ONE_HOT = 100
+# So many rows are run through a pipeline, to see which columns reach its encoders.
+TRACED_ROWS = 8
 
 
 class PerColumn(tuple[float, ...]):
@@ -34,9 +37,11 @@ class PerColumn(tuple[float, ...]):
 
     Attributes:
         by_name: The same numbers by their columns' names.
+        unmeasured: For ranges, the columns whose 0 says only that the evaluated rows are alike.
     """
 
     by_name: dict[str, float]
+    unmeasured: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, by_name: Mapping[str, float]) -> "PerColumn":
@@ -57,6 +62,7 @@ class ModelColumns:
         takes_cells: Whether it gets a table in the user's own types, as an estimator does. Any
             other model gets numbers, and no empty cell.
         is_new: Whether it is yet to be trained, so that words can be made one-hot for it.
+        estimator: The fitted estimator, if it is one.
     """
 
     names: tuple[str, ...] | None = None
@@ -64,13 +70,14 @@ class ModelColumns:
     trained_on: tuple[Column, ...] = ()
     takes_cells: bool = False
     is_new: bool = False
+    estimator: Any = field(default=None, compare=False)
 
     @classmethod
     def of(cls, model: object) -> "ModelColumns":
         """Return what a fitted estimator or a ``LoadedModel`` says. Other models say nothing."""
         if (estimator := estimator_of(model)) is not None:
             names = tuple(feature_names(estimator) or ()) or None
-            return cls(names, fitted_categories(estimator), takes_cells=True)
+            return cls(names, fitted_categories(estimator), takes_cells=True, estimator=estimator)
         if not isinstance(model, LoadedModel) or not model.columns:
             return cls()
         return cls(
@@ -111,7 +118,7 @@ class Features:
         Args:
             table: The table without its labels.
             model: What the model says of its columns.
-            kinds: How to take some of the columns, by name. The others go by their values.
+            kinds: How to take some of the columns, by name. The others go by their types.
 
         Raises:
             InputError: If a column is missing, or has a cell that the model cannot take.
@@ -122,11 +129,13 @@ class Features:
         encoded = _encode(table, model, kinds)
         if not encoded:
             raise InputError(f"{table.where} has no column beside the labels. Add the features.")
+        if model.estimator is not None:
+            encoded = _with_hidden_categories(table, model, kinds, encoded)
         trained_on = {name_key(column.name): column for column in model.trained_on}
         if not trained_on and table.training is not None:
             names = tuple(column.name for column, _ in encoded)
             rows = replace(table, cells=table.training, training=None)
-            lenient = replace(model, names=names, takes_cells=True)
+            lenient = replace(model, names=names, takes_cells=True, estimator=None)
             trained_on = {name_key(c.name): c for c in cls.of(rows, lenient, kinds).columns}
         columns = tuple(
             _with_range(column, numbers, trained_on.get(name_key(column.name)), kinds)
@@ -236,7 +245,11 @@ class Features:
             widths = dict.fromkeys(self.names, 1.0 if scale is None else float(scale))  # type: ignore[arg-type]
         else:
             return scale  # type: ignore[return-value]
-        return PerColumn.of({n: 0.0 if n in frozen else widths[n] for n in self.names})
+        values = PerColumn.of({n: 0.0 if n in frozen else widths[n] for n in self.names})
+        is_trained = self.made_for.trained_on or self.table.training is not None
+        if isinstance(scale, str) and scale == "range" and not is_trained:
+            values.unmeasured = tuple(n for n in self.names if n not in frozen and not widths[n])
+        return values
 
     def per_column(self, setting: str, values: Any, default: float) -> Numbers:
         """Return the values of a setting in the model's order of the columns.
@@ -336,10 +349,6 @@ def _encode(table: Table, model: ModelColumns, kinds: Mapping[str, ColumnKind]) 
     cells = Cells.of(table, list(dict.fromkeys(sources.values())))
     if model.names is None and model.is_new and not model.takes_cells:
         sources = _with_one_hot(cells)
-    # A text file has no types, and a few values may be round by chance. If the model was made for
-    # arrays too, nothing speaks for whole numbers, and free ones can only lower the figure.
-    is_short_text = table.delimiter is not None and len(table.cells) < FEWEST_TO_TELL_TYPES
-    may_be_whole = model.names is not None or not is_short_text
     encoded = {}
     for position, (name, source) in enumerate(sources.items()):
         if name == source:
@@ -347,13 +356,28 @@ def _encode(table: Table, model: ModelColumns, kinds: Mapping[str, ColumnKind]) 
             declared = cells[name].declared if kind in (None, "category") else ()
             if known is None and declared and (model.takes_cells or are_numbers(declared)):
                 known = declared
-            column, numbers = cells[name].as_column(kind, known, may_be_whole=may_be_whole)
+            column, numbers = cells[name].as_column(kind, known)
             _require_taken(cells[name], column, numbers, model)
             encoded[name] = column, numbers
         elif name not in encoded:
             group = [other for other in sources if sources[other] == source]
             encoded |= dict(zip(group, cells[source].as_one_hot(group), strict=True))
     return [encoded[name] for name in sources]
+
+
+def _with_hidden_categories(
+    table: Table, model: ModelColumns, kinds: Mapping[str, ColumnKind], encoded: list[Encoded]
+) -> list[Encoded]:
+    """Encode the table again, with the categories that only a run of the estimator shows."""
+    columns = [replace(column, group=None) for column, _ in encoded]
+    rows = to_frame(columns, np.stack([numbers[:TRACED_ROWS] for _, numbers in encoded], 1))
+    hidden = hidden_categories(model.estimator, rows.set_axis(model.names or rows.columns, axis=1))
+    if found := {position: values for position, values in hidden.items() if values}:
+        encoded = _encode(table, replace(model, categories={**found, **model.categories}), kinds)
+    for position, (column, numbers) in enumerate(encoded):
+        if hidden.get(position) == () and column.kind == "whole" and column.name not in kinds:
+            encoded[position] = replace(column, is_guessed=True), numbers
+    return encoded
 
 
 def _sources(table: Table, wanted: Sequence[str]) -> dict[str, str]:
@@ -423,6 +447,10 @@ def _with_range(
         low, high = _range(numbers)
         return replace(column, low=low, high=high)
     column = replace(column, low=trained.low, high=trained.high)
-    if column.name in kinds or column.kind == "category" or trained.kind == "whole":
+    if column.is_guessed and trained.categories and are_numbers([*trained.categories.values()]):
+        categories = {**trained.categories, **(column.categories or {})}
+        return replace(column, categories=categories, is_guessed=False)
+    is_fractional = trained.kind == "whole" and (numbers != numbers.round()).any()
+    if column.name in kinds or column.kind == "category" or is_fractional:
         return column
     return replace(column, kind=trained.kind, categories=trained.categories)

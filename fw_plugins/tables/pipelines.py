@@ -1,22 +1,18 @@
-"""What a fitted scikit-learn model says of its input columns: names, categories, and their steps.
+"""The steps of a fitted scikit-learn model, and what they do to each input column.
 
 No step of a pipeline is reimplemented here. It is enough to know which column each of the
 classifier's features comes from, and between which values of that column the feature is monotone.
 The pipeline's own ``transform`` then gives every value, to the last bit.
 """
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from numbers import Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-
-from fw_plugins.errors import InputError
 
 SCALERS = ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler")
 MONOTONE_STEPS = (*SCALERS, "PowerTransformer", "QuantileTransformer", "Binarizer")
@@ -31,8 +27,6 @@ FUNCTIONS_WITH_A_KNOT: dict[Any, float] = {
     **dict.fromkeys((np.log, np.log2, np.log10, np.sqrt, np.abs, np.square), 0.0),
     np.log1p: -1.0,
 }
-Categories = dict[int, tuple[Any, ...]]
-"""For the position of each column of categories, the values that it may take."""
 
 
 class UnreadableError(Exception):
@@ -84,9 +78,28 @@ def inner_estimators(classifier: Any) -> list[Any]:
         return [fold.estimator for fold in classifier.calibrated_classifiers_]
     if kind in ("TunedThresholdClassifierCV", "FixedThresholdClassifier"):
         return [getattr(classifier, "estimator_", classifier.estimator)]
-    if kind in ("VotingClassifier", "StackingClassifier", "OneVsRestClassifier"):
+    if kind.startswith(("Voting", "Stacking", "OneVsRest", "MultiOutput")):
         return list(classifier.estimators_)
+    if kind == "TransformedTargetRegressor":
+        return [classifier.regressor_]
     return []
+
+
+def parts_of_estimator(estimator: Any) -> list[Any]:
+    """Return the estimators that one of any class keeps in its attributes, or in lists there."""
+
+    def among(values: Iterable[Any], depth: int) -> Iterator[Any]:
+        for value in values:
+            if hasattr(value, "fit") and not isinstance(value, type):
+                yield value
+            elif depth and isinstance(value, list | tuple | dict):
+                yield from among(value.values() if isinstance(value, dict) else value, depth - 1)
+            elif isinstance(value, np.ndarray) and value.dtype == object:
+                yield from among(value.flat[:1], 0)  # boosting's trees, which are all alike
+            elif depth and kind_of(value):  # such as a fold of a calibration
+                yield from among(getattr(value, "__dict__", {}).values(), 0)
+
+    return list(among(getattr(estimator, "__dict__", {}).values(), 2))
 
 
 class PipelineSteps:
@@ -111,14 +124,18 @@ class PipelineSteps:
         self.needs_whole_rows = False
         self.obstacle: str | None = None
 
-        # Histogram boosting keeps an encoder of its own for categories.
+        # Trees and histogram boosting keep an encoder of their own for categories.
         self._encoder = None
-        if kind_of(self.classifier) == "HistGradientBoostingClassifier":
+        if kind_of(self.classifier):
             self._encoder = getattr(self.classifier, "_preprocessor", None)
         first = [*self._steps, self.classifier][0]
         columns = [Feature(column) for column in range(getattr(first, "n_features_in_", 0))]
         width = getattr(self.classifier, "n_features_in_", 0)
         self.features = self._follow([*self._steps, self._encoder], columns, width)
+        if self._encoder is not None and not hasattr(self.classifier, "_predictors"):
+            # Unlike histogram boosting, trees put the encoded columns back in their places.
+            order = np.argsort(~self.classifier.is_categorical_, kind="stable")
+            self.features = [self.features[place] for place in np.argsort(order)]
 
     def transform(self, rows: Any) -> Any:
         """Return what the classifier is given for these rows."""
@@ -128,7 +145,9 @@ class PipelineSteps:
 
     def encode(self, given: Any) -> Any:
         """Return ``features``, from what the classifier is given."""
-        return given if self._encoder is None else self._encoder.transform(given)
+        if self._encoder is None:
+            return given
+        return self.classifier._preprocess_X(given, reset=False)
 
     def _follow(self, steps: Sequence[Any], features: list[Feature], width: int) -> list[Feature]:
         """Follow steps that give ``width`` features. Past an obstacle, those have no column."""
@@ -229,7 +248,7 @@ class PipelineSteps:
             widths = [len(step.classes_)] * len(features)
         encoded = []
         for feature, known, width in zip(features, step.categories_, widths, strict=True):
-            values = tuple(value for value in known.tolist() if _is_present(value))
+            values = tuple(value for value in known.tolist() if is_present(value))
             if feature.form is Form.UNCHANGED:
                 self.categories.setdefault(feature.column, values)
             encoded += [self._cut(step, feature, codes_of(values), Form.STEPS)] * width
@@ -282,118 +301,5 @@ def _is_skipped(step: object) -> bool:
     return step is None or (isinstance(step, str) and step == "passthrough")
 
 
-def _is_present(value: object) -> bool:
+def is_present(value: object) -> bool:
     return value is not None and not (isinstance(value, float) and np.isnan(value))
-
-
-def feature_names(estimator: Any) -> list[str] | None:
-    """Return the model's names for its columns, or None if it was fitted without names."""
-    names = list(map(str, getattr(steps_of(estimator)[0], "feature_names_in_", ())))
-    # Some releases of LightGBM make up names for an array.
-    return None if names == [f"Column_{number}" for number in range(len(names))] else names
-
-
-def fitted_categories(estimator: Any) -> Categories:
-    """Return the columns that an encoder or a booster takes as categories, with their values."""
-    return encoded_columns(estimator) | typed_columns(estimator)
-
-
-def encoded_columns(estimator: Any) -> Categories:
-    """Return the columns that one of scikit-learn's encoders takes."""
-    preprocessing = PipelineSteps(estimator)
-    inner = map(encoded_columns, inner_estimators(preprocessing.classifier))
-    return _by_column(preprocessing, inner) | preprocessing.categories
-
-
-def typed_columns(estimator: Any) -> Categories:
-    """Return the columns that must reach a booster with pandas' type ``category``."""
-    preprocessing = PipelineSteps(estimator)
-    if not any(feature.form is Form.UNCHANGED for feature in preprocessing.features):
-        return {}
-    inner = map(typed_columns, inner_estimators(preprocessing.classifier))
-    return _by_column(preprocessing, [booster_categories(preprocessing.classifier), *inner])
-
-
-def _by_column(preprocessing: PipelineSteps, parts: Iterable[Categories]) -> Categories:
-    """Number categories by the pipeline's columns, instead of by the classifier's features."""
-    features = preprocessing.features
-    return {
-        features[position].column: values
-        for part in parts
-        for position, values in part.items()
-        if position < len(features) and features[position].form is Form.UNCHANGED
-    }
-
-
-def booster_categories(classifier: Any) -> Categories:
-    """Return the ``category`` columns that LightGBM or XGBoost was fitted on.
-
-    Raises:
-        InputError: The booster has not recorded enough to tell.
-    """
-    if _is_lightgbm(classifier):
-        return _lightgbm_categories(classifier.booster_)
-    if hasattr(classifier, "get_booster") and "c" in (classifier.get_booster().feature_types or ()):
-        return _xgboost_categories(classifier.get_booster())
-    return {}
-
-
-def as_categories(numbers: NDArray[Any], categories: Sequence[Any]) -> Any:
-    """Return a ``category`` column, from the numbers that stand for it as ``codes_of`` says.
-
-    A number that stands for no category gives an empty cell.
-    """
-    import pandas as pd  # the classifier was fitted on one of its tables
-
-    codes = pd.Index(np.array(codes_of(categories), numbers.dtype)).get_indexer(numbers)
-    return pd.Categorical.from_codes(codes, list(categories))
-
-
-def _is_lightgbm(step: object) -> bool:
-    return hasattr(getattr(step, "booster_", None), "pandas_categorical")
-
-
-def _lightgbm_categories(booster: Any) -> Categories:
-    """LightGBM keeps a list for each ``category`` column, but not the columns' positions."""
-    lists = list(map(tuple, booster.pandas_categorical or ()))
-    if not lists:
-        return {}
-    ranges = booster.dump_model(num_iteration=1)["feature_infos"]
-    names = booster.feature_name()
-    declared = booster.params.get("categorical_column", ())
-
-    def fits(position: int, categories: Sequence[Any]) -> bool:
-        """Whether the values that LightGBM saw in a column can be these categories' indices."""
-        seen = ranges.get(names[position], {"min_value": 0, "max_value": 0})
-        return {seen["min_value"], seen["max_value"]} <= set(range(-1, len(categories)))
-
-    if len(declared) == len(lists) and all(map(fits, declared, lists)):
-        return dict(zip(declared, lists, strict=True))
-
-    # An ordered column is not declared. The lists are in the columns' order, so their places are
-    # certain if matching from the left and from the right gives the same.
-    def match(positions: range, wanted: list[tuple[Any, ...]]) -> list[int]:
-        left = iter(positions)
-        return [next((p for p in left if fits(p, categories)), -1) for categories in wanted]
-
-    positions = match(range(len(names)), lists)
-    if -1 in positions or positions != match(range(len(names))[::-1], lists[::-1])[::-1]:
-        raise InputError(
-            "LightGBM has not recorded which columns were its ordered categories. Fit it on their "
-            "codes, as in frame[name].cat.codes, or on unordered categories."
-        )
-    return dict(zip(positions, lists, strict=True))
-
-
-def _xgboost_categories(booster: Any) -> Categories:
-    stored = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
-    if "cats" not in stored.get("gbtree", stored)["model"] and booster.feature_names:
-        raise InputError(
-            "This XGBoost model has not recorded its categories. Fit it with XGBoost 3.1 or later."
-        )
-    known = booster.get_categories(export_to_arrow=True).to_arrow() if booster.feature_names else ()
-    return {
-        position: tuple(values.to_pylist())
-        for position, (_, values) in enumerate(known or ())
-        if values is not None
-    }

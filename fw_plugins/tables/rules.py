@@ -10,6 +10,8 @@ from fw_plugins.errors import InputError
 
 # A sum of terms: each column's coefficient by its name, and the constant under None.
 Sum = dict[str | None, float]
+# Python's parser gives up on sums that are somewhat longer.
+MOST_TERMS = 2000
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def parse_rules(text: str) -> list[LinearRule]:
         return name
 
     plain = re.sub(r"`([^`]*)`", placeholder, text).replace("≤", "<=").replace("≥", ">=")
+    if len(re.findall(r"[-+]", plain)) > MOST_TERMS:
+        _refuse(text, f"has more than {MOST_TERMS:,} terms")
     try:
         tree = ast.parse(re.sub(r"(?<![<>=!])=(?!=)", "==", plain).strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -51,7 +55,12 @@ def parse_rules(text: str) -> list[LinearRule]:
     if not isinstance(tree, ast.Compare):
         _refuse(text, "is no comparison")
 
-    sides = [_sum_of(side, text, quoted) for side in (tree.left, *tree.comparators)]
+    try:
+        sides = [_sum_of(side, text, quoted) for side in (tree.left, *tree.comparators)]
+    except OverflowError:
+        _refuse(text, "has a number beyond 1e308")
+    except RecursionError:
+        _refuse(text, "is nested too deeply")
     rules = []
     for operator, left, right in zip(tree.ops, sides, sides[1:], strict=False):
         if not isinstance(operator, ast.LtE | ast.Lt | ast.GtE | ast.Gt | ast.Eq):
@@ -74,10 +83,15 @@ def _sum_of(node: ast.expr, text: str, quoted: dict[str, str]) -> Sum:
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.UAdd | ast.USub):
         sign = -1 if isinstance(node.op, ast.USub) else 1
         return _scaled(_sum_of(node.operand, text, quoted), sign)
+    if _is_sum(node):
+        terms: list[Sum] = []
+        while isinstance(node, ast.BinOp) and _is_sum(node):  # a long sum nests to the left
+            sign = -1 if isinstance(node.op, ast.Sub) else 1
+            terms.append(_scaled(_sum_of(node.right, text, quoted), sign))
+            node = node.left
+        return _added(_sum_of(node, text, quoted), *reversed(terms))
     if isinstance(node, ast.BinOp):
         left, right = _sum_of(node.left, text, quoted), _sum_of(node.right, text, quoted)
-        if isinstance(node.op, ast.Add | ast.Sub):
-            return _added(left, _scaled(right, -1 if isinstance(node.op, ast.Sub) else 1))
         if isinstance(node.op, ast.Mult) and set(left) == {None}:
             return _scaled(right, left[None])
         if isinstance(node.op, ast.Mult) and set(right) == {None}:
@@ -87,8 +101,15 @@ def _sum_of(node: ast.expr, text: str, quoted: dict[str, str]) -> Sum:
     return _refuse(text, "is not linear")
 
 
-def _added(one: Sum, other: Sum) -> Sum:
-    return {name: one.get(name, 0.0) + other.get(name, 0.0) for name in one | other}
+def _is_sum(node: ast.expr) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
+
+
+def _added(*sums: Sum) -> Sum:
+    total: Sum = {}
+    for name, size in (term for terms in sums for term in terms.items()):
+        total[name] = total.get(name, 0.0) + size
+    return total
 
 
 def _scaled(terms: Sum, factor: float) -> Sum:

@@ -158,7 +158,9 @@ class _RowSearch:
         """Return allowed rows that each show what one change adds to the best row."""
         allowed, rows = self.allowed, [self.best]
         trials = list(self._trials(step))
-        tries = [[self._with(row, *trial) for row in self._bases(trial[0])] for trial in trials]
+        tries = [
+            [self.allowed.changed(row, *trial) for row in self._bases(trial[0])] for trial in trials
+        ]
         everything = allowed.tensor(np.array([self.best, *chain(*tries)]))
         verdicts = iter(allowed.feasible.admits(everything).tolist()[1:])
         for (column, value), own in zip(trials, tries, strict=True):
@@ -183,7 +185,10 @@ class _RowSearch:
                     yield column, value
         changes = [(c, value) for c, value in self._changes if value != self.best[c]]
         if step:
-            own = [self._code(self._with(allowed.origin, *change)[None])[0] for change in changes]
+            own = [
+                self._code(self.allowed.changed(allowed.origin, *change)[None])[0]
+                for change in changes
+            ]
             promise = [float((code @ self._gains + self._best_margins).max()) for code in own]
             changes = [changes[n] for n in np.argsort(promise)[::-1][:RETRIED_CATEGORIES]]
         yield from changes
@@ -194,18 +199,9 @@ class _RowSearch:
         yield self.best
         changed = np.flatnonzero(self.best != allowed.origin)
         for other in changed[allowed.is_category[changed] == allowed.is_category[column]].tolist():
-            yield self._with(self.best, other, allowed.origin[other])
+            yield self.allowed.changed(self.best, other, allowed.origin[other])
         yield np.where(allowed.is_category, self.best, allowed.origin)
         yield allowed.origin
-
-    def _with(self, row: Array, column: int, value: float) -> Array:
-        """Return a row with one value changed. A one-hot group's 1 moves along."""
-        row, limits = row.copy(), self.allowed.limits
-        for group in () if limits is None else limits.groups:
-            if column in group:
-                row[group] = 0
-        row[column] = value
-        return row
 
     def _pull(self, column: int, value: float) -> AdditiveModel:
         """Return a score that rises as one column goes toward a value."""

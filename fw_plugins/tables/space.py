@@ -4,7 +4,7 @@ The set is not convex. The searches move in its hull, and ``inputs`` rounds each
 the set, so the model sees no other. Nothing here reads a value back from a device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -57,7 +57,7 @@ class OneHotGroups:
 
     def sums(self, values: Tensor) -> Tensor:
         """Return the sum of ``[..., D]`` values over each group."""
-        return values.where(self.is_member, 0.0) @ self.members
+        return values.where(self.is_member & (values != EMPTY), 0.0) @ self.members
 
     def spread(self, values: Tensor) -> Tensor:
         """Return ``[..., G]`` values for each column of their group, and 0 for the others."""
@@ -155,7 +155,7 @@ class TableSpace(Space):
         low = low.maximum(torch.from_numpy(limits.low).to(low))
         high = high.minimum(torch.from_numpy(limits.high).to(high))
         std = None if plain.std is None else plain.std.cpu()
-        options = repr((constraints, constraints.columns))
+        options = repr((constraints, constraints.categories, constraints.columns))
         super().__init__(
             plain.kind, plain.shape, plain.dtype, low, high, std, None, plain.device, options
         )
@@ -170,10 +170,11 @@ class TableSpace(Space):
         self.groups = OneHotGroups(limits, self.low)
         self.changes_categories = limits.changes_categories
 
-        # Each column's categories. A short list repeats some, and a quantity's is not looked at.
+        # Each column's categories, in rising order and padded. A quantity's are not looked at.
         longest = max([2, *map(len, limits.codes.values())])
         lists = [limits.codes.get(column) or [0, 1] for column in range(len(limits.names))]
-        self.codes = on_device([np.resize(codes, longest) for codes in lists], low.dtype)
+        padded = [np.pad(codes, (0, longest - len(codes)), "edge") for codes in lists]
+        self.codes = on_device(padded, low.dtype)
 
         # A rule's sum needs float64, unless the device has none.
         wide = torch.float32 if self.device.type == "mps" else torch.float64
@@ -230,6 +231,10 @@ class TableSpace(Space):
             broken.setdefault(self.limits.rules[number].text, []).append(row)
         return broken
 
+    @property
+    def guessed_columns(self) -> Sequence[str]:
+        return self.limits.guessed
+
 
 @dataclass(frozen=True)
 class TableBatch(FeasibleBatch):
@@ -256,7 +261,8 @@ class TableBatch(FeasibleBatch):
         """Return which rows are within eps, and keep all the constraints."""
         space, rows = self.space, inputs.flatten(1).to(self.clean)
         is_changed = rows != self.clean
-        is_known = (rows[..., None] == space.codes).any(-1)
+        places = torch.searchsorted(space.codes, rows.T.contiguous())
+        is_known = rows == space.codes.gather(1, places.clamp_max(space.codes.shape[1] - 1)).T
         is_valid = is_known.where(space.is_category, space.grid.nearest(rows) == rows) | ~is_changed
         ones, had_one = space.groups.sums(rows), space.groups.sums(self.clean)
         is_one_hot = (ones <= 1).where(space.groups.can_be_zero, ones == had_one).all(-1)

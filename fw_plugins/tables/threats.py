@@ -1,5 +1,6 @@
 """What a threat means for a table: the space of its rows, and which of its columns can change."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from fw_plugins.tables.space import TableSpace
 WITHOUT_ROOM = "whole numbers that may move by less than 1, and so stay"
 
 FREE_CATEGORIES = "categories that may change"
+FIXED_CATEGORIES = "categories that stay, unless category_changes is set"
 
 
 def constrained_space(
@@ -50,14 +52,17 @@ def constrained_space(
 def constraint_facts(threat: Threat) -> dict[str, str]:
     """Return what a report should say of a threat's constraints."""
     assert threat.constraints is not None
-    free, stuck = [], []
+    free, fixed, stuck = [], [], []
     if (limits := _limits(threat)) is not None:
         positions = np.flatnonzero(limits.is_category & limits.is_free).tolist()
         free = list(map(limits.name_of, positions))
+        if not limits.category_changes:
+            fixed = list(map(limits.name_of, np.flatnonzero(limits.is_category).tolist()))
         stuck = _without_room(limits, _reach(threat, limits))
     facts = {
         "constraints": threat.constraints.describe(),
         FREE_CATEGORIES: ", ".join(dict.fromkeys(free)),
+        FIXED_CATEGORIES: ", ".join(dict.fromkeys(fixed)),
         "one-hot groups": ", ".join(threat.constraints.one_hot),
         WITHOUT_ROOM: ", ".join(stuck),
     }
@@ -92,6 +97,25 @@ def require_free_columns(threat: Threat) -> None:
         "Raise eps or the scale, set category_changes in the constraints, or declare a column "
         'as a "number" in column_types.'
     )
+
+
+def require_measured_ranges(threat: Threat) -> None:
+    """Refuse a scale of "range" that would freeze a column, only because the rows are alike."""
+    frozen = (
+        ()
+        if threat.constraints is None
+        else (*threat.constraints.frozen, *threat.constraints.categories)
+    )
+    grouped = (
+        [] if threat.constraints is None else list(chain(*threat.constraints.one_hot.values()))
+    )
+    alike = [n for n in getattr(threat.scale, "unmeasured", ()) if n not in (*frozen, *grouped)]
+    if alike:
+        raise InputError(
+            f'All these rows have the same {listing(alike)}, so scale="range" would freeze '
+            'that. Give the training table as scale="range:FILE", give the scales by name, '
+            "or list the column under frozen in the constraints."
+        )
 
 
 def _limits(threat: Threat) -> Limits | None:

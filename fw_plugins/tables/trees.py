@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fw_plugins.tables.fitted import booster_categories
 from fw_plugins.tables.pipelines import (
     UnreadableError,
-    booster_categories,
-    inner_estimators,
     kind_of,
+    parts_of_estimator,
     steps_of,
 )
 
@@ -22,6 +22,14 @@ LIGHTGBM_ZERO = float(np.float32(1e-35))
 # The objectives under which the class with the highest sum of leaves is the prediction.
 LIGHTGBM_OBJECTIVES = ("binary", "cross_entropy", "multiclass", "multiclassova")
 XGBOOST_OBJECTIVES = ("binary:logistic", "multi:softprob", "multi:softmax")
+# Those under which a regressor predicts the sum itself.
+LIGHTGBM_LOSSES = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
+XGBOOST_LOSSES = (
+    *("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror"),
+    *("reg:quantileerror", "reg:squaredlogerror"),
+)
+# How scikit-learn marks a node that tests a set of categories. Higher marks stand for hashes.
+SET_SPLIT = 1
 
 
 @dataclass(frozen=True)
@@ -125,9 +133,7 @@ def holds_trees(estimator: Any) -> bool:
         return bool(last.get_params().get("booster") != "gblinear")
     if any(hasattr(last, name) for name in ("tree_", "_predictors", "booster_", "tree_count_")):
         return True
-    members = getattr(last, "estimators_", [])
-    members = members.ravel().tolist() if isinstance(members, np.ndarray) else members
-    return any(map(holds_trees, [*inner_estimators(last), *members]))
+    return any(map(holds_trees, parts_of_estimator(last)))
 
 
 def read_forest(classifier: Any) -> Forest:
@@ -195,9 +201,7 @@ def _read_histogram_boosting(model: Any) -> Forest:
     def read(member: Any, own: NDArray[np.float64]) -> Tree:
         nodes, categories = member.nodes, {}
         for node in np.flatnonzero(nodes["is_categorical"]).tolist():
-            words = member.raw_left_cat_bitsets[nodes["bitset_idx"][node]].astype("<u4")
-            bits = np.unpackbits(words.view(np.uint8), bitorder="little")
-            categories[node] = np.flatnonzero(bits).tolist()
+            categories[node] = _set_bits(member.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
         return Tree(
             left=np.where(nodes["is_leaf"], -1, nodes["left"].astype(int)).tolist(),
             right=nodes["right"].tolist(),
@@ -222,8 +226,12 @@ def _read_histogram_boosting(model: Any) -> Forest:
 
 def _read_lightgbm(model: Any) -> Forest:
     stored = model.booster_.dump_model()  # up to the best iteration, as predict() goes
-    _require_objective(stored.get("objective", "custom").split()[0], LIGHTGBM_OBJECTIVES)
+    regresses = not hasattr(model, "classes_")
+    objective = stored.get("objective", "custom").split()[0]
+    _require_objective(objective, LIGHTGBM_LOSSES if regresses else LIGHTGBM_OBJECTIVES)
     units = _class_units(model, stored["num_tree_per_iteration"])
+    if regresses and stored["average_output"]:
+        units /= len(stored["tree_info"])
     trees = [
         _lightgbm_tree(member["tree_structure"], units[number % len(units)])
         for number, member in enumerate(stored["tree_info"])
@@ -232,12 +240,15 @@ def _read_lightgbm(model: Any) -> Forest:
     categories = list(map(tuple, stored["pandas_categorical"] or ()))
 
     def values(features: Any) -> NDArray[np.float64]:
-        array = dense(_with_codes(features, categories))
+        features = _with_codes(features, categories)
+        # LightGBM computes in float64 only if the array, or some column of the table, needs that.
+        is_wide = hasattr(features, "iloc") or features.dtype == np.float64
+        array = dense(features) if is_wide else _as_float32(features)
         array[np.abs(array) <= LIGHTGBM_ZERO] = 0
         array[:, coded] = np.trunc(array[:, coded])
         return array
 
-    return Forest(trees, values, partial(model.predict, raw_score=True), markers=(0.0,))
+    return Forest(trees, values, partial(model.predict, raw_score=not regresses), markers=(0.0,))
 
 
 def _lightgbm_tree(root: dict[str, Any], own: NDArray[np.float64]) -> Tree:
@@ -274,14 +285,15 @@ def _lightgbm_tree(root: dict[str, Any], own: NDArray[np.float64]) -> Tree:
 
 def _read_xgboost(model: Any) -> Forest:
     learner = json.loads(model.get_booster().save_raw("json"))["learner"]
-    _require_objective(learner["objective"]["name"], XGBOOST_OBJECTIVES)
+    known = XGBOOST_OBJECTIVES if hasattr(model, "classes_") else XGBOOST_LOSSES
+    _require_objective(learner["objective"]["name"], known)
     booster = learner["gradient_booster"]
     stored = booster.get("gbtree", booster)["model"]
     count = len(stored["trees"])
     if hasattr(model, "best_iteration"):  # predict() stops there
         count = stored["iteration_indptr"][model.best_iteration + 1]
-    units = _class_units(model, max(int(learner["learner_model_param"]["num_class"]), 1))
-    weights = booster.get("weight_drop", [1.0] * count)
+    units = _class_units(model, max(stored["tree_info"]) + 1)
+    weights = booster.get("weight_drop") or stored.get("weight_drop") or [1.0] * count
     trees = [
         _xgboost_tree(stored["trees"][n], weights[n] * units[stored["tree_info"][n]])
         for n in range(count)
@@ -333,8 +345,13 @@ def _xgboost_tree(stored: dict[str, Any], own: NDArray[np.float64]) -> Tree:
 
 
 def _sklearn_tree(member: Any, scores: NDArray[np.float64]) -> Tree:
-    nodes = member.tree_
+    nodes, categories = member.tree_, {}
+    for node in np.flatnonzero(getattr(nodes, "split_kind", np.zeros(0)) > 0).tolist():
+        if nodes.split_kind[node] != SET_SPLIT:
+            raise UnreadableError("the trees split categories by a hash")
+        categories[node] = _set_bits(nodes.__getstate__()["nodes"]["left_cat_bitset"][node])
     return Tree(
+        categories=categories,
         left=nodes.children_left.tolist(),
         right=nodes.children_right.tolist(),
         feature=nodes.feature.tolist(),
@@ -342,6 +359,12 @@ def _sklearn_tree(member: Any, scores: NDArray[np.float64]) -> Tree:
         missing_left=nodes.missing_go_to_left.astype(bool),
         scores=scores,
     )
+
+
+def _set_bits(words: NDArray[Any]) -> list[int]:
+    """Return the members of a set that scikit-learn stores with a bit for each."""
+    bits = np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little")
+    return np.flatnonzero(bits).tolist()
 
 
 def _class_shares(member: Any) -> NDArray[np.float64]:
@@ -354,14 +377,14 @@ def _class_shares(member: Any) -> NDArray[np.float64]:
 def _class_units(model: Any, per_round: int) -> NDArray[np.float64]:
     """Boosting grows a tree for each class in a round, or for two classes only the second's.
 
-    A regressor's one value stands in the second place too.
+    A regressor's values begin in the second place too.
     """
-    return np.eye(len(model.classes_) if hasattr(model, "classes_") else 2)[-per_round:]
+    return np.eye(len(model.classes_) if hasattr(model, "classes_") else 1 + per_round)[-per_round:]
 
 
 def _require_objective(objective: str, known: tuple[str, ...]) -> None:
     if objective not in known:
-        raise UnreadableError(f"the objective {objective} may not predict the highest score")
+        raise UnreadableError(f"the objective {objective} may not predict the sum of the leaves")
 
 
 def _with_codes(features: Any, categories: list[tuple[Any, ...]]) -> Any:
@@ -404,4 +427,7 @@ READERS: dict[str, Callable[[Any], Forest]] = {
     "ExtraTreesRegressor": _read_mean,
     "GradientBoostingRegressor": _read_gradient_boosting,
     "HistGradientBoostingRegressor": _read_histogram_boosting,
+    "LGBMRegressor": _read_lightgbm,
+    "XGBRegressor": _read_xgboost,
+    "XGBRFRegressor": _read_xgboost,
 }

@@ -163,6 +163,10 @@ class Task(ABC):
         """Return what leads to a sample's worst case, if the task is graded or follows that up."""
         return WorstCaseObjectives(TargetMargin())
 
+    def worst_case_goal(self, goal: Goal) -> Goal:
+        """Return the goal whose margin is highest where the task's metrics are worst."""
+        return goal
+
     def labels_for(self, model: Model, x: Tensor, y: Any) -> Tensor:
         """Return a checked copy of ``y``, or without it the model's own answers."""
         labels = self.own_labels(model, x) if y is None else self.labels(y, len(x), model)
@@ -209,7 +213,14 @@ class Task(ABC):
 
     def reasons_to_fail(self, answers: Answers) -> list[str]:
         """Return why the model passes no gate, whatever its figure is, as sentences."""
+        labels, clean = self.parts_with_labels(answers)
+        if len(labels.unique(dim=0)) > 1 and len(clean.unique(dim=0)) == 1:
+            return ["The model gives the same answer everywhere, which is no robustness."]
         return []
+
+    def parts_with_labels(self, answers: Answers) -> tuple[Tensor, Tensor]:
+        """Return the labels and the clean answers, with a row for each part that counts."""
+        return answers.labels, answers.clean
 
     @abstractmethod
     def describe(self, names: Names) -> str:

@@ -1,7 +1,7 @@
 """Regression: the model predicts values, which must stay within a tolerance of the true ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import torch
@@ -167,6 +167,11 @@ class Regression(Task):
                 for_each_output("relative", self.relative, outputs), labels, torch.bool
             ),
         )
+
+    def worst_case_goal(self, goal: Goal) -> Goal:
+        """Without a tolerance, each margin is an error in the output's own units."""
+        assert isinstance(goal, ExceedTolerance)
+        return replace(goal, tolerance=torch.zeros_like(goal.tolerance))
 
     def _counts(self, outputs: int) -> list[bool]:
         """Return which of the margins count, in the goal's order."""

@@ -375,6 +375,11 @@ class Segmentation(Task):
     ) -> tuple[Tensor, Tensor]:
         return self.grades(answers.labels, predictions)
 
+    def parts_with_labels(self, answers: Answers) -> tuple[Tensor, Tensor]:
+        """Only the classes that occur matter, and listing those is far cheaper."""
+        is_labelled = answers.labels != UNLABELLED
+        return answers.labels[is_labelled].unique(), answers.clean[is_labelled].unique()
+
     def metrics(self, answers: Answers) -> Metrics:
         found: Metrics = {}
         for name, predictions in (("clean", answers.clean), ("robust", answers.attacked)):

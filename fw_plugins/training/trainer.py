@@ -578,7 +578,7 @@ class AdversarialTrainer:
     def _synchronised(self) -> nn.Module:
         """Return the model whose backward pass averages over the ranks."""
         if self._parallel is None and distributed.count() > 1:
-            self._parallel = DistributedDataParallel(self.model)
+            self._parallel = DistributedDataParallel(self.model, find_unused_parameters=True)
         return self.model if self._parallel is None else self._parallel
 
     def _require_update(self) -> Update:

@@ -15,7 +15,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_choice
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
-from fw_plugins.models.isolation import modes_restored
+from fw_plugins.models.isolation import modes_restored, set_mode
 from fw_plugins.optim.balls import L2Ball
 from fw_plugins.optim.schedules import PowerLR
 from fw_plugins.training.history import Epoch
@@ -172,7 +172,7 @@ def in_training(model: nn.Module) -> Iterator[None]:
     """Hold the model in train mode, but for the parts that the user has frozen."""
     with modes_restored(model), torch.enable_grad():
         if not model.training:
-            model.train()
+            set_mode(model, True)
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._NormBase):
                 weights = list(module.parameters())

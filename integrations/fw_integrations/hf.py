@@ -105,12 +105,13 @@ def load(request: ModelRequest) -> LoadedModel:
     is_fixed = transform(Image.new(mode, PROBE_SIZE[::-1])).shape[1:] == (height, width)
     names = [str(config.id2label[index]) for index in range(config.num_labels)]
     return LoadedModel(
-        network,
+        network.float(),  # transformers 5 keeps the type in which the weights were saved
         normalize=copy.deepcopy(transform.normalize),  # which moves to the GPU with the model
         transform=transform,
         transform_at=partial(_transform_at, transform, height),
         shape=(channels, height, width) if is_fixed else None,
         class_names=names if len(names) > 1 and not is_embedding else None,
+        reduces_labels=bool(getattr(processor, "do_reduce_labels", False)),
     )
 
 

@@ -6,6 +6,7 @@ from inspect import signature
 from numbers import Integral
 from typing import Any, ParamSpec
 
+from fw_plugins.core.checks import require_flag
 from fw_plugins.errors import InputTypeError
 from fw_plugins.models.isolation import new_seed
 
@@ -37,3 +38,10 @@ def mistakable(
         return checked
 
     return decorate
+
+
+def verbosity(verbose: Any) -> bool:
+    """Return the setting ``verbose`` as a flag. The hosts' own attacks take 0 and 1 for it too."""
+    if not isinstance(verbose, Integral):
+        require_flag("verbose", verbose)
+    return bool(verbose)

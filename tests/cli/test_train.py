@@ -9,6 +9,7 @@ import torch
 
 import fw_plugins
 from fw_plugins.cli import training_data
+from fw_plugins.cli.main import main
 from fw_plugins.sources import arrays
 from models import digits_problem
 
@@ -189,3 +190,21 @@ def test_it_trains_for_a_task(flags, labels_of, command, files):
     assert code == 0, error
     assert "On 4 held-out samples" in printed
     assert json.loads(Path("run/run.json").read_bytes())["identity"]["task"]["name"] in flags
+
+
+def test_a_checkpoint_brings_the_normalisation_that_it_was_trained_with(
+    tmp_path, monkeypatch, without_pages
+):
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text(
+        "from torch import nn\ndef build(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"
+    )
+    flags = "--data digits --eps 0.1 --mean 0.3 --std 0.2 --epochs 1 --test-samples 0 --n 100"
+    assert main(["train", "--model", "net.py:build", *flags.split(), "--out", "run"]) == 0
+    path = Path("run/best.pt")
+    old = torch.load(path) | {"format_version": 2}  # whose manifest alone has the flags
+    del old["schema"]["preprocessing"]
+    torch.save(old, "run/old.pt")
+    for weights in (path, "run/old.pt"):
+        normalize = fw_plugins.load_model("net.py:build", weights).normalize
+        assert (normalize.mean.item(), normalize.std.item()) == pytest.approx((0.3, 0.2))

@@ -147,7 +147,7 @@ def test_a_curve_is_exact_and_keeps_the_example_of_the_smallest_radius():
     moved = distance(result.adversarial, x, norm)[broken]
     assert (moved <= torch.tensor(radii)[result.unbroken_radii[broken]] * 1.0001).all()
     assert sum(cost.broken for cost in result.stages.values()) == broken.sum()
-    assert result.stages["smallest perturbation"].broken > 0
+    assert result.stages["smallest perturbation"].passes > 0
 
 
 @pytest.mark.parametrize("defence", ["reversed_gradient", "input_noise"])

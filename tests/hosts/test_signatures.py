@@ -60,7 +60,11 @@ def test_types_are_strict_but_numpys_scalars_will_do(kind):
         if type(default) not in (bool, int) or name in ("summary_writer", "eps", "eps_step"):
             continue
         built(kind, **{name: np.asarray(default)[()]})
-        for wrong in ("False", 1) if type(default) is bool else (True, 2.5, "3"):
+        for wrong in (
+            ("False", 0.5 if name == "verbose" else 1)
+            if type(default) is bool
+            else (True, 2.5, "3")
+        ):
             with pytest.raises(InputError, match=name):
                 built(kind, **{name: wrong})
 

@@ -91,6 +91,8 @@ def test_a_folder_opens_with_the_figures_that_it_had(stored, tmp_path, without_p
     if stored.parent.name == "0.3.0":
         for key in LATER_FIGURES:
             assert_holds(now[key], then[key])
+    if stored.name == "table":  # whose columns are no part of the settings any more
+        then["settings"]["other settings"] = None
     assert [now[key] for key in FIGURES] == [then[key] for key in FIGURES]
     assert now["classes"] == then["classes"]
     assert now["baselines"] == then.get("baselines", {})

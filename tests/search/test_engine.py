@@ -59,13 +59,15 @@ def test_sums_in_another_order_are_not_randomness():
     assert not result.robust[best_margin(model, x, y, 0.01) > 0.02].any()
 
 
-def test_verdicts_are_taken_without_tf32():
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+def test_verdicts_are_taken_at_full_precision(monkeypatch):
     model, x, y = linear_problem()
-    seen = []
-    watched = Then(model, lambda z: seen.append(torch.backends.cudnn.allow_tf32) or z)
+    seen, switch = [], torch.backends.mkldnn.conv
+    monkeypatch.setattr(switch, "fp32_precision", "tf32")
+    watched = Then(model, lambda z: seen.append(switch.fp32_precision) or z)
     fw_plugins.SFW(eps=0.01, steps=1)(nn.Sequential(watched), x, y)
-    assert seen[-2:] == [True, False]
-    assert torch.backends.cudnn.allow_tf32
+    assert seen[-2:] == ["tf32", "ieee"]
+    assert switch.fp32_precision == "tf32"
 
 
 def test_progress_moves_within_a_chunk_and_the_figure_falls(monkeypatch, capsys):

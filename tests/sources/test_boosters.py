@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier
 
 from fw_plugins.tables.estimators import Estimator
-from fw_plugins.tables.pipelines import feature_names, fitted_categories
+from fw_plugins.tables.fitted import feature_names, fitted_categories
 
 
 def lightgbm():

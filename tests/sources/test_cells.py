@@ -14,12 +14,16 @@ from fw_plugins import InputError, LoadedModel, load_data
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.tables.columns import Column, to_frame
 
-TEXT = """rate,age,owns,job,children,label
+TEXT = (
+    "rate,age,owns,job,children,label\n"
+    + 5
+    * """\
 0.5,30,True,clerk,1,0
 1.25,41,False,cook,,1
 2,25,True,,3,0
 3,62,False,clerk,0,1
 """
+)
 
 
 @pytest.fixture
@@ -35,9 +39,10 @@ def people(tmp_path):
 def test_the_inputs_turn_back_into_the_users_table(people, form):
     path, x, model = people
     if form == "frame":
-        x = x.astype({"job": "category"}).assign(day=pd.to_datetime(["2020-01-02"] * 4))
-        model.fit(x, [0, 1, 0, 1])
-    data = load_data(path, model) if form == "file" else as_dataset((x, [0, 1, 0, 1]), model)
+        x = x.astype({"job": "category"}).assign(day=pd.to_datetime(["2020-01-02"] * 20))
+        x = x.astype({"children": "Int64"})
+        model.fit(x, [0, 1] * 10)
+    data = load_data(path, model) if form == "file" else as_dataset((x, [0, 1] * 10), model)
     inputs = next(data.chunks()).x
     assert inputs.isfinite().all()
     pd.testing.assert_frame_equal(to_frame(data.columns, inputs.numpy()), x)

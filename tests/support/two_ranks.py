@@ -38,6 +38,7 @@ found = {"weights": copy.deepcopy(model.state_dict()), "steps": steps[:], "alone
 def with_recipes(folder, epochs):
     torch.manual_seed(rank)
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
+    model[0].unused = nn.Linear(2, 2)  # a head that gets no gradient
     recipe = {"objective": "trades", "average": 0.9, "weight_perturbation": 0.01, "eps_ramp": 1}
     recipe["budget"] = Auto(4, check_every=2)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)

@@ -143,7 +143,7 @@ def smallest_perturbation(
         seed=seed,
         task=task,
         max_eps=max_eps,
-        bounds=dataset.bounds(bounds),
+        bounds=dataset.bounds(bounds, model),
         scale=dataset.scale(None),
         constraints=dataset.constraints(),
         normalization=normalization,

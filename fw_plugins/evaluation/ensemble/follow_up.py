@@ -31,13 +31,11 @@ class FollowUpRecord:
 
     Attributes:
         predictions: The worst verified answer for each sample, or for each of its margins.
-        margin: The margin of that answer, for a worst case.
         is_due: The pairs of sample and margin that are still to be attacked, once they are known.
         finding_counts: The number of samples to which each kind of finding applies.
     """
 
     predictions: Tensor
-    margin: Tensor
     is_due: Tensor | None = None
     finding_counts: dict[FindingKind, int] = field(default_factory=dict)
 
@@ -96,20 +94,19 @@ class FollowUp:
             record.finding_counts = dict(Counter(record.finding_counts) | Counter(seen))
             self.ledger.charge("each label", sum(sweep.ledger.costs.values(), Cost()))
 
-    def find_worst_cases(self, worst_case: Policy) -> Work[None]:
-        """Raise every sample's margin as far as it goes, and make that the sample's example."""
+    def find_worst_cases(self, worst_case: Policy, goal: Goal) -> Work[None]:
+        """Raise a goal's margin as far as it goes. The predictions must be the model's outputs."""
         problem, record, verifier = self.problem, self.record, self.verifier
-        sweep = self._sweep(replace(problem, goal=_NeverMet.of(problem.goal)), self.seeds)
+        sweep = self._sweep(replace(problem, goal=_NeverMet.of(goal)), self.seeds)
         yield from sweep.run(worst_case(sweep.evidence, self.plan))
-
         found, before = sweep.verifier, verifier.broken
-        samples = indices(self.is_right & (found.margin > verifier.margin))
+        samples = indices(self.is_right & (problem.goal.margin(found.prediction) > verifier.margin))
+        earlier = verifier.prediction.clone()
         with sweep.ledger.charging("worst case", self.model):
             verifier.verify_inputs(self.model, problem, samples, select(found.examples, samples))
-        for source in (found, verifier):
-            is_worse = source.margin > record.margin
-            record.predictions[is_worse] = source.prediction[is_worse]
-            record.margin[is_worse] = source.margin[is_worse]
+        for predictions in (earlier, found.prediction):
+            is_worse = goal.margin(predictions) > goal.margin(record.predictions)
+            record.predictions[is_worse] = predictions[is_worse]
         self.ledger.credit("worst case", indices(verifier.broken & ~before))
         self.ledger.charge("worst case", sum(sweep.ledger.costs.values(), Cost()))
 

@@ -98,6 +98,8 @@ class Ledger:
     """The stage that found each sample's example."""
     costs: dict[str, Cost] = field(default_factory=dict)
     rounds: int = 0
+    first_broken_by: dict[int, str] = field(default_factory=dict)
+    """For the samples whose example has since been replaced, the stage that found the first."""
 
     def charge(self, stage: str, cost: Cost) -> None:
         """Add to a stage's cost. A stage that never calls the model stays out of the account."""
@@ -114,6 +116,8 @@ class Ledger:
     def credit(self, stage: str, samples: Tensor) -> None:
         """Name the stage that found the examples of some samples."""
         for sample in samples.tolist():
+            if (earlier := self.broken_by[sample]) is not None:
+                self.first_broken_by.setdefault(sample, earlier)
             self.broken_by[sample] = stage
 
 

@@ -62,7 +62,7 @@ class Evaluation:
         prediction: The model's class for the clean input, or what the task calls a prediction.
         unbroken_radii: The number of radii at which the sample is unbroken, or -1 if it was wrong
             to begin with.
-        broken_by: The stage that found the example: "clean" if none was needed, and None for a
+        broken_by: The stage that first found an example: "clean" if none was needed, and None for a
             sample that is unbroken.
         adversarial: The verified example from the smallest radius that had one, or else the
             closest call.
@@ -274,7 +274,8 @@ class Evaluation:
 
         It is False if a finding says not to rely on a figure that proofs do not cover.
         """
-        return not (self.unproved_count and any(self.finding_counts[kind] for kind in VOIDING))
+        is_void = any(kind.startswith(VOIDING) for kind in +self.finding_counts)
+        return not (self.unproved_count and is_void)
 
     @property
     def could_fall(self) -> float:

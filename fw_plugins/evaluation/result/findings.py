@@ -10,9 +10,10 @@ from fw_plugins.errors import listing
 from fw_plugins.evaluation.result.words import count_words
 
 FindingKind = str
-"""A key of ``WORDING`` or ``OBSTACLES``, ``UNSOLVED`` followed by the cause, or a broken rule."""
+"""A key of ``WORDING`` or ``OBSTACLES``, or a prefix below that is followed by the particulars."""
 
 UNSOLVED = "unsolved: "
+GUESSED = "guessed categories: "
 BROKEN_RULE = "broken rule in row "
 # The most rows that a finding lists.
 MOST_LISTED = 10
@@ -73,7 +74,13 @@ OBSTACLES: dict[FindingKind, str] = {
     "head": "what the model does to its logits after the last layer",
 }
 # With one of these, nothing bounds what another attack would break, and no gate is passed.
-VOIDING: tuple[FindingKind, ...] = ("flat scores", "stepped scores", "unguided", "undefined")
+VOIDING: tuple[FindingKind, ...] = (
+    "flat scores",
+    "stepped scores",
+    "unguided",
+    "undefined",
+    GUESSED,
+)
 
 
 class FindingWarning(UserWarning):
@@ -118,6 +125,13 @@ def describe(finding_counts: Mapping[FindingKind, int]) -> list[str]:
                 f"The trees were not solved exactly for {count_words(count)} counted as robust, "
                 f"because {kind.removeprefix(UNSOLVED)}. Searches took over, which can miss "
                 "examples in a tree model."
+            )
+        if count and kind.startswith(GUESSED):
+            found.append(
+                f"Only the evaluated rows show the categories of {kind.removeprefix(GUESSED)}, so "
+                "the attacker may have had too few choices. Do not rely on this figure: in the "
+                "constraints, list each column's values under categories, or name it under "
+                "one_hot, whole or frozen."
             )
     found += _describe_broken_rules(finding_counts)
     if obstacles := [words for kind, words in OBSTACLES.items() if finding_counts.get(kind)]:

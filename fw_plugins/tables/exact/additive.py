@@ -35,6 +35,15 @@ class AdditiveModel:
             {column: (values, adds @ weights.T) for column, (values, adds) in self.tables.items()},
         )
 
+    def at(self, rows: Array, origin: Array) -> Array:
+        """Return the ``[rows, C]`` scores at some rows around the sample ``origin``."""
+        scores = np.tile(self.start, (len(rows), 1))
+        for column, slope in self.slopes.items():
+            scores += np.outer(rows[:, column].astype(float) - float(origin[column]), slope)
+        for column, (values, adds) in self.tables.items():
+            scores += adds[np.searchsorted(values, rows[:, column])]
+        return scores
+
     def ranges(self, allowed: AllowedRows) -> Array:
         """Return the least and the most that each column can add, ``[2, columns, C]``."""
         ends = np.array([allowed.floor, allowed.ceiling], float) - allowed.origin
@@ -68,6 +77,10 @@ def best_rows(model: AdditiveModel, allowed: AllowedRows, least: float) -> Itera
         move, unit = program.add_move(column)
         terms.append((move, unit * slope[None]))
     for column, (values, adds) in model.tables.items():
+        if allowed.is_category[column] and not allowed.is_in_rule[column] and adds.shape[1] == 1:
+            # Every change of category costs the same, so only the best one can be wanted.
+            is_kept = (values == allowed.origin[column]) | (values == values[adds.argmax()])
+            values, adds = (values[is_kept], adds[is_kept]) if len(values) > 2 else (values, adds)
         terms.append((program.add_choice(column, values, values).variables, adds))
     program.close()
 

@@ -15,7 +15,11 @@ Term = tuple[Any, Any]
 MOST_BRANCHES = 500
 # Ten times the solver's tolerance, for a row whose largest coefficient is 1.
 SLACK = 1e-5
-MILP_INFEASIBLE = 2
+# HiGHS ignores coefficients up to 1e-9. Those below this share of their row's largest are taken out
+# here instead, and the row is loosened by all that they could add.
+SMALLEST_FACTOR = 1e-7
+# SciPy gives this status to a program that HiGHS refuses, too. Only its message tells them apart.
+MILP_INFEASIBLE, INFEASIBLE_MESSAGE = 2, "The problem is infeasible"
 
 
 class UndecidedError(Exception):
@@ -50,7 +54,15 @@ class IntegerProgram:
         """Bound a sum. A tight solution stays below ``most`` by ``tightening``."""
         variables = np.concatenate([own for own, _ in terms]).astype(int)
         factors = np.concatenate([np.full(len(own), factor, float) for own, factor in terms])
-        self._rows.append(_Row(variables, factors, least, most, tightening))
+        size = float(np.abs(factors).max(initial=0)) or 1.0
+        if not np.isfinite(size):
+            raise UndecidedError
+        is_tiny = np.abs(factors) < SMALLEST_FACTOR * size
+        for variable, factor in zip(variables[is_tiny], factors[is_tiny], strict=True):
+            adds = [factor * end for end in self._variables[variable][:2]] if factor else [0]
+            least, most = least - max(adds), most - min(adds)
+        kept = variables[~is_tiny], factors[~is_tiny] / size
+        self._rows.append(_Row(*kept, least / size, most / size, tightening / size))
 
     def solve(self, objective: Term, *, best: bool = True, tight: bool = False) -> Array | None:
         """Return the variables' values in a solution, or None if there is provably none.
@@ -82,6 +94,6 @@ class IntegerProgram:
         )
         if result.x is not None:
             return np.asarray(result.x)
-        if result.status == MILP_INFEASIBLE:
+        if result.status == MILP_INFEASIBLE and result.message.startswith(INFEASIBLE_MESSAGE):
             return None
         raise UndecidedError

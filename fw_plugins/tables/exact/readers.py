@@ -1,48 +1,27 @@
-"""Fitted trees and linear models, with the steps before them, as the programs need them.
-
-No answer of a torch model can show that it is linear, since it may bend anywhere. So the operations
-of one call are read: if only affine ones touch its input, and no value leaves torch to steer the
-code, then every call runs those same operations.
-"""
+"""Fitted trees and linear models, with the steps before them, as the programs need them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from scipy.sparse import csr_matrix, issparse
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fw_plugins.core.devices import HOST
 from fw_plugins.models.model import Model
-from fw_plugins.models.outputs import parts_of
 from fw_plugins.models.wrapping import as_array
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.tables.estimators import Estimator
 from fw_plugins.tables.exact.additive import AdditiveModel, best_rows
+from fw_plugins.tables.exact.affine import linear_weights
 from fw_plugins.tables.exact.programs import SLACK, Array, UndecidedError
 from fw_plugins.tables.exact.rows import AllowedRows
 from fw_plugins.tables.exact.trees import ReachableLeaves, Splits, find_cells, pack
 from fw_plugins.tables.pipelines import Form, PipelineSteps, UnreadableError, kind_of, steps_of
 from fw_plugins.tables.trees import dense, read_forest
 
-COPIES = ("clone", "_to_copy", "alias", "detach")
-# These are affine in all their arguments together.
-SUMS = (
-    *(*COPIES, "add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack", "select", "slice"),
-    *("view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "t", "transpose", "permute"),
-)
-# These are affine in one argument while the others are constant, and the last two in their first.
-PRODUCTS = ("mul", "mm", "mv", "addmm")
-QUOTIENTS = ("div", "native_batch_norm")
-# By what the model returns, the last operation, which leaves the order of the classes as it is.
-HEADS = {"logits": (), "values": (), "shares": ("_softmax", "sigmoid"), "logs": ("_log_softmax",)}
-# The ways out of torch that run no operation.
-EXITS = ("numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dlpack__")
 MISREAD = "the model, as it was read, does not give its own answers"
 # Each of these predicts the class with the highest ``coef_ @ x + intercept_``.
 LINEAR_CLASSIFIERS = (
@@ -58,119 +37,15 @@ LINEAR_REGRESSORS = (
 MOST_LISTED_VALUES = 5000
 
 
-def linear_weights(model: Model, x: Tensor) -> Tensor | None:
-    """Return the ``[D, C]`` weights of a linear model in float64, or None for any other model.
-
-    A last softmax, or the sigmoid of a single score, is left out.
-
-    Args:
-        model: The model.
-        x: One of its inputs, as a batch.
-    """
-    traits = model.traits
-    if model.is_compiled or traits.uses_random_numbers or traits.mixes_samples:
-        return None
-    inputs = torch.cat([x] * traits.fewest_rows)
-    with torch.no_grad(), model.lowered(None):
-        handed = model.handed_over(inputs)
-        with _Exits() as exits, _Tape(handed) as tape:
-            returned = model.module(handed)
-    scores = parts_of(returned).get(traits.key)
-    if exits.any or traits.returns not in HEADS or not tape.follows(scores):
-        return None
-    if heads := HEADS[traits.returns]:
-        operation, arguments, _, result = tape.steps.pop()
-        is_single = traits.columns == 1
-        if result is not scores or _name(operation) not in heads:
-            return None
-        if is_single != (_name(operation) == "sigmoid"):  # several sigmoids can tie at 1
-            return None
-        scores = arguments[0]
-    if not all(tape.is_affine(*step) for step in tape.steps):
-        return None
-    weights: Tensor = torch.autograd.functional.jacobian(
-        lambda rows: tape.replay(rows, scores).reshape(len(rows), -1)[0], _in_float64(inputs)
-    )
-    return weights[:, 0].flatten(1).T
-
-
-class _Tape(TorchDispatchMode):
-    """Records the operations that depend on an input, with their arguments and results."""
-
-    def __init__(self, inputs: Tensor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.inputs = inputs
-        self.steps: list[tuple[Any, Any, Any, Any]] = []
-        self._followed = {id(inputs)}  # the steps keep the tensors alive, and so their ids apart
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        results = func(*args, **(kwargs or {}))
-        if any(map(self.follows, tree_leaves((args, kwargs)))):
-            parts = [part for part in tree_leaves(results) if isinstance(part, Tensor)]
-            self.steps.append((func, args, kwargs or {}, parts[0] if parts else None))
-            self._followed.update(map(id, parts[:1]))
-        return results
-
-    def follows(self, value: object) -> bool:
-        """Return whether a value depends on the input."""
-        return id(value) in self._followed
-
-    def is_affine(self, operation: Any, args: Any, kwargs: Any, result: Any) -> bool:
-        """Return whether a step is affine in the input, and rounds no more than float32 does."""
-        name, count = _name(operation), sum(map(self.follows, tree_leaves((args, kwargs))))
-        if getattr(result, "dtype", None) not in (torch.float32, torch.float64):
-            return False
-        if operation._schema.is_mutable and not self.follows(args[0]):
-            return False
-        if name in QUOTIENTS:
-            is_training = name == "native_batch_norm" and args[5]
-            is_plain = not is_training and not kwargs.get("rounding_mode")
-            return count == 1 and self.follows(args[0]) and is_plain
-        return name in SUMS or (name in PRODUCTS and count == 1)
-
-    def replay(self, inputs: Tensor, wanted: object) -> Tensor:
-        """Return one of the results for other inputs. The model's own backward pass has no part."""
-        values = {id(self.inputs): inputs.clone()}
-
-        def now(tensor: Tensor) -> Tensor:
-            return values[id(tensor)] if self.follows(tensor) else _in_float64(tensor)
-
-        for operation, args, kwargs, result in self.steps:
-            args, kwargs = tree_map_only(Tensor, now, (args, kwargs))
-            if _name(operation) in COPIES:
-                is_view = _name(operation) in ("alias", "detach")
-                values[id(result)] = args[0] if is_view else args[0].clone()
-            else:
-                values[id(result)] = tree_leaves(operation(*args, **kwargs))[0]
-        return values[id(wanted)]
-
-
-class _Exits(TorchFunctionMode):
-    """Notices whether any tensor's values are read outside torch."""
-
-    any = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        self.any |= getattr(func, "__name__", "") in EXITS
-        return func(*args, **(kwargs or {}))
-
-
-def _name(operation: Any) -> str:
-    return str(operation.overloadpacket.__name__).removesuffix("_")
-
-
-def _in_float64(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(HOST).double()
-
-
 class SampleProgram(Protocol):
     """What a model can do around one sample."""
 
     @property
     def highest(self) -> Array:
         """A bound on each class's score."""
+
+    def scores(self, rows: Array) -> tuple[Array, float]:
+        """Return the scores at some allowed rows as the program has them, and their error."""
 
     def examples(self, weights: Array) -> Iterator[tuple[Array, bool]]:
         """Yield rows at which ``weights @ scores`` may all be positive, and whether clearly.
@@ -194,7 +69,30 @@ class ReadModel(ABC):
 
     @abstractmethod
     def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
-        """Check the reading on a batch, and return the maker of its samples' programs."""
+        """Return the maker of the programs of a batch's samples."""
+
+    @abstractmethod
+    def real_scores(self, rows: Array) -> Array:
+        """Return the scores that the model's own code gives for flat inputs."""
+
+    def require_same(self, model: Model, rows: Array, scores: Array, errors: Array) -> None:
+        """Raise an ``UnreadableError`` unless the user's model answers as it was read.
+
+        Args:
+            model: The user's model, whole.
+            rows: Allowed rows.
+            scores: What the programs make of them.
+            errors: By how much each row's scores may be off through rounding.
+        """
+        misses = self.real_scores(rows) - scores
+        answers = as_array(model.verdicts(torch.from_numpy(rows)).real[0].double())
+        if self.regresses:
+            misses = np.c_[misses, answers - scores[:, 1:]]
+        else:  # only the differences of class scores count
+            lacks = scores.max(1) - scores[np.arange(len(rows)), answers.argmax(1)]
+            misses = np.c_[misses - misses[:, :1], lacks]
+        if not (np.abs(misses) <= errors[:, None]).all():
+            raise UnreadableError(MISREAD)
 
     def _as_scores(self, given: Any, constant: float = 1.0) -> Array:
         """Return a column for each score. A classifier's single one is its second class's."""
@@ -235,7 +133,7 @@ class TreeModel(ReadEstimator):
     def __init__(self, module: Estimator) -> None:
         try:
             self.forest = read_forest(steps_of(module.estimator)[-1])
-        except (AttributeError, KeyError) as error:
+        except (AttributeError, KeyError, IndexError, ValueError) as error:
             raise UnreadableError(
                 f"this release of the library stores its trees in another form ({error})"
             ) from None
@@ -244,15 +142,14 @@ class TreeModel(ReadEstimator):
     def _features(self, x: Array) -> Array:
         return self.forest.values(self.preprocessing.encode(self.given(x)))
 
+    def real_scores(self, rows: Array) -> Array:
+        return self._as_scores(self.forest.real_scores(self.given(rows)))
+
     def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
-        x = _origins(feasible)
-        rest = self._as_scores(self.forest.real_scores(self.given(x)))
-        rest -= self.forest.sums(self._features(x))
-        if not self.regresses:  # only the differences of class scores count
-            rest -= rest[:, :1].copy()
-        start = rest[0] if self.forest.is_boosted else np.zeros_like(rest[0])
-        if not (np.abs(rest - start) <= self.forest.score_error).all():
-            raise UnreadableError(MISREAD)
+        x = _origins(feasible)[:1]
+        start = (self.real_scores(x) - self.forest.sums(self._features(x)))[0]
+        if not self.forest.is_boosted:
+            start = np.zeros_like(start)
         cells = find_cells(self.forest, self.preprocessing, feasible, self._features)
         splits = Splits(self.forest, self.preprocessing, cells)
         return lambda allowed: ReachableLeaves(splits, allowed, start)
@@ -280,30 +177,30 @@ class LinearEstimator(ReadEstimator):
             self._forms.setdefault(feature.column, []).append(feature.form)
 
     def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
-        x = _origins(feasible)
-        given = self.given(x)
-        last = self.preprocessing.classifier
-        real = self._as_scores((last.predict if self.regresses else last.decision_function)(given))
-        features = dense(given)
-        errors = np.abs(features @ self.weights + self.bias - real)
-        if not (errors <= _rounding_error(features, self.weights, self.bias, x.dtype)).all():
-            raise UnreadableError(MISREAD)
         return self._program
+
+    def real_scores(self, rows: Array) -> Array:
+        last = self.preprocessing.classifier
+        scores_of = last.predict if self.regresses else last.decision_function
+        return self._as_scores(scores_of(self.given(rows)))
 
     def _program(self, allowed: AllowedRows) -> SampleProgram:
         columns = [column for column in allowed.movable.tolist() if column in self._forms]
         values = {column: self._values(column, allowed) for column in columns}
         rows = np.vstack([allowed.origin, pack(values, allowed.origin)])
-        features = dense(self.given(rows))
-        model = AdditiveModel(features[0] @ self.weights + self.bias[0])
+        given = self.given(rows)
+        # A column of many categories has as many features, of which each row holds only one.
+        features = csr_matrix(given if issparse(given) else dense(given), dtype=float)
+        model = AdditiveModel((features[:1] @ self.weights)[0] + self.bias[0])
         for column, own in values.items():
             mine = self._sources == column
-            adds = (features[1 : len(own) + 1, mine] - features[0, mine]) @ self.weights[mine]
+            sums = features[: len(own) + 1][:, mine] @ self.weights[mine]
+            adds = sums[1:] - sums[0]
             if self._is_straight(column) and not allowed.is_category[column]:
                 model.slopes[column] = (adds[1] - adds[0]) / (float(own[1]) - float(own[0]))
             else:
                 model.tables[column] = own, adds
-        error = _rounding_error(features, self.weights, self.bias, rows.dtype)
+        error = _rounding_error(dense(abs(features).max(0)), self.weights, self.bias, rows.dtype)
         return _LinearProgram(model, allowed, error)
 
     def _is_straight(self, column: int) -> bool:
@@ -336,16 +233,13 @@ class LinearNetwork(ReadModel):
         self.weights = self._as_scores(as_array(weights), constant=0.0)
 
     def prepare(self, feasible: FeasibleBatch) -> Callable[[AllowedRows], SampleProgram]:
-        x = _origins(feasible)
-        logits = as_array(self._model.verdicts(torch.from_numpy(x)).logits[0].double())
-        biases = self._as_scores(logits) - x @ self.weights
-        if not self.regresses:  # only the differences of class scores count
-            biases -= biases[:, :1].copy()
-        bias = biases[0]
-        if not (np.abs(biases - bias) <= _rounding_error(x, self.weights, bias, np.float32)).all():
-            raise UnreadableError(MISREAD)
-        # The first row's bias has that row's rounding in it.
-        return partial(self._program, bias, x[0])
+        x = _origins(feasible)[:1]
+        # This bias has the first row's rounding in it.
+        return partial(self._program, (self.real_scores(x) - x @ self.weights)[0], x[0])
+
+    def real_scores(self, rows: Array) -> Array:
+        logits = self._model.verdicts(torch.from_numpy(rows)).logits[0]
+        return self._as_scores(as_array(logits.double()))
 
     def _program(self, bias: Array, first: Array, allowed: AllowedRows) -> SampleProgram:
         model = AdditiveModel(allowed.origin @ self.weights + bias)
@@ -371,6 +265,9 @@ class _LinearProgram:
     def __init__(self, model: AdditiveModel, allowed: AllowedRows, error: float) -> None:
         self.model, self.allowed, self.error = model, allowed, error
         self.highest = model.highest(allowed)
+
+    def scores(self, rows: Array) -> tuple[Array, float]:
+        return self.model.at(rows, self.allowed.origin), self.error
 
     def examples(self, weights: Array) -> Iterator[tuple[Array, bool]]:
         model, allowed = self.model.mapped(weights), self.allowed

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.regions import NORM_TOLERANCE
+from fw_plugins.core.rows import select
 from fw_plugins.models.wrapping import as_array
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.tables.exact.programs import SLACK, Array, IntegerProgram, Term, UndecidedError
@@ -23,6 +24,9 @@ from fw_plugins.tables.space import TableBatch, TableSpace
 MOST_SOLUTIONS = 30
 # A move's square begins as the maximum of this many of its tangents.
 TANGENTS = 9
+# A whole number that may move farther is relaxed to any number, and rounded afterwards. Otherwise
+# one step of it would weigh less than the solver's tolerance.
+MOST_WHOLE_STEPS = 10_000
 # Where the budget has room, an example goes this share of its move beyond its thresholds, so that
 # it is still one after it has been rounded or written as text.
 OVERSHOOT = 1e-4
@@ -44,6 +48,7 @@ class AllowedRows:
         ceiling: Its highest.
         holds_integers: Whether it holds a quantity in whole numbers.
         is_category: Whether it holds a category's code, or belongs to a one-hot group.
+        is_in_rule: Whether a rule names it, or another column of its group.
         limits: The table's constraints, or None.
         power: The budget is a limit on the sum of ``move ** power``. None for a box.
     """
@@ -58,6 +63,7 @@ class AllowedRows:
         nowhere = np.zeros(len(self.origin), bool)
         self.holds_integers = nowhere if self.limits is None else self.limits.holds_integers
         self.is_category = nowhere if self.limits is None else self.limits.is_category
+        self.is_in_rule = as_array(space.is_in_rule) if isinstance(space, TableSpace) else nowhere
         self.power = feasible.region.power
         radius = float(feasible.region.radius)
         # On a grid, a whole number of steps is within eps, whatever floats make of it.
@@ -81,6 +87,15 @@ class AllowedRows:
     def tensor(self, rows: Array) -> Tensor:
         """Return one row or several as inputs."""
         return torch.from_numpy(np.atleast_2d(rows)).to(self.feasible.clean)
+
+    def changed(self, row: Array, column: int, value: float) -> Array:
+        """Return a row with one value changed. A one-hot group's 1 moves along."""
+        row = row.copy()
+        for group in () if self.limits is None else self.limits.groups:
+            if column in group:
+                row[group] = np.minimum(row[group], 0)  # which keeps an empty cell
+        row[column] = value
+        return row
 
     def moves(self, rows: Array) -> Array:
         """Return how far each value of some rows lies from the sample's, in the units of eps."""
@@ -115,6 +130,39 @@ class AllowedRows:
     def allows(self, row: Array) -> bool:
         """Return whether a row is in the set."""
         return bool(self.feasible.admits(self.tensor(row))) and self.is_within_budget(row)
+
+    def spread_out(self, count: int, seed: int) -> Array:
+        """Return allowed rows from all over the set, on which to test a reading of the model.
+
+        They are about ``count`` each of corners, random points, single moves to a bound, and
+        changes of category. A single move or a category is left out only if there are more.
+        """
+        feasible, random = self.feasible, np.random.default_rng(seed)
+        many = select(feasible, torch.zeros(count, dtype=torch.long, device="cpu"))
+        noise = self.tensor(random.normal(size=(count, len(self.origin))))
+        corners = many.region.farthest(noise)
+        shares = self.tensor(random.random(noise.shape))
+        rows = [
+            as_array(many.inputs(p, exact=True).flatten(1)) for p in (corners, corners * shares)
+        ]
+        changes = [
+            (column, value)
+            for column in self.movable.tolist()
+            for value in (
+                self.categories(column)
+                if self.is_category[column]
+                else (self.floor[column], self.ceiling[column])
+            )
+        ]
+        moved = np.where(self.is_category, self.origin, rows[1])
+        for base, number in zip(moved, random.permutation(len(changes)), strict=False):
+            rows.append(
+                np.array([self.changed(one, *changes[number]) for one in (self.origin, base)])
+            )
+        found = np.unique(
+            np.concatenate([self.origin[None], *rows]).astype(self.origin.dtype), axis=0
+        )
+        return np.asarray(found[as_array(feasible.admits(self.tensor(found)))])
 
     def rules(self) -> Iterator[tuple[Array, float, float]]:
         """Yield the coefficients of each rule that applies, and the range of their sum's change."""
@@ -192,10 +240,12 @@ class RowProgram(IntegerProgram):
 
     def add_move(self, column: int) -> Term:
         """Let a quantity take any of its values, and return the term that is its change."""
-        allowed, is_whole = self.allowed, bool(self.allowed.holds_integers[column])
+        allowed = self.allowed
         ends = np.array([allowed.floor[column], allowed.ceiling[column]])
         changes = ends.astype(float) - float(allowed.origin[column])
-        unit = 1.0 if is_whole else float(np.abs(changes).max())
+        longest = float(np.abs(changes).max())
+        is_whole = bool(allowed.holds_integers[column]) and longest <= MOST_WHOLE_STEPS
+        unit = 1.0 if is_whole else longest
         low, high = changes / unit
         move = self.add_variables(1, low, high, whole=is_whole)
         self._moves[column] = move, unit
@@ -277,7 +327,7 @@ class RowProgram(IntegerProgram):
             if any(column in self.choices for column in group):
                 for column in group:
                     self._require_value(column)
-                ones = float(origin[group].sum())
+                ones = int((origin[group] == 1).sum())
                 least, most = (-ones, 1 - ones) if can_be_zero else (0, 0)
                 self.add_row(*map(self._change, group), least=least, most=most)
         marks = as_array(feasible.marks_a_change[0])
@@ -324,7 +374,7 @@ class RowProgram(IntegerProgram):
         for column, (move, unit) in self._moves.items():
             steps = float(values[move[0]])
             is_changed = allowed.power != 0 or values[self._costs[column][0][0]] > 0.5
-            change = round(steps) if allowed.holds_integers[column] else steps * unit
+            change = round(steps * unit) if allowed.holds_integers[column] else steps * unit
             row[column] = float(row[column]) + change * is_changed
         return np.asarray(
             as_array(allowed.feasible.space.grid.nearest(allowed.tensor(row)))[0].clip(low, high)

@@ -1,10 +1,11 @@
 """Solves each sample exactly: the model confirms an example, or none can exist."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import combinations
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +35,8 @@ from fw_plugins.tasks.regression import ExceedTolerance
 
 # The most sets of classes that are tried for one sample, where several must overtake the label.
 MOST_TARGET_SETS = 1000
+# A reading is tested on about so many rows of each kind in all, and at least so many for a sample.
+TESTED_ROWS, FEWEST_TESTED_ROWS = 256, 4
 
 # A `Model` lasts for one evaluation, so a classifier that is fitted anew is read anew.
 _READ: WeakKeyDictionary[Model, ReadModel] = WeakKeyDictionary()
@@ -92,8 +95,10 @@ def _read_network(model: Model, problem: Problem, samples: Tensor) -> ReadModel:
         raise UnreadableError("without constraints, one step of the search solves a linear model")
     regresses = isinstance(problem.goal, ExceedTolerance)
     _require_solvable(problem, samples, regresses=regresses)
-    first = problem.feasible.batch(samples[:1])
-    return LinearNetwork(model, first.inputs(torch.zeros_like(first.clean)), regresses=regresses)
+    # The first row and the last may be free in other columns, and random rows move all of those.
+    ends = [AllowedRows(problem.feasible.batch(sample)) for sample in samples[[0, -1]].split(1)]
+    rows = np.concatenate([one.spread_out(FEWEST_TESTED_ROWS, 0) for one in ends])
+    return LinearNetwork(model, ends[0].tensor(rows), regresses=regresses)
 
 
 def _require_solvable(problem: Problem, samples: Tensor, *, regresses: bool) -> None:
@@ -115,33 +120,40 @@ def _solve(
         if len(samples) == 0:
             return reason
     program_of = read.prepare(problem.feasible.batch(samples))
-    proved = [samples[:0]]
+    proved, tests = [], []
+    count = max(TESTED_ROWS // len(samples), FEWEST_TESTED_ROWS)
     for sample in samples.split(1):
-        if not _solve_sample(program_of, model, problem, verifier, sample):
+        allowed = AllowedRows(problem.feasible.batch(sample))
+        try:
+            program = program_of(allowed)
+            is_settled = _solve_sample(program, allowed, model, problem, verifier, sample)
+        except UndecidedError:
+            is_settled = False
+        if not is_settled:
             reason = "the integer program was too large, or too close to call"
         elif not verifier.broken[sample]:
+            rows = allowed.spread_out(count, int(sample))
+            scores, error = program.scores(rows)
+            tests.append((rows, scores, np.full(len(rows), error)))
             proved.append(sample)
-    # Only now, since a later sample might have shown that the model was misread.
-    verifier.prove(torch.cat(proved))
+    if proved:  # only now, since any sample may show that the model was misread
+        read.require_same(model, *map(np.concatenate, zip(*tests, strict=True)))
+        if not problem.feasible.space.guessed_columns:
+            verifier.prove(torch.cat(proved))
     return reason
 
 
 def _solve_sample(
-    program_of: Callable[[AllowedRows], SampleProgram],
+    program: SampleProgram,
+    allowed: AllowedRows,
     model: Model,
     problem: Problem,
     verifier: Verifier,
     sample: Tensor,
 ) -> bool:
     """Return whether the sample is settled: it has been broken, or it cannot be."""
-    allowed = AllowedRows(problem.feasible.batch(sample))
-    try:
-        program = program_of(allowed)
-        ways = list(_ways_to_succeed(select(problem.goal, sample), program.highest))
-    except UndecidedError:
-        return False
     is_settled = True
-    for weights in ways:
+    for weights in _ways_to_succeed(select(problem.goal, sample), program.highest):
         try:
             for row, is_clear in program.examples(weights):
                 verifier.verify_inputs(model, problem, sample, allowed.tensor(row))

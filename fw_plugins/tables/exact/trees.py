@@ -231,6 +231,15 @@ class ReachableLeaves:
         """A bound on each class's score, which lets every tree give its best leaf."""
         return np.asarray(self.start + np.maximum.reduceat(self._scores, self._starts).sum(0))
 
+    def scores(self, rows: Array) -> tuple[Array, float]:
+        """Return the scores that the cells of some rows give, and a bound on their error."""
+        values = np.zeros((len(rows), len(self.splits.preprocessing.features)))
+        for column, cells in self.splits.cells.items():
+            places = np.searchsorted(cells.low, rows[:, column], side="right") - 1
+            for feature, own in cells.features.items():
+                values[:, feature] = own[places]
+        return self.start + self.forest.sums(values), self.forest.score_error
+
     def examples(self, weights: Array) -> Iterator[tuple[Array, bool]]:
         """Yield allowed rows at which all of ``weights @ scores`` may be positive, and if clearly.
 
@@ -323,7 +332,11 @@ class ReachableLeaves:
         for column, own in tests.items():
             reach, flags = self._reach[column], np.array(list(own.values()))
             if self.allowed.is_category[column]:
-                firsts = lasts = np.flatnonzero(_flags(reach.allowed, len(reach.low)))
+                firsts = np.flatnonzero(_flags(reach.allowed, len(reach.low)))
+                if not self.allowed.is_in_rule[column]:  # one stands for all that no test parts
+                    unlike = np.unique(flags[:, firsts], axis=1, return_index=True)[1]
+                    firsts = np.union1d(firsts[unlike], [reach.home])
+                lasts = firsts
             else:  # neighbouring cells that none of these tests tells apart become one
                 changes = np.flatnonzero((flags[:, 1:] != flags[:, :-1]).any(0))
                 firsts, lasts = np.r_[0, changes + 1], np.r_[changes, len(reach.low) - 1]

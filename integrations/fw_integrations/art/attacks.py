@@ -11,7 +11,7 @@ from torch import nn
 
 import fw_plugins
 from fw_integrations.art.base import CLASSIFIER_OR_REGRESSOR, HostAttack
-from fw_integrations.signatures import mistakable
+from fw_integrations.signatures import mistakable, verbosity
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import (
     as_tensor,
@@ -50,7 +50,7 @@ class _GradientAttack(HostAttack):
             **{name: getattr(self, name) for name in names},
             "steps": self.max_iter,
             "loss": LOSSES[loss_type],
-            "progress": self.verbose,
+            "progress": verbosity(self.verbose),
         }
 
     def _run(

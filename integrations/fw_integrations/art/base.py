@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fw_integrations.art.estimators import as_module
+from fw_integrations.signatures import verbosity
 from fw_plugins.core.checks import require_flag, require_number
 from fw_plugins.core.regions import REGIONS
 from fw_plugins.engine.cache import EngineCache
@@ -100,8 +101,8 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         return adversarial
 
     def _threat(self) -> dict[str, Any]:
-        for name in ("targeted", "verbose"):
-            require_flag(name, getattr(self, name))
+        require_flag("targeted", self.targeted)
+        verbosity(self.verbose)
         check_eps_step(self.eps_step)
         if isinstance(self.estimator, RegressorMixin) and task_of(self.task).has_classes:
             raise OtherTaskError("Regression")

@@ -9,7 +9,7 @@ from art.estimators.estimator import BaseEstimator
 from torch import Tensor, nn
 
 from fw_integrations.art.base import CLASSIFIER_OR_REGRESSOR, HostAttack, name_of_norm
-from fw_integrations.signatures import chosen_seed
+from fw_integrations.signatures import chosen_seed, verbosity
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.distances.smallest_perturbation import (
@@ -77,7 +77,7 @@ class FrankWolfeAutoAttack(HostAttack):
             task=self.task,
             seed=chosen_seed(self.seed),
             members=[_member(attack, task_of(self.task)) for attack in attacks],
-            progress=self.verbose,
+            progress=verbosity(self.verbose),
         )
 
     def _check_members(self, attacks: Any) -> None:
@@ -169,7 +169,7 @@ class FrankWolfeMinimumNorm(HostAttack):
             effort=self.effort,
             batch_size=self.batch_size,
             seed=chosen_seed(self.seed),
-            progress=self.verbose,
+            progress=verbosity(self.verbose),
         )
 
     def _run(

@@ -8,6 +8,7 @@ import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.classification import PyTorchClassifier
 from art.estimators.estimator import LossGradientsMixin
+from art.estimators.regression import RegressorMixin
 from art.estimators.regression.pytorch import PyTorchRegressor
 from art.preprocessing.standardisation_mean_std.pytorch import StandardisationMeanStdPyTorch
 from art.preprocessing.standardisation_mean_std.utils import broadcastable_mean_std
@@ -28,7 +29,7 @@ def as_module(estimator: Any, task: Task | None = None) -> nn.Module:
     # Subclasses with their own predict, such as randomised smoothing, are more than their model.
     if type(estimator).predict in (PyTorchClassifier.predict, PyTorchRegressor.predict):
         model = unwrapped(estimator.model)
-    elif not task_of(task).has_classes:
+    elif isinstance(estimator, RegressorMixin) or not task_of(task).has_classes:
         # ART's loss gradient serves only class scores, so these outputs are taken without one.
         return Wrapped(partial(_predictions, estimator))
     elif (

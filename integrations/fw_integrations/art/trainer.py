@@ -1,6 +1,6 @@
 """FW-AT-Adapt as an ART trainer."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Integral
@@ -16,17 +16,17 @@ from torch import Tensor, nn
 
 from fw_integrations.art.base import check_eps_step, threat_of
 from fw_integrations.art.estimators import as_module, preprocess_for_fit
-from fw_integrations.signatures import mistakable
+from fw_integrations.signatures import mistakable, verbosity
 from fw_plugins.core import distributed
-from fw_plugins.core.checks import require_count, require_flag
+from fw_plugins.core.checks import require_count
 from fw_plugins.core.devices import Precision
 from fw_plugins.data.batches import unpack
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.isolation import new_seed, seeded
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.runs.identity import Digest
-from fw_plugins.settings.reading import Config, read_settings
-from fw_plugins.settings.values import arguments_of, settings_of
+from fw_plugins.settings.reading import Config, read_mapping, read_settings
+from fw_plugins.settings.values import arguments_of, number, settings_of, whole
 from fw_plugins.sources.data import load_data
 from fw_plugins.sources.models import imported
 from fw_plugins.tasks import Task, task_of
@@ -41,6 +41,10 @@ from fw_plugins.training.keys import Recipe, TrainerKeys
 from fw_plugins.training.losses import UserObjective, class_shares
 from fw_plugins.training.settings import EpsRamp
 from fw_plugins.training.trainer import AdversarialTrainer
+
+# The keys of a config that only ART's own trainers know, with their readers.
+ART_KEYS: dict[str, Callable[[Any], Any]] = {"eps_step": number, "num_random_init": whole}
+
 
 # The threat's eps and norm are translated from ART's terms first.
 PASSED_ON = sorted({*settings_of(TrainerKeys), "task", "objective", "callbacks"} - {"eps", "norm"})
@@ -204,7 +208,8 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         if not (is_regressor or isinstance(classifier, PyTorchClassifier)):
             raise InputTypeError(
                 f"The classifier is a {type(classifier).__name__}, but this trainer needs a "
-                "PyTorchClassifier. For others, give StochasticFrankWolfe to AdversarialTrainer."
+                "PyTorchClassifier. For any other, make examples with StochasticFrankWolfe's "
+                "generate, add them to the training data, and fit the model again."
             )
         super().__init__(classifier)
         if eps is None:
@@ -241,8 +246,16 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         Raises:
             InputError: If a key is unknown, or its value is wrong.
         """
-        recipe = read_settings(Recipe, config)
-        settings = recipes.trainer_settings(recipe, imported)
+        keys = dict(read_mapping(config))
+        settings = {
+            name: read(keys.pop(name))
+            for name, read in ART_KEYS.items()
+            if keys.get(name) is not None
+        }
+        recipe = read_settings(
+            Recipe, {key: value for key, value in keys.items() if key not in ART_KEYS}
+        )
+        settings |= recipes.trainer_settings(recipe, imported)
         settings |= {
             "extra_data": _extra_data(recipe, classifier),
             "extra_share": recipe.extra_share,
@@ -352,7 +365,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
 
     def _core(self, optimizer: Any, scheduler: Any) -> ClassifierTrainer:
         check_eps_step(self.eps_step)
-        require_flag("verbose", self.verbose)
+        verbosity(self.verbose)
         require_count("num_random_init", self.num_random_init, 0)
         if self.num_random_init > 1:
             raise InputError(
@@ -397,7 +410,7 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
                 extra_data=self.extra_data,
                 extra_share=self.extra_share,
                 out=recipe.out,
-                progress=self.verbose,
+                progress=verbosity(self.verbose),
                 identity=identity,
             )
         finally:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torchattacks.attack import Attack
 
-from fw_plugins.core.checks import as_inputs, checked_labels, require_flag
+from fw_integrations.signatures import verbosity
+from fw_plugins.core.checks import as_inputs, checked_labels
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.models.isolation import eval_mode, modes_restored
+from fw_plugins.models.isolation import eval_mode, modes_restored, set_mode
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import Wrapped, device_of
 from fw_plugins.tasks import task_of
@@ -61,6 +62,13 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         """The last call's device, and how many of its steps were replayed or why none was."""
         return self._cache.execution
 
+    def _change_model_mode(self, given_training: bool) -> None:
+        """The host's own would call a ``train`` or an ``eval`` that has another meaning."""
+        if self._model_training:
+            super()._change_model_mode(given_training)
+        else:
+            set_mode(self.model, False)
+
     def _attacked_model(self) -> nn.Module:
         """The bare model where that will do, so that a new eps does not count as a new model."""
         is_own = getattr(self.get_logits, "__func__", None) is HostAttack.get_logits
@@ -91,8 +99,7 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         }
 
     def _manner(self) -> dict[str, Any]:
-        require_flag("verbose", self.verbose)
-        return {"progress": self.verbose, "keep_modes": self._model_training}
+        return {"progress": verbosity(self.verbose), "keep_modes": self._model_training}
 
     def _targets(self, images: Tensor, labels: Any) -> Any:
         if self.attack_mode == "targeted(label)":

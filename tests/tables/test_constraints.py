@@ -92,6 +92,7 @@ class Case:
     def settings(self):
         bounds = {"months": (6, 14), "amount": (2, 11), "credits": (1, 3)}
         constraints = Constraints(
+            whole=["credits"],
             frozen=self.frozen,
             only_rise=self.only_rise,
             bounds=bounds,
