@@ -108,8 +108,8 @@ def evaluate(
             takes those of the data.
         batch_size: The samples in one call of the model. None chooses it by the device and the
             input's size. It halves when the device runs out of memory.
-        chunk_size: The samples in one separately seeded and audited unit of work. None means 512,
-            or 128 for inputs larger than 3 x 64 x 64.
+        chunk_size: The samples in one separately seeded and audited unit of work. None means
+            2,048 for inputs up to 3 x 32 x 32, 512 up to 3 x 64 x 64, and else 128.
         precision: "bf16" or "fp16" speeds up the first stages. Close calls and all verdicts use
             the model's own precision.
         progress: Whether to show a progress bar.

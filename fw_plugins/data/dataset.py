@@ -1,5 +1,6 @@
 """The Dataset: numbered samples ``(x, y)`` in a model's terms, with named columns and classes."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,9 +27,8 @@ Bounds = tuple[Numbers, Numbers] | Literal["data"] | None
 Scale = Numbers | Mapping[str, float] | str | None
 Wanted = Callable[[int], bool]
 
-# Inputs up to this size, 3 x 64 x 64, are small: their chunks are larger.
-SMALL_INPUT = 12_288
-SMALL_CHUNK, LARGE_CHUNK = 512, 128
+# The samples in a chunk, for inputs of up to 3 x 32 x 32 values, up to 3 x 64 x 64, and any more.
+CHUNK_SIZES = {3072: 2048, 12_288: 512, math.inf: 128}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Chunk:
 
 def default_chunk_size(sample: Tensor) -> int:
     """Return the number of samples in a chunk, for inputs like ``sample``."""
-    return SMALL_CHUNK if sample.numel() <= SMALL_INPUT else LARGE_CHUNK
+    return next(size for values, size in CHUNK_SIZES.items() if sample.numel() <= values)
 
 
 def is_by_name(values: object) -> bool:

@@ -70,8 +70,10 @@ class ChunkRun:
         feasible_sets: Sequence[FeasibleSet],
         model: Model,
         settings: EvaluationSettings,
+        run_samples: int | None = None,
     ) -> None:
         self.chunk, self._feasible_sets = chunk, feasible_sets
+        self._run_samples = run_samples or chunk.first + len(chunk.x)
         self._model, self._settings, self._below = model, settings, settings.below
         attacks: list[tuple[str, OutsideAttack]] = [
             (name_of(member), partial(member_examples, member)) for member in settings.members
@@ -80,7 +82,7 @@ class ChunkRun:
             attacks.append((AUTOATTACK, autoattack_examples))
         outside = [(name, partial(run_outside, attack)) for name, attack in attacks]
         self._ensemble = partial(ensemble, outside=outside)
-        self._worst_case = WorstCase.of(settings.task, model, settings.effort, outside)
+        self._worst_case = WorstCase.of(settings.task, model, outside)
         self.submissions: list[Submission] = []
         self.is_done = False
         self._state: ChunkState | None = None
@@ -210,9 +212,7 @@ class ChunkRun:
         """Run the ensemble at the largest radius of one norm."""
         model, verifier = self._model, state.verifier
         problem = self._problem(feasible, state.labels)
-        plan = self._plan(problem)
-        if self.chunk.number > 0:
-            plan = replace(plan, audited_bound=None)
+        plan = replace(self._plan(problem), run_samples=self._run_samples)
         is_settled = self._is_settled(state)
         if state.evidence is None:
             is_due = ~verifier.broken & ~is_settled & feasible.allows_change
@@ -224,7 +224,7 @@ class ChunkRun:
         sweep.update_evidence()
         if self._settings.task.is_graded:
             yield from sweep.run(self._worst_case(state.evidence, plan))
-            found = self._worst_case.count_findings(state.evidence)
+            found = self._worst_case.count_findings(state.evidence, plan)
         else:
             yield from sweep.run(self._ensemble(state.evidence, plan))
             found = count_findings(state.evidence, plan)

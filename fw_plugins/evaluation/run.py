@@ -141,7 +141,7 @@ def run_chunks(
         for chunk in islice(chunks, at_once - len(runs)):
             require_one_shape([chunk.x.shape[1:], first.x.shape[1:]])
             feasible_sets = _feasible_sets(settings, chunk, model.device, whole)
-            runs.append(ChunkRun(chunk, feasible_sets, model, settings))
+            runs.append(ChunkRun(chunk, feasible_sets, model, settings, progress.total))
             restore(runs[-1])
         if not runs:
             return
@@ -237,7 +237,7 @@ class ProgressBar:
             smoothing=0,
             miniters=0,
         )
-        self._weight, self._done_before = weight, done
+        self.total, self._weight, self._done_before = total, weight, done
         self._samples = self._unbroken = 0
 
     def finish(self, run: ChunkRun) -> None:

@@ -21,7 +21,7 @@ from fw_plugins.core.rows import Buffers, layout, select
 SHRINK_ROUNDS = 12
 # Samples with at most this many values in all stay on the device, with their regions ready.
 # Larger ones stay where the user has them, and go to the device a batch at a time.
-RESIDENT_VALUES = 2**22
+RESIDENT_VALUES = 2**23
 
 
 class Grid(Protocol):
@@ -92,6 +92,8 @@ class Space:
 
     has_constraints = False
     """Whether the samples are the rows of a table under ``Constraints``."""
+    has_ties = False
+    """Whether some of their changes are allowed, or may pay, only together."""
     changes_categories = False
     """Whether a sample may change even at a radius of zero."""
 

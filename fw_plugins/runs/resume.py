@@ -91,6 +91,8 @@ def completed(
     is_same_ball = all(stored_identity.get(key) == named[key] for key in BALL)
     if is_same_ball and stored_identity["kind"] == "evaluation" and not asked.other_norms:
         settings = asked.with_radii(sorted({*stored_identity["eps"], *asked.radii}))
+    if asked.chunk_size is None and "data" in stored_identity:  # whatever its release's default was
+        settings = replace(settings, chunk_size=stored_identity.get("chunk_size"))
     begun = stored_identity.get("samples", 0)
     seen = data_fingerprint(settings, module, data, workers=workers, begun=begun)
     with probed(settings, module, seen.first, seen.first_labels) as engine:

@@ -10,7 +10,7 @@ from fw_plugins.core.random import derive, symmetric, uniform
 from fw_plugins.core.regions.pixels import MOST_CHANNELS
 
 # A random block covers between these shares of the positions, evenly on a log scale.
-SMALLEST_SHARE, LARGEST_SHARE = 1 / 2000, 1 / 8
+SHARES = 1 / 2000, 1 / 8
 PATCHES = 64
 
 
@@ -23,14 +23,14 @@ def _along(axis: int, values: Tensor, shape: torch.Size) -> Tensor:
     return values.view(len(values), *(-1 if index == axis else 1 for index in range(len(shape))))
 
 
-def random_blocks(shape: torch.Size, seed: Tensor) -> Tensor:
+def random_blocks(shape: torch.Size, seed: Tensor, shares: tuple[float, float] = SHARES) -> Tensor:
     """Return ``[*seed.shape, D]``: one block for each seed, +1 or -1 by channel, else 0."""
     extents = _extents(shape)
     channels = [size if size <= MOST_CHANNELS else 1 for size in shape]
     draws = uniform(seed.flatten(), 1 + len(shape) + math.prod(channels))
     share, places, signs = draws.split([1, len(shape), math.prod(channels)], 1)
-    smallest = min(max(1 / math.prod(extents), SMALLEST_SHARE), LARGEST_SHARE)
-    share = smallest * (LARGEST_SHARE / smallest) ** share
+    smallest = min(max(1 / math.prod(extents), shares[0]), shares[1])
+    share = smallest * (shares[1] / smallest) ** share
     blocks = (signs - 0.5).sign().view(-1, *channels)
     for axis, size in enumerate(shape):
         if size > MOST_CHANNELS:

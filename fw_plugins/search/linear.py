@@ -51,7 +51,7 @@ class Linearisation(Search[MeasuredState]):
     """A linear model of each target's margin, for one forward pass and a backward pass each."""
 
     steps: int = 1
-    is_exact = True
+
     has_gradient = True
 
     def start(self, state: State) -> MeasuredState:
@@ -72,6 +72,10 @@ class Linearisation(Search[MeasuredState]):
         margin = response.margins[0].gather(1, state.target).to(points.dtype)
         found = torch.stack([margin, *gains], 2)
         copy_where(~state.done, found, state.values)
+        # The job claims its most promising vertex, which the verifier then tries.
+        promise, best = (margin + gains[0]).nan_to_num(-torch.inf).max(1)
+        copy_where(~state.done, vertices.take_along_dim(best[None, :, None], 0)[0], state.best)
+        copy_where(~state.done, promise.to(state.margin.dtype), state.margin)
         state.count_step()
 
     def measures(self, state: MeasuredState) -> LinearMeasures:
@@ -83,7 +87,7 @@ class MovedMargins:
     """What ``Probes`` reports.
 
     Attributes:
-        moved: ``[jobs, K, width]``: every margin after each move.
+        moved: ``[jobs, K, width]``: every margin at each of the points.
     """
 
     moved: Tensor
@@ -91,7 +95,7 @@ class MovedMargins:
 
 @dataclass(frozen=True, kw_only=True)
 class Probes(Search[MeasuredState]):
-    """Every margin after ``width`` random moves: a short one, and then long ones."""
+    """Every margin at ``width`` points: the clean input, a short random move, and long ones."""
 
     steps: int = 1
     is_exact = True
@@ -101,7 +105,7 @@ class Probes(Search[MeasuredState]):
         return MeasuredState(**state.shared(), values=values)
 
     def propose(self, state: MeasuredState) -> Tensor:
-        return _random_moves(state, self.width)
+        return torch.cat([state.point[None], _random_moves(state, self.width - 1)])
 
     def update(self, state: MeasuredState, points: Tensor, response: Response) -> None:
         state.observe(points, response)

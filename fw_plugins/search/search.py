@@ -266,11 +266,11 @@ class Search(ABC, Generic[S]):
             surrogate = bpda.Surrogate(kinds, self.strength(state)) if kinds else None
             return model.gradients(inputs, partial(self.losses, state), surrogate, state.goal)
         if not (self.is_paired and model.randomised):
-            return _scores(model, inputs, state.goal), []
+            return scores_of(model, inputs, state.goal), []
         seed, halves = new_seed(), []
         for half in inputs.chunk(2):
             with seeded(seed, model.device):
-                halves.append(_scores(model, half, state.goal))
+                halves.append(scores_of(model, half, state.goal))
         return concatenate(halves), []
 
 
@@ -289,7 +289,7 @@ def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None
 
 
 @torch.no_grad()
-def _scores(model: Model, inputs: Tensor, goal: Goal) -> Output:
+def scores_of(model: Model, inputs: Tensor, goal: Goal) -> Output:
     """Unlike ``model.scores``, this leaves it to the engine to recover from a lack of memory."""
     return concatenate([model(batch, goal=goal) for batch in inputs.split(model.batch_size)])
 

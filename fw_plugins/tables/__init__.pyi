@@ -6,6 +6,7 @@ from .estimators import classes_of as classes_of
 from .exact.solver import solve_exactly as solve_exactly
 from .features import Features as Features
 from .features import features_of as features_of
+from .moves import RowMoves as RowMoves
 from .search import search_table as search_table
 from .threats import constrained_space as constrained_space
 from .threats import constraint_facts as constraint_facts

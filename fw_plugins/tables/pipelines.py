@@ -210,7 +210,7 @@ class PipelineSteps:
         from sklearn.utils import check_array  # the step is one of scikit-learn's
 
         function = step.func
-        if function is None or getattr(function, "func", None) is check_array:
+        if function is None or getattr(function, "func", function) is check_array:
             return features
         if function in MONOTONE_FUNCTIONS and not step.kw_args:
             return list(map(_bent, features))

@@ -8,9 +8,12 @@ additive model of the margins to fit the answers, and has the program find that 
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import lil_matrix
+from scipy.sparse.linalg import lsmr
 from torch import Tensor
 
 from fw_plugins.core.rows import concatenate, select
@@ -24,6 +27,8 @@ from fw_plugins.tables.exact.rows import AllowedRows, is_expressible
 from fw_plugins.tables.space import TableSpace
 
 MOST_STEPS = 6
+# The most iterations in which the additive model is fitted to new rows.
+FITTING_STEPS = 200
 # After the first step, only so many of the most promising changes of category are tried again.
 RETRIED_CATEGORIES = 8
 # The most margins for which a step calls the oracle.
@@ -103,6 +108,7 @@ class _RowSearch:
             if value != allowed.origin[column]
         ]
         self._is_in_rule = np.any([0 * allowed.origin, *(rule[0] for rule in allowed.rules())], 0)
+        self._places = {change: len(self._quantities) + n for n, change in enumerate(self._changes)}
         self.best, self.margin = allowed.origin, -np.inf
         self._best_margins = self._gains = np.zeros(0)
         self.is_responsive = False
@@ -139,20 +145,25 @@ class _RowSearch:
             )
             self._best_margins = np.nan_to_num(margins[0], neginf=0, posinf=0)
             self._gains = np.zeros((self._code(rows).shape[1], margins.shape[1]))
-        steps = self._code(rows) - self._code(self.best[None])
+        steps = self._code(rows) - self._code(self.best[None])[[0] * len(rows)]
         errors = margins - self._best_margins - steps @ self._gains
         errors = np.nan_to_num(errors, neginf=0, posinf=0)
-        self._gains += np.linalg.lstsq(steps, errors, rcond=1e-6)[0]
+        for gains, own in zip(self._gains.T, errors.T, strict=True):
+            gains += lsmr(steps, own, atol=1e-9, btol=1e-9, conlim=1e6, maxiter=FITTING_STEPS)[0]
         self._error = self._error if is_first else max(self._error, float(np.abs(errors).max()))
         top = np.nan_to_num(margin, nan=-np.inf).argmax()
         if margin[top] > self.margin:
             self.best, self.margin = rows[top], float(margin[top])
             self._best_margins = np.nan_to_num(margins[top], neginf=0, posinf=0)
 
-    def _code(self, rows: Array) -> Array:
-        moves = (rows - self.allowed.origin)[:, self._quantities] / self._widths
-        flags = [rows[:, column] == value for column, value in self._changes]
-        return np.column_stack([moves, *flags])
+    def _code(self, rows: Array) -> Any:
+        """Return the rows' codes as a sparse matrix, since a column may have thousands of flags."""
+        changes = rows - self.allowed.origin
+        code = lil_matrix((len(rows), len(self._quantities) + len(self._changes)))
+        code[:, : len(self._quantities)] = changes[:, self._quantities] / self._widths
+        for row, column in np.argwhere((changes != 0) & self.allowed.is_category).tolist():
+            code[row, self._places[column, rows[row, column]]] = 1
+        return code.tocsr()
 
     def neighbours(self, step: int) -> list[Array]:
         """Return allowed rows that each show what one change adds to the best row."""
@@ -185,11 +196,11 @@ class _RowSearch:
                     yield column, value
         changes = [(c, value) for c, value in self._changes if value != self.best[c]]
         if step:
-            own = [
-                self._code(self.allowed.changed(allowed.origin, *change)[None])[0]
+            gains = (
+                self._gains[self._places[change]] if change in self._places else 0
                 for change in changes
-            ]
-            promise = [float((code @ self._gains + self._best_margins).max()) for code in own]
+            )
+            promise = [float((own + self._best_margins).max()) for own in gains]
             changes = [changes[n] for n in np.argsort(promise)[::-1][:RETRIED_CATEGORIES]]
         yield from changes
 
@@ -215,13 +226,13 @@ class _RowSearch:
     def vertices(self) -> list[Array]:
         """Return the additive model's best rows for the closest targets, and the way to them."""
         allowed, quantities = self.allowed, len(self._quantities)
-        start = self._best_margins - self._code(self.best[None])[0] @ self._gains
+        start = self._best_margins - (self._code(self.best[None]) @ self._gains)[0]
         slopes = self._gains[:quantities] / self._widths[:, None]
         model = AdditiveModel(start, dict(zip(self._quantities.tolist(), slopes, strict=True)))
         for column in dict.fromkeys(column for column, _ in self._changes):
             values = allowed.categories(column)
-            flags = [[(column, value) == change for change in self._changes] for value in values]
-            model.tables[column] = values, np.array(flags) @ self._gains[quantities:]
+            places = [self._places.get((column, value), -1) for value in values]
+            model.tables[column] = values, np.pad(self._gains, ((0, 1), (0, 0)))[places]
         rows = []
         for target in np.argsort(-model.highest(allowed))[:MOST_TARGETS]:
             for vertex in self._oracle(model.mapped(np.eye(len(start))[target][None])):

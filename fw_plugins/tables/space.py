@@ -169,6 +169,7 @@ class TableSpace(Space):
         self.grid = WholeGrid(FloatGrid(self.dtype), on_device(limits.holds_integers))
         self.groups = OneHotGroups(limits, self.low)
         self.changes_categories = limits.changes_categories
+        self.has_ties = limits.changes_categories or bool(limits.rules)
 
         # Each column's categories, in rising order and padded. A quantity's are not looked at.
         longest = max([2, *map(len, limits.codes.values())])
@@ -176,6 +177,8 @@ class TableSpace(Space):
         padded = [np.pad(codes, (0, longest - len(codes)), "edge") for codes in lists]
         self.codes = on_device(padded, low.dtype)
 
+        self.code_counts = on_device(list(map(len, lists)))
+        self.category_columns = on_device(np.flatnonzero(limits.is_category & limits.is_free))
         # A rule's sum needs float64, unless the device has none.
         wide = torch.float32 if self.device.type == "mps" else torch.float64
         self.coefficients = on_device(limits.coefficients.T, wide)
@@ -207,6 +210,12 @@ class TableSpace(Space):
             upper = upper.where(self.groups.is_member, region.upper)
             region = BallAndCategories(eps, lower, upper, region, self.groups)
         return TableBatch(self, region, clean, floor, ceiling, mask)
+
+    def is_code(self, rows: Tensor) -> Tensor:
+        """Flag the values of ``[..., D]`` rows that are among their column's categories."""
+        values = rows.reshape(-1, rows.shape[-1]).T.contiguous()
+        places = torch.searchsorted(self.codes, values).clamp_max(self.codes.shape[1] - 1)
+        return (values == self.codes.gather(1, places)).T.reshape(rows.shape)
 
     def excess(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return by how much ``[..., D]`` rows break each rule, and the size of the rule's terms.
@@ -241,7 +250,7 @@ class TableBatch(FeasibleBatch):
     """The rows that the constraints allow around a batch of rows.
 
     A point moves the quantities, and the one-hot groups if the region knows them. A category that
-    is held as a code has no direction, so only the integer programs change it.
+    is held as a code has no direction. It changes only where a point leads exactly to another code.
     """
 
     space: TableSpace
@@ -250,7 +259,7 @@ class TableBatch(FeasibleBatch):
         """Return the allowed row that a point rounds to. One that is not allowed moves less far."""
         space = self.space
         if not self.region.is_convex:
-            point = self.region.pull_inside(point)
+            point = point.where(space.is_category, self.region.pull_inside(point))
         if space.limits.rules:  # first only in the columns of the rules
             point = self._shortened(point, space.is_in_rule, self._keeps_rules)
         if self.region.is_convex and not self.region.is_box:
@@ -261,9 +270,10 @@ class TableBatch(FeasibleBatch):
         """Return which rows are within eps, and keep all the constraints."""
         space, rows = self.space, inputs.flatten(1).to(self.clean)
         is_changed = rows != self.clean
-        places = torch.searchsorted(space.codes, rows.T.contiguous())
-        is_known = rows == space.codes.gather(1, places.clamp_max(space.codes.shape[1] - 1)).T
-        is_valid = is_known.where(space.is_category, space.grid.nearest(rows) == rows) | ~is_changed
+        is_valid = (
+            space.is_code(rows).where(space.is_category, space.grid.nearest(rows) == rows)
+            | ~is_changed
+        )
         ones, had_one = space.groups.sums(rows), space.groups.sums(self.clean)
         is_one_hot = (ones <= 1).where(space.groups.can_be_zero, ones == had_one).all(-1)
         is_few = (is_changed & self.marks_a_change).sum(-1) <= space.limits.category_changes
@@ -292,9 +302,14 @@ class TableBatch(FeasibleBatch):
 
     def _round(self, point: Tensor) -> Tensor:
         region, categories = self.region, self.clean
+        if self.space.changes_categories:
+            wanted = self.clean + point
+            is_allowed = (wanted >= self.floor) & (wanted <= self.ceiling)
+            categories = wanted.where(self.space.is_code(wanted) & is_allowed, self.clean)
         if isinstance(region, BallAndCategories):
             gains, zero_gains = point - LEAST_WEIGHT, -region.groups.sums(point) - LEAST_WEIGHT
-            categories = self.clean + region.groups.best_changes(gains, zero_gains, region)
+            hot = self.clean + region.groups.best_changes(gains, zero_gains, region)
+            categories = hot.where(region.groups.is_member, categories)
         return categories.where(self.space.is_category, super()._round(point))
 
     def _keeps_rules(self, rows: Tensor) -> Tensor:

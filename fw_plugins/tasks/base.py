@@ -64,12 +64,14 @@ class WorstCaseObjectives:
         jumps: An objective for full steps onwards from the best point, if any is worth them.
         jump_count: The number of those steps.
         momentum: The weight of the earlier gradients in an ascent.
+        under_budget: An objective for sharing out a budget in L1, if the margin has many terms.
     """
 
     ascent: Objective
     jumps: Objective | None = None
     jump_count: int = 0
     momentum: float = 0.25
+    under_budget: Objective | None = None
 
 
 @dataclass(frozen=True, eq=False)

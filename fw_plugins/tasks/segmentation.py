@@ -141,6 +141,24 @@ class _NarrowingCount(Objective):
 
 
 @dataclass(frozen=True)
+class _CheapestFirst(Objective):
+    """The logarithm of what each right pixel lacks, which puts a shared budget on the cheapest.
+
+    A narrow count would lose sight of all but the nearest pixels. A wrong pixel's term levels off
+    within the width, so that it is given just enough to stay wrong.
+    """
+
+    def values(self, jobs: Aimed, logits: Tensor) -> Tensor:
+        assert isinstance(jobs.goal, MislabelPixels)
+        leads = logits.nan_to_num(0, 0, 0)
+        lacking = jobs.goal.mean(-leads.detach().clamp_max(0)).clamp_min(1e-12)
+        width = lacking * WIDE * (NARROW / WIDE) ** (jobs.step / jobs.steps)
+        leads = leads / width[:, None]
+        total = jobs.goal.mean(-(-leads.clamp_max(0)).log1p() - (-leads.clamp_min(0)).exp())
+        return total - total.detach()
+
+
+@dataclass(frozen=True)
 class _EachClassInTurn(Objective):
     """The mean lead, with the next class as the rival in each step.
 
@@ -364,7 +382,9 @@ class Segmentation(Task):
     def worst_case_objectives(self, model: Model) -> WorstCaseObjectives:
         """The gradient of a narrow count changes from step to step, and so needs more momentum."""
         jumps = _EachClassInTurn() if 2 < model.classes <= MOST_IN_TURN else None
-        return WorstCaseObjectives(_NarrowingCount(), jumps, model.classes + 2, momentum=0.5)
+        return WorstCaseObjectives(
+            _NarrowingCount(), jumps, model.classes + 2, 0.5, _CheapestFirst()
+        )
 
     def grades(self, labels: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
         is_labelled = labels.flatten(1) != UNLABELLED

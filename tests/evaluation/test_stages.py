@@ -11,7 +11,8 @@ from fw_plugins.evaluation.ensemble.estimates import on_plateau
 from fw_plugins.evaluation.ensemble.evidence import AuditRecord, Evidence, ProblemTraits
 from fw_plugins.evaluation.ensemble.plan import Plan
 from fw_plugins.evaluation.ensemble.policy import run_asfw_where_gap_fails
-from fw_plugins.evaluation.ensemble.schedule import escalate
+from fw_plugins.evaluation.ensemble.schedule import schedule
+from fw_plugins.evaluation.ensemble.surrogates import ensemble_methods
 from fw_plugins.evaluation.ensemble.targets import attack_targets_in_reach, break_easy_samples
 from fw_plugins.evaluation.result.confidence import Audit, could_fall
 from fw_plugins.search.frank_wolfe import FrankWolfeMeasures
@@ -63,6 +64,10 @@ def outcome_of(evidence, jobs, gain):
     measures = FrankWolfeMeasures(none, none.bool(), none) if jobs.search.has_gradient else None
     steps = torch.full_like(jobs.sample, jobs.search.steps)
     return Outcome(margin, margin > 0, evidence.reached[jobs.sample], none.bool(), steps, measures)
+
+
+def escalate(evidence, plan):
+    return schedule(evidence, plan, ensemble_methods)
 
 
 def samples_of(asked, stage):

@@ -295,7 +295,7 @@ class RadiusSearch:
     def _plan_below(self) -> Plan:
         # Here every call is close, and so any gain would seem large beside the shortfalls.
         plan = replace(self.plan, telling_shortfall=torch.inf)
-        if plan.audited_share == 1:
+        if plan.audited_bound == 0:
             return plan
         plan = plan.without_audit()  # an audit bounds only the figure at the largest radius
         if not self.radii.is_exact:

@@ -8,9 +8,9 @@ from torch import Tensor
 from fw_plugins.core.random import derive
 from fw_plugins.evaluation.ensemble.evidence import AuditRecord, Evidence, highest_among
 from fw_plugins.evaluation.ensemble.plan import Plan
-from fw_plugins.evaluation.ensemble.schedule import escalate
+from fw_plugins.evaluation.ensemble.schedule import schedule
 from fw_plugins.evaluation.ensemble.stage import Stage, once
-from fw_plugins.evaluation.ensemble.surrogates import attack_through_guides
+from fw_plugins.evaluation.ensemble.surrogates import attack_through_guides, ensemble_methods
 from fw_plugins.evaluation.result.confidence import Audit
 
 # The key that sets the audit's random numbers apart from those of the searches.
@@ -33,7 +33,7 @@ def audit(evidence: Evidence, plan: Plan) -> Stage[None]:
         evidence.full_effort |= drawn | (evidence.plateau & (count > 0))
     while True:
         yield from attack_through_guides(evidence, plan)
-        yield from escalate(evidence, plan)
+        yield from schedule(evidence, plan, ensemble_methods)
         further = _put_in_doubt(evidence, evidence.audit, plan) & ~evidence.full_effort
         if not further.any():
             return
@@ -60,13 +60,16 @@ def sample_size(survivors: int, samples: int, plan: Plan) -> int:
     """Return how many of the ``survivors`` among a chunk's ``samples`` the audit draws.
 
     If each is drawn with the chance p and none breaks, m more could break only with the chance
-    ``(1 - p) ** m``. So the bound is a number of samples, and a small set needs a larger share.
+    ``(1 - p) ** m``. So the bound is a number of samples of the whole run, and the larger the run,
+    the smaller is the share that each of its chunks needs to draw.
     """
-    count = max(plan.audited, math.ceil(plan.audited_share * survivors))
-    if plan.audited_bound is None:
-        return count
-    share = 1 - RISK ** (1 / (math.floor(plan.audited_bound * samples) + 1))
-    return max(count, min(math.ceil(share * survivors), plan.most_audited_for_bound))
+    if plan.audited_bound is None or plan.audited_bound == 0:
+        return 0 if plan.audited_bound is None else survivors
+    run = max(plan.run_samples, samples)
+    growth = math.sqrt(max(run / plan.audited_run, 1))
+    chance = 1 - math.pow(RISK, 1 / (math.floor(plan.audited_bound * run / growth) + 1))
+    fewest, most = (count * growth * samples / run for count in plan.audited)
+    return math.ceil(max(min(chance * survivors, most), fewest))
 
 
 def audit_counts(evidence: Evidence, *, is_rough: bool = False) -> Audit:

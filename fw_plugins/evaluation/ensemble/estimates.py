@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from fw_plugins.engine.jobs import Outcome
 from fw_plugins.evaluation.ensemble.evidence import Evidence
 from fw_plugins.evaluation.ensemble.plan import Plan
 from fw_plugins.models.model import saturates_last
+from fw_plugins.search.search import Jobs
 
 # Fewer survivors than this have no typical shortfall.
 FEWEST_TO_COMPARE = 10
@@ -34,7 +36,7 @@ def closeness(evidence: Evidence) -> Tensor:
     usual = own.nanmedian(1, keepdim=True).values
     # A few moves can miss a steep target by chance, but the chunk's other samples will not.
     pooled = (own / usual).nan_to_num(torch.nan, torch.nan).square().nanmean(0).sqrt() * usual
-    shortfall = -evidence.linear.moved[..., 0]
+    shortfall = -evidence.linear.clean
     return own.fmax(pooled) / shortfall.clamp_min(torch.finfo(own.dtype).tiny)
 
 
@@ -54,6 +56,13 @@ def surprise(evidence: Evidence) -> Tensor:
     """Return the most by which any of a sample's targets has outdone its first gap."""
     linear = evidence.linear
     return (evidence.reached - linear.margin - linear.gap).nan_to_num(0, 0, 0).amax(1)
+
+
+def record_promises(evidence: Evidence, jobs: Jobs, outcome: Outcome) -> None:
+    """Record what the gap still promised to each job that it cut short. Others leave no promise."""
+    promise = outcome.margins.gather(1, jobs.target)[:, 0].float() + outcome.measures.gap.float()
+    is_open = (outcome.steps < jobs.search.steps) & (promise < 0)
+    evidence.promised[jobs.sample, jobs.target[:, 0]] = promise.where(is_open, torch.nan)
 
 
 def is_surprising(evidence: Evidence, plan: Plan) -> Tensor:

@@ -25,6 +25,8 @@ class ProblemTraits:
     """Whether the features share one budget, of which each may take any part."""
     counts_pixels: bool = False
     """Whether the region limits which pixels change, so that its radius is a count."""
+    has_ties: bool = False
+    """Whether a table's columns are tied by rules, or its categories may change."""
     has_places: bool = False
     """Whether the region is a union of boxes that can be tried one by one."""
     draws: int = 1
@@ -63,8 +65,12 @@ class LinearRecord:
     """The clean margin of each target whose gradient was taken, and NaN for the others."""
     gap: Tensor
     """The Frank-Wolfe gap of the same targets: what the linear model says they can gain."""
+    clean: Tensor
+    """Every target's clean margin, for the samples that have had random moves."""
     moved: Tensor
-    """``[samples, K, 2]``: the margins after a short and after a long random move."""
+    """``[samples, K, 2]``: how a short and a long random move change the margins, or NaN."""
+    forecast: Tensor
+    """What the gradient promised for those two moves. It has the same shape."""
     steepness: Tensor
     """The root mean square of each margin's change under long random moves."""
 
@@ -111,8 +117,12 @@ class GuidedRecord:
     """The highest margin at the end of a run, or NaN before the first."""
     attempts: Tensor
     """How many runs each target has had."""
-    searches: list[int] = field(default_factory=list)
-    """The numbers of the searches that are worth running, the best first."""
+    has_gradient: bool = True
+    """Whether the guide leads anywhere at all."""
+    is_required: bool = False
+    """Whether it goes to all samples, whatever its trial shows."""
+    has_won: bool = False
+    """Whether it goes to all: it is required, or has won its trial, or has broken a survivor."""
     confirmed: int = 0
     """The runs that fooled the real model."""
     refuted: int = 0
@@ -184,6 +194,8 @@ class Evidence:
     """Why the exact solver left samples of a model that it recognised."""
     subset: Tensor | None = None
     """``[samples, needed]``: the best set of targets, for a goal that needs several at once."""
+    places: Tensor | None = None
+    """``[samples, count]``: where a patch has done best, once all places have been tried."""
     distances: DistanceRecord | None = None
     obstacles: list[Obstacle] = field(default_factory=list)
     """The kinds of operation in the model for which a surrogate gradient exists."""
@@ -209,7 +221,9 @@ class Evidence:
         linear = LinearRecord(
             margin=unknown.clone(),
             gap=unknown.clone(),
+            clean=unknown.clone(),
             moved=unknown[..., None].repeat(1, 1, 2),
+            forecast=unknown[..., None].repeat(1, 1, 2),
             steepness=unknown.clone(),
         )
         return cls(

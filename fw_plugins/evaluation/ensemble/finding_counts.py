@@ -26,7 +26,7 @@ def count_findings(evidence: Evidence, plan: Plan) -> Counter[FindingKind]:
     can_be_rough = can_be_rough and traits.draws == 1 and not (all_suspect or traits.is_curved)
     gradients = gradient_methods(evidence, plan)
     for method in [*gradients, *applicable_methods(evidence, plan, gradients)]:
-        if not method.pays or (method.finding == "rough" and not can_be_rough):
+        if not (method.pays and method.finding) or (method.finding == "rough" and not can_be_rough):
             continue
         gained = evidence.of(method.name).gain(0) > 0
         for kind in method.adds:
@@ -59,7 +59,8 @@ def _is_stepped(evidence: Evidence) -> Tensor:
     survivors = evidence.unbroken & evidence.no_gradient & ~evidence.responsive
     if DISCRETE.intersection(evidence.obstacles):
         return survivors
-    moved = evidence.linear.moved[..., 0].topk(evidence.traits.needed).values[:, -1]
+    moved = (evidence.linear.clean + evidence.linear.moved[..., 0]).nan_to_num(-torch.inf)
+    moved = moved.topk(evidence.traits.needed).values[:, -1]
     is_unchanged = torch.isclose(moved, evidence.clean_margin, rtol=UNCHANGED, atol=0)
     is_usual = bool(is_unchanged[survivors].float().mean() > 0.5)
     return survivors & (is_usual and not evidence.traits.has_grid)

@@ -74,7 +74,7 @@ class FollowUp:
             record.is_due = is_held & goal.counts & verifier.broken[:, None]
         size = min(max(VALUES_AT_ONCE // self.problem.feasible.shape.numel(), 1), MOST_PAIRS)
         plan = self.plan
-        if plan.audited_share < 1:
+        if plan.audited_bound != 0:
             # An audit bounds only the figure for whole samples, and Square must earn its rounds.
             plan = replace(plan.without_audit(), carried_roughness=0.0)
         while record.is_due.any():

@@ -3,9 +3,7 @@
 The policy reads a method's properties and never its name, so a new search is one more entry here.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,75 +18,21 @@ from fw_plugins.evaluation.ensemble.estimates import (
     typical_gain,
 )
 from fw_plugins.evaluation.ensemble.evidence import Evidence, ProblemTraits
-from fw_plugins.evaluation.ensemble.plan import Plan, Restarts
+from fw_plugins.evaluation.ensemble.plan import Plan
+from fw_plugins.evaluation.ensemble.reach import MarginMethod
 from fw_plugins.models.model import BLOCKING, Obstacle
 from fw_plugins.problem.objectives import Loss, OwnScore, Reversed
 from fw_plugins.search.finite_differences import FiniteDifferences
 from fw_plugins.search.frank_wolfe import FrankWolfe
 from fw_plugins.search.label_only import Pruning, Rays
+from fw_plugins.search.local_search import LocalSearch
 from fw_plugins.search.random_search import Coordinates, Square
-from fw_plugins.search.search import SMOOTHING, Jobs, Search
+from fw_plugins.search.search import Jobs
 
 # These surrogates give a gradient where the model has none.
 RESTORING = BLOCKING | {"preprocessing"}
 # These operations go flat for large or small inputs.
 SATURATING: frozenset[Obstacle] = frozenset({"softmax", "saturation", "relu"})
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Method:
-    """A search with its budgets, and with what the policy must know to spend on it."""
-
-    name: str
-    """The key of its record, and of its seeds."""
-    stage: str
-    """The name that its cost is booked under."""
-    searches: Sequence[Search[Any]]
-    """One search for each round."""
-    tried_on: Tensor
-    """The closest calls among these samples meet it, so that its gain is measured."""
-    closest: int | None = None
-    """The number of those closest calls, if it is not the plan's."""
-    required_for: Tensor | None = None
-    """All of these samples get its first round, on every likely target."""
-    audited_rounds: int = 1
-    """The number of its rounds that belong to the full effort."""
-    has_targets: bool = True
-    """Its jobs aim at targets. Otherwise they raise the goal's own loss."""
-    continues: bool = False
-    """It goes on from the best point. Otherwise it restarts, more often in each round."""
-    prior: Tensor | None = None
-    """The gain to expect of its first round, before that has run."""
-    lasting_prior: Tensor | None = None
-    """The same, where a first round without gain is no reason to give up."""
-    pays: bool = False
-    """Its first round has found much that the plain gradient did not promise."""
-    finding: Literal["rough", "misleading gradient"] = "misleading gradient"
-    """What it says about the model if it pays."""
-    adds: frozenset[Obstacle] = frozenset()
-    """The surrogates that it adds to those of the methods before it."""
-    smoothing: float = SMOOTHING
-    """The width at which its surrogates begin, in a job from the clean input."""
-    restarts: Restarts | None = None
-    """How it restarts, if not as the plan says for all."""
-    tries_every_target: bool = False
-    """Even its first trial goes to every likely target, since the scores may misrank them."""
-    stops_by_gap: bool = True
-    """Its gradient is in the scores' units, so a job may end once its gap is too small."""
-    trusts_first_gap: bool = False
-    """It skips the further targets that the plain gradient's gap puts far out of reach."""
-    leaves_promise: bool = True
-    """The gap of a job that ends early still says what its target could gain."""
-
-    @property
-    def has_gradient(self) -> bool:
-        """Whether its searches follow a gradient."""
-        return self.searches[0].has_gradient
-
-    @property
-    def aims_at_one(self) -> bool:
-        """Whether each of its jobs goes all the way towards one target."""
-        return self.has_gradient and self.has_targets and not self.continues
 
 
 def opening_search(plan: Plan) -> FrankWolfe:
@@ -111,7 +55,9 @@ def ascent(traits: ProblemTraits, plan: Plan, steps: int, **options: Any) -> Fra
     return FrankWolfe(steps=steps, rule=Linear(), momentum=plan.momentum, **options)
 
 
-def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) -> list[Method]:
+def applicable_methods(
+    evidence: Evidence, plan: Plan, gradients: list[MarginMethod]
+) -> list[MarginMethod]:
     """Return the best of the ``gradients``, and then the other methods that apply, cheapest first.
 
     Args:
@@ -131,6 +77,9 @@ def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) 
         best,
         _untargeted(evidence, plan, kinds),
         _polish(evidence, plan, kinds, roughness),
+        _long_ascent(evidence, plan, kinds),
+        _local_search(evidence, plan, kinds, roughness),
+        _rows(evidence, plan),
         _reversal(evidence, plan, kinds),
         _finite_differences(evidence, plan, is_unmasked=is_unmasked),
         _square(evidence, plan, gradients, roughness),
@@ -140,13 +89,13 @@ def applicable_methods(evidence: Evidence, plan: Plan, gradients: list[Method]) 
     return [method for method in methods if method is not None]
 
 
-def unmasking_surrogates(evidence: Evidence, gradients: list[Method]) -> frozenset[Obstacle]:
+def unmasking_surrogates(evidence: Evidence, gradients: list[MarginMethod]) -> frozenset[Obstacle]:
     """Return the surrogates of the best of the ``gradients``, but for mere smoothing."""
     best = _best_gradient(evidence, gradients)
     return frozenset() if best is None else best.searches[0].surrogates - {"relu"}
 
 
-def full_asfw_jobs(evidence: Evidence, plan: Plan, gradients: list[Method]) -> Jobs | None:
+def full_asfw_jobs(evidence: Evidence, plan: Plan, gradients: list[MarginMethod]) -> Jobs | None:
     """Return a full run of ASFW on cross-entropy for each survivor whose gap cannot be trusted.
 
     It is the counterpart of APGD (Croce and Hein, 2020), and no gap cuts it short. A gap is not
@@ -195,7 +144,7 @@ def absolute_score_jobs(evidence: Evidence, plan: Plan) -> Jobs | None:
     return Jobs.of(search, "clean", samples.repeat(2), evidence.seeds[samples].repeat(2), targets)
 
 
-def _best_gradient(evidence: Evidence, gradients: list[Method]) -> Method | None:
+def _best_gradient(evidence: Evidence, gradients: list[MarginMethod]) -> MarginMethod | None:
     """Return the last method that pays, or else the plainest that has a gradient."""
     paying = [method for method in gradients if method.pays]
     working = [method for method in gradients if not evidence.of(method.name).no_gradient.any()]
@@ -204,7 +153,7 @@ def _best_gradient(evidence: Evidence, gradients: list[Method]) -> Method | None
     return ranking[-1] if ranking else None
 
 
-def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> Method | None:
+def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> MarginMethod | None:
     """Restarts on cross-entropy with all that saturates softened, which lead off a plateau.
 
     A committee can be beaten by fooling each member with another class, which no one target shows.
@@ -215,12 +164,14 @@ def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> M
     search = ascent(
         evidence.traits, plan, plan.plateau_steps, objective=Loss("ce"), surrogates=kinds
     )
-    return Method(
+    return MarginMethod(
         name="untargeted",
         stage="surrogate gradient" if kinds else "random restarts",
         searches=[search] * len(plan.plateau_restarts.counts[: plan.rounds]),
         restarts=plan.plateau_restarts,
-        tried_on=evidence.plateau,
+        applies=evidence.plateau,
+        trial_size=plan.closest,
+        reach=plan.reach,
         required_for=evidence.plateau,
         audited_rounds=plan.audited_restart_rounds,
         has_targets=False,
@@ -231,7 +182,7 @@ def _untargeted(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> M
 
 def _polish(
     evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle], roughness: Tensor
-) -> Method | None:
+) -> MarginMethod | None:
     """Short steps onwards from the best point, where a rough model still has a little to give."""
     if not (evidence.has_gradient or kinds & RESTORING):
         return None
@@ -241,31 +192,108 @@ def _polish(
         FrankWolfe(steps=steps, rule=Linear(size), momentum=plan.momentum, surrogates=kinds)
         for steps, size in plan.polishes[: plan.rounds]
     ]
-    return Method(
+    return MarginMethod(
         name="polish",
         stage="random restarts",
         searches=searches,
-        tried_on=torch.zeros_like(evidence.unbroken),
+        applies=torch.ones_like(evidence.unbroken),
+        reach=plan.continuing_reach,
         audited_rounds=0,
         continues=True,
+        smoothing=0.0,
         prior=plan.carried_roughness * roughness,
         pays=pays(evidence, plan, "polish"),
         finding="rough",
     )
 
 
-def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> Method | None:
+def _long_ascent(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> MarginMethod | None:
+    """A long run on the margin in short steps, which no gap cuts short.
+
+    It settles on a ridge that longer steps keep crossing, and follows a slope that bends quickly.
+    """
+    if not (plan.long_steps and (evidence.has_gradient or kinds & RESTORING)):
+        return None
+    search = FrankWolfe(
+        steps=plan.long_steps,
+        rule=Linear(plan.long_step_size),
+        momentum=plan.long_momentum,
+        surrogates=kinds & RESTORING,
+    )
+    return MarginMethod(
+        name="long ascent",
+        stage="long search",
+        searches=[search],
+        applies=torch.ones_like(evidence.unbroken),
+        trial_size=plan.closest_to_cross_check,
+        reach=plan.reach,
+        continues=True,
+        smoothing=0.0,
+        pays=pays(evidence, plan, "long ascent", by_shortfall=False),
+        finding="rough",
+    )
+
+
+def _local_search(
+    evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle], roughness: Tensor
+) -> MarginMethod | None:
+    """Iterated local search, which finishes the closest calls. It is too dear for a trial."""
+    if not plan.local_steps or not evidence.has_gradient or evidence.traits.counts_pixels:
+        return None
+    kinds = (kinds & RESTORING) | (frozenset(evidence.obstacles) & {"relu"})
+    record = evidence.of("long ascent")
+    hope = typical_gain(evidence, record.gain(0)).fmax(plan.carried_roughness * roughness)
+
+    return MarginMethod(
+        name="local search",
+        stage="long search",
+        searches=[LocalSearch(steps=steps, surrogates=kinds) for steps in plan.local_steps],
+        applies=record.has_run(0),
+        audited_rounds=0,
+        reach=plan.local_reach + plan.audited_local_reach * evidence.full_effort,
+        continues=True,
+        carried=plan.carried_restarting,
+        prior=hope * record.has_run(0),
+        finding=None,
+    )
+
+
+def _rows(evidence: Evidence, plan: Plan) -> MarginMethod | None:
+    """Random allowed rows of a table, for the changes that pay only together."""
+    if not evidence.traits.has_ties:
+        return None
+    from fw_plugins.tables import RowMoves
+
+    every = torch.ones_like(evidence.unbroken)
+    return MarginMethod(
+        name="rows",
+        stage="table search",
+        searches=[
+            RowMoves(steps=steps, width=width) for steps, width in plan.row_moves[: plan.rounds]
+        ],
+        applies=every,
+        required_for=every,
+        reach=plan.continuing_reach,
+        has_targets=False,
+        continues=True,
+        finding=None,
+    )
+
+
+def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> MarginMethod | None:
     """Steps against the gradient. Where they pay, a defence has turned it round."""
     if not evidence.has_gradient:
         return None
     is_reversed = pays(evidence, plan, "reversal")
     steps = plan.restart_steps if is_reversed else plan.reversal_steps
     search = ascent(evidence.traits, plan, steps, objective=Reversed(), surrogates=kinds & {"relu"})
-    return Method(
+    return MarginMethod(
         name="reversal",
         stage="reversed gradient",
         searches=[search] * len(plan.restarts.counts[: plan.rounds]),
-        tried_on=~evidence.no_gradient,
+        applies=~evidence.no_gradient,
+        trial_size=plan.closest,
+        reach=plan.reach,
         required_for=torch.ones_like(evidence.unbroken) if is_reversed else None,
         pays=is_reversed,
         stops_by_gap=False,
@@ -273,7 +301,9 @@ def _reversal(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> Met
     )
 
 
-def _finite_differences(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None:
+def _finite_differences(
+    evidence: Evidence, plan: Plan, *, is_unmasked: bool
+) -> MarginMethod | None:
     """A gradient that is measured across the whole ball, for where autograd's is in doubt."""
     if evidence.has_working_surrogate and "choice" in evidence.obstacles:
         return None  # the scores of a choice are flat, and the surrogate has a gradient
@@ -284,19 +314,21 @@ def _finite_differences(evidence: Evidence, plan: Plan, *, is_unmasked: bool) ->
     is_cross_check = evidence.has_working_surrogate or not evidence.suspect.any()
     if is_cross_check and not is_paying:
         sizes = sizes[:1]  # it has only confirmed a gradient that was not in doubt
-    return Method(
+    return MarginMethod(
         name="differences",
         stage="finite differences",
         searches=[FiniteDifferences.over(shape, size // draws) for size in sizes],
-        tried_on=evidence.unchecked_or_suspect | is_paying,
-        closest=plan.closest_to_cross_check if is_unmasked else None,
-        audited_rounds=0,
+        applies=evidence.unchecked_or_suspect | is_paying,
+        trial_size=plan.closest_to_cross_check if is_unmasked else plan.closest,
+        reach=plan.continuing_reach,
         continues=True,
         pays=is_paying,
     )
 
 
-def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: Tensor) -> Method:
+def _square(
+    evidence: Evidence, plan: Plan, gradients: list[MarginMethod], roughness: Tensor
+) -> MarginMethod:
     """Random search from the best point, which finds the narrow peaks of a rough model.
 
     Its gains come late and in jumps. So on a rough sample it keeps its prior through rounds without
@@ -321,11 +353,13 @@ def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: 
     prior = hope = plan.carried_roughness * roughness * ~evidence.suspect
     if "misleading gradient" not in findings:  # no mask explains what outdid the gaps
         hope = prior.fmax(plan.carried_roughness * surprise(evidence) * ~evidence.suspect)
-    return Method(
+    return MarginMethod(
         name="square",
         stage="square search",
         searches=searches,
-        tried_on=torch.ones_like(evidence.unbroken),
+        applies=torch.ones_like(evidence.unbroken),
+        trial_size=plan.closest,
+        reach=plan.continuing_reach,
         continues=True,
         prior=prior,
         lasting_prior=hope * is_rough * plan.prior_queries / (plan.prior_queries + queries),
@@ -334,23 +368,25 @@ def _square(evidence: Evidence, plan: Plan, gradients: list[Method], roughness: 
     )
 
 
-def _coordinates(evidence: Evidence, plan: Plan) -> Method | None:
+def _coordinates(evidence: Evidence, plan: Plan) -> MarginMethod | None:
     """Random moves of a few features, for a table whose model has no gradient."""
     if evidence.has_gradient or len(evidence.traits.shape) > 1:
         return None
     budgets, every = plan.coordinates[: plan.rounds], torch.ones_like(evidence.unbroken)
-    return Method(
+    return MarginMethod(
         name="coordinates",
         stage="coordinate search",
         searches=[Coordinates(steps=steps, width=width) for steps, width in budgets],
-        tried_on=every,
+        applies=every,
+        trial_size=plan.closest,
+        reach=plan.continuing_reach,
         required_for=~evidence.responsive,  # the table search has followed the others' slopes
         continues=True,
         pays=pays(evidence, plan, "coordinates"),
     )
 
 
-def _rays(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None:
+def _rays(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> MarginMethod | None:
     """A search that reads only the decision, for scores that are flat or made to mislead.
 
     Flat scores show no gain to measure, so every such sample gets it. Where all that were measured
@@ -362,12 +398,13 @@ def _rays(evidence: Evidence, plan: Plan, *, is_unmasked: bool) -> Method | None
     if not is_unmasked and measured.any() and evidence.flat[measured].all():
         is_flat = is_flat | (evidence.no_gradient & (evidence.margin == evidence.clean_margin))
     search = Pruning if evidence.traits.counts_pixels else Rays
-    return Method(
+    return MarginMethod(
         name="rays",
         stage="label-only search",
         searches=[search(steps=plan.ray_steps // evidence.traits.draws)],
-        tried_on=is_flat | pays(evidence, plan, "reversal"),
+        applies=is_flat | pays(evidence, plan, "reversal"),
         required_for=is_flat,
-        audited_rounds=0,
+        trial_size=plan.closest,
+        reach=plan.reach,
         pays=pays(evidence, plan, "rays"),
     )

@@ -1,73 +1,79 @@
-"""A search that tries a patch in every place, for the samples that the gaps have nearly broken.
+"""The method that tries a patch in every place, and refines it where the model answered worst."""
 
-A patch is far from linear, so the best place can rank low by its gap. It ranks high by the model's
-own answer to that place's vertex, which costs one forward pass.
-"""
+import math
+from dataclasses import dataclass
 
-from typing import cast
-
-import torch
 from torch import Tensor
 
-from fw_plugins.core.regions import PatchRegion
-from fw_plugins.core.rows import select
-from fw_plugins.models.model import Model
-from fw_plugins.problem.feasible_set import FeasibleBatch
-from fw_plugins.problem.goals import Goal
-from fw_plugins.problem.verifier import Problem, Verifier
-
-# A large image has more places than are worth asking about. Its gaps choose this many.
-MOST_PLACES = 1024
-# So many of the places with the best answers get so many Frank-Wolfe steps.
-REFINED_PLACES, STEPS = 12, 5
+from fw_plugins.core.rows import indices
+from fw_plugins.evaluation.ensemble.estimates import typical_gain
+from fw_plugins.evaluation.ensemble.evidence import Evidence
+from fw_plugins.evaluation.ensemble.plan import Plan
+from fw_plugins.evaluation.ensemble.reach import LARGEST_SHORTFALL, MarginMethod
+from fw_plugins.evaluation.ensemble.schedule import Method, Run
+from fw_plugins.search.places import AtPlace, PlaceSurvey
+from fw_plugins.search.search import Jobs
 
 
-def search_places(
-    model: Model, problem: Problem, verifier: Verifier, sample: Tensor, target: int
-) -> None:
-    """Put each place's vertex to the model, and refine the patches that did best.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EveryPlace(MarginMethod):
+    """A survey, and then Frank-Wolfe at its best places. Both together are judged as one round."""
 
-    Args:
-        model: The model. It needs a gradient.
-        problem: The samples, their feasible set and their goal.
-        verifier: Takes the best patches.
-        sample: The number of one sample, as a tensor of length 1.
-        target: The margin to raise.
-    """
+    refined: int
+    """The number of places that get the steps."""
 
-    def rows(count: int) -> tuple[FeasibleBatch, Goal]:
-        samples = sample.repeat(count)
-        return problem.feasible.batch(samples), select(problem.goal, samples)
+    def score(self, evidence: Evidence) -> Tensor:
+        """A patch keeps few of the gaps' promises, so only what has been reached counts here."""
+        return evidence.margin.clamp(-LARGEST_SHORTFALL, 0)
 
-    def margins(points: Tensor) -> Tensor:
-        feasible, goal = rows(len(points))
-        return goal.margin(model.scores(feasible.inputs(points), goal).logits)
+    def trial_order(self, evidence: Evidence) -> Tensor:
+        return evidence.margin
 
-    def gradients(points: Tensor) -> Tensor:
-        feasible, goal = rows(len(points))
-        _, [gradient] = model.gradients(
-            feasible.inputs(points), lambda z: goal.margins(z)[:, target, None], goal=goal
-        )
-        return feasible.pull_back(gradient).nan_to_num(0.0, 1.0, -1.0)
+    def worthwhile(self, evidence: Evidence, plan: Plan) -> list[Tensor]:
+        record = evidence.of(self.name)
+        reach = self.reach * typical_gain(evidence, record.gain(0) + record.gain(1).nan_to_num(0))
+        return [(self.score(evidence) > -reach) & self.applies, record.has_run(0)]
 
-    feasible = problem.feasible.batch(sample)
-    region, origin = cast(PatchRegion, feasible.region), feasible.space.origin(1)
-    direction = gradients(origin)
-    corner, gaps = region.corner(direction, origin), region.window_sums(region.gains(direction))[0]
-    places = gaps.topk(min(MOST_PLACES, int(gaps.isfinite().sum()))).indices
+    def tables(self, evidence: Evidence, plan: Plan, number: int, wanted: Tensor) -> list[Jobs]:
+        samples = indices(wanted)
+        seeds = evidence.seeds[samples]
+        if number:
+            if evidence.places is None:
+                return []
+            seeds = evidence.places[samples].flatten()
+            samples = samples.repeat_interleave(evidence.places.shape[1])
+        targets = evidence.ranked(evidence.reached, 1)[samples]
+        return [Jobs.of(self.searches[number], "clean", samples, seeds, targets)]
 
-    def windows(chosen: Tensor) -> Tensor:
-        return region.by_value(region.window(chosen))
+    def gains(self, evidence: Evidence, run: Run, before: Tensor) -> Tensor:
+        if run.number == 0 and run.outcome is not None:
+            best = run.outcome.measures.places[:, : self.refined]
+            if evidence.places is None:
+                evidence.places = best.new_zeros(len(before), best.shape[1])
+            evidence.places[run.jobs.sample] = best
+        return Method.gains(self, evidence, run, before)
 
-    answers = torch.cat(
-        [margins(corner * windows(part)) for part in places.split(model.batch_size)]
+
+def place_methods(evidence: Evidence, plan: Plan) -> list[Method]:
+    """Return that method, if the threat is a patch and the goal is a plain margin."""
+    traits = evidence.traits
+    is_simple = traits.needed == 1 and traits.draws == 1 and not traits.is_joint
+    if not (plan.place_share and traits.has_places and is_simple and evidence.has_gradient):
+        return []
+    among = evidence.unbroken | evidence.of("places").has_run(0)
+    places = min(math.prod(traits.shape[-2:]), plan.most_places)
+    width = min(places, plan.places_at_once)
+    method = EveryPlace(
+        name="places",
+        stage="every place",
+        searches=[
+            PlaceSurvey(steps=1 + -(-places // width), width=width),
+            AtPlace(steps=plan.place_steps),
+        ],
+        applies=~evidence.no_gradient,
+        trial_size=max(math.ceil(plan.place_share * int(among.sum())), plan.closest_to_cross_check),
+        reach=plan.place_reach,
+        aims_further=False,
+        refined=plan.refined_places,
     )
-    best = places[answers.nan_to_num(-torch.inf).argsort(descending=True)[:REFINED_PLACES]]
-    for part in best.split(model.batch_size):
-        window = windows(part)
-        points = corner * window
-        for step in range(1, STEPS + 1):
-            points = points.lerp(region.corner(gradients(points), points) * window, 2 / (2 + step))
-        # The leading vertex may have been better than where its steps ended.
-        points = torch.cat([points, corner * window[:1]])
-        verifier.verify(model, problem, sample.repeat(len(points)), points)
+    return [method]

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from fw_plugins.problem.goals import Goal
+from fw_plugins.search.search import Start
 
 Effort = Literal["quick", "standard", "thorough", "reference"]
 
@@ -18,6 +19,58 @@ class Restarts:
     """The number of restarts for a sample in each round, which run side by side."""
     smoothing: tuple[float, float]
     """The range from which a random restart draws the first width of its surrogates."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One more run on a target. Each is longer than the last, and goes to closer calls.
+
+    Attributes:
+        steps: The length of the run.
+        targets: How many of a sample's targets may get it.
+        reach: A target gets it if it lacks less than this multiple of what the runs have gained.
+        widths: The first and the last width. Coarse steps need a sharp end, and many fine ones a
+            soft end, so the attempts differ.
+        search: The rank of its search among those that are worth running.
+    """
+
+    steps: int
+    targets: int
+    reach: float
+    widths: tuple[float, float]
+    search: int = 0
+
+
+@dataclass(frozen=True)
+class ShorteningRun:
+    """The settings of one run of the minimum-norm search."""
+
+    start: Start
+    steps: int
+    first_size: float
+    smoothing: float = 0.0
+    """The first width of the smoothed ReLUs, or 0 for the true gradient."""
+
+
+@dataclass(frozen=True)
+class WorstCaseBudget:
+    """What the search may spend.
+
+    Attributes:
+        steps: The length of an ascent.
+        trial_steps: That of a trial.
+        tried: The number of a chunk's samples on which each method is tried.
+        squares: The steps of Square and its queries in each, where it pays.
+        blocks: The number of finite differences, where no gradient serves.
+        telling_gain: A method goes to all samples if its trial adds this share to the gain so far.
+    """
+
+    steps: int
+    trial_steps: int
+    tried: int
+    squares: tuple[int, int]
+    blocks: int
+    telling_gain: float = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +103,6 @@ class Plan:
     """With more targets than that, this many random moves show how steep each is."""
     screening_error: float = 1.5
     """A target is spared its gradient if it stays out of reach even when this much steeper."""
-    target_rounds: int = 4
     subsets: int = 128
     """For a goal that needs several targets at once, the most sets to try on a sample."""
 
@@ -61,6 +113,10 @@ class Plan:
     """It is also at least this multiple of the most by which a gap has been outdone."""
     later_slack: float = 4.0
     """The least slack of the dearer methods, on all but a sample's best target."""
+    vertex_error: float = 0.5
+    """A gradient's forecasts are tested if its vertex's gain is off by this share of the gap."""
+    forecasts_tested: int = 16
+    """They are tested on so many random samples too, which finds a fault of a fifth of them."""
     forecast_error: float = 0.12
     """A gradient is suspect if it misses this share of both a short and a long move's effect."""
 
@@ -112,33 +168,103 @@ class Plan:
     """Each round's steps, and its queries in one step."""
     pixel_square_rounds: int = 2
     """Where pixels are counted, later rounds gain less than restarts with a sound gradient do."""
-    smooth_square_rounds: int = 4
+    smooth_square_rounds: int = 2
     """Where nothing has outdone the plain gradient, even the closest call gets only so many."""
     coordinates: tuple[tuple[int, int], ...] = ((64, 64), (64, 128))
     difference_blocks: tuple[int, ...] = (192, 3072, 3072, 3072)
     ray_steps: int = 4000
+    row_moves: tuple[tuple[int, int], ...] = ((16, 64), (32, 64))
+    long_steps: int = 48
+    long_step_size: float = 0.2
+    """Short enough for a gradient that turns within a fraction of eps, as a spectrogram's does."""
+    long_momentum: float = 0.6
+    """It averages the gradients from both sides of a ridge."""
+    local_steps: tuple[int, ...] = (300, 900, 2400)
+    """The steps of each round of the iterated local search."""
+    local_reach: float = 1.0
+    """It costs many times as much as the long ascent, and so goes less far."""
+    audited_local_reach: float = 11.0
+    """The full effort adds this many times that reach."""
+    most_places: int = 1024
+    """A large image has more places for a patch than are worth asking about. Its gaps choose."""
+    places_at_once: int = 32
+    refined_places: int = 12
+    place_steps: int = 7
+
+    # The relaxed model. Its widths are shares of a step of the model.
+    attempts: tuple[Attempt, ...] = (
+        Attempt(steps=30, targets=9, reach=1.5, widths=(0.3, 0.01)),
+        Attempt(steps=40, targets=2, reach=0.3, widths=(0.3, 0.04)),
+        Attempt(steps=50, targets=2, reach=0.15, widths=(0.15, 0.005), search=1),
+        Attempt(steps=100, targets=1, reach=0.1, widths=(0.3, 0.02)),
+    )
+    relaxed_gain: float = 0.03
+    """It goes to all samples if it adds this share to the gain of plain BPDA, which costs less."""
+
+    # A worst case.
+    for_figures: WorstCaseBudget = WorstCaseBudget(120, 25, 3, (32, 32), 3072)
+    """For a task whose accuracy is the worst case."""
+    for_metrics: WorstCaseBudget = WorstCaseBudget(5, 5, 3, (8, 16), 192, telling_gain=0.1)
+    """For a task whose accuracy the ensemble has settled."""
+    reallocation_sizes: tuple[float, ...] = (0.15, 0.6)
+    """The share of a budget in L1 that a reallocation moves at first. A large budget needs less."""
+    unmasking_gain: float = 0.25
+    """A trial that adds this share to the gain so far shows that the plain gradient was masked."""
+    forecast_headroom: float = 1.25
+    """A further target is attacked if it could win by outdoing its forecast by this factor."""
+
+    # Shortening an example.
+    from_clean: ShorteningRun = ShorteningRun("clean", 6, 0.5)
+    by_target: ShorteningRun = ShorteningRun("clean", 10, 0.5)
+    from_example: ShorteningRun = ShorteningRun("best", 24, 1.0, smoothing=0.15)
+    last_polish: ShorteningRun = ShorteningRun("best", 12, 0.25)
+    shortening_restarts: tuple[tuple[int, ShorteningRun], ...] = (
+        (9, ShorteningRun("clean", 20, 1.0, smoothing=0.5)),
+        (5, ShorteningRun("vertex", 24, 0.5, smoothing=0.3)),
+        (3, ShorteningRun("vertex", 36, 0.5, smoothing=0.15)),
+        (2, ShorteningRun("vertex", 48, 1.0, smoothing=0.5)),
+    )
+    """Each round with the number of targets that it keeps. The ReLUs are smoothed widely, because
+    the units that lead to the nearest example may be far from active at the clean input."""
+    shortening_trial: int = 16
+    """Those restarts go to all samples only if one of so many comes nearer."""
 
     # The audit.
-    audited: int = 8
-    audited_share: float = 0.05
-    """A random sample of a chunk's survivors gets the full effort: the larger of these two."""
     audited_bound: float | None = 0.05
-    """The first chunk may be all the data, so enough is drawn to bound ``could_fall`` by this."""
-    most_audited_for_bound: int = 24
-    """That takes no more samples than this, which bound it by an eighth of the robust accuracy."""
+    """Enough survivors get the full effort to bound ``could_fall`` by this. None has no audit."""
+    audited: tuple[int, int] = (8, 24)
+    """The fewest and the most of a run. The most bound it by an eighth of the robust accuracy."""
+    audited_run: int = 1000
+    """In a larger run, the bound tightens and the audit grows with the root of its size."""
+    run_samples: int = 0
+    """The number of samples in the whole run, as far as it is known."""
     audited_restart_rounds: int = 2
     checks_distances: bool = True
     """The ensemble attacks below every smallest perturbation, and not only the suspect ones."""
 
     def without_audit(self) -> "Plan":
-        """Return this plan with no sample drawn for the full effort."""
-        return replace(self, audited=0, audited_share=0.0, audited_bound=None)
+        """Return this plan with no sample drawn for the full effort, unless all are to get it."""
+        return self if self.audited_bound == 0 else replace(self, audited_bound=None)
 
 
 PLANS: dict[str, Plan] = {
-    "quick": Plan(rounds=1, ray_steps=500, place_share=0.0, checks_distances=False).without_audit(),
+    "quick": Plan(
+        rounds=1,
+        ray_steps=500,
+        long_steps=0,
+        local_steps=(),
+        place_share=0.0,
+        for_figures=WorstCaseBudget(20, 10, 1, (8, 16), 192),
+        for_metrics=WorstCaseBudget(3, 3, 1, (3, 16), 192, telling_gain=0.1),
+        audited_bound=None,
+        checks_distances=False,
+    ),
     "standard": Plan(),
-    "thorough": Plan(audited_share=1.0),
+    "thorough": Plan(
+        for_figures=WorstCaseBudget(300, 100, 16, (128, 32), 3072),
+        for_metrics=WorstCaseBudget(32, 16, 16, (32, 32), 3072),
+        audited_bound=0.0,
+    ),
     "reference": Plan(),
 }
 

@@ -4,26 +4,25 @@ A stage sees ``[samples, K]`` margins. It knows no classes, no norms and no name
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from fw_plugins.core.rows import indices
 from fw_plugins.evaluation.ensemble.audit import audit
-from fw_plugins.evaluation.ensemble.estimates import on_plateau, typical_gain
-from fw_plugins.evaluation.ensemble.evidence import Evidence, highest_among
+from fw_plugins.evaluation.ensemble.estimates import on_plateau
+from fw_plugins.evaluation.ensemble.evidence import Evidence
 from fw_plugins.evaluation.ensemble.methods import (
     absolute_score_jobs,
     full_asfw_jobs,
     unmasking_surrogates,
 )
-from fw_plugins.evaluation.ensemble.places import search_places
 from fw_plugins.evaluation.ensemble.plan import Plan
-from fw_plugins.evaluation.ensemble.schedule import escalate, worth_running
+from fw_plugins.evaluation.ensemble.schedule import schedule
 from fw_plugins.evaluation.ensemble.stage import Stage, call, once, run_jobs
 from fw_plugins.evaluation.ensemble.surrogates import (
     attack_through_guides,
+    ensemble_methods,
     find_obstacles,
     gradient_methods,
 )
@@ -32,7 +31,6 @@ from fw_plugins.evaluation.ensemble.targets import (
     attack_sets_of_targets,
     attack_targets_in_reach,
     break_easy_samples,
-    measure_random_moves,
 )
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import estimator_of
@@ -55,14 +53,12 @@ def ensemble(
     yield from solve_if_possible(evidence, plan)
     yield from attack_constrained_rows(evidence, plan)
     yield from break_easy_samples(evidence, plan)
-    yield from measure_random_moves(evidence, plan)
     yield from attack_targets_in_reach(evidence, plan)
     yield from attack_sets_of_targets(evidence, plan)
     yield from attack_far_side(evidence, plan)
     yield from find_obstacles_and_plateaus(evidence, plan)
     yield from attack_through_guides(evidence, plan)
-    yield from escalate(evidence, plan)
-    yield from attack_every_place(evidence, plan)
+    yield from schedule(evidence, plan, ensemble_methods)
     yield from attack_far_side_unmasked(evidence, plan)
     yield from attack_absolute_scores(evidence, plan)
     yield from run_asfw_where_gap_fails(evidence, plan)
@@ -113,29 +109,6 @@ def attack_constrained_rows(evidence: Evidence, plan: Plan) -> Stage[None]:
             evidence.responsive[samples] = is_responsive & (evidence.unsolved is None)
 
     yield from attack_in_batches(evidence, "table", "table search", search)
-
-
-@once
-def attack_every_place(evidence: Evidence, plan: Plan) -> Stage[None]:
-    """Try all the places of a patch on the closest calls, and on whatever their gains reach."""
-    traits, record = evidence.traits, evidence.of("places")
-    is_simple = traits.needed == 1 and traits.draws == 1 and not traits.is_joint
-    if not (plan.place_share and traits.has_places and is_simple and evidence.has_gradient):
-        return
-    while True:
-        tried = record.has_run(0)
-        untried = evidence.unbroken & ~evidence.no_gradient & ~tried
-        reach = plan.place_reach * typical_gain(evidence, record.gain(0))
-        share = plan.place_share * int((evidence.unbroken | tried).sum())
-        if tried.sum() >= max(share, plan.closest_to_cross_check):
-            untried &= worth_running(evidence.margin, reach)
-        if not untried.any():
-            return
-        # A patch keeps few of the gaps' promises, so only what has been reached counts here.
-        sample = indices(highest_among(evidence.margin, untried, 1))
-        target, before = int(evidence.ranked(evidence.reached, 1)[sample]), evidence.margin[sample]
-        yield from call("every place", partial(search_places, sample=sample, target=target))
-        record.add_gains(0, sample, evidence.margin[sample] - before)
 
 
 @once

@@ -207,6 +207,7 @@ def first_evidence(
         has_budget=bool(space.kind.power),
         counts_pixels=issubclass(space.kind, PixelRegion),
         has_places=space.kind.has_places,
+        has_ties=space.has_ties,
         draws=model.draws,
         obeys_seeds=model.traits.obeys_seeds,
         noise=model.exact_noise,

@@ -3,7 +3,8 @@
 A surrogate gives an operation a smooth backward pass (BPDA, Athalye et al., 2018).
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,8 +14,11 @@ from fw_plugins.core.devices import upload
 from fw_plugins.core.rows import indices, select
 from fw_plugins.evaluation.ensemble.estimates import pays, surprise
 from fw_plugins.evaluation.ensemble.evidence import Evidence
-from fw_plugins.evaluation.ensemble.methods import Method, ascent
+from fw_plugins.evaluation.ensemble.methods import applicable_methods, ascent
+from fw_plugins.evaluation.ensemble.places import place_methods
 from fw_plugins.evaluation.ensemble.plan import Plan
+from fw_plugins.evaluation.ensemble.reach import MarginMethod
+from fw_plugins.evaluation.ensemble.schedule import Method
 from fw_plugins.evaluation.ensemble.stage import Stage, call, once
 from fw_plugins.models.model import BLOCKING, DISCRETE, Model, Obstacle
 from fw_plugins.problem.verifier import Problem, Verifier
@@ -103,21 +107,23 @@ def seen_through(evidence: Evidence) -> dict[Obstacle, int]:
     return dict.fromkeys(sorted(present & WORTH_A_LOOK & BLOCKING or present & WORTH_A_LOOK), count)
 
 
-def gradient_methods(evidence: Evidence, plan: Plan) -> list[Method]:
+def gradient_methods(evidence: Evidence, plan: Plan) -> list[MarginMethod]:
     """Return the restarts with each surrogate that applies. Each keeps the earlier that paid."""
     present = frozenset(evidence.obstacles)
     if not evidence.no_gradient.any():
         present -= {"singularity"}
-    methods: list[Method] = []
+    methods: list[MarginMethod] = []
     kept = frozenset[Obstacle]()
     for entry in _entries(evidence, plan, present):
         kinds = kept | (present & (entry.kinds | entry.needs))
         search = ascent(evidence.traits, plan, plan.restart_steps, surrogates=kinds)
-        method = Method(
+        method = MarginMethod(
             name=entry.name,
             stage="surrogate gradient" if kinds else "random restarts",
             searches=[search] * len(plan.restarts.counts[: plan.rounds]),
-            tried_on=torch.ones_like(evidence.unbroken),
+            applies=torch.ones_like(evidence.unbroken),
+            trial_size=plan.closest,
+            reach=plan.reach,
             required_for=evidence.suspect,
             audited_rounds=plan.audited_restart_rounds,
             prior=surprise(evidence),
@@ -136,6 +142,28 @@ def gradient_methods(evidence: Evidence, plan: Plan) -> list[Method]:
         if method.pays or evidence.of(entry.name).no_gradient.any():
             kept = kinds
     return methods
+
+
+def ensemble_methods(evidence: Evidence, plan: Plan) -> Iterator[Sequence[Method]]:
+    """Yield the ensemble's dearer methods, in the groups in which they run."""
+    gradients = gradient_methods(evidence, plan)
+    methods = applicable_methods(evidence, plan, gradients)
+    # The surrogates are tried one at a time. One that pays spreads before the next is tried, which
+    # then shows only what it adds. Whatever goes on from the best point waits for them.
+    for one in gradients:
+        spreads = one.pays or one in methods
+        required_for = one.required_for if spreads else None
+        first = replace(one, searches=one.searches[:1], audited_rounds=1, aims_further=False)
+        yield [replace(first, spreads=spreads, required_for=required_for)]
+    dearest = [one for one in methods if one.name == "local search"]
+    methods = [one for one in methods if one not in dearest]
+    if evidence.unchecked_or_suspect.any():  # a search without gradients can be dear on those
+        yield [one for one in methods if one.has_gradient]
+        yield from ([one] for one in methods if not one.has_gradient)
+    else:
+        yield methods
+    yield place_methods(evidence, plan)
+    yield dearest
 
 
 def _entries(evidence: Evidence, plan: Plan, present: frozenset[Obstacle]) -> list[Entry]:

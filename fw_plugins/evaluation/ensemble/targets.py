@@ -6,17 +6,26 @@ from itertools import combinations, islice
 import torch
 from torch import Tensor
 
+from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices
-from fw_plugins.engine.jobs import Outcome
-from fw_plugins.evaluation.ensemble.estimates import closeness, likely_targets, slack
-from fw_plugins.evaluation.ensemble.evidence import Evidence
+from fw_plugins.evaluation.ensemble.estimates import (
+    closeness,
+    likely_targets,
+    record_promises,
+    slack,
+)
+from fw_plugins.evaluation.ensemble.evidence import Evidence, highest_among
 from fw_plugins.evaluation.ensemble.methods import ascent, opening_search
 from fw_plugins.evaluation.ensemble.plan import Plan
 from fw_plugins.evaluation.ensemble.stage import Stage, once, run_jobs
 from fw_plugins.models.model import Obstacle
+from fw_plugins.problem.goals import pick
 from fw_plugins.problem.objectives import FarSide
 from fw_plugins.search.linear import Linearisation, Probes
 from fw_plugins.search.search import Jobs
+
+# The key that sets the choice of the tested samples apart from the searches' random numbers.
+FORECAST_DRAW = -6
 
 
 @once
@@ -32,19 +41,44 @@ def break_easy_samples(evidence: Evidence, plan: Plan) -> Stage[None]:
     _forget_refused_wins(evidence, plan)
 
 
-@once
-def measure_random_moves(evidence: Evidence, plan: Plan) -> Stage[None]:
+def measure_random_moves(evidence: Evidence, plan: Plan, among: Tensor) -> Stage[None]:
     """Record how each margin responds to random moves, which rank targets and test gradients."""
-    samples = indices(evidence.unbroken)
-    has_many = int(evidence.candidates.sum(1).max()) > plan.targets
-    search = Probes(width=1 + (plan.screening_moves if has_many else 1))
+    linear = evidence.linear
+    if not len(samples := indices(among & evidence.unbroken & linear.steepness.isnan().all(1))):
+        return
+    search = Probes(width=2 + (plan.screening_moves if _has_many(evidence, plan) else 1))
     jobs = Jobs.of(search, "clean", samples, evidence.seeds[samples])
     outcome = yield from run_jobs("targeted", replace(jobs, claims_close_calls=False))
     assert outcome is not None
-    moved = outcome.measures.moved.float()
-    steepness = (moved[..., 1:] - moved[..., :1]).square().mean(2).sqrt()
-    evidence.linear.moved[samples] = moved[..., :2]
-    evidence.linear.steepness[samples] = steepness.nan_to_num(0, 0, 0)
+    margins = outcome.measures.moved.float()
+    moved = margins[..., 1:] - margins[..., :1]
+    linear.clean[samples], linear.moved[samples] = margins[..., 0], moved[..., :2]
+    linear.steepness[samples] = moved[..., 1:].square().mean(2).sqrt().nan_to_num(0, 0, 0)
+
+
+def _has_many(evidence: Evidence, plan: Plan) -> bool:
+    return int(evidence.candidates.sum(1).max()) > plan.targets
+
+
+def check_forecasts(evidence: Evidence, plan: Plan) -> Stage[None]:
+    """Find the gradients that do not foretell what small moves do.
+
+    That takes passes at full precision. So it is done for a few samples, for those whose vertex has
+    gained far from what its gap promised, and for all only once one has failed.
+    """
+    linear = evidence.linear
+    promise = (linear.margin + linear.gap).nan_to_num(-torch.inf).amax(1) - evidence.clean_margin
+    kept = (evidence.margin - evidence.clean_margin) / promise
+    is_odd = ~((kept - 1).abs() < plan.vertex_error) | evidence.no_gradient
+    missing = plan.forecasts_tested - int((~linear.steepness.isnan().all(1)).sum())
+    few = highest_among(derive(evidence.seeds, FORECAST_DRAW), evidence.unbroken, missing)
+    for among in (few | is_odd, None):
+        if among is None and not evidence.gradient_mismatch.any():
+            return
+        yield from measure_random_moves(
+            evidence, plan, evidence.unbroken if among is None else among
+        )
+        evidence.gradient_mismatch = _misses_forecast(evidence, plan)
 
 
 @once
@@ -93,12 +127,15 @@ def linearize(evidence: Evidence, plan: Plan, *, every_target: bool = False) -> 
         every_target: Go on with a sample even though one target promises to break it already.
     """
     linear = evidence.linear
+    if _has_many(evidence, plan):
+        yield from measure_random_moves(evidence, plan, evidence.unbroken)
     while len(samples := indices(_needs_gradients(evidence, plan, every_target=every_target))):
         is_taken = ~linear.gap.isnan()
         highest = evidence.ranked(evidence.reached, plan.likeliest_targets)
         close = closeness(evidence).nan_to_num(0.0).scatter(1, highest, torch.inf)
         targets = evidence.ranked(close.masked_fill(is_taken, -1), plan.targets)[samples]
         jobs = Jobs.of(Linearisation(), "clean", samples, evidence.seeds[samples], targets)
+        before = evidence.margin[samples]
         outcome = yield from run_jobs("targeted", jobs)
         if outcome is None:
             evidence.no_gradient[samples] = True
@@ -110,9 +147,12 @@ def linearize(evidence: Evidence, plan: Plan, *, every_target: bool = False) -> 
         )
         linear.margin[place], linear.gap[place] = margin, gap
         evidence.promised[place] = evidence.promised[place].where(is_taken[place], margin + gap)
-        evidence.gradient_mismatch[samples] = _misses_forecast(
-            evidence, plan, linear.moved[place], outcome
-        )
+        linear.forecast[place] = outcome.measures.forecast.float()
+        if evidence.traits.needed == 1:  # the verifier has tried the most promising target's vertex
+            best = samples, pick(targets, (margin + gap).nan_to_num(-torch.inf).argmax(1))
+            tried = evidence.margin[samples].where(evidence.margin[samples] > before, -torch.inf)
+            evidence.reached[best] = evidence.reached[best].maximum(tried)
+    yield from check_forecasts(evidence, plan)
 
 
 @once
@@ -138,13 +178,6 @@ def attack_sets_of_targets(evidence: Evidence, plan: Plan) -> Stage[None]:
     evidence.subset = targets.take_along_dim(margins.argmax(1)[:, None, None], 1)[:, 0]
 
 
-def record_promises(evidence: Evidence, jobs: Jobs, outcome: Outcome) -> None:
-    """Record what the gap still promised to each job that it cut short. Others leave no promise."""
-    promise = outcome.margins.gather(1, jobs.target)[:, 0].float() + outcome.measures.gap.float()
-    is_open = (outcome.steps < jobs.search.steps) & (promise < 0)
-    evidence.promised[jobs.sample, jobs.target[:, 0]] = promise.where(is_open, torch.nan)
-
-
 def _needs_gradients(evidence: Evidence, plan: Plan, *, every_target: bool) -> Tensor:
     linear = evidence.linear
     is_taken = ~linear.gap.isnan()
@@ -152,7 +185,6 @@ def _needs_gradients(evidence: Evidence, plan: Plan, *, every_target: bool) -> T
     # The targets with gradients tell how steepness translates into a gap.
     rate = (linear.gap / -linear.margin / close).nan_to_num(0, 0, 0).amax(1)
     could_reach = close.masked_fill(is_taken, 0).amax(1) * rate * plan.screening_error > 1
-    could_reach &= taken < plan.target_rounds * plan.targets
     if not every_target:  # a target that promises a break is attacked first
         could_reach &= evidence.attacked.any(1) | ~(linear.margin + linear.gap > 0).any(1)
     has_more = (evidence.candidates & ~is_taken).any(1)
@@ -164,26 +196,23 @@ def _targets_in_reach(evidence: Evidence, plan: Plan) -> Tensor:
     linear = evidence.linear
     is_open = evidence.unbroken[:, None] & ~evidence.attacked & linear.margin.isfinite()
     best = evidence.mask_of(evidence.ranked(linear.margin + linear.gap, 1))
+    is_open &= linear.margin + slack(evidence, plan)[:, None] * linear.gap > 0
     first = is_open & best & ~evidence.attacked.any(1, keepdim=True)
-    if first.any():
-        return first
-    return is_open & (linear.margin + slack(evidence, plan)[:, None] * linear.gap > 0)
+    return first if first.any() else is_open
 
 
-def _misses_forecast(evidence: Evidence, plan: Plan, moved: Tensor, outcome: Outcome) -> Tensor:
-    """Return a mask of the jobs whose gradients missed the effect of both random moves.
+def _misses_forecast(evidence: Evidence, plan: Plan) -> Tensor:
+    """Return a mask of the samples whose gradients missed the effect of both random moves.
 
     A rough model misses only the long move, and one that rounds finely only the short one.
     """
-    margin, traits = outcome.measures.margin.float(), evidence.traits
-    measured = moved - margin[..., None]
-    is_measured = measured.isfinite()  # not for a score that the model masks out
-    measured = measured.where(is_measured, 0)
-    forecast = outcome.measures.forecast.float().where(is_measured, 0)
+    linear, traits = evidence.linear, evidence.traits
+    is_measured = (linear.moved + linear.forecast).isfinite()  # not a score that is masked out
+    measured, forecast = (one.where(is_measured, 0) for one in (linear.moved, linear.forecast))
     error = (measured - forecast).square().sum(1)
     size = (measured.square() + forecast.square()).sum(1)
-    scale = (margin.abs() + outcome.measures.gap.float()).nan_to_num(0, 0, 0).amax(1, keepdim=True)
-    noise = margin.shape[1] * (traits.noise / 8 * scale).square()
+    scale = (linear.margin.abs() + linear.gap).nan_to_num(0, 0, 0).amax(1, keepdim=True)
+    noise = is_measured.sum(1) * (traits.noise / 8 * scale).square()
     return torch.all(error > plan.forecast_error * size + noise, 1) & traits.tests_forecasts
 
 
