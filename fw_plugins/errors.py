@@ -59,3 +59,8 @@ class OtherTaskError(InputError):
             f"The model does not choose one class. Pass task=tasks.{self.args[0]}(...), or on the "
             "command line, --task."
         )
+
+
+def first_line(error: BaseException) -> str:
+    """Return the beginning of what a library's error says, for a message of ours."""
+    return str(error.__cause__ or error).strip().partition("\n")[0][:120]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import as_tensor
-from fw_plugins.core.devices import Precision
+from fw_plugins.core.devices import SearchPrecision
 from fw_plugins.core.regions import Norm
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Bounds, Dataset, Scale
@@ -57,7 +57,9 @@ def evaluate(
     class_names: GivenClassNames | None = None,
     batch_size: int | None = None,
     chunk_size: int | None = None,
-    precision: Precision = "model",
+    max_passes: int | None = None,
+    precision: SearchPrecision = "auto",
+    compile: bool = False,
     progress: bool = True,
 ) -> Evaluation:
     """Measure a model's clean and robust accuracy, with an ensemble of attacks.
@@ -110,8 +112,13 @@ def evaluate(
             input's size. It halves when the device runs out of memory.
         chunk_size: The samples in one separately seeded and audited unit of work. None means
             2,048 for inputs up to 3 x 32 x 32, 512 up to 3 x 64 x 64, and else 128.
-        precision: "bf16" or "fp16" speeds up the first stages. Close calls and all verdicts use
-            the model's own precision.
+        max_passes: The most passes through the model for a sample, on average. The likeliest work
+            comes first. A result that this cuts short says so, and claims no bound.
+        precision: That of the searches. "auto" is fp16 on a GPU, if the model's scores and
+            gradients agree in it, and otherwise "model", the model's own. "fp16" and "bf16" skip
+            that check. Verdicts and the closest calls never use them.
+        compile: Whether to run the searches on the model under ``torch.compile``. That takes some
+            seconds for each size of batch. Verdicts come from the plain model.
         progress: Whether to show a progress bar.
 
     Returns:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from fw_plugins.core.checks import (
     require_flag,
     require_number,
 )
-from fw_plugins.core.devices import HOST, upload
+from fw_plugins.core.devices import HOST, SearchPrecision, default_batch_size, upload
 from fw_plugins.core.regions import Norm
 from fw_plugins.core.rows import concatenate, indices, mapped, select
 from fw_plugins.engine.cache import EngineCache
@@ -71,7 +71,8 @@ class Attack(ABC):
     eot_iter: int = 1
     eot_growth: float = 1.0
     eot_every: int = 10
-    batch_size: int = 128
+    batch_size: int | None = None
+    precision: SearchPrecision = "auto"
     progress: bool = False
     keep_modes: bool = False
     _cache: EngineCache = field(default_factory=EngineCache, init=False, repr=False)
@@ -79,8 +80,11 @@ class Attack(ABC):
     def __post_init__(self) -> None:
         _ = self.threat  # which checks its settings
         require_choice("loss", self.loss, LOSSES)
-        for name in ("steps", "n_restarts", "eot_iter", "eot_every", "batch_size"):
+        for name in ("steps", "n_restarts", "eot_iter", "eot_every"):
             require_count(name, getattr(self, name))
+        if self.batch_size is not None:
+            require_count("batch_size", self.batch_size)
+        require_choice("precision", self.precision, get_args(SearchPrecision))
         if self.seed is not None:
             require_count("seed", self.seed, 0)
         for name in ("targeted", "progress", "keep_modes"):
@@ -169,6 +173,7 @@ class Attack(ABC):
                 readout=self._task.readout(y),
                 keep_modes=self.keep_modes,
                 randomised=self.eot_iter > 1,
+                precision=self.precision,
             ) as engine:
                 result = self._attack_all(engine, feasible, y)
             if result.untested.any():
@@ -185,7 +190,10 @@ class Attack(ABC):
     def _attack_all(self, engine: Engine, feasible: FeasibleSet, y: Any) -> AttackResult:
         model, count = engine.model, len(feasible)
         if model.traits.mixes_samples:  # even batches, so that none has the statistics of a few
-            model.batch_size = -(-count // -(-count // self.batch_size))
+            model.batch_size = -(
+                -count
+                // -(-count // (self.batch_size or default_batch_size(feasible.x[0], model.device)))
+            )
         labels = None if y is None else self._labels(as_tensor("y", y).to(HOST), model)
         problem = Problem(feasible, self._task.goal_for(model, feasible.x, labels))
         size, steps = BATCHES_AT_ONCE * model.batch_size, self.steps * self.n_restarts

@@ -42,7 +42,10 @@ class SFW(Attack):
         eot_iter: A randomised model's draws for each gradient. Left at 1, such a model gets 10.
         eot_growth: A factor on the draws after every ``eot_every`` steps.
         eot_every: See ``eot_growth``.
-        batch_size: The most samples in one call of the model. It halves if memory runs out.
+        batch_size: The most samples in one call of the model. None chooses it by the device and
+            the input's size. It halves if memory runs out.
+        precision: That of the search, as for ``evaluate``. By default it is fp16 on a GPU, where
+            that agrees with the model.
         progress: Show a progress bar.
         keep_modes: Attack the model in the train or eval modes that it is in, and not in eval mode.
         step_rule: A rule from ``fw_plugins.steps``. The default is ``Harmonic()``.

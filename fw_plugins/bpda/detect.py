@@ -34,7 +34,7 @@ class Inspection(Surrogate):
 
     def __init__(self, kinds: frozenset[Obstacle], inputs: Tensor) -> None:
         super().__init__(kinds, inputs.new_ones(len(inputs), dtype=torch.float32))
-        self._watched = self._watched | {*ENTRIES}
+        self._watched, self._only_smooths = self._watched | {*ENTRIES}, False
         self.met: set[Obstacle] = set()
         self.head: Tensor | None = None
         self.takes_gradients = False

@@ -62,6 +62,23 @@ class _GradientOf(torch.autograd.Function):
         return gradient, None
 
 
+class _SmoothedReLU(torch.autograd.Function):
+    """A ReLU whose slope is a sigmoid. Deep networks have many, so it takes few operations."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, strength: Tensor, in_place: bool) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=tuple(range(1, x.ndim)), keepdim=True)
+        ctx.scaled = x / length.mul_(strength).clamp_min_(torch.finfo(x.dtype).tiny)
+        if in_place:
+            ctx.mark_dirty(x)
+        return x.relu_() if in_place else x.relu()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        steepness = ctx.scaled[0].numel() ** 0.5  # which makes the length a root mean square
+        return torch.ops.aten.softplus_backward(gradient, ctx.scaled, steepness, 20), None, None
+
+
 def with_gradient_of(smooth: Tensor, real: Tensor) -> Tensor:
     """Return exactly the values of ``real``, with the gradient of ``smooth``."""
     joined: Tensor = _GradientOf.apply(smooth.to(real.dtype).expand_as(real), [real])
@@ -102,6 +119,7 @@ class Surrogate(TorchFunctionMode):
         self._watched = _watched(kinds) if relaxation is None else _watched(kinds) | {*ENTRIES}
         # Only these kinds give gradients to new tensors, and so change what other operations save.
         self._reconnects = bool(kinds & BLOCKING)
+        self._only_smooths = kinds == {"relu"} and relaxation is None
 
     @contextmanager
     def around(self, inputs: Tensor, columns: int, *, is_compiled: bool) -> Iterator[None]:
@@ -142,6 +160,11 @@ class Surrogate(TorchFunctionMode):
     def _enter(self, tensor: Tensor) -> None:
         """Called for each tensor that an operation of ``ENTRIES`` takes up."""
 
+    def _is_batch(self, x: Tensor) -> bool:
+        """Return whether a tensor has a gradient, and a row of several values for each input."""
+        has_rows = x.ndim > 1 and len(x) == len(self._inputs)
+        return has_rows and x.requires_grad and torch.is_grad_enabled() and not self._twins
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -153,6 +176,10 @@ class Surrogate(TorchFunctionMode):
         is_watched = self._reconnects or self._twins or name.removesuffix("_") in self._watched
         if not (is_watched or func in _BACKWARD_PASSES):
             return func(*args, **(kwargs or {}))
+        if name in ("relu", "relu_") and self._only_smooths and args and self._is_batch(args[0]):
+            strength = self.smoothing.strength.view(-1, *[1] * (args[0].ndim - 1))
+            in_place = name == "relu_" or bool((kwargs or {}).get("inplace") or any(args[1:]))
+            return _SmoothedReLU.apply(args[0], strength, in_place)
         kwargs = dict(kwargs or {})
         args = (kwargs.pop("input"),) if not args and "input" in kwargs else args
         # A model that has adapted to its input needs no_grad for its optimizer.

@@ -79,6 +79,9 @@ class RelaxedFrankWolfe(FrankWolfe):
         shared = {field.name: getattr(plain, field.name) for field in fields(plain)}
         return RelaxedState(**shared, relaxed_loss=per_job(-torch.inf, state.point))
 
+    def passes_per_step(self, targets: int) -> int:
+        return 3
+
     def strength(self, state: FrankWolfeState) -> Tensor:
         """Return each job's width, which falls geometrically from its first to the last."""
         progress = (state.step / (state.steps - 1).clamp_min(1)).clamp_max(1)

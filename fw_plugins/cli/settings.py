@@ -135,8 +135,14 @@ class Evaluate(TaskSettings, Sources):
     )
     constraints: dict[str, Any] | None = setting(None, CONSTRAINTS_HELP)
     batch_size: int | None = setting(None, "by default chosen by device and input size")
-    chunk_size: int | None = setting(None, "samples per unit of work: 512, or 128 large images")
-    precision: Literal["model", "bf16", "fp16"] = setting("model", "for the first, cheap stages")
+    chunk_size: int | None = setting(None, "samples per unit of work: 2,048 to 128, by size")
+    max_passes: int | None = setting(
+        None, "the most passes through the model for a sample, on average"
+    )
+    precision: Literal["auto", "model", "bf16", "fp16"] = setting(
+        "auto", "for the searches; auto is fp16 on a GPU, where that agrees"
+    )
+    compile: bool = setting(False, "run the searches on the compiled model")
     out: str | None = setting(
         None, "the run folder; the same command again resumes, and with more n, eps or effort adds"
     )

@@ -10,6 +10,7 @@ from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError
 
 Precision = Literal["model", "bf16", "fp16"]
+SearchPrecision = Literal["auto", "model", "bf16", "fp16"]
 PRECISIONS: dict[str, torch.dtype | None] = {
     "model": None,
     "bf16": torch.bfloat16,
@@ -17,12 +18,14 @@ PRECISIONS: dict[str, torch.dtype | None] = {
 }
 
 # (input values per batch, most samples per batch). A CPU gains nothing beyond its caches.
-CPU_BATCH, ACCELERATOR_BATCH = (2**21, 128), (2**24, 512)
+CPU_BATCH, ACCELERATOR_BATCH = (2**21, 128), (2**24, 2048)
 # For a model outside torch, a call on a few rows of a table costs about as much as one on many.
 TABLE_ROWS = 4096
 # A batch may take this share of the free memory. A row needs what its backward pass keeps, twice
 # for the gradients and a graph's own pool, and about so many copies of itself in the searches.
 MEMORY_SHARE, WORKSPACE, SEARCH_COPIES = 0.5, 2, 60
+# Batches that take more bytes than this are hardly faster, and crowd out the user's other work.
+MOST_MEMORY = 2**34
 LOADING_WORKERS = 4
 HOST = torch.device("cpu")
 
@@ -69,7 +72,7 @@ def default_batch_size(
     in_torch: bool = True,
     memory: tuple[int, int] | None = None,
 ) -> int:
-    """Return a power of two: 128 CIFAR or 8 ImageNet images on a CPU, and up to 512 on a GPU.
+    """Return a power of two: 128 CIFAR or 8 ImageNet images on a CPU, and up to 2,048 on a GPU.
 
     Args:
         sample: One input.
@@ -84,7 +87,7 @@ def default_batch_size(
     if memory is not None:
         free, kept = memory
         row = WORKSPACE * kept + SEARCH_COPIES * sample.numel() * max(sample.element_size(), 4)
-        fitting = int(MEMORY_SHARE * free / row)
+        fitting = int(min(MEMORY_SHARE * free, MOST_MEMORY) / row)
     return min(1 << (max(fitting, 1).bit_length() - 1), most)
 
 

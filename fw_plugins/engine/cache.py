@@ -5,25 +5,35 @@ snapshot of its Python side shows swapped layers, modes, attributes and moved te
 pass on a few samples shows whatever else could change its answers.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from fw_plugins.core.devices import HOST, upload
+from fw_plugins.core.devices import HOST, SearchPrecision, upload
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import pad
 from fw_plugins.engine.engine import Engine
-from fw_plugins.engine.executors import ATTEMPTS, FEWEST_RUNS, Execution, Executor, Step
+from fw_plugins.engine.executors import (
+    ATTEMPTS,
+    FEWEST_RUNS,
+    FEWEST_RUNS_IN_ONE_CALL,
+    Execution,
+    Executor,
+    Step,
+)
 from fw_plugins.models.isolation import eval_mode, tensors_restored
 from fw_plugins.models.model import Model
 from fw_plugins.models.outputs import CLASS_SCORES, Readout
 from fw_plugins.models.precision import full_precision
 from fw_plugins.models.probe import SAMPLES, differ, probe
 from fw_plugins.models.snapshot import Path, Snapshot
+from fw_plugins.models.speed import speed_up
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.feasible_set import FeasibleSet
 
@@ -46,7 +56,11 @@ class ReferencePass:
         self.answer = self._eager().clone()
         self._step = Step(self._record, [self.answer], [self.answer])
         for _ in range(ATTEMPTS + self.model.is_compiled):
-            if executor.may_capture and self._step.graph is None:
+            if (
+                executor.may_capture
+                and executor.fewest_runs <= FEWEST_RUNS
+                and not self._step.graph
+            ):
                 executor.run(self._step, runs_ahead=FEWEST_RUNS)
         self._executor = executor
 
@@ -90,7 +104,9 @@ class _Entry:
         if settings != self.settings or now.changes_since(self.snapshot, ignored):
             return True
         if not all(map(now.keeps_tensors_of, self.engine.executor.captured)):
-            self.engine, self.reference = Engine(self.engine.model), None
+            self.engine.release()
+            self.engine = Engine(self.engine.model, self.engine.executor.fewest_runs)
+            self.reference = None
         return may_wait and (self.reference is None or self.reference.has_changed())
 
 
@@ -115,16 +131,28 @@ class EngineCache:
     Args:
         pads: Whether batches may be padded to a few sizes.
         reason: Why no graph may be used, if the owner knows of something.
+        fewest_runs: A step gets a graph if it is expected to run so often.
 
     Attributes:
         execution: How the steps of the last call ran, or None before the first.
     """
 
     # Without a __dict__, a snapshot that comes upon a cache does not look inside.
-    __slots__ = ("_backoff", "_entry", "_in_use", "_written", "execution", "pads", "reason")
+    __slots__ = (
+        "_backoff",
+        "_entry",
+        "_in_use",
+        "_written",
+        "execution",
+        "fewest_runs",
+        "pads",
+        "reason",
+    )
 
-    def __init__(self, *, pads: bool = True, reason: str | None = None) -> None:
-        self.pads, self.reason = pads, reason
+    def __init__(
+        self, *, pads: bool = True, reason: str | None = None, fewest_runs: int = FEWEST_RUNS
+    ) -> None:
+        self.pads, self.reason, self.fewest_runs = pads, reason, fewest_runs
         self.execution: Execution | None = None
         self._entry: _Entry | None = None
         self._in_use: list[Engine] = []
@@ -136,6 +164,17 @@ class EngineCache:
     def engine(self) -> Engine:
         """The engine that ``engine_for`` has yielded, inside its ``with`` block."""
         return self._in_use[-1]
+
+    def release(self) -> None:
+        """Forget the model, and free its graphs and their memory now."""
+        if self._entry is not None:
+            self._entry.engine.release()
+        self._entry = None
+
+    def let_go_of_module(self) -> None:
+        """Keep the graphs, but not the module itself alive. The next call brings it again."""
+        if self._entry is not None:
+            self._entry.engine.model.module = nn.Identity()
 
     def __reduce__(self) -> tuple[Callable[[], "EngineCache"], tuple[()]]:
         return partial(EngineCache, pads=self.pads, reason=self.reason), ()
@@ -151,6 +190,8 @@ class EngineCache:
         keep_modes: bool = False,
         randomised: bool = False,
         may_wait: bool = True,
+        precision: SearchPrecision | None = None,
+        compiles: bool = False,
     ) -> Iterator[Engine]:
         """Hold the model in eval mode, and yield an engine for it whose counts start at zero.
 
@@ -162,12 +203,23 @@ class EngineCache:
             keep_modes: Leave the model in its own train or eval modes.
             randomised: Treat the model as randomised, whatever probing finds.
             may_wait: Whether to take the reference pass, which waits for the device.
+            precision: That of the searches. None leaves it to an owner that verifies nothing.
+            compiles: Whether the searches get the model under ``torch.compile``.
         """
         # While it is in use the entry is out of the cache, so an error leaves nothing half done.
         entry, self._entry = self._entry, None
         inputs = x.x if isinstance(x, FeasibleSet) else x
         device = device_of(module, inputs.device)
-        settings = batch_size, readout, randomised, inputs.shape[1:], inputs.dtype, device
+        settings = (
+            batch_size,
+            readout,
+            randomised,
+            inputs.shape[1:],
+            inputs.dtype,
+            device,
+            precision,
+            compiles,
+        )
         with ExitStack() as stack:
             stack.enter_context(eval_mode(module, keep_modes=keep_modes, restores_tensors=False))
             now = Snapshot.of(module)
@@ -175,9 +227,11 @@ class EngineCache:
             if entry is None:
                 with tensors_restored(module):
                     model = probe(module, _samples(x), batch_size, pads=self.pads, readout=readout)
+                    if precision is not None:
+                        speed_up(model, _samples(x), precision, compiles=compiles)
                 if randomised:
                     model.traits = replace(model.traits, randomised=True, uses_random_numbers=True)
-                entry = _Entry(Engine(model), settings, now)
+                entry = _Entry(Engine(model, self.fewest_runs), settings, now)
 
             engine, model = entry.engine, entry.engine.model
             engine.executor.veto = self.reason or (KEEPS_CHANGING if self._backoff.pause else None)
@@ -189,7 +243,11 @@ class EngineCache:
             engine.executor.replayed = engine.executor.eager = 0
             self._in_use.append(engine)
             stack.callback(self._in_use.pop)
-            yield engine
+            try:
+                yield engine
+            except BaseException:
+                engine.release()
+                raise
             self.execution = engine.execution
             if entry.snapshot is now:
                 self._written |= Snapshot.of(module).changes_since(now)
@@ -212,7 +270,31 @@ class EngineCache:
         is_outdated = entry.is_outdated(settings, now, self._written, may_wait=may_wait)
         kept_them = entry.engine is engine and not is_outdated
         self._backoff.note(had_graphs=bool(engine.executor.captured), kept_them=kept_them)
+        if is_outdated:
+            entry.engine.release()
         return None if is_outdated else entry
+
+
+_KEPT: WeakKeyDictionary[nn.Module, EngineCache] = WeakKeyDictionary()
+
+
+@contextmanager
+def cache_for(module: nn.Module) -> Iterator[EngineCache]:
+    """Yield a cache for one call that has no object of its own to keep it in.
+
+    Only the last module's graphs are kept. They are freed when the module is deleted, or when the
+    next call has another.
+    """
+    cache = _KEPT.pop(module, None) or EngineCache(fewest_runs=FEWEST_RUNS_IN_ONE_CALL)
+    while _KEPT:
+        _KEPT.popitem()[1].release()
+    yield cache
+    if cache.execution is not None and cache.execution.replayed:
+        cache.let_go_of_module()
+        _KEPT[module] = cache
+        weakref.finalize(module, cache.release)
+    else:
+        cache.release()
 
 
 def _is_repeatable(model: Model) -> bool:

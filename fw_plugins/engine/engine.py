@@ -13,7 +13,7 @@ import torch
 
 from fw_plugins.core.devices import HOST
 from fw_plugins.core.rows import Buffers, layout, tensors
-from fw_plugins.engine.executors import Execution, Executor, Step
+from fw_plugins.engine.executors import FEWEST_RUNS, Execution, Executor, Step
 from fw_plugins.engine.jobs import Submission
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.search.search import Search, State, take_step
@@ -22,11 +22,11 @@ from fw_plugins.search.search import Search, State, take_step
 # device is read after this many steps, or after this share of the steps that the oldest job has
 # taken if that is more. The last few steps of a batch run without a read.
 STEPS_BETWEEN_READS, SHARE_BETWEEN_READS, LAST_STEPS = 2, 1 / 2, 5
-# Capturing a graph costs about as much as so many rows through the model. A size of batch gets its
-# own graph only once the graphs of other sizes have wasted as much in its place.
-CAPTURE_ROWS = 1024
+# Capturing a graph costs about as much as inputs of so many values through the model. A size of
+# batch gets its own graph only once the graphs of other sizes have wasted as much in its place.
+CAPTURE_VALUES = 2**25
 # Buffers for small samples have room for a full batch at once, since enlarging ends their graphs.
-RESERVED_VALUES = 2**22
+RESERVED_VALUES = 2**23
 
 
 class RunningJob(NamedTuple):
@@ -54,7 +54,8 @@ class Slots:
         """The number of slots that a step runs on. Some may be padding."""
         self.steps_taken = 0
         self._buffers: Buffers[State] | None = None
-        self._reserved = 0
+        self._values = 0
+        """The values in one input, once that is known."""
         self._steps: dict[int, Step] = {}
         self._wasted: Counter[int] = Counter()
         """For each size without a graph, the rows that other sizes have wasted in its place."""
@@ -137,8 +138,9 @@ class Slots:
                 self.queue.popleft()
         if self._buffers is None:
             self._buffers = Buffers(states, self.model.device)
-            self._reserved, states = RESERVED_VALUES // states[0].point.shape[1], []
-        capacity = max(self.size, min(self._reserved, self._most_jobs) if self.model.pads else 0)
+            self._values, states = states[0].point.shape[1], []
+        reserved = min(RESERVED_VALUES // self._values, self._most_jobs)
+        capacity = max(self.size, reserved if self.model.pads else 0)
         if self._buffers.capacity < capacity:
             self._buffers.enlarge(capacity)
             self._steps.clear()  # their graphs read the old memory
@@ -164,7 +166,7 @@ class Slots:
         waste = {other: other - size if other > size else count - other for other in usable}
         nearest = min(waste, key=waste.__getitem__)
         rows = waste[nearest] * width
-        if self._wasted[size] + rows * self.steps_ahead > CAPTURE_ROWS:
+        if (self._wasted[size] + rows * self.steps_ahead) * self._values > CAPTURE_VALUES:
             return size
         self._wasted[size] += rows * min(self.steps_ahead, STEPS_BETWEEN_READS)
         return nearest
@@ -195,6 +197,9 @@ class Slots:
         """Free the slots of the finished jobs. Return the submissions that are now done."""
         assert self._buffers is not None
         state = self._buffers.read(self.size)
+        is_lowered = self.model.search_dtype is not None and not self.search.is_exact
+        if is_lowered and state.undefined[[*self.running]].any():
+            raise OverflowError
         finished: dict[Submission, list[tuple[int, int]]] = {}
         for slot, is_done in enumerate(state.done.tolist()):
             if is_done and slot in self.running:
@@ -211,14 +216,15 @@ class Engine:
 
     Args:
         model: The model.
+        fewest_runs: A step gets a graph if it is expected to run so often.
 
     Attributes:
         executor: The runner of single steps.
         draws: A function from a job's step to the calls of a randomised model that are averaged.
     """
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.executor = model, Executor(model)
+    def __init__(self, model: Model, fewest_runs: int = FEWEST_RUNS) -> None:
+        self.model, self.executor = model, Executor(model, fewest_runs)
         self.draws: Callable[[int], int] = lambda step: model.draws
         self._slots: dict[Hashable, Slots] = {}
 
@@ -242,7 +248,8 @@ class Engine:
     def advance(self) -> list[Submission]:
         """Refill one batch, take a few steps, and retire. Return the submissions that have ended.
 
-        If memory runs out, the batch size is halved and the unfinished submissions begin again.
+        If memory runs out, the batch size is halved, and if half precision overflows, it is given
+        up. Either way the unfinished submissions begin again.
         """
         key = min((key for key, slots in self._slots.items() if slots.rows), key=self._urgency)
         slots, unfinished = self._slots[key], self._unfinished()
@@ -254,9 +261,12 @@ class Engine:
                 submission.error = error
             del self._slots[key]
             return ended
-        except RuntimeError as error:
-            self.model.recover_from(error)
-            self._slots.clear()
+        except (RuntimeError, OverflowError) as error:
+            if isinstance(error, OverflowError):
+                self.model.give_up_half_precision("it overflowed in half precision")
+            else:
+                self.model.recover_from(error)
+            self.release()
             for submission in unfinished:
                 submission.reset()
             self.submit(*unfinished)
@@ -280,6 +290,11 @@ class Engine:
         if submission.error is not None:
             raise submission.error
         return submission
+
+    def release(self) -> None:
+        """Drop all jobs, and free the graphs and their memory now."""
+        self._slots.clear()
+        self.executor.release()
 
     def _unfinished(self) -> list[Submission]:
         return [submission for slots in self._slots.values() for submission in slots.submissions]

@@ -4,9 +4,10 @@ A graph costs one launch in place of hundreds, but repeats exactly what it saw w
 captured. So no graph is used before it has given the eager step's answer.
 """
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +15,13 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.devices import download, is_out_of_memory
+from fw_plugins.errors import first_line
 from fw_plugins.models.model import Model
 from fw_plugins.models.snapshot import Snapshot
 
-# Capturing costs about two eager steps, so a step must be expected to run this often.
-FEWEST_RUNS = 3
+# A step must be expected to run this often to get a graph. A capture costs as much as ten eager
+# steps of a small model, but an attack or a trainer uses its graphs again for each batch.
+FEWEST_RUNS, FEWEST_RUNS_IN_ONE_CALL = 3, 12
 # The first attempt may fail only because the model sets something up, such as a cache.
 ATTEMPTS = 2
 # A GPU adds in no fixed order, which turns the sign of a few tiny gradients. So a replay may
@@ -35,17 +38,25 @@ class Execution:
         replayed: The number of steps that were replayed as graphs, at one launch each.
         eager: The number that ran operation by operation.
         reason: What kept steps from being replayed, or None if nothing did.
+        remark: Whether the searches ran in half precision or compiled, or why they did not.
     """
 
     device: str
     replayed: int = 0
     eager: int = 0
     reason: str | None = None
+    remark: str | None = None
 
     def __add__(self, other: "Execution") -> "Execution":
         devices = dict.fromkeys([*self.device.split(", "), *other.device.split(", ")])
         replayed, eager = self.replayed + other.replayed, self.eager + other.eager
-        return Execution(", ".join(devices), replayed, eager, self.reason or other.reason)
+        return Execution(
+            ", ".join(devices),
+            replayed,
+            eager,
+            self.reason or other.reason,
+            other.remark or self.remark,
+        )
 
     def __sub__(self, earlier: "Execution") -> "Execution":
         return replace(
@@ -53,6 +64,9 @@ class Execution:
         )
 
     def __str__(self) -> str:
+        return self._steps_in_words() + (f"; {self.remark}" if self.remark else "")
+
+    def _steps_in_words(self) -> str:
         steps = self.replayed + self.eager
         if steps == 0:
             return f"on {self.device}, no search had to run"
@@ -88,13 +102,15 @@ class Executor:
 
     Args:
         model: The model.
+        fewest_runs: A step gets a graph if it is expected to run so often.
 
     Attributes:
         veto: Why no graph may be captured, if the owner knows of something.
         captured: The model at each capture. Its graphs hold only while these tensors stay in place.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, fewest_runs: int = FEWEST_RUNS) -> None:
+        self.fewest_runs = fewest_runs
         self.model, self._backend = model, torch.get_device_module(model.device)
         self.replayed = self.eager = 0
         self.veto: str | None = None
@@ -119,7 +135,13 @@ class Executor:
     def execution(self) -> Execution:
         """The steps so far."""
         reason = self._obstacle or self.veto or self._failure
-        return Execution(str(self.model.device), self.replayed, self.eager, reason)
+        return Execution(
+            str(self.model.device),
+            self.replayed,
+            self.eager,
+            reason,
+            "; ".join(self.model.remarks.values()) or None,
+        )
 
     def run(self, step: Step, runs_ahead: int = 0) -> None:
         """Take a step, which is expected to run ``runs_ahead`` more times."""
@@ -129,9 +151,9 @@ class Executor:
             self.replayed += 1
             return
         self.eager += 1
-        is_worthwhile = step.runs + runs_ahead >= FEWEST_RUNS
+        is_worthwhile = step.runs + runs_ahead >= self.fewest_runs
         # A compiled model's first step compiles it, which waits for the device.
-        is_ready = step.runs > 1 or not self.model.is_compiled
+        is_ready = step.runs > 1 or not (self.model.is_compiled or self.model.compiled)
         if self.may_capture and is_worthwhile and is_ready and step.attempts < ATTEMPTS:
             self._run_and_capture(step)
         else:
@@ -155,7 +177,7 @@ class Executor:
                 raise
             _copy(before, step.blocks)
             step.function()  # which raises the error again, unless waiting was the cause
-            self._note_failure(step, f"a step waits for the device ({_first_line(error)})")
+            self._note_failure(step, f"a step waits for the device ({first_line(error)})")
             return
 
         # The capture sees other values than the replay, so a graph that kept any of them fails.
@@ -163,7 +185,8 @@ class Executor:
         try:
             self._capture(step)
         except Exception as error:
-            self._note_failure(step, f"capturing a step failed ({_first_line(error)})")
+            self._end_failed_capture()
+            self._note_failure(step, f"capturing a step failed ({first_line(error)})")
         else:
             _copy(before, step.blocks)
             self._replay(step)
@@ -183,13 +206,25 @@ class Executor:
             graph, pool, stream=self._stream, capture_error_mode="thread_local"
         )
         try:
-            with self._own_stream(), self._stance(step), capturing:
+            with self._own_stream(), self._stance(step), _without_collector(), capturing:
                 step.function()
         finally:  # capturing computes nothing
             step.calls, step.passes = model.calls - calls, model.passes - passes
             model.calls, model.passes = calls, passes
         step.graph, self._first_graph = graph, self._first_graph or graph
         self.captured.append(snapshot)
+
+    def _end_failed_capture(self) -> None:
+        """The device's generator is still set up for a capture, and only a whole one ends that."""
+        marker = torch.zeros(1, device=self.model.device)
+        with suppress(RuntimeError), self._own_stream(), _without_collector():
+            graph = self._backend.CUDAGraph()
+            with self._backend.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                marker.add_(1)
+
+    def release(self) -> None:
+        """Let go of the graphs' common memory, which lasts while any step still holds a graph."""
+        self._first_graph, self.captured = None, []
 
     def _note_failure(self, step: Step, reason: str) -> None:
         if step.attempts == ATTEMPTS:
@@ -229,6 +264,18 @@ class Executor:
         return torch.compiler.set_stance("force_eager") if resists else nullcontext()
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Hold off Python's collector. If it freed an old graph, the capture would fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     # One at a time: _foreach_copy_ is wrong for mixed types in some releases (pytorch#173531).
     for source, target in zip(sources, targets, strict=True):
@@ -249,7 +296,3 @@ def _agrees(step: Step, expected: list[Tensor]) -> bool:
         if (~is_close).sum() > ODD_SHARE * is_close.numel():
             return False
     return True
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error.__cause__ or error).strip().partition("\n")[0][:120]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fw_plugins.core.devices import HOST, PRECISIONS, upload
+from fw_plugins.core.devices import HOST, upload
 from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, mapped, select
 from fw_plugins.data.dataset import Chunk, counting_from
@@ -37,7 +37,7 @@ from fw_plugins.evaluation.ensemble.outside import (
 )
 from fw_plugins.evaluation.ensemble.plan import Plan, plan_for
 from fw_plugins.evaluation.ensemble.policy import ensemble
-from fw_plugins.evaluation.ensemble.stage import Ledger, Sweep, Work, first_evidence
+from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.ensemble.worst_case import WorstCase
 from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.result.findings import GUESSED, FindingKind, broken_rule
@@ -134,9 +134,7 @@ class ChunkRun:
         return Problem(feasible, self._settings.task.goal(labels, self._model, self.chunk.first))
 
     def _plan(self, problem: Problem) -> Plan:
-        settings, randomised = self._settings, self._model.randomised
-        precision = PRECISIONS[settings.precision]
-        return plan_for(settings.effort, precision, problem.goal, randomised=randomised)
+        return plan_for(self._settings.effort, problem.goal, randomised=self._model.randomised)
 
     def _check_clean(self) -> ChunkState:
         """Find out which samples the model gets right, and take over an earlier run's examples."""
@@ -177,6 +175,8 @@ class ChunkRun:
         )
         if self._earlier is not None:
             self._keep_examples(state, problem, self._earlier)
+        if (most := self._settings.max_passes) is not None:
+            ledger.limit = most * count + (self._earlier.passes if self._earlier else 0)
         return state
 
     def _keep_examples(self, state: ChunkState, problem: Problem, earlier: Evaluation) -> None:
@@ -360,6 +360,8 @@ class ChunkRun:
             examples = examples.index_copy(0, rows, self.chunk.x[rows])
         found = Counter(state.finding_counts)
         found |= Counter({} if state.distances is None else state.distances.finding_counts)
+        if state.ledger.is_cut_short:
+            found["cut short"] = int(verifier.open.sum())
         broken_by = state.ledger.broken_by
         if not settings.finds_distances:  # shortening an example breaks no sample
             broken_by = [state.ledger.first_broken_by.get(n, s) for n, s in enumerate(broken_by)]

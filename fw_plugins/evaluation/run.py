@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -16,7 +16,7 @@ from fw_plugins.core.checks import as_tensor
 from fw_plugins.core.devices import HOST, loading_options
 from fw_plugins.data.convert import as_dataset
 from fw_plugins.data.dataset import Chunk, InMemoryDataset, counting_from, require_one_shape
-from fw_plugins.engine.cache import EngineCache
+from fw_plugins.engine.cache import EngineCache, cache_for
 from fw_plugins.engine.engine import Engine
 from fw_plugins.errors import InputError, NoSamplesError
 from fw_plugins.evaluation.chunk import ChunkRun
@@ -88,14 +88,18 @@ def probed(
     cache: EngineCache | None = None,
 ) -> Iterator[Engine]:
     """Probe a module on the first samples, and yield its engine while it is held in eval mode."""
-    using = (cache or EngineCache()).engine_for(
-        module,
-        x,
-        settings.batch_size,
-        readout=settings.task.readout(y),
-        keep_modes=settings.keep_modes,
-    )
-    with seeded(settings.seed, device_of(module, x.device)), using as engine:
+    with ExitStack() as held:
+        held.enter_context(seeded(settings.seed, device_of(module, x.device)))
+        using = (cache or held.enter_context(cache_for(module))).engine_for(
+            module,
+            x,
+            settings.batch_size,
+            readout=settings.task.readout(y),
+            keep_modes=settings.keep_modes,
+            precision=settings.precision,
+            compiles=settings.compile,
+        )
+        engine = held.enter_context(using)
         model, surrogate = engine.model, settings.surrogate
         if model.traits.mixes_samples and model.batch_size > 1:
             raise InputError(

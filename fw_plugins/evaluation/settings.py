@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from fw_plugins.core.checks import (
     require_flag,
     require_number,
 )
-from fw_plugins.core.devices import PRECISIONS, Precision
+from fw_plugins.core.devices import SearchPrecision
 from fw_plugins.core.regions.region import Norm, order_of
 from fw_plugins.data.dataset import Dataset
 from fw_plugins.errors import InputError, InputTypeError
@@ -64,7 +64,9 @@ class EvaluationSettings:
 
     effort: Effort = setting("standard", "the plan that the stages go by")
     seed: int = setting(0, "the seed of every random choice")
-    precision: Precision = setting("model", "that of the first, cheap stages")
+    max_passes: int | None = setting(None, "for a sample, on average", on_change="search again")
+    precision: SearchPrecision = setting("auto", "that of the searches", on_change="search again")
+    compile: bool = setting(False, "whether the searches' model is compiled", on_change="ignore")
     members: Sequence[Member] = setting((), "more attacks, for the samples that are left")
     chunk_size: int | None = setting(None, "the samples in one seeded and audited unit of work")
     surrogate: UserModel | None = setting(
@@ -80,12 +82,12 @@ class EvaluationSettings:
     def __post_init__(self) -> None:
         efforts = [name for name in PLANS if not (self.finds_distances and name == "reference")]
         require_choice("effort", self.effort, efforts)
-        require_choice("precision", self.precision, PRECISIONS)
+        require_choice("precision", self.precision, get_args(SearchPrecision))
         for name in ("seed", "autoattack"):
             require_count(name, getattr(self, name), 0)
-        for name in ("progress", "keep_modes", "baselines"):
+        for name in ("progress", "keep_modes", "baselines", "compile"):
             require_flag(name, getattr(self, name))
-        for name in ("batch_size", "chunk_size"):
+        for name in ("batch_size", "chunk_size", "max_passes"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         # A threat checks its own radius.
@@ -222,6 +224,8 @@ class EvaluationSettings:
             **threat.scales(),
             **{name: getattr(self, name) for name in settings_of(self, on_change="refuse")},
             "seed": int(self.seed),
+            "precision": self.precision,
+            "max_passes": self.max_passes,
             "members": [name_of(member) for member in self.members],
         }
 

@@ -17,7 +17,7 @@ from fw_plugins.evaluation.ensemble.evidence import (
     ProblemTraits,
 )
 from fw_plugins.evaluation.ensemble.follow_up import FollowUpRecord
-from fw_plugins.evaluation.ensemble.stage import Ledger
+from fw_plugins.evaluation.ensemble.sweep import Ledger
 from fw_plugins.evaluation.result.confidence import Audit
 from fw_plugins.evaluation.result.findings import FindingKind
 from fw_plugins.evaluation.result.records import AutoAttackComparison, Cost

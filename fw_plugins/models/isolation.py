@@ -93,9 +93,6 @@ def eval_mode(
             _prepare_for_autograd(module, undo)
         if restores_tensors:
             undo.enter_context(tensors_restored(model))
-        if any(isinstance(module, nn.RNNBase) for module in modules):
-            # cuDNN has no backward pass for a recurrent layer in eval mode.
-            change(torch.backends.cudnn, "enabled", False, undo)
         yield
 
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from fw_plugins.core.devices import HOST, is_out_of_memory, upload
 from fw_plugins.core.rows import concatenate, mapped, pad
-from fw_plugins.errors import InputError
+from fw_plugins.errors import InputError, first_line
+from fw_plugins.models.isolation import change
 from fw_plugins.models.outputs import (
     UNTAPPED,
     BatchFacts,
@@ -59,7 +60,9 @@ RANDOMISED_DRAWS = 10
 # The draws that vote on a randomised model's prediction. Odd, so that a majority exists.
 VOTES = 41
 # Padded batches have the full size, or that halved up to this many times.
-SIZE_HALVINGS = 4
+SIZE_HALVINGS = 6
+# Gradients in fp16 are taken of this multiple of the loss, or the small ones would underflow.
+LOSS_SCALE = 256.0
 # The shares by which logits shift with the batch, in float32 and in TF32.
 FLOAT_NOISE, TF32_NOISE = 1e-5, 5e-3
 # How to read a model in train mode, given what it returns in eval mode.
@@ -137,6 +140,11 @@ class Model:
         passes: How many samples went through it, forward or backward.
         probing_passes: Those of them that probing took.
         surrogate: The user's differentiable imitation of the model, while one is in use.
+        search_dtype: The half precision in which the searches run, if any.
+        search_error: By how much the searches' precision may move a difference of two scores.
+        own_error: The same for the user's own settings, under which a GPU may use TF32.
+        compiled: The module under ``torch.compile``, for the searches, if that is wanted and works.
+        remarks: Sentences on how the searches run, where that is not as they would on a CPU.
     """
 
     def __init__(
@@ -154,7 +162,12 @@ class Model:
         self.calls = self.passes = self.probing_passes = 0
         self.surrogate: Model | None = None
         self._autocast: torch.dtype | None = None
-        self._may_train = False
+        self._may_train = self._may_compile = False
+        self.search_dtype: torch.dtype | None = None
+        self.search_error = self.own_error = 0.0
+        self.compiled: Callable[[nn.Module, Tensor, Tensor | None], object] | None = None
+        self.remarks: dict[str, str] = {}
+        self._needs_plain_rnn = False
         # By the kinds of surrogate in use: the hand-written backward passes that autograd meets.
         self._custom_nodes: dict[frozenset[str], set[str]] = {}
         self._differentiable: set[frozenset[str]] = set()
@@ -185,12 +198,6 @@ class Model:
         dtypes = self.traits.dtype, self.weight_dtype
         return max(FLOAT_NOISE, *(torch.finfo(dtype).eps for dtype in dtypes))
 
-    @property
-    def noise(self) -> float:
-        """The share of the logits below which a margin may not survive the verifier."""
-        lowered = 0.0 if self._autocast is None else torch.finfo(self._autocast).eps
-        return max(self.exact_noise, lowered, TF32_NOISE * (self.device.type == "cuda"))
-
     def in_any_mode(self, module: nn.Module) -> "Model":
         """Return a reader for a wrapper of the same model, whose head may differ in train mode."""
         twin = copy.copy(self)
@@ -201,7 +208,8 @@ class Model:
     def padded(self, count: int) -> int:
         """Return the number of rows in a call on ``count`` samples."""
         least = min(2, self.batch_size)  # a size of 1 would be compiled apart from all others
-        sizes = [max(self.batch_size >> n, least) for n in range(SIZE_HALVINGS + 1) if self.pads]
+        halvings = range(0, SIZE_HALVINGS + 1, 1 if self.compiled is None else 2)
+        sizes = [max(self.batch_size >> n, least) for n in halvings if self.pads]
         size = min((size for size in sizes if size >= count), default=count)
         return max(size, self.traits.fewest_rows)
 
@@ -225,6 +233,47 @@ class Model:
             yield
         finally:
             self._autocast = before
+
+    @contextmanager
+    def searching(self, *, is_exact: bool, may_compile: bool) -> Iterator[None]:
+        """Run the model as the searches do: as fast as agrees with it, or at full precision."""
+        with ExitStack() as undo:
+            undo.enter_context(self.lowered(None if is_exact else self.search_dtype))
+            if is_exact:
+                undo.enter_context(full_precision(self.device))
+            # A second precision would be compiled anew, for a few steps.
+            may_compile &= not (is_exact and self.search_error)
+            change(self, "_may_compile", may_compile, undo)
+            yield
+
+    def give_up_half_precision(self, reason: str) -> None:
+        """Let the searches run at the model's own precision from now on."""
+        self.search_dtype, self.search_error = None, self.own_error
+        self.remarks["precision"] = f"the searches kept the model's own precision, because {reason}"
+
+    def give_up_compiling(self, reason: str) -> None:
+        """Let the searches run on the plain model from now on."""
+        self.compiled = None
+        self.remarks["compile"] = f"the model was not compiled, because {reason}"
+
+    def _compiled_answer(self, inputs: Tensor, surrogate: "Surrogate | None") -> object:
+        """Return what the compiled model returns, or None if this call is the plain model's."""
+        only_smooths = surrogate is None or (
+            surrogate.kinds == {"relu"} and not surrogate.relaxation
+        )
+        if not (self._may_compile and only_smooths and self.compiled):
+            return None
+        try:
+            return self.compiled(
+                self.module,
+                inputs,
+                None if surrogate is None else pad(surrogate.strength, len(inputs)),
+            )
+        except Exception as error:  # the plain model has answered, so the compiler is at fault
+            if is_out_of_memory(error):
+                raise
+            self.give_up_compiling(f"that failed ({first_line(error)})")
+            return None
 
     def output(self, inputs: Tensor) -> object:
         """Return whatever the module returns."""
@@ -261,12 +310,20 @@ class Model:
         try:
             # The model may switch autograd on or off, and not back.
             with self.autocast(), torch.set_grad_enabled(has_autograd), ExitStack() as modes:
-                if surrogate is not None:
-                    around = surrogate.around(padded, traits.columns, is_compiled=self.is_compiled)
-                    modes.enter_context(around)
-                if traits.returns not in UNTAPPED:
-                    modes.enter_context(tap)
-                returned = self.module(handed)
+                if self._needs_plain_rnn:
+                    change(torch.backends.cudnn, "enabled", False, modes)
+                returned = self._compiled_answer(handed, surrogate)
+                if returned is not None:
+                    surrogate = None
+                else:
+                    if surrogate is not None:
+                        around = surrogate.around(
+                            padded, traits.columns, is_compiled=self.is_compiled
+                        )
+                        modes.enter_context(around)
+                    if traits.returns not in UNTAPPED:
+                        modes.enter_context(tap)
+                    returned = self.module(handed)
                 scores = self.readout.scores(returned, self._key_in(returned, len(padded)), rows)
         except RuntimeError as error:
             if self.layout == torch.contiguous_format or "view" not in str(error):
@@ -325,9 +382,11 @@ class Model:
         own_goal = mapped(lambda part: part[rows], goal) if self.readout.needs_goal else None
         return self(upload(inputs[rows], self.device), goal=own_goal)
 
-    def verdicts(self, inputs: Tensor, goal: Goal | None = None) -> Output:
-        """Return ``[votes, N, C]`` answers at full precision. Most models need just one vote."""
-        with self.lowered(None), full_precision(self.device):
+    def verdicts(
+        self, inputs: Tensor, goal: Goal | None = None, *, is_exact: bool = True
+    ) -> Output:
+        """Return ``[votes, N, C]`` answers, at full precision or at the user's own settings."""
+        with self.lowered(None), full_precision(self.device) if is_exact else nullcontext():
             votes = [self.scores(inputs, goal) for _ in range(self.votes)]
         return concatenate([mapped(lambda part: part[None], vote) for vote in votes])
 
@@ -354,7 +413,24 @@ class Model:
         Raises:
             NoGradientError: If autograd does not lead from the losses back to the inputs.
         """
+        try:
+            return self._gradients(inputs, losses, surrogate, goal)
+        except NoGradientError as error:
+            # cuDNN has no backward pass for a recurrent layer in eval mode, scripted or not.
+            if self._needs_plain_rnn or "cudnn RNN" not in str(error.__cause__):
+                raise
+            self._needs_plain_rnn = True
+            return self._gradients(inputs, losses, surrogate, goal)
+
+    def _gradients(
+        self,
+        inputs: Tensor,
+        losses: Callable[[Tensor], Tensor],
+        surrogate: "Surrogate | None",
+        goal: Goal | None,
+    ) -> tuple[Output, list[Tensor]]:
         inputs, gradients = inputs.detach().requires_grad_(), []
+        scale = LOSS_SCALE if self._autocast == torch.float16 else None
         kinds = frozenset() if surrogate is None else surrogate.kinds
         with self._first_try(kinds):
             output = self(inputs, surrogate, goal)
@@ -370,12 +446,14 @@ class Model:
                     loss = losses(self(inputs, surrogate, goal).logits)
                 if loss.requires_grad:
                     total = (loss if columns == 1 else loss[:, column]).sum()
+                    total = total if scale is None else total * scale
                     total.backward(inputs=only, retain_graph=not nodes and column < columns - 1)
                     self.passes += self.padded(len(inputs))
                 if inputs.grad is None and kinds not in self._differentiable:
                     raise NoGradientError
                 gradients.append(torch.zeros_like(inputs) if inputs.grad is None else inputs.grad)
                 inputs.grad = None
+        gradients = gradients if scale is None else [one.div_(scale) for one in gradients]
         return replace(output, logits=output.logits.detach()), gradients
 
     @contextmanager

@@ -26,6 +26,13 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
+def may_round(device: torch.device) -> bool:
+    """Return whether torch's switches let this device compute float32 in a lower precision."""
+    if not hasattr(backends, "fp32_precision"):
+        return device.type == "cuda"
+    return any(owner.fp32_precision not in ("none", "ieee") for owner in _switches(device))
+
+
 def _switches(device: torch.device) -> list[Any]:
     """Return the owners of a device's ``fp32_precision``, each after the one that it follows."""
     owners: Any = backends
@@ -37,7 +44,7 @@ def _switches(device: torch.device) -> list[Any]:
 def _lower_switches(device: torch.device, undo: ExitStack) -> None:
     """Go from the top down. A switch that has not followed was set, and can be set back."""
     owners: Any = backends
-    if all(owner.fp32_precision in ("none", "ieee") for owner in _switches(device)):
+    if not may_round(device):
         return
     change(owners, "fp32_precision", "ieee", undo)
     # torch refuses to read an older switch that disagrees with the newer ones, so those that can

@@ -239,7 +239,7 @@ def _find_randomness(model: Model, sample: Tensor) -> Tensor:
     first = model(sample).logits
     has_drawn = random_state(model.device) != before
     # Without a draw, a slight difference comes from the order of a device's sums.
-    noise, tries = (FLOAT_NOISE, DRAWS) if has_drawn else (max(TF32_NOISE, model.noise), 1)
+    noise, tries = (FLOAT_NOISE, DRAWS) if has_drawn else (max(TF32_NOISE, model.exact_noise), 1)
     randomised = any(differ(model(sample).logits, first, noise) for _ in range(tries))
     _note(model, randomised=randomised, uses_random_numbers=has_drawn or randomised)
     if randomised:
@@ -272,7 +272,11 @@ def _try_channels_last(model: Model, sample: Tensor, expected: Tensor) -> None:
     """Convolutions are faster in this layout, but some models refuse it or misread it."""
     model.layout = torch.channels_last
     with suppress(RuntimeError):
-        if not differ(model(sample).logits, expected, 10 * model.noise):
+        if not differ(
+            model(sample).logits,
+            expected,
+            10 * max(model.exact_noise, TF32_NOISE * (model.device.type != "cpu")),
+        ):
             return
     model.layout = torch.contiguous_format
 

@@ -87,6 +87,10 @@ class Goal(ABC):
         """Return ``[..., B]`` sizes, in the margins' units, of which rounding moves a share."""
         return logits.amax(-1).abs()
 
+    def blur(self, error: float) -> Tensor:
+        """Return by how much each sample's margin may move if its scores move by ``error``."""
+        return self.labels.new_full((len(self.labels),), error, dtype=torch.float32)
+
     def is_defined(self, scores: Tensor) -> Tensor:
         """Return where the model's real output is an answer at all, and not NaN or infinite."""
         return scores.isfinite().all(-1)

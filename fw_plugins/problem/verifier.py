@@ -12,6 +12,9 @@ from fw_plugins.errors import InputError
 from fw_plugins.problem.feasible_set import FeasibleBatch, FeasibleSet
 from fw_plugins.problem.goals import Goal, Output
 
+# A verdict at the user's own settings stands if its margin is this multiple of their error.
+CLEARANCE = 4.0
+
 
 class UndefinedOutputError(InputError):
     """The model answers a clean sample with NaN or infinity."""
@@ -21,9 +24,11 @@ class Judge(Protocol):
     """The model, as far as the verifier needs it."""
 
     batch_size: int
+    own_error: float
+    """By how much the user's own settings, such as TF32, may move a difference of two scores."""
 
-    def verdicts(self, inputs: Tensor, goal: Goal) -> Output:
-        """Return ``[votes, N, C]`` outputs of the unchanged model, at full precision."""
+    def verdicts(self, inputs: Tensor, goal: Goal, *, is_exact: bool) -> Output:
+        """Return ``[votes, N, C]`` outputs of the unchanged model, at full precision if exact."""
 
 
 @dataclass(frozen=True)
@@ -183,10 +188,15 @@ class Verifier:
         self, model: Judge, goal: Goal, batch: FeasibleBatch, samples: Tensor, inputs: Tensor
     ) -> Tensor:
         goal = select(goal, samples)
-        output = model.verdicts(inputs, goal)
+        output = model.verdicts(inputs, goal, is_exact=False)
         logits, scores, is_feasible, distance = download(
             output.logits, output.real, batch.admits(inputs), batch.region.norm(batch.point(inputs))
         )
+        # Full precision is several times as slow, so it decides only where rounding could.
+        is_clear = goal.margin(logits).abs().amin(0) >= CLEARANCE * goal.blur(model.own_error)
+        if model.own_error and len(close := indices(~is_clear)):
+            again = model.verdicts(select(inputs, close), select(goal, close), is_exact=True)
+            logits[:, close], scores[:, close] = download(again.logits, again.real)
         is_defined = goal.is_defined(scores).all(0)
         is_valid = is_feasible & is_defined
         fooled = goal.met(scores).float().mean(0) * is_valid

@@ -12,7 +12,7 @@ from torch import Tensor
 from fw_plugins.data.dataset import Chunk
 from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.models.isolation import seeded
-from fw_plugins.models.model import Model
+from fw_plugins.models.model import TF32_NOISE, Model
 from fw_plugins.problem.goals import Goal, Misclassify, majority
 from fw_plugins.tasks import Task
 
@@ -47,7 +47,11 @@ class Recheck:
         self.model, self.task, self.then = model, task, then
         self.is_same_device = then["device"] == model.device.type
         tolerance = SAME_DEVICE_TOLERANCE if self.is_same_device else OTHER_DEVICE_TOLERANCE
-        self.tolerance = max(tolerance, 4 * model.noise, model.traits.batch_noise)
+        self.tolerance = max(
+            tolerance,
+            4 * max(model.exact_noise, TF32_NOISE * (model.device.type != "cpu")),
+            model.traits.batch_noise,
+        )
 
     def repeats_first_answers(self, x: Tensor) -> bool:
         """Return whether the model gives the stored logits for the first samples, ``x``."""

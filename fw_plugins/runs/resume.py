@@ -59,7 +59,7 @@ OTHER_SEARCH = {
     "code": "another build of fw-plugins made it",
     "model": "the model's code or state has changed, or cannot be fingerprinted",
     "columns": "the table's columns are now read otherwise",
-    "helpers": "a member or the surrogate has changed, or cannot be fingerprinted",
+    "helpers": "max_passes, the precision, a member or the surrogate has changed or is unknown",
 }
 
 
@@ -198,7 +198,8 @@ def _require_growth(
     # The effort of another search counts for nothing, so any effort adds to it.
     if _covers(new["effort"], old["effort"]) or stored.search != wanted.search:
         new["effort"] = old["effort"]
-    require_same(folder.path, old, new)
+    searched_again = settings_of(EvaluationSettings, on_change="search again")
+    require_same(folder.path, old, {name: new[name] for name in new if name not in searched_again})
 
 
 def _covers(effort: str, other: str) -> bool:

@@ -55,6 +55,8 @@ class FiniteDifferences(Search[DifferencesState]):
     """
 
     blocks: int
+    is_exact: bool = True  # rounding would drown the change of a single block
+
     is_paired = True
 
     @classmethod

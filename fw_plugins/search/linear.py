@@ -58,6 +58,9 @@ class Linearisation(Search[MeasuredState]):
         values = state.margin.new_zeros(*state.target.shape, 4)
         return MeasuredState(**state.shared(), values=values)
 
+    def passes_per_step(self, targets: int) -> int:
+        return 1 + targets
+
     def propose(self, state: MeasuredState) -> Tensor:
         return state.point[None]
 
@@ -98,7 +101,7 @@ class Probes(Search[MeasuredState]):
     """Every margin at ``width`` points: the clean input, a short random move, and long ones."""
 
     steps: int = 1
-    is_exact = True
+    is_exact: bool = True
 
     def start(self, state: State) -> MeasuredState:
         values = state.margins[..., None].expand(-1, -1, self.width)

@@ -45,12 +45,9 @@ class LocalSearch(FrankWolfe):
 
     momentum: float = 0.6
 
-    @property
-    def _climbing_steps(self) -> int:
-        return int((1 - REFINING_SHARE) * self.steps) // CLIMB_STEPS * CLIMB_STEPS
-
-    def shared_part(self) -> FrankWolfe:
-        return self
+    @staticmethod
+    def _climbing_steps(state: State) -> Tensor:
+        return ((1 - REFINING_SHARE) * state.steps).long() // CLIMB_STEPS * CLIMB_STEPS
 
     def start(self, state: State) -> LocalState:
         plain = super().start(state)
@@ -61,7 +58,7 @@ class LocalSearch(FrankWolfe):
 
     def strength(self, state: FrankWolfeState) -> Tensor:
         left = 1 - state.step % CLIMB_STEPS / (SMOOTHED_SHARE * CLIMB_STEPS)
-        return state.smoothing * left.clamp_min(0) * (state.step < self._climbing_steps)
+        return state.smoothing * left.clamp_min(0) * (state.step < self._climbing_steps(state))
 
     def step(
         self, state: FrankWolfeState, loss: Tensor, gradient: Tensor, running: Tensor
@@ -69,7 +66,7 @@ class LocalSearch(FrankWolfe):
         assert isinstance(state, LocalState)
         region, climbing, taken = (
             state.feasible.region,
-            self._climbing_steps,
+            self._climbing_steps(state),
             state.step % CLIMB_STEPS,
         )
         is_better = (loss > state.incumbent_loss) & (state.step >= CLIMB_STEPS // 2)
@@ -79,7 +76,7 @@ class LocalSearch(FrankWolfe):
         update_momentum(state.direction, gradient, self.momentum, state.step)
         self._check_direction(state, running)
         climb = CLIMB_SIZE * (1 - taken / CLIMB_STEPS) ** 2
-        refinement = REFINING_SIZE * ((self.steps - state.step) / (self.steps - climbing)) ** 2
+        refinement = REFINING_SIZE * ((state.steps - state.step) / (state.steps - climbing)) ** 2
         size = (climb.where(state.step < climbing, refinement) * running).to(state.point.dtype)
         gap = frank_wolfe_step(region, state.point, state.direction, size[:, None])
         assert gap is not None

@@ -75,15 +75,14 @@ class PlaceSurvey(Search[SurveyState]):
     def update(self, state: SurveyState, points: Tensor, response: Response) -> None:
         region, is_first = cast(PatchRegion, state.feasible.region), state.step == 0
         margins = state.observe(points, response)
-        answers = state.answers.scatter(1, self._turns(state), margins.T.to(state.answers.dtype))
-        copy_where(~is_first & ~state.done, answers, state.answers)
         direction = response.gradients[0].nan_to_num(0.0, 1.0, -1.0)
         gaps = region.window_sums(region.gains(direction))
-        order = gaps.argsort(dim=1, descending=True)
-        # Where the steps have room for more places than there are, some come up twice.
-        turns = torch.arange(state.places.shape[1], device=order.device)
-        ranked = order.gather(1, turns % gaps.isfinite().sum(1, keepdim=True).clamp_min(1))
-        copy_where(is_first, ranked, state.places)
+        # The steps may have room for more places than there are. Some then come up twice.
+        turns, count = self._turns(state), gaps.isfinite().sum(1, keepdim=True).clamp_min(1)
+        margins = margins.T.to(state.answers.dtype).where(turns < count, -torch.inf)
+        copy_where(~is_first & ~state.done, state.answers.scatter(1, turns, margins), state.answers)
+        every = torch.arange(state.places.shape[1], device=turns.device) % count
+        copy_where(is_first, gaps.argsort(1, descending=True).gather(1, every), state.places)
         copy_where(is_first, region.corner(direction, state.point), state.corner)
         state.count_step(state.fooled)
 

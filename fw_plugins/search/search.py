@@ -6,7 +6,6 @@ as a graph.
 """
 
 from abc import ABC, abstractmethod
-from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -19,7 +18,6 @@ from fw_plugins.core.rows import concatenate, copy_where, mapped
 from fw_plugins.core.step_rules import per_job
 from fw_plugins.models.isolation import new_seed, seeded
 from fw_plugins.models.model import Model, Obstacle
-from fw_plugins.models.precision import full_precision
 from fw_plugins.problem.feasible_set import FeasibleBatch
 from fw_plugins.problem.goals import Goal, Output, pick
 
@@ -74,6 +72,11 @@ class Jobs:
 
     def __len__(self) -> int:
         return len(self.sample)
+
+    @property
+    def most_passes(self) -> int:
+        """The passes of a job that takes all its steps, with that of its verification."""
+        return self.search.steps * self.search.passes_per_step(self.target.shape[1]) + 1
 
 
 @dataclass(frozen=True)
@@ -205,17 +208,15 @@ class Search(ABC, Generic[S]):
         steps: The most steps of a job.
         width: The points that a job proposes in each step.
         surrogates: The kinds of operation whose gradients are replaced.
-        precision: The type of the model's autocast, or None for its own precision.
+        is_exact: Whether it runs at full precision, and not in half precision or TF32.
     """
 
     steps: int
     width: int = 1
     surrogates: frozenset[Obstacle] = frozenset()
-    precision: torch.dtype | None = None
+    is_exact: bool = False
 
     has_gradient: ClassVar[bool] = False
-    is_exact: ClassVar[bool] = False
-    """It measures changes so small that TF32 would hide them."""
     is_paired: ClassVar[bool] = False
     """Both halves of a step's points get the same random numbers, so that noise cancels."""
 
@@ -227,6 +228,10 @@ class Search(ABC, Generic[S]):
     def shared_part(self) -> "Search[S]":
         """Return the search without what ``start`` puts in the state. Equal ones share a batch."""
         return self
+
+    def passes_per_step(self, targets: int) -> int:
+        """Return the cost of one step of a job that has so many targets."""
+        return self.width + self.has_gradient
 
     @abstractmethod
     def start(self, state: State) -> S:
@@ -279,12 +284,14 @@ def take_step(search: Search[S], state: S, model: Model, draws: int = 1) -> None
     draws = 1 if search.is_paired and model.traits.obeys_seeds else draws
     points = search.propose(state)
     inputs = search.inputs(state, points)
-    with (
-        model.lowered(search.precision),
-        full_precision(model.device) if search.is_exact else nullcontext(),
-    ):
+    # A search of a single step would not repay its compilation.
+    with model.searching(is_exact=search.is_exact, may_compile=search.steps != 1):
         drawn = [search.query(state, model, inputs) for _ in range(draws)]
-        response = _response(state, drawn, points.shape[:2], model.noise)
+    error = 0.0 if search.is_exact else model.search_error
+    response = _response(state, drawn, points.shape[:2], model.exact_noise, error)
+    if model.search_dtype is not None and not search.is_exact:  # the engine watches for overflow
+        sums = [gradient.sum(1).isfinite() for gradient in response.gradients]
+        state.undefined.logical_or_(~torch.stack([*~response.undefined, *sums]).all(0))
     search.update(state, points, response)
 
 
@@ -295,8 +302,13 @@ def scores_of(model: Model, inputs: Tensor, goal: Goal) -> Output:
 
 
 def _response(
-    state: State, drawn: list[tuple[Output, list[Tensor]]], shape: torch.Size, noise: float
+    state: State,
+    drawn: list[tuple[Output, list[Tensor]]],
+    shape: torch.Size,
+    noise: float,
+    error: float,
 ) -> Response:
+    """``noise`` is the share by which rounding moves the logits, and ``error`` a further amount."""
     goal = state.goal
     outputs = [mapped(lambda part: part.unflatten(0, shape), output) for output, _ in drawn]
     gradients = [_mean(parts) for parts in zip(*(found for _, found in drawn), strict=True)]
@@ -309,7 +321,10 @@ def _response(
     undefined, fooled = [], []
     for output, margin in zip(outputs, margin_by_draw, strict=True):
         is_defined = goal.is_defined(output.real)
-        is_thin = (margin > 0) & (margin < noise * goal.magnitude(output.logits))
+        least = noise * goal.magnitude(output.logits)
+        is_thin = (margin > 0) & (margin < least)
+        if error:  # then even a tie may be none
+            is_thin = margin.abs() < least + goal.blur(error)
         undefined.append(~is_defined)
         fooled.append(goal.met(output.real) & is_defined & ~is_thin)
     is_undefined = undefined[0] if len(drawn) == 1 else torch.stack(undefined).any(0)

@@ -87,6 +87,9 @@ class ExceedTolerance(SeparateMargins):
     def magnitude(self, logits: Tensor) -> Tensor:
         return (logits.abs() / self._unit).where(self._is_counted, 0).amax(-1)
 
+    def blur(self, error: float) -> Tensor:
+        return self.magnitude(torch.full_like(self.labels, error))
+
     def training_loss(self, logits: Tensor) -> Tensor:
         """Return the squared error, averaged over the outputs that count."""
         errors = (logits - self.labels).where(self._is_counted, 0)

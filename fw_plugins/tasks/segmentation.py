@@ -129,6 +129,10 @@ class MislabelPixels(Goal):
     def magnitude(self, logits: Tensor) -> Tensor:
         return torch.zeros_like(logits[..., 0])
 
+    def blur(self, error: float) -> Tensor:
+        """The margin is a count, which a few pixels at the boundary hardly move."""
+        return super().blur(0.0)
+
 
 @dataclass(frozen=True)
 class _NarrowingCount(Objective):

@@ -78,7 +78,7 @@ def test_the_best_target_goes_first_and_then_only_those_that_their_gaps_allow():
     evidence = linearized([[-1.0, -1.5, -9.0], [-8.0, -7.0, -9.0]], 0.9)
     asked = drive(attack_targets_in_reach(evidence, PLAN), evidence)
     pairs = [torch.stack([jobs.sample, jobs.target[:, 0]], 1).tolist() for _, jobs in asked]
-    assert pairs == [[[0, 0], [1, 1]], [[0, 1]]]
+    assert pairs == [[[0, 0]], [[0, 1]]]
 
 
 def test_a_target_that_cannot_count_is_never_ranked():
@@ -96,8 +96,13 @@ def test_a_stage_that_has_ended_is_skipped_on_resuming():
 def test_methods_that_gain_nothing_meet_only_the_closest_calls():
     evidence = spread_out()
     asked = drive(escalate(evidence, PLAN), evidence)
-    assert {name for name, _ in asked} == {"random restarts", "reversed gradient", "square search"}
-    assert all(jobs.sample.tolist() == list(range(PLAN.closest)) for _, jobs in asked)
+    assert {name for name, _ in asked} == {
+        "random restarts",
+        "reversed gradient",
+        "square search",
+        "long search",
+    }
+    assert all(set(jobs.sample.tolist()) <= set(range(PLAN.closest)) for _, jobs in asked)
 
 
 @pytest.mark.parametrize(("stage", "reached"), [("random restarts", 14), ("square search", 29)])

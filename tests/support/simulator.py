@@ -3,19 +3,26 @@
 Its tensors compute on the CPU but obey a GPU's rules: mixing them with host tensors fails, and so
 does ``numpy()``. ``counts`` holds what a GPU would be charged for: launches, waits, copies each
 way, captures and replays. ``torch.get_device_module(DEVICE)`` has the graph and stream calls of
-``torch.cuda``. A graph records operations, and repeats them on the same memory. Streams only keep
-track of which is current, there is no TF32, and seconds mean nothing.
+``torch.cuda``. A graph records operations, and repeats them on the same memory. Products round as
+in TF32 and half precision, and autocast covers the common ones. ``clock`` estimates an H100's
+seconds, for comparing designs. Streams only keep track of which is current.
 """
 
+import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import ClassVar
 
 import torch
+from torch.utils import _pytree as tree
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import (
     _DummyBackendModule,
     _setup_privateuseone_for_python_backend,
 )
+
+import prices
 
 aten = torch.ops.aten
 
@@ -75,6 +82,31 @@ counts = Counter()
 listeners = []
 """Each is called with the kind of a cost and the operation's name."""
 
+
+class Clock:
+    """The host launches work, and the device does it in order. Python's own time is not in it."""
+
+    is_running = False
+    """Pricing each operation is slow, so the device's time counts only once this is set."""
+
+    def __init__(self):
+        self.host = self.device = 0.0
+        self.busy = Counter()
+        """The device's seconds, by operation."""
+
+    clear = __init__
+
+    @property
+    def seconds(self):
+        return max(self.host, self.device)
+
+    def run(self, work):
+        self.device = self.seconds + work.total()
+        self.busy.update(work)
+
+
+clock = Clock()
+PRODUCTS = {"convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 SIZE_FROM_VALUES = {
     "nonzero",
@@ -96,6 +128,95 @@ FREE = {
 }
 
 
+class Graph:
+    """Capturing changes nothing and may not wait. A replay is one launch, and runs no Python."""
+
+    capturing = None
+    has_failed = False
+    """As in CUDA, the generator cannot draw between a failed capture and the next whole one."""
+    alive: ClassVar = weakref.WeakSet()
+
+    def __init__(self):
+        Graph.alive.add(self)
+        self.operations, self._overwritten, self._work, self._is_spoilt = [], [], Counter(), False
+        self._holders = {}
+        """How many tensors hold each memory that the graph made. A replay frees it likewise."""
+
+    def __del__(self):
+        if Graph.capturing and self.operations:
+            Graph.capturing._is_spoilt = True
+
+    @contextmanager
+    def capture(self):
+        _charge("captures", "graph")
+        Graph.capturing, Graph.has_failed = self, True
+        try:
+            yield
+            Graph.has_failed = False
+        finally:
+            Graph.capturing = None
+            while self._overwritten:
+                torch.Tensor.copy_(*self._overwritten.pop())
+        if self._is_spoilt:
+            raise RuntimeError("another graph was freed while this one was being captured")
+
+    def pool(self):
+        return None
+
+    def replay(self):
+        _charge("launches", "graph"), _charge("replays", "graph")
+        clock.run(self._work)
+        for operation, args, kwargs, outputs in self.operations:
+            fresh = operation(*args, **kwargs)
+            for (kept, size), new in zip(outputs, _tensors(fresh), strict=False):
+                if kept.untyped_storage().nbytes() < size:
+                    kept.untyped_storage().resize_(size)
+                kept.data.copy_(new)
+
+    def _record(self, operation, compute, args, kwargs):
+        given = (
+            dict(
+                zip((argument.name for argument in operation._schema.arguments), args, strict=False)
+            )
+            | kwargs
+        )
+        for argument in operation._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                written = (
+                    tensor
+                    for tensor in _tensors(given.get(argument.name))
+                    if tensor.untyped_storage() not in self._holders
+                )
+                self._overwritten += [(tensor.data, tensor.clone()) for tensor in written]
+        result = compute(*args, **kwargs)
+        made = (
+            [] if any(value.alias_info for value in operation._schema.returns) else _tensors(result)
+        )
+        self._holders |= {tensor.untyped_storage(): 0 for tensor in made}
+        self.operations.append(
+            (
+                compute,
+                args,
+                kwargs,
+                [(tensor, tensor.untyped_storage().nbytes()) for tensor in made],
+            )
+        )
+        return result
+
+    def _hold(self, tensor):
+        if (storage := tensor.host.untyped_storage()) in self._holders:
+            self._holders[storage] += 1
+            weakref.finalize(tensor, Graph._let_go, weakref.ref(self), storage)
+
+    @staticmethod
+    def _let_go(graph, storage):
+        if (self := graph()) is Graph.capturing is not None:
+            self._holders[storage] -= 1
+            if self._holders[storage] == 0:
+                storage.resize_(0)
+                self.operations.append((storage.resize_, (0,), {}, []))
+
+
 def _tensors(value):
     """Arguments and results nest only in lists and tuples, for which pytree is far slower."""
     if isinstance(value, list | tuple):
@@ -113,59 +234,17 @@ def _on_host(tensor):
     return tensor.host if isinstance(tensor, OnDevice) else tensor
 
 
-class Graph:
-    """Capturing changes nothing and may not wait. A replay is one launch, and runs no Python."""
-
-    capturing = None
-
-    def __init__(self):
-        self.operations, self._overwritten = [], []
-
-    @contextmanager
-    def capture(self):
-        _charge("captures", "graph")
-        Graph.capturing = self
-        try:
-            yield
-        finally:
-            Graph.capturing = None
-            while self._overwritten:
-                torch.Tensor.copy_(*self._overwritten.pop())
-
-    def pool(self):
-        return None
-
-    def replay(self):
-        _charge("launches", "graph"), _charge("replays", "graph")
-        for operation, args, kwargs, outputs in self.operations:
-            fresh = operation(*args, **kwargs)
-            for kept, new in zip(_tensors(outputs), _tensors(fresh), strict=True):
-                if kept is not new:
-                    kept.data.copy_(new)
-
-    def _record(self, operation, args, kwargs):
-        given = (
-            dict(
-                zip((argument.name for argument in operation._schema.arguments), args, strict=False)
-            )
-            | kwargs
-        )
-        for argument in operation._schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
-                self._overwritten += [
-                    (tensor.data, tensor.clone()) for tensor in _tensors(given.get(argument.name))
-                ]
-        result = operation(*args, **kwargs)
-        self.operations.append((operation, args, kwargs, result))
-        return result
-
-
 def _charge(kind, name):
     if Graph.capturing and kind != "launches":
         raise RuntimeError(f"{name} is not permitted while a graph is being captured")
     if kind == "waits" and _Backend.sync_debug_mode in (2, "error"):
         raise RuntimeError(f"{name} waits for the device")
     counts[kind] += 1
+    if kind in ("waits", "captures"):
+        clock.host = clock.seconds
+    clock.host += {"launches": prices.LAUNCH, "waits": prices.WAIT, "captures": prices.CAPTURE}.get(
+        kind, 0
+    )
     for listener in listeners:
         listener(kind, name)
 
@@ -184,6 +263,8 @@ class OnDevice(torch.Tensor):
             device=DEVICE,
         )
         self.host = values
+        if Graph.capturing:
+            Graph.capturing._hold(self)
         return self
 
     def __repr__(self, **_):
@@ -218,6 +299,12 @@ class OnDevice(torch.Tensor):
 def _run(operation, args, kwargs):
     name = operation.overloadpacket.__name__
     tensors = _tensors((*args, *kwargs.values()))
+    if (
+        torch.Tag.nondeterministic_seeded in operation.tags
+        and Graph.has_failed
+        and not Graph.capturing
+    ):
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     strangers = [tensor for tensor in tensors if not isinstance(tensor, OnDevice)]
     leaves = kwargs.get("device") is not None and kwargs["device"].type != "sim"
     if name == "copy_":
@@ -248,14 +335,70 @@ def _run(operation, args, kwargs):
     plain_kwargs = {key: _mapped(_on_host, value) for key, value in kwargs.items()}
     if "device" in plain_kwargs:
         plain_kwargs["device"] = torch.device("cpu")
+    unit = prices.precision_of(name, tensors) if name in PRODUCTS else None
+    compute = partial(_product, operation, unit) if unit in ("half", "tf32") else operation
     if Graph.capturing and is_launch:
-        result = Graph.capturing._record(operation, plain_args, plain_kwargs)
+        result = Graph.capturing._record(operation, compute, plain_args, plain_kwargs)
     else:
-        result = operation(*plain_args, **plain_kwargs)
+        result = compute(*plain_args, **plain_kwargs)
+    if is_launch:
+        work = Counter(
+            {
+                f"{name} {unit}" if unit else name: prices.seconds_of(
+                    operation, plain_args, plain_kwargs, result
+                )
+            }
+            if clock.is_running
+            else {}
+        )
+        Graph.capturing._work.update(work) if Graph.capturing else clock.run(work)
     if leaves:
         return result
     return return_and_correct_aliasing(operation, args, kwargs, _mapped(OnDevice, result))
 
+
+def _product(operation, unit, *args, **kwargs):
+    """Multiply as tensor cores do: factors in TF32 or half precision, and sums in float32."""
+
+    def factor(tensor):
+        is_rounded = unit == "tf32" and tensor.ndim > 1
+        return (
+            (tensor.view(torch.int32) + 0x1000).bitwise_and_(-0x2000).view(torch.float32)
+            if is_rounded
+            else tensor.float()
+        )
+
+    result = operation(*tree.tree_map_only(torch.Tensor, factor, args), **kwargs)
+    return tree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(args[0].dtype), result)
+
+
+def _autocast(operation, *args, **kwargs):
+    dtype = torch.get_autocast_dtype("sim")
+    args, kwargs = tree.tree_map_only(
+        OnDevice,
+        lambda tensor: tensor.to(dtype) if tensor.dtype == torch.float32 else tensor,
+        (args, kwargs),
+    )
+    with torch.autocast("sim", enabled=False):
+        return operation(*args, **kwargs)
+
+
+_casts, _others = (
+    torch.library.Library(space, "IMPL", "AutocastPrivateUse1") for space in ("aten", "_")
+)
+_others.fallback(torch.library.fallthrough_kernel)
+for _name in (
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "linear",
+    "matmul",
+    "mm",
+    "addmm",
+    "bmm",
+    "scaled_dot_product_attention",
+):
+    _casts.impl(_name, partial(_autocast, getattr(aten, _name).default))
 
 _kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
 

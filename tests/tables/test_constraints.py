@@ -279,7 +279,10 @@ def test_what_was_taken_as_what_and_the_rows_that_break_a_rule_are_reported():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"eps": 0.5}, "no change at all.*months, amount, credits"),
+        (
+            {"eps": 0.5, "constraints": Constraints(whole="credits")},
+            "no change at all.*months, amount",
+        ),
         ({"constraints": Constraints(frozen=list(SCALE))}, "no change at all"),
         ({"constraints": Constraints(frozen="month")}, "no such column.*months"),
         ({"constraints": Constraints(only_rise="job")}, "have no order"),

@@ -30,15 +30,8 @@ from fw_plugins.evaluation.distances.shortening import (
 from fw_plugins.evaluation.ensemble.evidence import DistanceRecord, Evidence
 from fw_plugins.evaluation.ensemble.finding_counts import count_findings
 from fw_plugins.evaluation.ensemble.plan import Plan
-from fw_plugins.evaluation.ensemble.stage import (
-    Ledger,
-    Policy,
-    Stage,
-    Sweep,
-    Work,
-    call,
-    first_evidence,
-)
+from fw_plugins.evaluation.ensemble.stage import Policy, Stage, call
+from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.result.findings import FindingKind
 from fw_plugins.models.model import BLOCKING, Model
 from fw_plugins.problem.verifier import Problem, Verifier

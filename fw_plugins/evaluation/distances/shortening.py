@@ -145,11 +145,13 @@ def _search(evidence: Evidence, plan: Plan, budget: ShorteningRun) -> Search[Any
     traits = evidence.traits
     if traits.counts_pixels:
         return FewestPixels(steps=budget.steps + plan.hull_steps, surrogates=kinds)
+    is_exact = budget is plan.last_polish or not traits.search_error
     return MinimumNorm(
         steps=budget.steps,
         first_size=budget.first_size,
         momentum=plan.momentum,
         surrogates=kinds,
         noise=traits.noise,
-        accepts_thin=traits.draws == 1 and traits.noise <= FLOAT_NOISE,
+        accepts_thin=is_exact and traits.draws == 1 and traits.noise <= FLOAT_NOISE,
+        is_exact=is_exact,
     )

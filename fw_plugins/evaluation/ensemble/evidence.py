@@ -35,6 +35,8 @@ class ProblemTraits:
     """Whether the model's random numbers, if it draws any, can be repeated."""
     noise: float = 0.0
     """The share by which rounding moves the model's scores."""
+    search_error: float = 0.0
+    """By how much the searches' lower precision may move a margin."""
     returns_logits: bool = True
     has_surrogate: bool = False
     """Whether the user gave a surrogate model."""

@@ -14,9 +14,9 @@ from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
 from fw_plugins.evaluation.ensemble.finding_counts import count_findings
 from fw_plugins.evaluation.ensemble.plan import Plan
-from fw_plugins.evaluation.ensemble.stage import Ledger, Policy, Sweep, Work, first_evidence
+from fw_plugins.evaluation.ensemble.stage import Policy
+from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.result.findings import FindingKind
-from fw_plugins.evaluation.result.records import Cost
 from fw_plugins.models.model import Model
 from fw_plugins.problem.goals import Goal, SeparateMargins
 from fw_plugins.problem.verifier import Problem, Verifier
@@ -77,7 +77,7 @@ class FollowUp:
         if plan.audited_bound != 0:
             # An audit bounds only the figure for whole samples, and Square must earn its rounds.
             plan = replace(plan.without_audit(), carried_roughness=0.0)
-        while record.is_due.any():
+        while record.is_due.any() and not self.ledger.is_cut_short:
             samples, margins = record.is_due.nonzero()[:size].unbind(1)
             pairs = select(self.problem, samples)
             alone = torch.nn.functional.one_hot(margins, goal.margin_count).bool()
@@ -92,7 +92,7 @@ class FollowUp:
             most = len(samples.unique())
             seen = {kind: min(n, most) for kind, n in count_findings(sweep.evidence, plan).items()}
             record.finding_counts = dict(Counter(record.finding_counts) | Counter(seen))
-            self.ledger.charge("each label", sum(sweep.ledger.costs.values(), Cost()))
+            self.ledger.add("each label", sweep.ledger)
 
     def find_worst_cases(self, worst_case: Policy, goal: Goal) -> Work[None]:
         """Raise a goal's margin as far as it goes. The predictions must be the model's outputs."""
@@ -108,11 +108,12 @@ class FollowUp:
             is_worse = goal.margin(predictions) > goal.margin(record.predictions)
             record.predictions[is_worse] = predictions[is_worse]
         self.ledger.credit("worst case", indices(verifier.broken & ~before))
-        self.ledger.charge("worst case", sum(sweep.ledger.costs.values(), Cost()))
+        self.ledger.add("worst case", sweep.ledger)
 
     def _sweep(self, problem: Problem, seeds: Tensor) -> Sweep:
         """Return a sweep with a verifier and an account of its own, from the clean inputs."""
-        verifier, ledger = Verifier.empty(problem), Ledger(broken_by=[None] * len(problem))
+        verifier = Verifier.empty(problem)
+        ledger = Ledger(broken_by=[None] * len(problem), limit=self.ledger.passes_left)
         with ledger.charging("clean", self.model):
             verifier.verify_clean(self.model, problem)
         evidence = first_evidence(self.model, problem, seeds, ~verifier.broken, verifier.margin)

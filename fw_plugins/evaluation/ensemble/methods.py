@@ -3,6 +3,7 @@
 The policy reads a method's properties and never its name, so a new search is one more entry here.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,7 +42,6 @@ def opening_search(plan: Plan) -> FrankWolfe:
         steps=plan.opening_steps,
         objective=Loss("ce"),
         momentum=plan.momentum,
-        precision=plan.precision,
     )
 
 
@@ -67,18 +67,13 @@ def applicable_methods(
     """
     best = _best_gradient(evidence, gradients)
     kinds = frozenset[Obstacle]() if best is None else best.searches[0].surrogates
-    # What restarts gain without lifting any mask tells how rough the model is.
-    gauges = [method for method in gradients if method.finding == "rough"]
-    roughness = torch.zeros_like(evidence.margin)
-    if gauges:
-        roughness = typical_gain(evidence, evidence.of(gauges[-1].name).gain(0))
+    roughness = _roughness(evidence, gradients)
     is_unmasked = evidence.has_working_surrogate or any(one.pays and one.adds for one in gradients)
     methods = [
         best,
         _untargeted(evidence, plan, kinds),
         _polish(evidence, plan, kinds, roughness),
         _long_ascent(evidence, plan, kinds),
-        _local_search(evidence, plan, kinds, roughness),
         _rows(evidence, plan),
         _reversal(evidence, plan, kinds),
         _finite_differences(evidence, plan, is_unmasked=is_unmasked),
@@ -87,6 +82,27 @@ def applicable_methods(
         _rays(evidence, plan, is_unmasked=is_unmasked),
     ]
     return [method for method in methods if method is not None]
+
+
+def finishing_methods(
+    evidence: Evidence, plan: Plan, gradients: list[MarginMethod]
+) -> list[MarginMethod]:
+    """Return the methods for the closest calls that all the others have left, in their order."""
+    best = _best_gradient(evidence, gradients)
+    kinds = frozenset[Obstacle]() if best is None else best.searches[0].surrogates
+    methods = (
+        _local_search(evidence, plan, kinds, _roughness(evidence, gradients)),
+        _exact_finish(evidence, plan, kinds),
+    )
+    return [method for method in methods if method is not None]
+
+
+def _roughness(evidence: Evidence, gradients: list[MarginMethod]) -> Tensor:
+    """Return what restarts gain without lifting any mask, which tells how rough the model is."""
+    gauges = [method for method in gradients if method.finding == "rough"]
+    if not gauges:
+        return torch.zeros_like(evidence.margin)
+    return typical_gain(evidence, evidence.of(gauges[-1].name).gain(0))
 
 
 def unmasking_surrogates(evidence: Evidence, gradients: list[MarginMethod]) -> frozenset[Obstacle]:
@@ -237,24 +253,56 @@ def _long_ascent(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> 
 def _local_search(
     evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle], roughness: Tensor
 ) -> MarginMethod | None:
-    """Iterated local search, which finishes the closest calls. It is too dear for a trial."""
-    if not plan.local_steps or not evidence.has_gradient or evidence.traits.counts_pixels:
+    """Iterated local search, which finishes the closest calls. It is too dear for a trial.
+
+    It expects what the long ascent has gained, or a share of what restarts have. Where the model
+    is rough, its gains come in jumps, and rounds without any say little.
+    """
+    if not plan.local_searches or not evidence.has_gradient or evidence.traits.counts_pixels:
         return None
     kinds = (kinds & RESTORING) | (frozenset(evidence.obstacles) & {"relu"})
     record = evidence.of("long ascent")
+    is_rough = evidence.has_working_surrogate or pays(evidence, plan, "relu", by_shortfall=False)
+    rounds = plan.local_searches if is_rough else plan.local_searches[:-1]
     hope = typical_gain(evidence, record.gain(0)).fmax(plan.carried_roughness * roughness)
-
     return MarginMethod(
         name="local search",
         stage="long search",
-        searches=[LocalSearch(steps=steps, surrogates=kinds) for steps in plan.local_steps],
+        searches=[LocalSearch(steps=steps, surrogates=kinds) for steps, _ in rounds],
+        restarts=replace(plan.restarts, counts=tuple(count for _, count in rounds)),
         applies=record.has_run(0),
         audited_rounds=0,
         reach=plan.local_reach + plan.audited_local_reach * evidence.full_effort,
         continues=True,
-        carried=plan.carried_restarting,
+        carried=None if is_rough else plan.carried_restarting,
         prior=hope * record.has_run(0),
+        lasting_prior=hope * record.has_run(0) * is_rough,
         finding=None,
+    )
+
+
+def _exact_finish(
+    evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]
+) -> MarginMethod | None:
+    """Short steps at full precision, for the samples that lack less than rounding hides."""
+    if not (evidence.traits.search_error and evidence.has_gradient):
+        return None
+    search = FrankWolfe(
+        steps=plan.finishing_steps,
+        rule=Linear(plan.finishing_step_size),
+        momentum=plan.long_momentum,
+        surrogates=kinds & RESTORING,
+        is_exact=True,
+    )
+    return MarginMethod(
+        name="exact finish",
+        stage="long search",
+        searches=[search],
+        applies=torch.zeros_like(evidence.unbroken),
+        required_for=evidence.margin > -evidence.traits.search_error,
+        reach=plan.reach,
+        continues=True,
+        smoothing=0.0,
     )
 
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import torch
-
 from fw_plugins.problem.goals import Goal
 from fw_plugins.search.search import Start
 
@@ -81,8 +79,7 @@ class Plan:
     """
 
     # The cheap stages.
-    precision: torch.dtype | None = None
-    """The precision of their model calls. None is the model's own."""
+
     momentum: float = 0.25
     opening_steps: int = 3
     opening_slack: float = 4.0
@@ -136,6 +133,10 @@ class Plan:
     with an exponential tail, that misses 1 break in 5,000."""
     continuing_reach: float = 12.0
     """The same for a method that goes on from the best point, whose rounds add up."""
+    well_measured: int = 32
+    """With so many gains of one round, the next is the largest only once in 33 times."""
+    beyond_largest_gain: float = 1.5
+    """The round then goes no farther than this multiple of the largest."""
     place_reach: float = 3.0
     """The same for trying every place of a patch, which costs as much as all the restarts."""
     reach_per_round: float = 1 / 12
@@ -179,12 +180,16 @@ class Plan:
     """Short enough for a gradient that turns within a fraction of eps, as a spectrogram's does."""
     long_momentum: float = 0.6
     """It averages the gradients from both sides of a ridge."""
-    local_steps: tuple[int, ...] = (300, 900, 2400)
-    """The steps of each round of the iterated local search."""
+    local_searches: tuple[tuple[int, int], ...] = ((106, 4), (177, 6), (2000, 1))
+    """The steps of each round of the iterated local search, and a sample's jobs in it. Only a
+    rough model gets the last."""
     local_reach: float = 1.0
     """It costs many times as much as the long ascent, and so goes less far."""
     audited_local_reach: float = 11.0
     """The full effort adds this many times that reach."""
+    finishing_steps: int = 16
+    """At full precision, for the calls that rounding in the searches may have decided."""
+    finishing_step_size: float = 0.05
     most_places: int = 1024
     """A large image has more places for a patch than are worth asking about. Its gaps choose."""
     places_at_once: int = 32
@@ -252,7 +257,7 @@ PLANS: dict[str, Plan] = {
         rounds=1,
         ray_steps=500,
         long_steps=0,
-        local_steps=(),
+        local_searches=(),
         place_share=0.0,
         for_figures=WorstCaseBudget(20, 10, 1, (8, 16), 192),
         for_metrics=WorstCaseBudget(3, 3, 1, (3, 16), 192, telling_gain=0.1),
@@ -269,11 +274,9 @@ PLANS: dict[str, Plan] = {
 }
 
 
-def plan_for(
-    effort: Effort, precision: torch.dtype | None, goal: Goal, *, randomised: bool
-) -> Plan:
+def plan_for(effort: Effort, goal: Goal, *, randomised: bool) -> Plan:
     """Return an effort's plan, adapted to the goal and to a model that is randomised."""
-    plan = replace(PLANS[effort], precision=precision)
+    plan = PLANS[effort]
     if randomised:
         plan = replace(plan, rounds=min(plan.rounds, plan.randomised_rounds))
     if goal.is_joint:  # balancing several conditions takes longer than raising one

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fw_plugins.core.random import uniform
-from fw_plugins.core.rows import indices
+from fw_plugins.core.rows import indices, select
 from fw_plugins.evaluation.ensemble.estimates import (
     likely_targets,
     record_promises,
@@ -58,7 +58,7 @@ class MarginMethod(Method):
     smoothing: float = SMOOTHING
     """The width at which its surrogates begin, in a job from the clean input or the best point."""
     restarts: Restarts | None = None
-    """How it restarts, if not as the plan says for all."""
+    """Its numbers of jobs for a sample, if not as the plan says for its kind."""
     tries_every_target: bool = False
     """Even its trial goes to every likely target, since the scores may misrank them."""
     aims_further: bool = True
@@ -89,7 +89,8 @@ class MarginMethod(Method):
 
         That is a multiple of the typical gain. Gains are taken to have an exponential tail, so a
         round that costs twice as much is worth it over a reach that is shorter by a fixed amount.
-        A gain far outside that tail is taken at its word.
+        A gain far outside that tail is taken at its word, and once there are many gains, their
+        largest says more than that assumption does.
 
         One price per pass for every method would be simpler, and misses breaks on rough models:
 
@@ -103,13 +104,17 @@ class MarginMethod(Method):
         carried = carried if self.carried is None else self.carried
         if expected is None:
             expected = torch.zeros_like(evidence.margin)
-        found = []
+        found, is_lasting = [], expected > 0
         for number in range(len(self.searches)):
             gains = record.gain(number)
             expected = expected.fmax(typical_gain(evidence, gains))
             hoped = expected if number or self.prior is None else expected.fmax(self.prior)
             reach = self.reach * (1 - plan.reach_per_round * number) * hoped
-            found.append(reach.clamp_min(gains.nan_to_num(0).max()))
+            largest = gains.nan_to_num(0).max()
+            if record.has_run(number).sum() >= plan.well_measured:
+                cap = (plan.beyond_largest_gain * largest).expand_as(reach)
+                reach = reach.minimum(cap).where(~is_lasting, reach)
+            found.append(reach.clamp_min(largest))
             expected = carried * expected
         return found
 
@@ -117,10 +122,14 @@ class MarginMethod(Method):
         if not self.spreads:
             return [torch.zeros_like(evidence.unbroken)]
         record, score = evidence.of(self.name), self.score(evidence)
-        return [
-            (score > -reach) & (record.has_run(number - 1) if number else True)
-            for number, reach in enumerate(self.reaches(evidence, plan))
-        ]
+        found = []
+        for number, reach in enumerate(self.reaches(evidence, plan)):
+            has_run = record.has_run(number)
+            is_due = (score > -reach) & (record.has_run(number - 1) if number else True)
+            # The closest go first, in waves that double, since their gains may spare the others.
+            wave = max(int(has_run.sum()), plan.well_measured)
+            found.append(evidence.closest(is_due & ~has_run, wave))
+        return found
 
     def further_targets(self, evidence: Evidence, plan: Plan) -> tuple[int, Tensor] | None:
         """They wait for each sample's best target, whose break would spare them."""
@@ -152,7 +161,7 @@ class MarginMethod(Method):
             if self.stops_by_gap:
                 allowed = _later_slack(evidence, plan)[samples]
         else:
-            count = 1 if self.continues else restarts.counts[number]
+            count = 1 if self.continues and not self.restarts else restarts.counts[number]
             samples = indices(wanted).repeat_interleave(count)
             turn = count + torch.arange(len(samples), device="cpu") % count
             targets = self._targets_by_turn(evidence, plan, number, samples, turn)
@@ -160,7 +169,11 @@ class MarginMethod(Method):
         start: Start = "best" if self.continues else "vertex" if number else "clean"
         jobs = Jobs.of(self.searches[number], start, samples, seeds, targets, allowed)
         if start != "vertex":
-            return [replace(jobs, smoothing=torch.full_like(jobs.smoothing, self.smoothing))]
+            jobs = replace(jobs, smoothing=torch.full_like(jobs.smoothing, self.smoothing))
+            # Of several jobs that would go on from one point, half look for another basin.
+            is_fresh = (turn % 2 == 0) & (self.continues and len(samples) > len(samples.unique()))
+            fresh = replace(select(jobs, indices(is_fresh)), start="vertex")
+            return [select(jobs, indices(~is_fresh)), fresh]
         least, most = restarts.smoothing  # no one width suits every model
         return [replace(jobs, smoothing=least * (most / least) ** uniform(seeds + 1, 1)[:, 0])]
 
@@ -175,7 +188,7 @@ class MarginMethod(Method):
         if evidence.subset is not None:
             return evidence.subset[samples]
         # Turns 1, 2, 3, 4, ... go to the targets ranked 0, 1, 0, 2, ...: each half as often.
-        rank = (turn & -turn).log2().round().long() % ranked.shape[1]
+        rank = (turn & -turn).log2().round().long() % ranked.shape[1] * (not self.continues)
         targets = ranked[samples, rank]
         if number == 0 and self.required_for is not None:
             # Surrogates are compared on one target, or a better target would pass for their gain.

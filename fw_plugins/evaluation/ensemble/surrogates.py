@@ -14,7 +14,7 @@ from fw_plugins.core.devices import upload
 from fw_plugins.core.rows import indices, select
 from fw_plugins.evaluation.ensemble.estimates import pays, surprise
 from fw_plugins.evaluation.ensemble.evidence import Evidence
-from fw_plugins.evaluation.ensemble.methods import applicable_methods, ascent
+from fw_plugins.evaluation.ensemble.methods import applicable_methods, ascent, finishing_methods
 from fw_plugins.evaluation.ensemble.places import place_methods
 from fw_plugins.evaluation.ensemble.plan import Plan
 from fw_plugins.evaluation.ensemble.reach import MarginMethod
@@ -155,15 +155,14 @@ def ensemble_methods(evidence: Evidence, plan: Plan) -> Iterator[Sequence[Method
         required_for = one.required_for if spreads else None
         first = replace(one, searches=one.searches[:1], audited_rounds=1, aims_further=False)
         yield [replace(first, spreads=spreads, required_for=required_for)]
-    dearest = [one for one in methods if one.name == "local search"]
-    methods = [one for one in methods if one not in dearest]
+
     if evidence.unchecked_or_suspect.any():  # a search without gradients can be dear on those
         yield [one for one in methods if one.has_gradient]
         yield from ([one] for one in methods if not one.has_gradient)
     else:
         yield methods
     yield place_methods(evidence, plan)
-    yield dearest
+    yield from ([one] for one in finishing_methods(evidence, plan, gradients))
 
 
 def _entries(evidence: Evidence, plan: Plan, present: frozenset[Obstacle]) -> list[Entry]:

@@ -38,7 +38,6 @@ def break_easy_samples(evidence: Evidence, plan: Plan) -> Stage[None]:
     outcome = yield from run_jobs("cross-entropy", jobs)
     evidence.has_gradient = outcome is not None
     evidence.no_gradient[samples] = True if outcome is None else outcome.measures.no_gradient
-    _forget_refused_wins(evidence, plan)
 
 
 def measure_random_moves(evidence: Evidence, plan: Plan, among: Tensor) -> Stage[None]:
@@ -90,12 +89,11 @@ def attack_targets_in_reach(evidence: Evidence, plan: Plan) -> Stage[None]:
         if not wanted.any():
             return
         samples, targets = wanted.nonzero().unbind(1)
-        search = ascent(evidence.traits, plan, plan.pair_steps, precision=plan.precision)
+        search = ascent(evidence.traits, plan, plan.pair_steps)
         allowed = slack(evidence, plan)[samples]
         jobs = Jobs.of(search, "clean", samples, evidence.seeds[samples], targets, allowed)
         outcome = yield from run_jobs("targeted", jobs)
         evidence.attacked |= wanted
-        _forget_refused_wins(evidence, plan)
         if outcome is not None:
             record_promises(evidence, jobs, outcome)
 
@@ -214,10 +212,3 @@ def _misses_forecast(evidence: Evidence, plan: Plan) -> Tensor:
     scale = (linear.margin.abs() + linear.gap).nan_to_num(0, 0, 0).amax(1, keepdim=True)
     noise = is_measured.sum(1) * (traits.noise / 8 * scale).square()
     return torch.all(error > plan.forecast_error * size + noise, 1) & traits.tests_forecasts
-
-
-def _forget_refused_wins(evidence: Evidence, plan: Plan) -> None:
-    """Drop low-precision wins that the verifier refused: they would put every method in reach."""
-    if plan.precision is not None and evidence.traits.needed == 1:
-        is_refused = (evidence.reached > 0) & evidence.unbroken[:, None]
-        evidence.reached = evidence.margin[:, None].where(is_refused, evidence.reached)

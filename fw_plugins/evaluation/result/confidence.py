@@ -1,7 +1,9 @@
 """How sure a figure is: intervals for the choice of samples, and the bound from the audit."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from torch import Tensor
 
@@ -45,19 +47,19 @@ def could_fall(audits: Sequence[Audit]) -> int:
 
 def _most_missed(found: int, chance: float) -> int:
     """Bound the number missed, if each was found with that chance. It is negative binomial."""
-    from scipy.stats import nbinom  # slow to import
+    from scipy.special import nbdtrik  # scipy.stats would take a second to import
 
-    return int(nbinom.ppf(CONFIDENCE, 1 + found, chance))
+    return 0 if chance == 1 else math.ceil(nbdtrik(CONFIDENCE, 1 + found, chance) - 1e-9)
 
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:
     """Return Wilson's 95% interval for a share, which covers the choice of the samples alone."""
-    from scipy.stats import binomtest  # slow to import
-
     if count == 0:
         return 0.0, 1.0
-    low, high = binomtest(successes, count).proportion_ci(CONFIDENCE, "wilson")
-    return float(low), float(high)
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    middle = (successes + z**2 / 2) / (count + z**2)
+    reach = z * math.sqrt(successes * (count - successes) / count + z**2 / 4) / (count + z**2)
+    return 0.0 if successes == 0 else middle - reach, 1.0 if successes == count else middle + reach
 
 
 def share_interval(right: Tensor, parts: Tensor) -> tuple[float, float]:
@@ -67,12 +69,12 @@ def share_interval(right: Tensor, parts: Tensor) -> tuple[float, float]:
     """
     if (parts <= 1).all():
         return wilson_interval(int(right.sum()), int(parts.sum()))
-    from scipy.stats import t  # slow to import
+    from scipy.special import stdtrit
 
     right, parts = (counts.cpu().double()[parts.cpu() > 0] for counts in (right, parts))
     if len(parts) < 2:
         return 0.0, 1.0
     share = float(right.sum() / parts.sum())
     error = float((right - share * parts).std() / parts.mean()) / len(parts) ** 0.5
-    reach = error * float(t.ppf((1 + CONFIDENCE) / 2, len(parts) - 1))
+    reach = error * float(stdtrit(len(parts) - 1, (1 + CONFIDENCE) / 2))
     return max(share - reach, 0.0), min(share + reach, 1.0)

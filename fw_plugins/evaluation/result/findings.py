@@ -47,6 +47,10 @@ WORDING: dict[FindingKind, str] = {
         "No gradient could guide the search for {samples}, and random searches fall far short of "
         "a worst case. Do not rely on this figure: pass a differentiable surrogate of the model."
     ),
+    "cut short": (
+        "max_passes cut the search short, with {samples} still counted as robust. Do not rely on "
+        "this figure: it is only an upper bound. Raise max_passes, or leave it out."
+    ),
     "undefined": (
         "The model returned NaN within eps of {samples} counted as robust. NaN is no prediction, "
         "right or wrong. Do not rely on this figure: make the model's output finite."
@@ -79,6 +83,7 @@ VOIDING: tuple[FindingKind, ...] = (
     "stepped scores",
     "unguided",
     "undefined",
+    "cut short",
     GUESSED,
 )
 

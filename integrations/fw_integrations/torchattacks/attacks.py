@@ -9,6 +9,7 @@ import fw_plugins
 from fw_integrations.torchattacks.base import HostAttack
 from fw_plugins.attacks.base import Attack
 from fw_plugins.core.checks import require_flag, require_number
+from fw_plugins.core.devices import SearchPrecision
 from fw_plugins.core.step_rules import Harmonic, StepRule
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.settings.values import arguments_of
@@ -29,7 +30,7 @@ class _GradientAttack(HostAttack):
         shared = "steps momentum n_restarts seed loss eot_iter eot_growth eot_every batch_size"
         return {
             **self._threat(),
-            **{name: getattr(self, name) for name in (*shared.split(), *own)},
+            **{name: getattr(self, name) for name in (*shared.split(), "precision", *own)},
             "targeted": self.targeted,
             "task": self.task,
             **self._manner(),
@@ -64,7 +65,8 @@ class SFW(_GradientAttack):
         eot_growth: float = 1.0,
         eot_every: int = 10,
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
-        batch_size: int = 128,
+        batch_size: int | None = None,
+        precision: SearchPrecision = "auto",
         verbose: bool = False,
     ) -> None:
         super().__init__("SFW", model, **arguments_of(locals(), "model"))
@@ -100,7 +102,8 @@ class ASFW(_GradientAttack):
         eot_growth: float = 1.0,
         eot_every: int = 10,
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
-        batch_size: int = 128,
+        batch_size: int | None = None,
+        precision: SearchPrecision = "auto",
     ) -> None:
         super().__init__("ASFW", model, **arguments_of(locals(), "model"))
 
