@@ -23,6 +23,7 @@ from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.run import run_in_memory
 from fw_plugins.evaluation.settings import EvaluationSettings, GivenClassNames
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
+from fw_plugins.problem.draws import MOST_DRAWS
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.settings.values import arguments_of
 from fw_plugins.tasks import Task, task_of
@@ -57,6 +58,8 @@ def evaluate(
     class_names: GivenClassNames | None = None,
     batch_size: int | None = None,
     chunk_size: int | None = None,
+    side_inputs: Mapping[str, Any] | None = None,
+    draws: int = MOST_DRAWS,
     max_passes: int | None = None,
     precision: SearchPrecision = "auto",
     compile: bool = False,
@@ -112,6 +115,10 @@ def evaluate(
             input's size. It halves when the device runs out of memory.
         chunk_size: The samples in one separately seeded and audited unit of work. None means
             2,048 for inputs up to 3 x 32 x 32, 512 up to 3 x 64 x 64, and else 128.
+        side_inputs: The model's further arguments by name, such as an attention mask. Each is a
+            tensor or a list with a row for each sample, which follows its sample and never changes.
+        draws: The most fresh draws on which a randomised model's verdict is taken. A clear one
+            takes 63. The chance that the test stops early on the wrong side is at most 1%.
         max_passes: The most passes through the model for a sample, on average. The likeliest work
             comes first. A result that this cuts short says so, and claims no bound.
         precision: That of the searches. "auto" is fp16 on a GPU, if the model's scores and
@@ -226,7 +233,13 @@ def _checked(
         InputError: If a setting is wrong, or could mean two things.
     """
     task, normalization = task_of(given.get("task")), given.get("normalization")
-    dataset = as_dataset(data, model, normalization=normalization, task=task)
+    dataset = as_dataset(
+        data,
+        model,
+        normalization=normalization,
+        task=task,
+        side_inputs=given.pop("side_inputs", None),
+    )
     dataset.require_labels()
     given["bounds"] = dataset.bounds(given.get("bounds", "data"), model)
     given["scale"] = dataset.scale(given.get("scale"))

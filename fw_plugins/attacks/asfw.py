@@ -40,7 +40,8 @@ class ASFW(Attack):
         task: What the output means, from ``fw_plugins.tasks``. None is a classifier. For the
             others, "ce" is the soft maximum of the task's margins.
         n_restarts: The number of runs in all. Those after the first start at random.
-        eot_iter: A randomised model's draws for each gradient. Left at 1, such a model gets 10.
+        eot_iter: A randomised model's draws for each gradient. Left at 1, such a model gets the
+            search of ``evaluate``, which has a loss, a momentum and step sizes of its own.
         eot_growth: A factor on the draws after every ``eot_every`` steps.
         eot_every: See ``eot_growth``.
         batch_size: The most samples in one call of the model. None chooses it by the device and

@@ -15,7 +15,6 @@ from fw_plugins import bpda
 from fw_plugins.attacks.run import AttackResult, AttackRun, GradientWarning
 from fw_plugins.core.checks import (
     as_inputs,
-    as_tensor,
     require_choice,
     require_count,
     require_flag,
@@ -33,8 +32,10 @@ from fw_plugins.models.model import BLOCKING, Model, NoGradientError
 from fw_plugins.models.wrapping import UserModel, as_module, device_of
 from fw_plugins.problem.feasible_set import FeasibleSet
 from fw_plugins.problem.goals import LOSSES, LossName
+from fw_plugins.problem.side_inputs import GivenSideInputs, SideInputs
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.problem.verifier import Problem
+from fw_plugins.search.stochastic import StochasticAscent
 from fw_plugins.tasks.base import Task
 from fw_plugins.tasks.classification import TowardsLabels, task_of
 
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
 
 # So many batches of samples are attacked together. The slots stay full as their jobs retire.
 BATCHES_AT_ONCE = 8
+# A search on a randomised model sees at least so many draws, however few its steps are.
+FEWEST_DRAWS = 100
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -134,7 +137,13 @@ class Attack(ABC):
         """Attack these samples of the run."""
 
     def __call__(
-        self, model: UserModel, x: Any, y: Any = None, *, mask: Any = None
+        self,
+        model: UserModel,
+        x: Any,
+        y: Any = None,
+        *,
+        mask: Any = None,
+        side_inputs: GivenSideInputs | None = None,
     ) -> AttackResult:
         """Attack a batch.
 
@@ -144,6 +153,7 @@ class Attack(ABC):
             y: Their labels, or for a targeted attack the targets. None takes the model's own
                 predictions.
             mask: It broadcasts to ``x``, and is 0 where a value must not change.
+            side_inputs: The model's further arguments by name, each with a row for each sample.
 
         Returns:
             An example for each input, and what the verifier found of it.
@@ -154,17 +164,25 @@ class Attack(ABC):
         Warns:
             GradientWarning: If some samples held only because their gradient was zero.
         """
-        return self.call_with(self._cache, model, x, y, mask=mask)
+        return self.call_with(self._cache, model, x, y, mask=mask, side_inputs=side_inputs)
 
     def call_with(
-        self, cache: EngineCache, model: UserModel, x: Any, y: Any = None, *, mask: Any = None
+        self,
+        cache: EngineCache,
+        model: UserModel,
+        x: Any,
+        y: Any = None,
+        *,
+        mask: Any = None,
+        side_inputs: GivenSideInputs | None = None,
     ) -> AttackResult:
         """Attack a batch with the cache of an owner that builds a new attack for every call."""
         module, inputs = as_module(model, self.threat.columns), as_inputs(x)
-        device = device_of(module, inputs.device)
+        device, side = device_of(module, inputs.device), SideInputs.of(side_inputs, len(inputs))
+        y = None if y is None else self._task.encoded(y)
         with torch.inference_mode(False), seeded(self.seed, device):
             feasible = self.threat.around(inputs, device, mask)
-            if len(inputs) == 0 and (y is None or as_tensor("y", y).numel() == 0):
+            if len(inputs) == 0 and (y is None or y.numel() == 0):
                 return _nothing(inputs, device)
             with cache.engine_for(
                 module,
@@ -174,8 +192,9 @@ class Attack(ABC):
                 keep_modes=self.keep_modes,
                 randomised=self.eot_iter > 1,
                 precision=self.precision,
+                side_inputs=side,
             ) as engine:
-                result = self._attack_all(engine, feasible, y)
+                result = self._attack_all(engine, feasible, y, side)
             if result.untested.any():
                 warnings.warn(
                     f"{int(result.untested.sum())} of {len(inputs)} samples withstood the attack, "
@@ -187,15 +206,19 @@ class Attack(ABC):
                 )
             return mapped(lambda part: upload(part, inputs.device), result)
 
-    def _attack_all(self, engine: Engine, feasible: FeasibleSet, y: Any) -> AttackResult:
+    def _attack_all(
+        self, engine: Engine, feasible: FeasibleSet, y: Tensor | None, side: SideInputs | None
+    ) -> AttackResult:
         model, count = engine.model, len(feasible)
         if model.traits.mixes_samples:  # even batches, so that none has the statistics of a few
             model.batch_size = -(
                 -count
                 // -(-count // (self.batch_size or default_batch_size(feasible.x[0], model.device)))
             )
-        labels = None if y is None else self._labels(as_tensor("y", y).to(HOST), model)
-        problem = Problem(feasible, self._task.goal_for(model, feasible.x, labels))
+        labels = None if y is None else self._labels(y.to(HOST), model)
+        with model.beside(side):
+            goal = self._task.goal_for(model, feasible.x, labels)
+        problem = Problem(feasible, replace(goal, side_inputs=side))
         size, steps = BATCHES_AT_ONCE * model.batch_size, self.steps * self.n_restarts
         name, parts = type(self).__name__, []
         with tqdm(total=count, desc=name, disable=not self.progress, unit_scale=True) as bar:
@@ -226,9 +249,11 @@ class Attack(ABC):
         """Samples that have no gradient to follow are attacked again, with a surrogate."""
         model = engine.model
         run = AttackRun(engine, problem, lambda step: self._draws(step, model.draws), on_steps)
-        failure = None
+        failure, search = None, self._search
+        if model.randomised and self._may_choose_draws and problem.feasible.kind.is_convex:
+            search = self._search_randomised
         try:
-            self._search(run, problem.samples)
+            search(run, problem.samples)
         except NoGradientError as error:
             failure, run.no_gradient[:] = error, True
         untested = indices(run.no_gradient & ~run.verifier.broken)
@@ -242,8 +267,19 @@ class Attack(ABC):
         if kinds:
             run.surrogates = kinds & BLOCKING or kinds - {"preprocessing"} or kinds
             with run.restart():
-                self._search(run, problem.samples if model.traits.mixes_samples else untested)
+                search(run, problem.samples if model.traits.mixes_samples else untested)
         return run.result()
+
+    @property
+    def _may_choose_draws(self) -> bool:
+        """Whether the user has left the draws to us, and the randomness is not that of training."""
+        return self.eot_iter == 1 and self.eot_growth == 1 and not self.keep_modes
+
+    def _search_randomised(self, run: AttackRun, samples: Tensor) -> None:
+        """Raise the chance that a draw is wrong, in one run: the best of several is luck."""
+        steps = self.steps * self.n_restarts
+        draws, by_row = -(-FEWEST_DRAWS // steps), run.model.traits.draws_by_row
+        run.search(StochasticAscent.of(steps, draws, by_row=by_row), "clean", samples)
 
     def _draws(self, step: int, default: int) -> int:
         first = default if self.eot_iter == 1 else self.eot_iter

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from fw_plugins.engine.jobs import Submission
 from fw_plugins.models.isolation import new_seed
 from fw_plugins.models.model import Obstacle
 from fw_plugins.problem.verifier import Problem, Verifier
-from fw_plugins.search.frank_wolfe import FrankWolfe, FrankWolfeMeasures
-from fw_plugins.search.search import Jobs, Start
+from fw_plugins.search.frank_wolfe import FrankWolfeMeasures
+from fw_plugins.search.search import Jobs, Search, Start
 
 
 class GradientWarning(UserWarning):
@@ -96,7 +97,7 @@ class AttackRun:
         self.distortion = self.distortion.where(is_better, distortion)
 
     def search(
-        self, search: FrankWolfe, start: Start, samples: Tensor, first_step: int = 0
+        self, search: Search[Any], start: Start, samples: Tensor, first_step: int = 0
     ) -> None:
         """Run one search on the samples, and put what it finds before the verifier."""
         if len(samples) == 0:

@@ -102,7 +102,9 @@ def guided_by(model: Model, surrogate: UserModel, x: Tensor) -> Iterator[None]:
             f"The surrogate is on {device}, but the model is on {model.device}. Move it there."
         )
     with eval_mode(module):
-        imitation = probe(module, sample, model.batch_size, readout=model.readout)
+        imitation = probe(
+            module, sample, model.batch_size, readout=model.readout, side_inputs=model.side_inputs
+        )
         _check_surrogate(model, imitation, sample[: model.batch_size])
         model.surrogate = imitation
         try:

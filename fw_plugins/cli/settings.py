@@ -142,6 +142,7 @@ class Evaluate(TaskSettings, Sources):
     precision: Literal["auto", "model", "bf16", "fp16"] = setting(
         "auto", "for the searches; auto is fp16 on a GPU, where that agrees"
     )
+    draws: int = setting(1023, "the most fresh draws for a randomised model's verdict")
     compile: bool = setting(False, "run the searches on the compiled model")
     out: str | None = setting(
         None, "the run folder; the same command again resumes, and with more n, eps or effort adds"

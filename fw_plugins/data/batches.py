@@ -1,8 +1,10 @@
 """The user's own torch data sets, loaders and batches, in whatever form they hold samples."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data import Dataset as TorchDataset
 
@@ -25,6 +28,7 @@ from fw_plugins.data.dataset import (
 )
 from fw_plugins.data.labels import LABEL_KEYS, key_among
 from fw_plugins.errors import InputError, InputTypeError, listing
+from fw_plugins.problem.side_inputs import GivenSideInputs, checked_side_inputs
 
 if TYPE_CHECKING:
     from fw_plugins.sources import Preprocessing
@@ -34,10 +38,12 @@ if TYPE_CHECKING:
 INPUT_KEYS = (
     ("pixel_values",),
     ("image", "images", "img"),
-    ("input", "inputs", "features"),
+    ("input", "inputs", "features", "inputs_embeds", "input_values", "input_features"),
     ("x",),
 )
 STREAM_BATCH = 64
+Parts = tuple[Tensor, Tensor, GivenSideInputs]
+"""A batch's inputs, labels and side inputs."""
 
 
 def is_pair(data: Any) -> bool:
@@ -103,6 +109,10 @@ def _unchanged(labels: Any) -> Any:
     return labels
 
 
+def _as_labels(y: Any) -> Tensor:
+    return as_tensor("y", y)
+
+
 @dataclass(frozen=True)
 class BatchReader:
     """Finds the inputs and the labels in a sample or a batch, and puts them in a model's terms.
@@ -111,20 +121,45 @@ class BatchReader:
         image: Makes an input from a PIL image.
         labels: Makes the model's labels from those of a batch.
         with_masks: If the model has a preprocessing, the one for a PIL image with a PIL mask.
+        side_names: The keys of a dict that are side inputs, since the model names them.
+        encoded: Makes a tensor of a batch's labels.
     """
 
     image: Callable[[Image.Image], Tensor] = unit_image
     labels: Callable[[Any], Any] = _unchanged
     with_masks: "Preprocessing | None" = None
+    side_names: tuple[str, ...] = ()
+    encoded: Callable[[Any], Tensor] = _as_labels
 
-    def sample(self, item: Any) -> tuple[Any, Any]:
+    def sample(self, item: Any) -> tuple[Any, ...]:
         """Return a copy of one sample, since a data set may use one buffer for all of them."""
         x, y = _fields(item)
         if isinstance(y, Image.Image):
             y = torch.from_numpy(mask_indices(y))
             if isinstance(x, Image.Image) and self.with_masks is not None:
                 return self.with_masks.image(x), self.with_masks.mask(y)
-        return _copy(self.image(x) if isinstance(x, Image.Image) else x), _copy(y)
+        pair = _copy(self.image(x) if isinstance(x, Image.Image) else x), _copy(y)
+        side = {name: _copy(value) for name, value in self._side_inputs(item).items()}
+        return (*pair, side) if side else pair
+
+    def _side_inputs(self, item: Any) -> dict[str, Any]:
+        if not isinstance(item, Mapping):
+            return (
+                dict(item[2])
+                if len(item) > 2 and isinstance(item[2], Mapping) and self.side_names
+                else {}
+            )
+        own = key_among(item, INPUT_KEYS), key_among(item, LABEL_KEYS)
+        return {name: item[name] for name in self.side_names if name in item and name not in own}
+
+    def whole_batch(self, item: Any) -> tuple[Tensor, Tensor, GivenSideInputs]:
+        """Return the inputs, the labels and the side inputs of a batch."""
+        item = collate(list(map(self.sample, item))) if _are_samples(item) else item
+        x, y = self.batch(item)
+        side = {
+            name: rows for name, rows in self._side_inputs(item).items() if name in self.side_names
+        }
+        return x, y, checked_side_inputs(side, len(x))
 
     def inputs(self, x: Any) -> Tensor:
         """Return the checked inputs, from an array, a tensor or a list of PIL images."""
@@ -148,7 +183,7 @@ class BatchReader:
                 "Give the inputs as one tensor or array, or as a list of PIL images."
             )
         x = self.inputs(x)
-        y = torch.atleast_1d(as_tensor("y", self.labels(y)))
+        y = torch.atleast_1d(self.encoded(self.labels(y)))
         if len(y) != len(x):
             raise InputError(f"There are {len(x)} inputs but {len(y)} labels. Pass one per input.")
         return x, y
@@ -157,6 +192,22 @@ class BatchReader:
 def unpack(batch: Any) -> tuple[Tensor, Tensor]:
     """Return the inputs and the labels of a batch: a tuple, a dict, or a list of samples."""
     return BatchReader().batch(batch)
+
+
+def joined(batches: Sequence[Parts]) -> Parts:
+    """Return several batches as one."""
+
+    def join(parts: list[Any]) -> Any:
+        return torch.cat(parts) if isinstance(parts[0], Tensor) else [*chain(*parts)]
+
+    x, y, sides = map(list, zip(*batches, strict=True))
+    return join(x), join(y), {name: join([side[name] for side in sides]) for name in sides[0]}
+
+
+def rows_of_batch(batch: Parts, rows: slice) -> Parts:
+    """Return some rows of a batch."""
+    x, y, side = batch
+    return x[rows], y[rows], {name: own[rows] for name, own in side.items()}
 
 
 def _fields(item: Any) -> tuple[Any, Any]:
@@ -198,8 +249,9 @@ def _are_samples(item: Any) -> bool:
 
 def _copy(value: Any) -> Any:
     if isinstance(value, list):  # as a Hugging Face data set gives an array
-        array = np.array(value)
-        return array.astype(np.float32) if array.dtype == np.float64 else array
+        with suppress(ValueError):  # a ragged list stays one, as does one of words or of dicts
+            if (array := np.array(value)).dtype.kind in "biuf":
+                return array.astype(np.float32) if array.dtype == np.float64 else array
     if isinstance(value, Tensor):
         return value.clone()
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -236,7 +288,7 @@ class MapDataset(UsersDataset):
 
     def _chunks(self, size: int | None, wanted: Wanted, loading: dict[str, Any]) -> Iterator[Chunk]:
         samples = _IndexedSamples(self.source, self.reader)
-        return load_chunks(samples, size, wanted, loading, self.reader.batch)
+        return load_chunks(samples, size, wanted, loading, self.reader.whole_batch)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -264,21 +316,19 @@ class BatchedDataset(UsersDataset):
         return (chunk for chunk in self._all_chunks(size) if wanted(chunk.number))
 
     def _all_chunks(self, size: int | None) -> Iterator[Chunk]:
-        xs: list[Tensor] = []
-        ys: list[Tensor] = []
+        held: list[Parts] = []
         number = 0
-        for x, y in map(self.reader.batch, self._batches()):
-            xs.append(x.clone())  # a loader may reuse its buffers
-            ys.append(y.clone())
-            require_one_shape(held.shape[1:] for held in xs)
+        for x, y, side in map(self.reader.whole_batch, self._batches()):
+            # A loader may reuse its buffers.
+            held.append(tree_map_only(Tensor, torch.clone, (x, y, side)))
+            require_one_shape(parts[0].shape[1:] for parts in held)
             size = size or default_chunk_size(x[:1])
-            while sum(map(len, xs)) >= size:
-                x, y = torch.cat(xs), torch.cat(ys)
-                yield Chunk(number, number * size, x[:size], y[:size])
-                xs, ys = [x[size:]], [y[size:]]
-                number += 1
-        if size and sum(map(len, xs)):
-            yield Chunk(number, number * size, torch.cat(xs), torch.cat(ys))
+            while sum(len(parts[0]) for parts in held) >= size:
+                whole = joined(held)
+                yield Chunk(number, number * size, *rows_of_batch(whole, slice(size)))
+                held, number = [rows_of_batch(whole, slice(size, None))], number + 1
+        if size and sum(len(parts[0]) for parts in held):
+            yield Chunk(number, number * size, *joined(held))
 
     def _batches(self) -> Any:
         if isinstance(self.source, DataLoader) and self.source.drop_last:

@@ -1,6 +1,6 @@
 """The conversion of whatever a caller passes as data into a ``Dataset``."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -23,12 +23,19 @@ from fw_plugins.data.dataset import Dataset, InMemoryDataset
 from fw_plugins.data.labels import LABEL_KEYS, ClassNames, key_among
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.loaded import LoadedModel
-from fw_plugins.models.wrapping import input_channels
+from fw_plugins.models.wrapping import further_arguments, input_channels
+from fw_plugins.problem.side_inputs import GivenSideInputs, checked_side_inputs
 from fw_plugins.tasks.base import Task
 
 
 def as_dataset(
-    data: Any, model: Any = None, *, normalization: object = None, task: Task | None = None
+    data: Any,
+    model: Any = None,
+    *,
+    normalization: object = None,
+    task: Task | None = None,
+    side_inputs: GivenSideInputs | None = None,
+    side_names: Sequence[str] = (),
 ) -> Dataset:
     """Return ``data`` as a ``Dataset`` in the terms of ``model``.
 
@@ -43,6 +50,8 @@ def as_dataset(
         normalization: The mean and the std that the inputs have had applied already, if any.
         task: What the labels mean. Classes are matched, and other labels, such as masks or
             values, pass through as they are. None is a classifier.
+        side_inputs: The model's further arguments, each with a row for each sample.
+        side_names: Without a model, the keys of a dict batch that are side inputs.
 
     Raises:
         InputError: If the data has another form, or a column or a class cannot be matched.
@@ -58,18 +67,26 @@ def as_dataset(
 
         data = load_data(data, model) if has_classes else data
     classes = _classes_to_match(model, _innermost(data)) if has_classes else None
+    reader = partial(_reader, model, normalization, task, (*side_names, *further_arguments(model)))
     if is_pair(data):
-        dataset = _from_pair(data[0], data[1], model, _reader(model, normalization), classes)
+        dataset = _from_pair(data[0], data[1], model, reader(), classes)
     else:
         if not isinstance(data, Dataset):
-            data = _from_source(data, _reader(model, normalization))
+            data = _from_source(data, reader())
         dataset = _with_columns(data, model)
         if classes is not None and dataset.class_names != classes.by_index:
             indices = partial(classes.indices, names=dataset.class_names)
             dataset = replace(dataset, class_names=classes.by_index).relabelled(indices)
     if dataset.features is not None and model is not None:
         dataset.features.require_accepted_by(model)
-    return dataset
+    if side_inputs is None:
+        return dataset
+    if isinstance(dataset, BatchedDataset):
+        raise InputError(
+            "A loader's order may change, so side_inputs could not follow its samples. Have it "
+            "give dicts, with each side input under the name of the model's argument."
+        )
+    return replace(dataset, side_inputs=checked_side_inputs(side_inputs, dataset.count))
 
 
 def _innermost(data: Any) -> Any:
@@ -162,7 +179,15 @@ def _with_columns(data: Dataset, model: Any) -> Dataset:
     return data.with_features(features)
 
 
-def _reader(model: Any, normalization: object) -> BatchReader:
+def _reader(
+    model: Any, normalization: object, task: Task | None, side_names: tuple[str, ...]
+) -> BatchReader:
+    """Return a reader of batches for a model and its task."""
+    reader = replace(_image_reader(model, normalization), side_names=side_names)
+    return reader if task is None else replace(reader, encoded=task.encoded)
+
+
+def _image_reader(model: Any, normalization: object) -> BatchReader:
     """Return a reader that makes PIL images into the model's inputs, or says why it cannot."""
     if normalization is not None:
         refusal = (

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
 from fw_plugins.models.isolation import new_seed, seeded
 from fw_plugins.models.wrapping import is_art_estimator
+from fw_plugins.problem.side_inputs import GivenSideInputs
 from fw_plugins.problem.threat import Numbers, Threat
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Chunk:
         first: The position of its first sample in the data.
         x: The inputs.
         y: The labels, or None if the data has none.
+        side_inputs: The model's further arguments, by name.
         names: What a report calls each sample. ``Dataset.chunks`` fills them in.
     """
 
@@ -47,6 +50,7 @@ class Chunk:
     first: int
     x: Tensor
     y: Tensor | None
+    side_inputs: GivenSideInputs = field(default_factory=dict)
     names: Sequence[str] = ()
 
 
@@ -85,12 +89,14 @@ class Dataset(ABC):
         features: For a table of features, its values and columns. Otherwise None.
         has_own_order: Whether the user chose the order of the classes, so that their names are
             not matched to a model's.
+        side_inputs: The model's further arguments that were given beside the data, by name.
     """
 
     class_names: dict[int, str] = field(default_factory=dict)
     about: dict[str, str] = field(default_factory=dict)
     features: "Features | None" = None
     has_own_order: bool = False
+    side_inputs: GivenSideInputs = field(default_factory=dict)
 
     @property
     @abstractmethod
@@ -128,7 +134,10 @@ class Dataset(ABC):
             if chunk is None:
                 return
             rows = range(chunk.first, chunk.first + len(chunk.x))
-            yield replace(chunk, names=list(map(self.name, rows)))
+            beside = {name: own[rows.start : rows.stop] for name, own in self.side_inputs.items()}
+            yield replace(
+                chunk, side_inputs={**chunk.side_inputs, **beside}, names=list(map(self.name, rows))
+            )
 
     @property
     def is_repeatable(self) -> bool:
@@ -290,7 +299,7 @@ def load_chunks(
     size: int | None,
     wanted: Wanted,
     loading: Mapping[str, Any],
-    unpack: Callable[[Any], tuple[Tensor, Tensor]],
+    unpack: Callable[[Any], tuple[Any, ...]],
 ) -> Iterator[Chunk]:
     """Read the wanted chunks of a torch data set, and no others.
 
@@ -299,13 +308,13 @@ def load_chunks(
         size: The number of samples in a chunk, or None for the default.
         wanted: Says by a chunk's number whether to read it.
         loading: Options for torch's ``DataLoader``.
-        unpack: Makes the inputs and the labels from a collated batch.
+        unpack: Makes the inputs, the labels and any side inputs from a collated batch.
     """
     count = len(samples)
     if count == 0:
         return
     [batch] = DataLoader(samples, sampler=[0], collate_fn=collate)
-    sample, _ = unpack(batch)
+    sample, *_ = unpack(batch)
     size = size or default_chunk_size(sample)
     if not sample.is_cpu:  # a GPU's tensors can be neither pinned nor forked
         loading = {}
@@ -316,10 +325,21 @@ def load_chunks(
         yield Chunk(first // size, first, *unpack(batch))
 
 
-def collate(samples: list[tuple[Any, Any]]) -> Any:
-    """Stack pairs ``(x, y)`` into a batch, with a clear error if the inputs vary in size."""
-    require_one_shape(x.shape for x, _ in samples if hasattr(x, "shape"))
-    return default_collate(samples)
+def collate(samples: list[tuple[Any, ...]]) -> list[Any]:
+    """Stack samples ``(x, y)`` into a batch. They may have their side inputs in a third place."""
+    require_one_shape(x.shape for x, *_ in samples if hasattr(x, "shape"))
+    x, y, *side = map(list, zip(*samples, strict=True))
+    side_inputs = [
+        {name: stacked([row[name] for row in rows]) for name in rows[0]} for rows in side
+    ]
+    return [default_collate(x), stacked(y), *side_inputs]
+
+
+def stacked(rows: list[Any]) -> Any:
+    """Return numbers or arrays of one shape as a tensor. Anything else stays a list."""
+    are_numbers = all(isinstance(row, Real | np.bool_ | np.ndarray | Tensor) for row in rows)
+    is_even = are_numbers and len({getattr(row, "shape", ()) for row in rows}) == 1
+    return default_collate(rows) if is_even else rows
 
 
 def require_one_shape(shapes: Iterable[Any]) -> None:

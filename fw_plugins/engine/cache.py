@@ -36,6 +36,7 @@ from fw_plugins.models.snapshot import Path, Snapshot
 from fw_plugins.models.speed import speed_up
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.side_inputs import SideInputs
 
 # After so many calls in a row that each outdated the graphs, none are captured for a while.
 MOST_RECAPTURES = 2
@@ -192,6 +193,7 @@ class EngineCache:
         may_wait: bool = True,
         precision: SearchPrecision | None = None,
         compiles: bool = False,
+        side_inputs: SideInputs | None = None,
     ) -> Iterator[Engine]:
         """Hold the model in eval mode, and yield an engine for it whose counts start at zero.
 
@@ -205,6 +207,7 @@ class EngineCache:
             may_wait: Whether to take the reference pass, which waits for the device.
             precision: That of the searches. None leaves it to an owner that verifies nothing.
             compiles: Whether the searches get the model under ``torch.compile``.
+            side_inputs: The model's further arguments for ``x``.
         """
         # While it is in use the entry is out of the cache, so an error leaves nothing half done.
         entry, self._entry = self._entry, None
@@ -219,6 +222,7 @@ class EngineCache:
             device,
             precision,
             compiles,
+            side_inputs and side_inputs.form,
         )
         with ExitStack() as stack:
             stack.enter_context(eval_mode(module, keep_modes=keep_modes, restores_tensors=False))
@@ -226,11 +230,20 @@ class EngineCache:
             entry = self._if_current(entry, module, settings, now, may_wait=may_wait)
             if entry is None:
                 with tensors_restored(module):
-                    model = probe(module, _samples(x), batch_size, pads=self.pads, readout=readout)
+                    model = probe(
+                        module,
+                        _samples(x),
+                        batch_size,
+                        pads=self.pads,
+                        readout=readout,
+                        side_inputs=side_inputs,
+                    )
                     if precision is not None:
                         speed_up(model, _samples(x), precision, compiles=compiles)
                 if randomised:
-                    model.traits = replace(model.traits, randomised=True, uses_random_numbers=True)
+                    model.traits = replace(
+                        model.traits, randomised=True, uses_random_numbers=True, draws_on_host=True
+                    )
                 entry = _Entry(Engine(model, self.fewest_runs), settings, now)
 
             engine, model = entry.engine, entry.engine.model

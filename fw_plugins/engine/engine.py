@@ -183,13 +183,14 @@ class Slots:
     def step(self, draws: int) -> Step:
         """Return the step of the batch at its present size, with ``draws`` calls of the model."""
         assert self._buffers is not None
-        if draws == 1 and self.size in self._steps:
+        is_fixed = draws == (self.search.calls or 1)
+        if is_fixed and self.size in self._steps:
             return self._steps[self.size]
         state = self._buffers.rows(self.size)
         blocks = [block[:, : self.size] for block in self._buffers.blocks]
         function = partial(take_step, self.search, state, self.model, draws)
         step = Step(function, blocks, list(tensors(state)))
-        if draws == 1:
+        if is_fixed:
             self._steps[self.size] = step
         return step
 
@@ -315,7 +316,8 @@ class Engine:
         shares, ahead, age = slots.shares, slots.steps_ahead, slots.age
         try:
             for taken in range(slots.steps_before_reading):
-                self.executor.run(slots.step(self.draws(age + taken)), ahead - taken - 1)
+                draws = slots.search.calls or self.draws(age + taken)
+                self.executor.run(slots.step(draws), ahead - taken - 1)
                 slots.steps_taken += 1
             return slots.retire()
         finally:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -120,8 +121,10 @@ class Executor:
         """Why the last step that could not be captured could not."""
         if not hasattr(self._backend, "CUDAGraph"):
             self._obstacle = f"the {model.device.type.upper()} has no graphs"
-        elif model.traits.uses_random_numbers:
-            self._obstacle = "the model draws random numbers, which a graph could repeat"
+        elif model.traits.draws_on_host:
+            self._obstacle = (
+                "the model draws random numbers on the host, which a graph would repeat"
+            )
         self._stream: Any = None
         self._first_graph: Any = None
         """All graphs share its memory pool, which lasts only as long as some graph of it does."""
@@ -168,7 +171,7 @@ class Executor:
     def _run_and_capture(self, step: Step) -> None:
         """Take the step eagerly, and keep a graph of it if that gives the same result."""
         step.attempts += 1
-        before = [block.clone() for block in step.blocks]
+        before, rewind = [block.clone() for block in step.blocks], self._generator_now()
         try:
             with self._own_stream(), self._without_waiting(), self._stance(step):
                 step.function()
@@ -181,7 +184,7 @@ class Executor:
             return
 
         # The capture sees other values than the replay, so a graph that kept any of them fails.
-        after = [block.clone() for block in step.blocks]
+        after, go_on = [block.clone() for block in step.blocks], self._generator_now()
         try:
             self._capture(step)
         except Exception as error:
@@ -189,11 +192,13 @@ class Executor:
             self._note_failure(step, f"capturing a step failed ({first_line(error)})")
         else:
             _copy(before, step.blocks)
+            rewind()
             self._replay(step)
             if not _agrees(step, after):
                 step.graph = None
                 self._obstacle = "a replayed step gave another result than the eager one"
         _copy(after, step.blocks)
+        go_on()
 
     def _capture(self, step: Step) -> None:
         model, graph = self.model, self._backend.CUDAGraph()
@@ -213,6 +218,13 @@ class Executor:
             model.calls, model.passes = calls, passes
         step.graph, self._first_graph = graph, self._first_graph or graph
         self.captured.append(snapshot)
+
+    def _generator_now(self) -> Callable[[], None]:
+        """Return a function that resets the device's generator, so a replay draws the same."""
+        if not self.model.traits.uses_random_numbers:
+            return lambda: None
+        device = self.model.device
+        return partial(self._backend.set_rng_state, self._backend.get_rng_state(device), device)
 
     def _end_failed_capture(self) -> None:
         """The device's generator is still set up for a capture, and only a whole one ends that."""

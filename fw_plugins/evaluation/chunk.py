@@ -37,6 +37,7 @@ from fw_plugins.evaluation.ensemble.outside import (
 )
 from fw_plugins.evaluation.ensemble.plan import Plan, plan_for
 from fw_plugins.evaluation.ensemble.policy import ensemble
+from fw_plugins.evaluation.ensemble.randomised import attack_randomised
 from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.ensemble.worst_case import WorstCase
 from fw_plugins.evaluation.result.evaluation import Evaluation
@@ -47,6 +48,7 @@ from fw_plugins.evaluation.state import ChunkState, from_plain, to_plain
 from fw_plugins.models.isolation import reseed
 from fw_plugins.models.model import Model
 from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.side_inputs import SideInputs
 from fw_plugins.problem.verifier import Problem, Verifier
 
 # For the progress bar: the share of what is left of a sweep that one more round usually leaves.
@@ -73,6 +75,7 @@ class ChunkRun:
         run_samples: int | None = None,
     ) -> None:
         self.chunk, self._feasible_sets = chunk, feasible_sets
+        self._side_inputs = SideInputs.of(chunk.side_inputs, len(chunk.x))
         self._run_samples = run_samples or chunk.first + len(chunk.x)
         self._model, self._settings, self._below = model, settings, settings.below
         attacks: list[tuple[str, OutsideAttack]] = [
@@ -131,10 +134,30 @@ class ChunkRun:
             comparisons.run_baselines()
 
     def _problem(self, feasible: FeasibleSet, labels: Tensor) -> Problem:
-        return Problem(feasible, self._settings.task.goal(labels, self._model, self.chunk.first))
+        goal = self._settings.task.goal(labels, self._model, self.chunk.first)
+        return Problem(feasible, replace(goal, side_inputs=self._side_inputs))
 
     def _plan(self, problem: Problem) -> Plan:
         return plan_for(self._settings.effort, problem.goal, randomised=self._model.randomised)
+
+    @property
+    def _is_randomised(self) -> bool:
+        """Whether the figures count draws. A graded task's count parts, by the usual draw."""
+        return self._model.randomised and not self._settings.task.is_graded
+
+    @property
+    def _raises_every_margin(self) -> bool:
+        """Whether no margin is too far from zero to matter."""
+        return self._settings.task.is_graded or not self._settings.task.margin_decides
+
+    def _run_policy(self, sweep: Sweep, plan: Plan) -> Work[None]:
+        """Attack a sweep's samples in the way that suits the task and the model."""
+        policy = self._worst_case if self._raises_every_margin else self._ensemble
+        if self._is_randomised:
+            yield from attack_randomised(sweep, plan, policy)
+        else:
+            sweep.update_evidence()
+            yield from sweep.run(policy(sweep.evidence, plan))
 
     def _check_clean(self) -> ChunkState:
         """Find out which samples the model gets right, and take over an earlier run's examples."""
@@ -145,11 +168,13 @@ class ChunkRun:
         if model.randomised:
             reseed(int(derive(self._seeds[0], -1)), model.device)
         with ledger.charging("clean", model):
-            labels = task.labels_for(model, self.chunk.x, self.chunk.y)
+            with model.beside(self._side_inputs):
+                labels = task.labels_for(model, self.chunk.x, self.chunk.y)
             problem = self._problem(self._feasible_sets[0], labels)
-            verifier = Verifier.empty(problem)
+            verifier = Verifier.empty(problem, self._settings.draws)
             stricter = task.clean_goal(labels, model)
-            verifier.verify_clean(model, replace(problem, goal=stricter or problem.goal))
+            goal = replace(stricter or problem.goal, side_inputs=self._side_inputs)
+            verifier.verify_clean(model, replace(problem, goal=goal))
             if stricter is not None:
                 verifier.start_over(model, problem)
         ledger.credit("clean", indices(verifier.broken))
@@ -167,6 +192,9 @@ class ChunkRun:
             prediction=verifier.prediction.clone(),
             correct=~verifier.broken,
             clean_margin=verifier.margin.clone(),
+            draws=torch.stack([1 - verifier.fooled, verifier.draws] * 2, 1)[
+                :, : 4 * self._is_randomised
+            ],
             verifier=verifier,
             ledger=ledger,
             robust_up_to=torch.zeros_like(self._seeds, dtype=torch.float64),
@@ -187,6 +215,12 @@ class ChunkRun:
         state.autoattack = earlier.autoattack
         if self._is_same_search:  # whose verifier has judged them already
             _adopt(verifier, earlier)
+            if self._is_randomised:
+                state.draws[rows] = earlier.draws
+                verifier.fooled[rows], verifier.draws[rows] = (
+                    1 - earlier.draws[:, 2],
+                    earlier.draws[:, 3],
+                )
             radii = state.robust_up_to.new_tensor([0, *earlier.radii])
             state.robust_up_to[rows] = radii[unbroken_radii.clamp_min(0)]
             state.proved[rows] &= earlier.proved.cpu() | ~self._is_settled(state)[rows]
@@ -215,19 +249,25 @@ class ChunkRun:
         plan = replace(self._plan(problem), run_samples=self._run_samples)
         is_settled = self._is_settled(state)
         if state.evidence is None:
-            is_due = ~verifier.broken & ~is_settled & feasible.allows_change
+            # The mean accuracy of a randomised model counts the draws of every sample.
+            is_open = (
+                verifier.fooled < 1
+                if self._is_randomised and not state.norms_done
+                else ~verifier.broken
+            )
+            is_due = is_open & ~is_settled & feasible.allows_change
             if state.norms_done and is_due.any():
                 with state.ledger.charging("clean", model):
                     verifier.start_over(model, problem)
             state.evidence = first_evidence(model, problem, self._seeds, is_due, state.clean_margin)
         sweep = Sweep(model, problem, verifier, state.evidence, state.ledger)
-        sweep.update_evidence()
-        if self._settings.task.is_graded:
-            yield from sweep.run(self._worst_case(state.evidence, plan))
+        yield from self._run_policy(sweep, plan)
+        if self._raises_every_margin:
             found = self._worst_case.count_findings(state.evidence, plan)
         else:
-            yield from sweep.run(self._ensemble(state.evidence, plan))
             found = count_findings(state.evidence, plan)
+        if self._is_randomised:
+            state.draws[:, 2:] = torch.stack([1 - verifier.fooled, verifier.draws], 1)
         state.finding_counts = dict(Counter(state.finding_counts) | found)
         state.audits.append(audit_counts(state.evidence, is_rough=found["rough"] > 0))
         state.proved &= is_settled | verifier.proved
@@ -272,7 +312,7 @@ class ChunkRun:
             record=state.distances,
             radii=radii,
             plan=self._plan(problem),
-            policy=self._ensemble,
+            attack=self._run_policy,
             seeds=self._seeds,
             clean_margin=state.clean_margin,
             one_radius_at_a_time=self._settings.effort == "reference",
@@ -304,6 +344,7 @@ class ChunkRun:
             labels=finished.labels,
             prediction=finished.prediction,
             correct=finished.unbroken_radii >= 0,
+            draws=finished.draws,
             clean_margin=torch.full_like(finished.margin, torch.nan),  # only a search needs it
             verifier=verifier,
             ledger=Ledger(broken_by=list(finished.broken_by), costs=dict(finished.stages)),
@@ -389,6 +430,7 @@ class ChunkRun:
             counted=self._problem(self._feasible_sets[-1], state.labels).goal.is_possible,
             task=settings.task,
             record=RunRecord(threat=settings.threat_record()),
+            draws=state.draws,
             worst_prediction=state.follow_up.predictions if state.follow_up else no_follow_up,
         )
         result = mapped(lambda part: upload(part, device), result)

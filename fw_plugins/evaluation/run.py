@@ -25,8 +25,9 @@ from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.result.records import RunRecord
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.isolation import seeded
-from fw_plugins.models.wrapping import UserModel, as_module, device_of
+from fw_plugins.models.wrapping import UserModel, as_module, device_of, further_arguments
 from fw_plugins.problem.feasible_set import FeasibleSet
+from fw_plugins.problem.side_inputs import GivenSideInputs, SideInputs
 from fw_plugins.problem.threat import Threat
 
 # The chunks in flight hold about this many batches of samples, but are never more than the second.
@@ -43,6 +44,7 @@ def run_in_memory(
     data: Any,
     *,
     mask: Any = None,
+    side_inputs: GivenSideInputs | None = None,
     cache: EngineCache | None = None,
 ) -> Evaluation:
     """Evaluate a model, and return the result.
@@ -52,10 +54,14 @@ def run_in_memory(
         model: The user's model.
         data: The samples. A mask, or an eps that varies, needs them as a pair ``(x, y)``.
         mask: It broadcasts to the inputs, and is 0 where a value must not change.
+        side_inputs: The model's further arguments, unless the data holds them.
         cache: What is kept of the model from one call to the next, if anything.
     """
     threat, task = settings.threat, settings.task
-    module, dataset, whole = as_module(model, threat.columns), as_dataset(data, task=task), None
+    module, whole = as_module(model, threat.columns), None
+    dataset = as_dataset(
+        data, task=task, side_inputs=side_inputs, side_names=further_arguments(model)
+    )
     if isinstance(dataset, InMemoryDataset):
         # All of it is at hand, so all of it is checked before any is attacked.
         # `require_fit` has better words for a misfit scale, but constraints need to know it.
@@ -69,7 +75,7 @@ def run_in_memory(
         chunks = dataset.chunks(settings.chunk_size, seed=settings.seed, **loading)
         if (first := next(chunks, None)) is None:
             raise NoSamplesError
-        with probed(settings, module, first.x, first.y, cache) as engine:
+        with probed(settings, module, first, cache) as engine:
             if isinstance(dataset, InMemoryDataset) and dataset.y is not None:
                 task.labels(dataset.y, len(dataset.y), engine.model)
             settings.require_fit(engine.model, first.x, dataset.count)
@@ -83,18 +89,24 @@ def run_in_memory(
 def probed(
     settings: EvaluationSettings,
     module: nn.Module,
-    x: Tensor,
-    y: Tensor | None = None,
+    first: Chunk,
     cache: EngineCache | None = None,
 ) -> Iterator[Engine]:
     """Probe a module on the first samples, and yield its engine while it is held in eval mode."""
+    x, side_inputs = first.x, SideInputs.of(first.side_inputs, len(first.x))
+    if side_inputs and (settings.members or settings.autoattack or settings.effort == "reference"):
+        raise InputError(
+            "Members and AutoAttack know no side inputs, and would pair them with the wrong rows. "
+            'Leave them out, and use effort="thorough" for a longer search.'
+        )
     with ExitStack() as held:
         held.enter_context(seeded(settings.seed, device_of(module, x.device)))
         using = (cache or held.enter_context(cache_for(module))).engine_for(
             module,
             x,
             settings.batch_size,
-            readout=settings.task.readout(y),
+            readout=settings.task.readout(first.y),
+            side_inputs=side_inputs,
             keep_modes=settings.keep_modes,
             precision=settings.precision,
             compiles=settings.compile,
@@ -218,6 +230,7 @@ def _empty_result(settings: EvaluationSettings, x: Tensor) -> Evaluation:
         proved=labels.bool(),
         counted=labels.bool(),
         worst_prediction=scores.new_zeros(0, 0),
+        draws=scores.new_zeros(0, 0),
     )
 
 

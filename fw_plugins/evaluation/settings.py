@@ -22,10 +22,12 @@ from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.distances.radii import Bisected, Listed, Radii
 from fw_plugins.evaluation.ensemble.outside import Member, autoattack_radius, check_members, name_of
 from fw_plugins.evaluation.ensemble.plan import PLANS, Effort
+from fw_plugins.evaluation.result.evaluation import TRIES
 from fw_plugins.evaluation.result.records import RunRecord, environment
 from fw_plugins.evaluation.result.words import ThreatRecord, scales_in_words
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel
+from fw_plugins.problem.draws import MOST_DRAWS
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.settings.values import Typed, setting, settings_of
 from fw_plugins.tasks.base import Task, mark, mark_of
@@ -65,6 +67,7 @@ class EvaluationSettings:
     effort: Effort = setting("standard", "the plan that the stages go by")
     seed: int = setting(0, "the seed of every random choice")
     max_passes: int | None = setting(None, "for a sample, on average", on_change="search again")
+    draws: int = setting(MOST_DRAWS, "the most for a randomised verdict", on_change="search again")
     precision: SearchPrecision = setting("auto", "that of the searches", on_change="search again")
     compile: bool = setting(False, "whether the searches' model is compiled", on_change="ignore")
     members: Sequence[Member] = setting((), "more attacks, for the samples that are left")
@@ -85,6 +88,7 @@ class EvaluationSettings:
         require_choice("precision", self.precision, get_args(SearchPrecision))
         for name in ("seed", "autoattack"):
             require_count(name, getattr(self, name), 0)
+        require_count("draws", self.draws, TRIES + 1)
         for name in ("progress", "keep_modes", "baselines", "compile"):
             require_flag(name, getattr(self, name))
         for name in ("batch_size", "chunk_size", "max_passes"):

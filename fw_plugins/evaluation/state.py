@@ -33,6 +33,8 @@ class ChunkState:
     """The model's answer for each clean input."""
     correct: Tensor
     clean_margin: Tensor
+    draws: Tensor
+    """As in the result."""
     verifier: Verifier
     ledger: Ledger
     robust_up_to: Tensor

@@ -1,7 +1,7 @@
 """A network together with its normalisation, its preprocessing and its names."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL.Image import Image
@@ -130,5 +130,5 @@ class LoadedModel(nn.Module):
             facts["published"] = f"The published figure is at {self.norm} {self.published_eps:g}."
         return facts
 
-    def forward(self, x: Tensor) -> object:
-        return self.network(x if self.normalize is None else self.normalize(x))
+    def forward(self, x: Tensor, **side_inputs: Any) -> object:
+        return self.network(x if self.normalize is None else self.normalize(x), **side_inputs)

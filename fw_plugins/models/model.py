@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from fw_plugins.models.outputs import (
 from fw_plugins.models.precision import full_precision
 from fw_plugins.models.wrapping import all_modules, device_of
 from fw_plugins.problem.goals import Goal, Output, majority
+from fw_plugins.problem.side_inputs import SideInputs
 
 if TYPE_CHECKING:
     from fw_plugins.bpda import Surrogate
@@ -57,8 +58,9 @@ BLOCKING: frozenset[Obstacle] = DISCRETE | {"detach", "function", "int8", "singu
 
 # The fewest draws over which a randomised model's gradient is averaged, unless the user chooses.
 RANDOMISED_DRAWS = 10
-# The draws that vote on a randomised model's prediction. Odd, so that a majority exists.
+# The draws that vote on a randomised model's own answer, where no verdict is taken from it.
 VOTES = 41
+
 # Padded batches have the full size, or that halved up to this many times.
 SIZE_HALVINGS = 6
 # Gradients in fp16 are taken of this multiple of the loss, or the small ones would underflow.
@@ -99,6 +101,8 @@ class Traits:
         uses_random_numbers: It draws some, whether or not its answer shows it.
         randomised: Its answer differs from call to call.
         obeys_seeds: Its random numbers, if any, come from the global generators.
+        draws_by_row: Each row of a batch gets random numbers of its own.
+        draws_on_host: Some of them come from the host, so that a graph would repeat them.
         mixes_samples: A sample's scores depend on the rest of its batch.
         batch_noise: The share by which the rest of the batch may move them nonetheless.
         writes_tensors: A call changes its weights or buffers.
@@ -114,6 +118,8 @@ class Traits:
     uses_random_numbers: bool = False
     randomised: bool = False
     obeys_seeds: bool = True
+    draws_by_row: bool = False
+    draws_on_host: bool = False
     mixes_samples: bool = False
     batch_noise: float = 0.0
     writes_tensors: bool = False
@@ -140,6 +146,7 @@ class Model:
         passes: How many samples went through it, forward or backward.
         probing_passes: Those of them that probing took.
         surrogate: The user's differentiable imitation of the model, while one is in use.
+        side_inputs: The further arguments for a call without a goal, repeated to fit its rows.
         search_dtype: The half precision in which the searches run, if any.
         search_error: By how much the searches' precision may move a difference of two scores.
         own_error: The same for the user's own settings, under which a GPU may use TF32.
@@ -161,6 +168,7 @@ class Model:
         self.layout = torch.contiguous_format
         self.calls = self.passes = self.probing_passes = 0
         self.surrogate: Model | None = None
+        self.side_inputs: SideInputs | None = None
         self._autocast: torch.dtype | None = None
         self._may_train = self._may_compile = False
         self.search_dtype: torch.dtype | None = None
@@ -186,11 +194,6 @@ class Model:
     def draws(self) -> int:
         """Over how many calls a gradient is averaged."""
         return RANDOMISED_DRAWS if self.randomised else 1
-
-    @property
-    def votes(self) -> int:
-        """How many calls decide a verdict."""
-        return VOTES if self.randomised else 1
 
     @property
     def exact_noise(self) -> float:
@@ -278,7 +281,7 @@ class Model:
     def output(self, inputs: Tensor) -> object:
         """Return whatever the module returns."""
         with torch.set_grad_enabled(torch.is_grad_enabled()):  # which the model may switch
-            return self.module(self.handed_over(inputs))
+            return self.module(self.handed_over(inputs), **self._side_arguments(None, len(inputs)))
 
     def handed_over(self, inputs: Tensor) -> Tensor:
         """Count a call, and return a copy of the inputs: some models change them in place."""
@@ -312,7 +315,8 @@ class Model:
             with self.autocast(), torch.set_grad_enabled(has_autograd), ExitStack() as modes:
                 if self._needs_plain_rnn:
                     change(torch.backends.cudnn, "enabled", False, modes)
-                returned = self._compiled_answer(handed, surrogate)
+                side = self._side_arguments(rows.goal, len(padded))
+                returned = None if side else self._compiled_answer(handed, surrogate)
                 if returned is not None:
                     surrogate = None
                 else:
@@ -323,7 +327,7 @@ class Model:
                         modes.enter_context(around)
                     if traits.returns not in UNTAPPED:
                         modes.enter_context(tap)
-                    returned = self.module(handed)
+                    returned = self.module(handed, **side)
                 scores = self.readout.scores(returned, self._key_in(returned, len(padded)), rows)
         except RuntimeError as error:
             if self.layout == torch.contiguous_format or "view" not in str(error):
@@ -341,14 +345,36 @@ class Model:
         return self.readout.finish(output, traits.shape, traits.returns, rows.goal)
 
     def _goal_by_row(self, goal: Goal | None, count: int, padded: int) -> Goal | None:
-        """Return the goal on the device with a row for each input, if the readout needs it."""
-        if goal is None or not self.readout.needs_goal:
+        """Return the goal on the device with a row for each input, if a call needs it."""
+        if goal is None or not self._needs_goal:
             return None
         samples = len(goal.labels)
         assert count % samples == 0
         return mapped(
             lambda part: pad(_repeated(upload(part, self.device), count // samples), padded), goal
         )
+
+    @property
+    def _needs_goal(self) -> bool:
+        return self.readout.needs_goal or self.side_inputs is not None
+
+    def _side_arguments(self, goal: Goal | None, count: int) -> dict[str, Any]:
+        """Return the side inputs for a call of ``count`` rows: the goal's, if it has any."""
+        if goal is not None and goal.side_inputs is not None:
+            return goal.side_inputs.arguments()
+        if self.side_inputs is None:
+            return {}
+        times = -(-count // len(self.side_inputs.values))
+        return mapped(
+            lambda part: _repeated(upload(part, self.device), times)[:count], self.side_inputs
+        ).arguments()
+
+    @contextmanager
+    def beside(self, side_inputs: SideInputs | None) -> Iterator[None]:
+        """Give these side inputs to the calls that have no goal."""
+        with ExitStack() as undo:
+            change(self, "side_inputs", side_inputs, undo)
+            yield
 
     def _key_in(self, returned: object, count: int) -> Hashable:
         """Return where the scores lie. In train mode, a model may add those of auxiliary heads."""
@@ -379,16 +405,20 @@ class Model:
 
     def _answer_from(self, first: int, inputs: Tensor, goal: Goal | None) -> Output:
         rows = slice(first, first + self.batch_size)
-        own_goal = mapped(lambda part: part[rows], goal) if self.readout.needs_goal else None
-        return self(upload(inputs[rows], self.device), goal=own_goal)
+        own_goal = mapped(lambda part: part[rows], goal) if self._needs_goal else None
+        side = self.side_inputs
+        is_of_inputs = side is not None and len(side.values) == len(inputs)
+        with self.beside(mapped(lambda part: part[rows], side) if is_of_inputs else side):
+            return self(upload(inputs[rows], self.device), goal=own_goal)
 
     def verdicts(
-        self, inputs: Tensor, goal: Goal | None = None, *, is_exact: bool = True
+        self, inputs: Tensor, goal: Goal | None = None, *, is_exact: bool = True, votes: int = VOTES
     ) -> Output:
         """Return ``[votes, N, C]`` answers, at full precision or at the user's own settings."""
         with self.lowered(None), full_precision(self.device) if is_exact else nullcontext():
-            votes = [self.scores(inputs, goal) for _ in range(self.votes)]
-        return concatenate([mapped(lambda part: part[None], vote) for vote in votes])
+            # Each vote is a call of its own, since the rows of one call may share their draw.
+            drawn = [self.scores(inputs, goal) for _ in range(votes if self.randomised else 1)]
+        return concatenate([mapped(lambda part: part[None], vote) for vote in drawn])
 
     def predict(self, inputs: Tensor) -> Tensor:
         """Return a classifier's classes on the host, or -1 where its scores are not finite."""

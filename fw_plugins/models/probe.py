@@ -3,19 +3,24 @@
 The model sees only inputs that the user gave or that the threat allows.
 """
 
+import pickle
+import random
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fw_plugins.core.devices import HOST, default_batch_size, free_memory, is_out_of_memory, upload
-from fw_plugins.core.rows import pad
+from fw_plugins.core.rows import mapped, pad
 from fw_plugins.errors import InputError, InputTypeError, OtherTaskError
 from fw_plugins.models.isolation import random_state, seeded
 from fw_plugins.models.model import FLOAT_NOISE, TF32_NOISE, Model
@@ -35,11 +40,14 @@ from fw_plugins.models.outputs import (
     rises_with,
 )
 from fw_plugins.models.precision import full_precision
-from fw_plugins.models.wrapping import all_modules, state_of, weights_of
+from fw_plugins.models.wrapping import Wrapped, all_modules, state_of, weights_of
+from fw_plugins.problem.side_inputs import SideInputs
 
 SAMPLES = 4
 # A model that draws random numbers gets this many chances to show it in its output.
 DRAWS = 16
+# The most copies of one sample that show whether its position matters.
+MOST_COPIES = 32
 # Dynamic int8 layers scale by the whole batch, which shifts logits by up to this share.
 BATCH_NOISE = 0.05
 # The errors with which a model refuses a batch of the wrong size or type.
@@ -64,6 +72,7 @@ def probe(
     *,
     pads: bool = True,
     readout: Readout = CLASS_SCORES,
+    side_inputs: SideInputs | None = None,
 ) -> Model:
     """Return the module as a ``Model``, with its traits. Call this inside ``eval_mode``.
 
@@ -73,11 +82,14 @@ def probe(
         batch_size: The most rows in one call. None chooses by the device and its free memory.
         pads: Whether batches may be padded to a few sizes, and not only where they must be.
         readout: How to read its output, which the task says.
+        side_inputs: Its further arguments, for the first of the inputs or for all.
 
     Raises:
         InputError: If the model does not take the inputs, gives no such output, or keeps state.
     """
     model = Model(module, x, batch_size or 1, readout, pads=pads)
+    # Every probe gets the first sample's, so that only the inputs tell its rows apart.
+    model.side_inputs = mapped(lambda part: upload(part[:1].clone(), model.device), side_inputs)
     in_torch = bool(weights_of(module))
     model.batch_size = batch_size or default_batch_size(x[0], model.device, in_torch=in_torch)
     _note(model, mixes_samples=any(map(_uses_batch_statistics, all_modules(module))))
@@ -94,6 +106,7 @@ def probe(
         first = _find_randomness(model, sample)
         if model.traits.obeys_seeds and len(sample) > 1:
             _find_batch_effects(model, sample)
+            _refuse_positions(model, sample, len(x))
         if _gains_from_channels_last(module) and sample.ndim == 4 and not model.randomised:
             _try_channels_last(model, sample, first)
     if batch_size is None and in_torch and model.traits.fewest_rows <= 2:
@@ -161,14 +174,17 @@ def _explained(error: Exception, sample: Tensor) -> Exception:
         return error
     if isinstance(error, TypeError) and "missing" in reason:
         return InputTypeError(
-            f"The model needs more than one input ({reason}). Pass a function that supplies the "
-            "other arguments, such as lambda x: model(x, other)."
+            f"The model needs more than one input ({reason}). Pass those with a row for each "
+            "sample as side_inputs={'name': rows}, and bind any others with functools.partial."
         )
+    if isinstance(error, TypeError) and "keyword argument" in reason:
+        return InputTypeError(f"The model takes no such side input ({reason}). Name its arguments.")
     if re.search(r"shape|size|channel|dimension|height|width", str(error), re.IGNORECASE):
         return InputError(
             f"The model fails on inputs of shape {tuple(sample.shape[1:])}: {reason}. Give it the "
             "size and the channels that it was built for, and if it takes only one batch size, "
-            "set batch_size to that."
+            "set batch_size to that. Pass anything else that has a row for each sample, such as a "
+            "mask, as side_inputs."
         )
     return error
 
@@ -234,18 +250,45 @@ def _stay_shares(model: Model, sample: Tensor, x: Tensor) -> bool:
 
 
 def _find_randomness(model: Model, sample: Tensor) -> Tensor:
-    """Note whether the model is randomised, and return its first answer."""
+    """Note whether the model is randomised and how, and return its first answer."""
     before = random_state(model.device)
     first = model(sample).logits
     has_drawn = random_state(model.device) != before
     # Without a draw, a slight difference comes from the order of a device's sums.
     noise, tries = (FLOAT_NOISE, DRAWS) if has_drawn else (max(TF32_NOISE, model.exact_noise), 1)
     randomised = any(differ(model(sample).logits, first, noise) for _ in range(tries))
-    _note(model, randomised=randomised, uses_random_numbers=has_drawn or randomised)
+    _note(
+        model,
+        randomised=randomised,
+        uses_random_numbers=has_drawn or randomised,
+        draws_on_host=has_drawn or randomised,
+    )
     if randomised:
         is_repeatable = not differ(_seeded(model, sample), _seeded(model, sample), FLOAT_NOISE)
-        _note(model, obeys_seeds=is_repeatable)
+        outside = pickle.dumps((random.getstate(), np.random.get_state()))
+        watch = None if model.is_compiled else _HostDraws()  # type: ignore[no-untyped-call]
+        with watch or nullcontext():
+            copies = model(sample[:1].expand_as(sample)).logits
+        is_outside = outside != pickle.dumps((random.getstate(), np.random.get_state()))
+        _note(
+            model,
+            obeys_seeds=is_repeatable,
+            draws_by_row=not is_outside and differ(copies, copies[:1].expand_as(copies), noise),
+            draws_on_host=is_outside or not is_repeatable or watch is None or watch.any,
+        )
     return first
+
+
+class _HostDraws(TorchDispatchMode):
+    """Notices whether torch draws any random numbers on the host."""
+
+    any = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.any |= any(part.is_cpu for part in tree_leaves(result) if isinstance(part, Tensor))
+        return result
 
 
 def _seeded(model: Model, inputs: Tensor) -> Tensor:
@@ -260,6 +303,28 @@ def _find_batch_effects(model: Model, sample: Tensor) -> None:
         _note(model, batch_noise=2 * BATCH_NOISE)
         if differ(mixed, alike, BATCH_NOISE):
             _note(model, mixes_samples=True)
+
+
+def _refuse_positions(model: Model, sample: Tensor, count: int) -> None:
+    """Refuse a model that answers copies of one sample differently, by their rows in the batch."""
+    if model.traits.uses_random_numbers or model.traits.batch_noise:
+        return
+    # A closure's rows may begin with a few that are alike.
+    may_hold_rows = isinstance(model.module, Wrapped) or any(
+        len(part) == count
+        for part in state_of(model.module)
+        if part.ndim and not isinstance(part, nn.Parameter)
+    )
+    size = min(count, model.batch_size, MOST_COPIES) if may_hold_rows else 0
+    if (size := max(size, model.traits.fewest_rows)) < 2:
+        return
+    copies = model(sample[:1].expand(size, *sample.shape[1:])).logits
+    if differ(copies, copies[:1].expand_as(copies), max(100 * FLOAT_NOISE, 10 * model.exact_noise)):
+        raise InputError(
+            "The model's answer depends on a sample's position in its batch, as it does if a "
+            "closure holds a mask with a row for each sample. We reorder the rows, so pass such "
+            "arguments as side_inputs={'name': rows}, which follow their samples."
+        )
 
 
 def _gains_from_channels_last(module: nn.Module) -> bool:

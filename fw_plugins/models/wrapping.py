@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fw_plugins.tables import Column
 
 
-UserModel = Callable[[Tensor], object]
+UserModel = Callable[..., object]
 
 # How many containers, functions and objects may lie between a module and one that it calls.
 DEEPEST = 4
@@ -44,8 +44,8 @@ class Wrapped(nn.Module):
         self.function, self.owner = function, owner
         self.training = getattr(owner, "training", False)
 
-    def forward(self, inputs: Tensor) -> object:
-        return self.function(inputs)
+    def forward(self, inputs: Tensor, **side_inputs: Any) -> object:
+        return self.function(inputs, **side_inputs)
 
 
 class NumpyModel(nn.Module):
@@ -86,6 +86,23 @@ def as_module(model: UserModel, columns: Sequence["Column"] = ()) -> nn.Module:
     return unwrapped(Wrapped(model, owners[0] if len(owners) == 1 else nn.ModuleList(owners)))
 
 
+def further_arguments(model: object) -> tuple[str, ...]:
+    """Return the names of the arguments that a model takes beside its input."""
+    for inner in ("network", "module", "_orig_mod"):  # which pass their arguments on
+        if isinstance(model, nn.Module) and inner in model._modules and _passes_on(model):
+            return further_arguments(getattr(model, inner))
+    with suppress(TypeError, ValueError):
+        _, *others = inspect.signature(getattr(model, "forward", model)).parameters.values()  # type: ignore[arg-type]
+        return tuple(
+            one.name for one in others if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)
+        )
+    return ()
+
+
+def _passes_on(model: nn.Module) -> bool:
+    return type(model).__module__.startswith(("fw_plugins.", "torch."))
+
+
 def is_art_estimator(model: object) -> bool:
     """Return whether a model is one of ART's estimators, without importing ART."""
     return any(kind.__module__.startswith("art.estimators") for kind in type(model).__mro__)
@@ -115,34 +132,40 @@ class ArrayFunction:
         uses_torch: The function is known to call a torch module, and so takes tensors.
     """
 
-    def __init__(self, function: Callable[[Any], object], *, uses_torch: bool) -> None:
+    def __init__(self, function: Callable[..., object], *, uses_torch: bool) -> None:
         self.function = function
         self._prepare: Callable[[Tensor], Any] | None = _unchanged if uses_torch else None
 
-    def __call__(self, x: Tensor) -> object:
-        output = self.function(self._prepare(x)) if self._prepare else self._first_call(x)
+    def __call__(self, x: Tensor, **side: Any) -> object:
+        if self._prepare is as_array:
+            side = tree_map_only(Tensor, as_array, side)
+        output = (
+            self.function(self._prepare(x), **side) if self._prepare else self._first_call(x, side)
+        )
         if not _has_arrays(output):
             return output
         return tree_map_only(np.ndarray, lambda part: _as_scores(part, x.device), output)
 
-    def _first_call(self, x: Tensor) -> object:
+    def _first_call(self, x: Tensor, side: dict[str, Any]) -> object:
         """NumPy takes tensors too, but methods such as ``std`` then mean something else."""
         with _Conversions() as seen, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "__array_", DeprecationWarning)
             try:
-                output = self.function(x.clone())
+                output = self.function(x.clone(), **side)
             except _MISFITS:
-                if self._takes_arrays(x):
-                    return self(x)
+                if self._takes_arrays(x, side):
+                    return self(x, **side)
                 raise
-        if (seen.any or _has_arrays(output)) and self._takes_arrays(x):
-            return self(x)
+        if (seen.any or _has_arrays(output)) and self._takes_arrays(x, side):
+            return self(x, **side)
         self._prepare = Tensor.detach if _has_arrays(output) else _unchanged
         return output
 
-    def _takes_arrays(self, x: Tensor) -> bool:
+    def _takes_arrays(self, x: Tensor, side: dict[str, Any]) -> bool:
         with suppress(*_MISFITS):
-            if _has_arrays(self.function(as_array(x).copy())):
+            if _has_arrays(
+                self.function(as_array(x).copy(), **tree_map_only(Tensor, as_array, side))
+            ):
                 self._prepare = as_array
         return self._prepare is as_array
 

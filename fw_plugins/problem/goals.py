@@ -8,11 +8,13 @@ kinds of model lie beside their tasks, in ``fw_plugins.tasks``.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor
+
+from fw_plugins.problem.side_inputs import SideInputs
 
 LossName = Literal["ce", "margin", "dlr"]
 LOSSES = get_args(LossName)
@@ -40,9 +42,12 @@ class Goal(ABC):
 
     Attributes:
         labels: The right answer for each sample.
+        side_inputs: The model's further arguments. They travel here, since they follow their
+            samples just as the labels do.
     """
 
     labels: Tensor
+    side_inputs: SideInputs | None = field(default=None, kw_only=True)
 
     is_joint: ClassVar[bool] = False
     """Success needs several ``conditions`` to be positive at once."""
@@ -114,6 +119,11 @@ class Goal(ABC):
     def needed(self) -> int:
         """How many margins must be positive at once."""
         return 1
+
+    @property
+    def margin_decides(self) -> bool:
+        """Whether the goal is met where a margin passes zero. Otherwise the margins only guide."""
+        return True
 
     def combine(self, margins: Tensor) -> Tensor:
         """Return the one margin that decides success, from all K."""

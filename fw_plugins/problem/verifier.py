@@ -1,5 +1,6 @@
 """The verifier: each sample's verdict and best example, and the only code that writes them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from fw_plugins.core.devices import HOST, download, upload
 from fw_plugins.core.rows import indices, mapped, select
 from fw_plugins.errors import InputError
+from fw_plugins.problem.draws import MOST_DRAWS, Answered, sequential_tally
 from fw_plugins.problem.feasible_set import FeasibleBatch, FeasibleSet
 from fw_plugins.problem.goals import Goal, Output
 
@@ -27,7 +29,11 @@ class Judge(Protocol):
     own_error: float
     """By how much the user's own settings, such as TF32, may move a difference of two scores."""
 
-    def verdicts(self, inputs: Tensor, goal: Goal, *, is_exact: bool) -> Output:
+    @property
+    def randomised(self) -> bool:
+        """Whether its answer differs from call to call."""
+
+    def verdicts(self, inputs: Tensor, goal: Goal, *, is_exact: bool, votes: int) -> Output:
         """Return ``[votes, N, C]`` outputs of the unchanged model, at full precision if exact."""
 
 
@@ -69,6 +75,8 @@ class Verifier:
         prediction: The model's answer to it.
         undefined: The model answered some candidate with NaN or infinity.
         has_proof: An exact method has shown that no example exists.
+        draws: The number of draws that ``fooled`` is a share of.
+        most_draws: The most that a randomised model's verdict may take.
     """
 
     examples: Tensor
@@ -78,9 +86,11 @@ class Verifier:
     prediction: Tensor
     undefined: Tensor
     has_proof: Tensor
+    draws: Tensor
+    most_draws: int = MOST_DRAWS
 
     @classmethod
-    def empty(cls, problem: Problem) -> "Verifier":
+    def empty(cls, problem: Problem, most_draws: int = MOST_DRAWS) -> "Verifier":
         """Return a verifier that has seen nothing. Its examples are the clean samples."""
         feasible = problem.feasible
         zeros = torch.zeros(len(problem), dtype=torch.float32, device=HOST)
@@ -94,6 +104,8 @@ class Verifier:
             prediction=problem.goal.blank_predictions(),
             undefined=zeros.bool(),
             has_proof=zeros.bool(),
+            draws=zeros + 1,
+            most_draws=most_draws,
         )
 
     @property
@@ -165,6 +177,10 @@ class Verifier:
         """Record that an exact method has ruled out every example for these samples."""
         self.has_proof[samples] = True
 
+    def forget(self, samples: Tensor) -> None:
+        """Let the next candidate of each of these samples stand, whether or not it seems better."""
+        self.fooled[samples], self.margin[samples] = 0.0, -torch.inf
+
     def adopt(self, samples: Tensor, source: "Verifier") -> None:
         """Take over verdicts from another verifier, which has a row for each of ``samples``."""
 
@@ -188,20 +204,10 @@ class Verifier:
         self, model: Judge, goal: Goal, batch: FeasibleBatch, samples: Tensor, inputs: Tensor
     ) -> Tensor:
         goal = select(goal, samples)
-        output = model.verdicts(inputs, goal, is_exact=False)
-        logits, scores, is_feasible, distance = download(
-            output.logits, output.real, batch.admits(inputs), batch.region.norm(batch.point(inputs))
-        )
-        # Full precision is several times as slow, so it decides only where rounding could.
-        is_clear = goal.margin(logits).abs().amin(0) >= CLEARANCE * goal.blur(model.own_error)
-        if model.own_error and len(close := indices(~is_clear)):
-            again = model.verdicts(select(inputs, close), select(goal, close), is_exact=True)
-            logits[:, close], scores[:, close] = download(again.logits, again.real)
-        is_defined = goal.is_defined(scores).all(0)
-        is_valid = is_feasible & is_defined
-        fooled = goal.met(scores).float().mean(0) * is_valid
-        margin = goal.margin(logits).mean(0).float().where(is_valid, -torch.inf)
-
+        facts = batch.admits(inputs), batch.region.norm(batch.point(inputs))
+        tally, (is_feasible, distance) = self._tally(model, goal, inputs, facts)
+        is_valid = is_feasible & tally.is_defined
+        fooled, margin = tally.fooled * is_valid, tally.margin.where(is_valid, -torch.inf)
         is_first = self.margin[samples].isneginf() & ~self.broken[samples] & is_valid
         is_kept = self._is_better(samples, fooled > 0.5, margin) | is_first
         is_kept &= _is_best_of_its_sample(samples, fooled > 0.5, margin)
@@ -213,9 +219,33 @@ class Verifier:
         self.fooled[kept] = fooled[rows]
         self.margin[kept] = margin[rows]
         self.distance[kept] = distance[rows, 0].float()
-        self.prediction[kept] = goal.vote(goal.predict(scores))[rows]
-        self.undefined[samples[~is_defined]] = True
+        self.prediction[kept] = tally.prediction[rows]
+        self.draws[kept] = tally.draws[rows]
+        self.undefined[samples[~tally.is_defined]] = True
         return is_kept
+
+    def _tally(
+        self, model: Judge, goal: Goal, inputs: Tensor, facts: Sequence[Tensor]
+    ) -> tuple[Answered, list[Tensor]]:
+        """Return the model's answers on the host, and some ``facts`` from the device with them."""
+
+        def draw(rows: Tensor, votes: int, *, is_exact: bool = False) -> tuple[Tensor, Tensor]:
+            output = model.verdicts(
+                select(inputs, rows), select(goal, rows), is_exact=is_exact, votes=votes
+            )
+            logits, scores = download(output.logits, output.real)
+            return logits, scores
+
+        if model.randomised:
+            return sequential_tally(draw, goal, self.most_draws), download(*facts)
+        output = model.verdicts(inputs, goal, is_exact=False, votes=1)
+        logits, scores, *found = download(output.logits, output.real, *facts)
+        # Full precision is several times as slow, so it decides only where rounding could.
+        if model.own_error:
+            is_clear = goal.margin(logits)[0].abs() >= CLEARANCE * goal.blur(model.own_error)
+            if len(close := indices(~is_clear)):
+                logits[:, close], scores[:, close] = draw(close, 1, is_exact=True)
+        return Answered.of(goal, logits, scores), found
 
     def _is_better(self, samples: Tensor | slice, broken: Tensor, margin: Tensor) -> Tensor:
         """A success beats a failure, and otherwise the higher margin wins."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchvision.transforms.functional import to_pil_image
 from fw_plugins.attacks.asfw import ASFW
 from fw_plugins.core.rows import indices, select
 from fw_plugins.data.convert import as_dataset
+from fw_plugins.data.dataset import Chunk
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.result.words import is_image
@@ -21,6 +22,7 @@ from fw_plugins.evaluation.run import probed
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.wrapping import UserModel, as_module
+from fw_plugins.problem.side_inputs import SideInputs
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.reports.formats import ReportTable, as_csv
@@ -102,8 +104,8 @@ def export_images(
     files, rows = {}, []
     for part, chunk in with_data(run, as_dataset(data, model)):
         folder.mkdir(parents=True, exist_ok=True)
-        with probed(EvaluationSettings(batch_size=batch_size), module, chunk.x) as engine:
-            for row, levels, prediction, *figures in _rounded(engine.model, part, chunk.x):
+        with probed(EvaluationSettings(batch_size=batch_size), module, chunk) as engine:
+            for row, levels, prediction, *figures in _rounded(engine.model, part, chunk):
                 index = chunk.first + row
                 classes = [result.class_name(c) for c in (int(part.labels[row]), prediction)]
                 words = "_as_".join(re.sub(r"\W+", "-", name)[:24] for name in classes)
@@ -129,20 +131,21 @@ def _folder(run: ResultOrFolder, out: str | Path | None) -> Path:
 
 
 def _rounded(
-    model: Model, part: Evaluation, clean: Tensor
+    model: Model, part: Evaluation, chunk: Chunk
 ) -> Iterator[tuple[int, Tensor, int, float, float]]:
     """Yield each sample's row, 8-bit image, prediction, eps and distance, at its least radius."""
-    record = part.record.threat
+    record, side = part.record.threat, SideInputs.of(chunk.side_inputs, len(chunk.x))
     settings = {name: getattr(record, name) for name in ("norm", "bounds", "normalization")}
     unbroken_radii, left = part.unbroken_radii.cpu(), part.correct.cpu().clone()
     for index, eps in enumerate(part.radii):
         wanted = indices(left & (unbroken_radii <= index))
         for rows in wanted.split(model.batch_size) if len(wanted) else ():
             threat, labels = Threat(eps=eps, **settings), select(part.labels, rows)
-            x = select(clean, rows)
+            x = select(chunk.x, rows)
             # Unlike with a threat's ``levels``, the clean inputs may lie between the levels.
             feasible = threat.around(x, model.device).on_levels(WHITE + 1)
-            problem = Problem(feasible, Classification().goal_for(model, x, labels))
+            goal = Classification().goal_for(model, x, labels)
+            problem = Problem(feasible, replace(goal, side_inputs=select(side, rows)))
             best = _verified(model, problem, select(part.adversarial, rows))
             low, high = problem.feasible.space.bounds
             levels = ((best.examples.flatten(1).cpu() - low) / (high - low) * WHITE).round()

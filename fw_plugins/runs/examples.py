@@ -18,7 +18,6 @@ from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.result.records import digests_of
 from fw_plugins.evaluation.run import probed
 from fw_plugins.evaluation.settings import EvaluationSettings
-from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import UserModel, as_module
 from fw_plugins.runs.folder import RunFolder
 
@@ -155,19 +154,15 @@ def transfer(
     pairs = ((part, None) for part in stored_parts(run)) if data is None else with_data(run, data)
     on_examples, on_clean = [], []
     for part, chunk in pairs:
-        with probed(EvaluationSettings(batch_size=batch_size), module, part.adversarial) as engine:
+        examples = Chunk(0, 0, part.adversarial, None, {} if chunk is None else chunk.side_inputs)
+        with probed(EvaluationSettings(batch_size=batch_size), module, examples) as engine:
             other = engine.model
             if other.classes != result.classes:
                 raise InputError(
                     f"The model has {other.classes} classes, but the run's had {result.classes}. "
                     "Transfer needs a model with the same classes."
                 )
-            on_examples += _predictions(other, part.adversarial)
-            on_clean += [] if chunk is None else _predictions(other, chunk.x)
+            on_examples.append(other.predict(part.adversarial))
+            on_clean += [] if chunk is None else [other.predict(chunk.x)]
     clean = torch.cat(on_clean) if on_clean else None
     return Transfer(result.labels.cpu(), result.broken.cpu(), torch.cat(on_examples), clean)
-
-
-def _predictions(model: Model, inputs: Tensor) -> list[Tensor]:
-    batches = (batch.to(model.device) for batch in inputs.split(model.batch_size))
-    return [model.predict(batch) for batch in batches]

@@ -5,6 +5,7 @@ its answers can depend on has a fingerprint of its own, in ``model_state``. Fold
 digests, so how one is taken is part of their format.
 """
 
+import copy
 import hashlib
 import inspect
 import json
@@ -22,12 +23,13 @@ from tqdm.auto import tqdm
 
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import loading_options
-from fw_plugins.data.dataset import Dataset, counting_from
+from fw_plugins.data.dataset import Chunk, Dataset, counting_from
 from fw_plugins.errors import InputError, InputTypeError, NoSamplesError
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import all_modules, device_of, weights_of
+from fw_plugins.problem.side_inputs import SideInputs, content_digest
 
 KEPT_SAMPLES = 4
 
@@ -133,15 +135,13 @@ class DataFingerprint:
     Attributes:
         samples: The number of samples.
         digest: The digest of all inputs and labels.
-        first: The first few inputs.
-        first_labels: Their labels.
+        first: The first few samples.
         beginning: The digest of the first ``begun`` samples alone, if there are that many.
     """
 
     samples: int
     digest: str
-    first: Tensor
-    first_labels: Tensor | None
+    first: Chunk
     beginning: str | None
 
 
@@ -168,7 +168,7 @@ def data_fingerprint(
     if not data.is_repeatable:
         raise InputTypeError("A stored run reads its data twice. Pass a Dataset or a DataLoader.")
     digest, samples, task = Digest(), 0, settings.task
-    first = first_labels = beginning = None
+    first = beginning = None
     loading = loading_options(device_of(model, torch.device("cpu")), workers)
     is_shown = settings.progress and distributed.rank() == 0
     bar = tqdm(total=data.count, desc="check data", leave=False, disable=not is_shown or None)
@@ -177,15 +177,18 @@ def data_fingerprint(
             with counting_from(chunk.first):
                 settings.threat.around(chunk.x, chunk.x.device, first=chunk.first)
                 if first is None:
-                    first = chunk.x[:KEPT_SAMPLES].clone()
-                    first_labels = None if chunk.y is None else chunk.y[:KEPT_SAMPLES].clone()
+                    first = _first_samples(chunk)
+                    side = SideInputs.of(first.side_inputs, len(first.x))
                     size, readout = settings.batch_size or KEPT_SAMPLES, task.readout(chunk.y)
                     with eval_mode(model), seeded(0, device_of(model, chunk.x.device)):
-                        probed = probe(model, chunk.x, size, pads=False, readout=readout)
+                        probed = probe(
+                            model, chunk.x, size, pads=False, readout=readout, side_inputs=side
+                        )
                     digest.add_text(str(tuple(chunk.x.shape[1:])))
                 parts = [chunk.x]
                 if chunk.y is not None:
                     parts.append(task.labels(chunk.y, len(chunk.x), probed))
+            parts += map(_rows_as_tensor, chunk.side_inputs.values())
             if 0 < begun - samples <= len(chunk.x):
                 beginning = digest.copy()
                 for part in parts:
@@ -197,5 +200,21 @@ def data_fingerprint(
     if first is None:
         raise NoSamplesError
     return DataFingerprint(
-        samples, str(digest), first, first_labels, None if beginning is None else str(beginning)
+        samples, str(digest), first, None if beginning is None else str(beginning)
+    )
+
+
+def _first_samples(chunk: Chunk) -> Chunk:
+    rows = slice(KEPT_SAMPLES)
+    side = {name: copy.copy(own[rows]) for name, own in chunk.side_inputs.items()}
+    return Chunk(
+        0, 0, chunk.x[rows].clone(), None if chunk.y is None else chunk.y[rows].clone(), side
+    )
+
+
+def _rows_as_tensor(rows: Any) -> Tensor:
+    if isinstance(rows, Tensor):
+        return rows
+    return torch.tensor(
+        [list(content_digest(row)) for row in rows], dtype=torch.uint8, device="cpu"
     )

@@ -244,6 +244,8 @@ def _chunk_from_2(chunk: Content, path: Path) -> Content:
         effort = json.loads((path.parents[1] / "run.json").read_bytes())["identity"]["effort"]
     number = int(path.stem) if chunk["number"] is None else chunk["number"]
     filled = {"run": chunk["run"] or "", "search": chunk["search"] or {}}
+    margin = chunk["tensors"]["margin"]
+    filled["tensors"] = chunk["tensors"] | {"draws": margin.new_zeros(len(margin), 0)}
     return chunk | filled | {"number": number, "effort": effort}
 
 

@@ -4,16 +4,19 @@ A fingerprint cannot see a library that the model calls, or a file that it reads
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fw_plugins.core.rows import mapped
 from fw_plugins.data.dataset import Chunk
 from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.models.isolation import seeded
 from fw_plugins.models.model import TF32_NOISE, Model
 from fw_plugins.problem.goals import Goal, Misclassify, majority
+from fw_plugins.problem.side_inputs import SideInputs
 from fw_plugins.tasks import Task
 
 # The shares by which the logits may shift on the same kind of device, and on another.
@@ -72,7 +75,12 @@ class Recheck:
             margins: Whether the margins must be the same too, and not only the verdicts.
         """
         clean, examples = chunk.x[: len(stored)], stored.adversarial
-        goal = self.task.goal(stored.labels.cpu(), self.model, chunk.first)
+        side = mapped(
+            lambda part: part[: len(stored)], SideInputs.of(chunk.side_inputs, len(chunk.x))
+        )
+        goal = replace(
+            self.task.goal(stored.labels.cpu(), self.model, chunk.first), side_inputs=side
+        )
         if not self.task.has_classes:
             return clean.shape == examples.shape and self._repeats_margins(examples, goal, stored)
         # A sample that was wrong from the start keeps the margin that made it so.
@@ -101,7 +109,7 @@ class Recheck:
     def _repeats(
         self, inputs: Tensor, goal: Goal, prediction: Tensor, margin: Tensor | None
     ) -> bool:
-        verdicts = self.model.verdicts(inputs.to(self.model.device))
+        verdicts = self.model.verdicts(inputs.to(self.model.device), goal)
         logits, scores, labels = verdicts.logits.cpu().float(), verdicts.real.cpu(), goal.labels
         now = majority(goal.predict(scores).where(goal.is_defined(scores), -1))
         margins = Misclassify(labels, self.model.classes).margin(logits)

@@ -59,7 +59,7 @@ OTHER_SEARCH = {
     "code": "another build of fw-plugins made it",
     "model": "the model's code or state has changed, or cannot be fingerprinted",
     "columns": "the table's columns are now read otherwise",
-    "helpers": "max_passes, the precision, a member or the surrogate has changed or is unknown",
+    "helpers": "max_passes, draws, precision, a member or the surrogate has changed or is unknown",
 }
 
 
@@ -95,8 +95,8 @@ def completed(
         settings = replace(settings, chunk_size=stored_identity.get("chunk_size"))
     begun = stored_identity.get("samples", 0)
     seen = data_fingerprint(settings, module, data, workers=workers, begun=begun)
-    with probed(settings, module, seen.first, seen.first_labels) as engine:
-        settings.require_fit(engine.model, seen.first, seen.samples)
+    with probed(settings, module, seen.first) as engine:
+        settings.require_fit(engine.model, seen.first.x, seen.samples)
         wanted = _manifest(settings, module, engine.model, data, seen, about)
         with folder.lock(wanted) as stored:
             _require_growth(folder, stored, wanted, seen.beginning)
@@ -144,21 +144,21 @@ def _manifest(
         **record.identity,
         "members": [_member_words(member) for member in settings.members],
         "other settings": others or None,
-        "chunk_size": settings.chunk_size or default_chunk_size(seen.first[0]),
+        "chunk_size": settings.chunk_size or default_chunk_size(seen.first.x[0]),
     }
     helpers = [getattr(settings, name) for name in settings_of(settings, on_change="search again")]
     constraints = settings.threat.constraints
     search = {
         "release": __version__,
         "code": search_fingerprint(),
-        "model": state_fingerprint(model, seen.first) or unknown,
+        "model": state_fingerprint(model, seen.first.x) or unknown,
         "columns": Digest.of([repr(constraints and constraints.reading())]),
         "helpers": value_fingerprint([*helpers, *filter(isroutine, settings.members)]) or unknown,
     }
     return Manifest(
         **vars(replace(record, identity=as_stored(identity))),
         search=distributed.gather(search)[0],
-        probe=first_answers(model, seen.first),
+        probe=first_answers(model, seen.first.x),
     )
 
 
@@ -229,7 +229,7 @@ class _Work:
 
     def recheck_stored(self, seen: DataFingerprint) -> None:
         """Refuse a model that answers otherwise. Then drop what a stopped growth cannot give."""
-        first = seen.first[: self.stored.identity["samples"]]
+        first = seen.first.x[: self.stored.identity["samples"]]
         is_same = not self._is_this_code(self.stored) or self._recheck.repeats_first_answers(first)
         numbers = [
             n for n in chunk_numbers(self.wanted) if self.folder.stored_chunks(self.stored, n)

@@ -209,12 +209,14 @@ class Search(ABC, Generic[S]):
         width: The points that a job proposes in each step.
         surrogates: The kinds of operation whose gradients are replaced.
         is_exact: Whether it runs at full precision, and not in half precision or TF32.
+        calls: A randomised model's calls for each step. None leaves that to the engine.
     """
 
     steps: int
     width: int = 1
     surrogates: frozenset[Obstacle] = frozenset()
     is_exact: bool = False
+    calls: int | None = None
 
     has_gradient: ClassVar[bool] = False
     is_paired: ClassVar[bool] = False

@@ -102,6 +102,11 @@ class Task(ABC):
         return self.label_kind == "class"
 
     @property
+    def margin_decides(self) -> bool:
+        """Whether a sample is wrong where a margin is positive. If not, the margins only guide."""
+        return True
+
+    @property
     def is_plain(self) -> bool:
         """Whether any wrong class is a success, which is all that outside attacks know."""
         return False
@@ -120,13 +125,17 @@ class Task(ABC):
     def check(self, count: int | None, model: Model) -> None:  # noqa: B027
         """Raise an ``InputError`` if the settings do not fit the model or the number of samples."""
 
+    def encoded(self, y: Any) -> Tensor:
+        """Return a batch's labels as a tensor."""
+        return as_tensor("y", y)
+
     def labels(self, y: Any, count: int, model: Model) -> Tensor:
         """Return the labels of ``count`` samples on the host, in the form that the goal takes.
 
         Raises:
             InputError: If they do not fit the model, or are not finite.
         """
-        given = torch.atleast_1d(as_tensor("y", y)).to(HOST)
+        given = torch.atleast_1d(self.encoded(y)).to(HOST)
         if len(given) != count:
             raise InputError(
                 f"There are {count} inputs but {len(given)} labels. Pass one per input."

@@ -7,8 +7,10 @@ the other attacks, but not their searches' bookkeeping.
 """
 
 import copy
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +25,7 @@ from fw_plugins.models.isolation import eval_mode, seeded
 from fw_plugins.models.model import Model
 from fw_plugins.models.wrapping import device_of
 from fw_plugins.problem.feasible_set import FeasibleBatch, FloatGrid
+from fw_plugins.problem.side_inputs import SideInputs
 from fw_plugins.search.frank_wolfe import Distortion, frank_wolfe_step
 from fw_plugins.training.batches import augmented, augmented_with_masks
 from fw_plugins.training.budgets import Auto
@@ -67,6 +70,7 @@ class TrainingAttack:
         settings: The trainer's settings.
         x: A batch of inputs.
         y: Their labels.
+        side: The model's further arguments for them.
 
     Attributes:
         model: The probed model.
@@ -74,7 +78,14 @@ class TrainingAttack:
         execution: How the steps of all batches so far have run.
     """
 
-    def __init__(self, module: nn.Module, settings: TrainingSettings, x: Tensor, y: Tensor) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        settings: TrainingSettings,
+        x: Tensor,
+        y: Tensor,
+        side: SideInputs | None = None,
+    ) -> None:
         threat, task, budget = settings.threat, settings.task, settings.step_budget
         objective = settings.checked_objective
         self.module, self.settings, self.task = module, settings, task
@@ -92,6 +103,9 @@ class TrainingAttack:
         reason = None
         if objective is not None and type(objective.function) is not Trades:
             reason = "a graph would freeze what the objective reads from Python, such as a schedule"
+        if side is not None:
+            reason = "each batch has side inputs of its own"
+        self._side = mapped(lambda part: upload(part, self.device), side)
         self._cache, self._batch_size = EngineCache(pads=False, reason=reason), len(x)
         self._engine: Engine | None = None
         self._buffers: dict[object, _BatchBuffers] = {}
@@ -112,10 +126,19 @@ class TrainingAttack:
         ):
             self.model = engine.model
 
-    def _engine_for(self, x: Tensor, *, may_wait: bool) -> AbstractContextManager[Engine]:
-        return self._cache.engine_for(
-            self.module, x, self._batch_size, readout=self._readout, may_wait=may_wait
-        )
+    @contextmanager
+    def _engine_for(self, x: Tensor, *, may_wait: bool) -> Iterator[Engine]:
+        options: dict[str, Any] = {"readout": self._readout, "side_inputs": self._side}
+        with self._cache.engine_for(
+            self.module, x, self._batch_size, may_wait=may_wait, **options
+        ) as engine:
+            # Training keeps its rows in order, so every call can take the batch's side inputs.
+            engine.model.side_inputs = self._side
+            yield engine
+
+    def take_side_inputs(self, side: SideInputs | None) -> None:
+        """Take the side inputs of the next batch."""
+        self.model.side_inputs = self._side = mapped(lambda part: upload(part, self.device), side)
 
     def reader_of(self, module: nn.Module) -> Model:
         """Return a reader for the update's pass through ``module``, which wraps the same model."""
@@ -124,9 +147,10 @@ class TrainingAttack:
         reader.layout = torch.contiguous_format
         return reader
 
-    def suits(self, x: Tensor) -> bool:
+    def suits(self, x: Tensor, side: SideInputs | None) -> bool:
         """Return whether the batch has the form, and the model the device, that were learned."""
         is_alike = (x.shape[1:], x.dtype) == (self.feasible.shape, self.feasible.x.dtype)
+        is_alike &= (side and side.form) == (self._side and self._side.form)
         return is_alike and device_of(self.module, self.device) == self.device
 
     def check(self, x: Tensor, y: Tensor) -> None:

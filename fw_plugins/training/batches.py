@@ -1,16 +1,17 @@
 """An epoch's batches from any loader: evened out, joined by extra data, and augmented."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
 
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_number
-from fw_plugins.data.batches import is_pair, unpack
+from fw_plugins.data.batches import BatchReader, Parts, is_pair, joined, rows_of_batch, unpack
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.models.isolation import new_seed
 from fw_plugins.training.losses import class_shares
@@ -63,33 +64,36 @@ def batch_count(loader: Any) -> int | None:
         return None
 
 
-def merge_last_batch(loader: Iterable[Any], count: int | None) -> Iterator[Pair]:
+def merge_last_batch(
+    loader: Iterable[Any], count: int | None, reader: BatchReader
+) -> Iterator[Parts]:
     """Yield the loader's batches, with a short last one evened out with the one before it.
 
     A step on a few samples, and BatchNorm's statistics of them, can undo the epoch.
     """
-    held: list[Pair] = []
-    for number, (x, y) in enumerate(map(_unpacked, loader)):
+    held: list[Parts] = []
+    for number, batch in enumerate(_unpacked(batch, reader) for batch in loader):
         if count is not None and number < count - 2:
-            yield x, y
+            yield batch
             continue
-        held.append((x.clone(), y.clone()))  # the loader may reuse its buffers
+        held.append(tree_map_only(Tensor, torch.clone, batch))  # the loader may reuse its buffers
         if len(held) > 2:
             yield held.pop(0)
-    if len(held) == 2 and _is_remnant(*held):
-        x, y = (torch.cat(parts) for parts in zip(*held, strict=True))
-        pieces = min(2, len(x) // 2)  # BatchNorm cannot train on one sample
-        held = list(zip(x.tensor_split(pieces), y.tensor_split(pieces), strict=True))
+    if len(held) == 2 and _is_remnant(held[0][:2], held[1][:2]):
+        held, size = [whole := joined(held)], len(whole[0])
+        if size > 3:  # BatchNorm cannot train on one sample
+            half = -(-size // 2)
+            held = [rows_of_batch(whole, rows) for rows in (slice(half), slice(half, None))]
     yield from held
 
 
-def _unpacked(batch: Any) -> Pair:
-    """Return a batch as two tensors. The trainer checks their values, without waiting."""
+def _unpacked(batch: Any, reader: BatchReader) -> Parts:
+    """Return a batch's parts. The trainer checks their values, without waiting."""
     match batch:
-        case [Tensor() as x, Tensor() as y, *_]:
+        case [Tensor() as x, Tensor() as y, *rest] if not (rest and isinstance(rest[0], Mapping)):
             if x.is_floating_point() and x.ndim > 1 and y.shape[:1] == x.shape[:1]:
-                return x, y
-    return unpack(batch)
+                return x, y, {}
+    return reader.whole_batch(batch)
 
 
 def _is_remnant(before: Pair, last: Pair) -> bool:
@@ -111,10 +115,14 @@ class ExtraData:
     share: float
     workers: int
 
-    def mixed_into(self, batches: Iterable[Pair]) -> Iterator[Pair]:
+    def mixed_into(self, batches: Iterable[Parts]) -> Iterator[Parts]:
         """Yield each batch with random draws of the extra data added."""
         draws = None
-        for x, y in batches:
+        for x, y, side_inputs in batches:
+            if side_inputs:
+                raise InputError(
+                    "extra_data has no side inputs. Add its samples to the loader instead."
+                )
             count = max(round(len(x) * self.share / (1 - self.share)), 1)
             draws = draws or self._draws(count)
             more = [next(draws)]
@@ -126,7 +134,7 @@ class ExtraData:
                     f"The extra inputs are {more_x.dtype} of shape {tuple(more_x.shape[1:])}, and "
                     f"the others {x.dtype} of shape {tuple(x.shape[1:])}. Make them alike."
                 )
-            yield torch.cat([x, more_x.to(x, non_blocking=True)]), _joined(y, more_y)
+            yield torch.cat([x, more_x.to(x, non_blocking=True)]), _joined(y, more_y), {}
 
     def _draws(self, size: int) -> Iterator[Pair]:
         """Draw with replacement. The seed is drawn too, so a checkpoint's state covers it."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fw_plugins.core import distributed
 from fw_plugins.core.devices import HOST
 from fw_plugins.data.convert import as_dataset
+from fw_plugins.data.dataset import Chunk
 from fw_plugins.errors import DivergedError, InputError, InputTypeError
 from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.run import run_in_memory
@@ -285,13 +286,13 @@ class Tally:
         )
 
 
-def first_batch(validation: Any, task: Task) -> tuple[Tensor, Tensor]:
+def first_chunk(validation: Any, task: Task, side_names: Sequence[str]) -> Chunk:
     """Return the first samples of the validation data, to check before any training.
 
     Raises:
         InputError: If the data can be read only once, or holds no labelled samples.
     """
-    held_out = as_dataset(validation, task=task)
+    held_out = as_dataset(validation, task=task, side_names=side_names)
     if not held_out.is_repeatable:
         raise InputTypeError(
             "The validation data is read every epoch. Pass a DataLoader or (x, y)."
@@ -299,7 +300,7 @@ def first_batch(validation: Any, task: Task) -> tuple[Tensor, Tensor]:
     first = next(held_out.chunks(), None)
     if first is None or first.y is None:
         raise InputError("The validation data holds no labelled samples. Check it.")
-    return first.x, first.y
+    return first
 
 
 def validated(model: nn.Module, settings: TrainingSettings, validation: Any) -> Accuracies:

@@ -22,12 +22,16 @@ from fw_plugins.core import distributed
 from fw_plugins.core.checks import as_tensor, require_count, require_flag
 from fw_plugins.core.devices import Precision
 from fw_plugins.core.regions import Norm
+from fw_plugins.core.rows import mapped
+from fw_plugins.data.batches import BatchReader
+from fw_plugins.data.convert import as_dataset
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.evaluation.result.findings import FindingWarning
 from fw_plugins.evaluation.result.records import environment
 from fw_plugins.evaluation.result.words import ThreatRecord
-from fw_plugins.models.wrapping import Wrapped, device_of, unwrapped
+from fw_plugins.models.wrapping import Wrapped, device_of, further_arguments, unwrapped
+from fw_plugins.problem.side_inputs import GivenSideInputs, SideInputs
 from fw_plugins.problem.threat import Numbers, Threat
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.format import Manifest
@@ -55,7 +59,7 @@ from fw_plugins.training.history import (
     Epoch,
     Tally,
     best_of,
-    first_batch,
+    first_chunk,
     shortcomings,
     validated,
 )
@@ -288,7 +292,8 @@ class AdversarialTrainer:
         ``FindingWarning``.
 
         Args:
-            loader: Gives batches ``(x, y)``, anew for each epoch.
+            loader: Gives batches ``(x, y)``, anew for each epoch. In a dict, the keys that the
+                model's ``forward`` names are side inputs.
             epochs: The number of epochs in all, counting those that ``out`` already holds.
             validation: Held-out data, in any form that ``evaluate`` takes. It chooses the best
                 epoch.
@@ -321,7 +326,8 @@ class AdversarialTrainer:
         if self.task.trains_without_labels:
             loader = Unlabelled(loader)
         elif validation is not None:
-            self.check(*first_batch(validation, self.task))
+            held_out = first_chunk(validation, self.task, further_arguments(self.model))
+            self.check(held_out.x, held_out.y, side_inputs=held_out.side_inputs)
         extra = checked_extra(extra_data, extra_share, getattr(loader, "num_workers", 0))
         if extra is not None and isinstance(extra.data, tuple):
             self.check(*extra.data)
@@ -374,12 +380,13 @@ class AdversarialTrainer:
         set_epoch(loader, epoch)
         count = batch_count(loader)
         self.begin_epoch(count)
-        batches = merge_last_batch(loader, count)
+        reader = BatchReader(side_names=further_arguments(self.model), encoded=self.task.encoded)
+        batches = merge_last_batch(loader, count, reader)
         batches = batches if extra is None else extra.mixed_into(batches)
         is_hidden = not progress or None  # None hides it in a log, where it could not be erased
         with tqdm(batches, title, count, leave=False, disable=is_hidden) as bar:
-            for x, y in bar:
-                loss = self._step(x, y)
+            for x, y, side_inputs in bar:
+                loss = self._step(x, y, side_inputs)
                 if loss.is_cpu or self.batches % BATCHES_BETWEEN_LOOKS == 0:
                     self._tally.require_sound()
                     bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
@@ -434,7 +441,10 @@ class AdversarialTrainer:
         return record
 
     def _validated(self, validation: Any) -> Accuracies:
-        return validated(self.predictor(), self.settings, self.labelled(validation))
+        data = as_dataset(
+            self.labelled(validation), task=self.task, side_names=further_arguments(self.model)
+        )
+        return validated(self.predictor(), self.settings, data)
 
     def labelled(self, data: Any) -> Any:
         """Return data to evaluate the model on. For ``Similarity``, that needs references.
@@ -457,24 +467,30 @@ class AdversarialTrainer:
 
     # One batch
 
-    def check(self, x: Tensor, y: Tensor) -> None:
+    def check(self, x: Tensor, y: Any, *, side_inputs: GivenSideInputs | None = None) -> None:
         """Check labelled data against the model and the threat, before any training.
 
         Args:
             x: Any number of inputs.
             y: Their labels.
+            side_inputs: The model's further arguments by name, each with a row for each sample.
 
         Raises:
             InputError: If an input is NaN or out of bounds, or a label is none of the classes.
         """
-        self._attack_for(x[:PROBED_SAMPLES], y[:PROBED_SAMPLES]).check(x, y)
+        y, side = self.task.encoded(y), SideInputs.of(side_inputs, len(x))
+        first = mapped(lambda part: part[:PROBED_SAMPLES], side)
+        self._attack_for(x[:PROBED_SAMPLES], y[:PROBED_SAMPLES], first).check(x, y)
 
-    def perturb(self, x: Any, y: Any = None) -> Tensor:
+    def perturb(
+        self, x: Any, y: Any = None, *, side_inputs: GivenSideInputs | None = None
+    ) -> Tensor:
         """Attack one batch, and leave the model as it is.
 
         Args:
             x: The inputs.
             y: Their labels, which may be soft. ``Similarity`` needs none.
+            side_inputs: The model's further arguments by name, each with a row for each sample.
 
         Returns:
             The adversarial examples, on the model's device.
@@ -488,15 +504,16 @@ class AdversarialTrainer:
                 "average and weight_perturbation are part of the update, which perturb leaves to "
                 "you. Drop them, or give the trainer an optimizer and call step."
             )
-        attack, x, y = self._prepared(x, y, owns_weights=False)
+        attack, x, y = self._prepared(x, y, side_inputs, owns_weights=False)
         return self.steering.attack(attack, x, y, self._tally, len(self.history) + 1, None).examples
 
-    def step(self, x: Any, y: Any = None) -> float:
+    def step(self, x: Any, y: Any = None, *, side_inputs: GivenSideInputs | None = None) -> float:
         """Attack one batch, and train on the examples.
 
         Args:
             x: The inputs.
             y: Their labels, which may be soft. ``Similarity`` needs none.
+            side_inputs: The model's further arguments by name, each with a row for each sample.
 
         Returns:
             The batch's mean loss.
@@ -505,13 +522,13 @@ class AdversarialTrainer:
             InputError: If the batch is unfit, or the trainer has no optimizer.
             DivergedError: If the loss is NaN or infinite.
         """
-        return float(self._step(x, y))
+        return float(self._step(x, y, side_inputs))
 
-    def _step(self, x: Any, y: Any) -> Tensor:
+    def _step(self, x: Any, y: Any, side_inputs: GivenSideInputs | None) -> Tensor:
         """Do ``step``, but leave the loss on the device, so that the host need not wait."""
         update = self._require_update()
         model = self._synchronised()
-        attack, x, y = self._prepared(x, y, owns_weights=True)
+        attack, x, y = self._prepared(x, y, side_inputs, owns_weights=True)
         update.warmth = self.step_schedule.share_of(self.lr_warmup)
         found = self.steering.attack(attack, x, y, self._tally, len(self.history) + 1, update)
 
@@ -551,29 +568,35 @@ class AdversarialTrainer:
         return objective(logits[: len(y)], logits[-len(y) :], class_shares(y, reader.classes))
 
     def _prepared(
-        self, x: Any, y: Any, *, owns_weights: bool
+        self, x: Any, y: Any, side_inputs: GivenSideInputs | None, *, owns_weights: bool
     ) -> tuple[TrainingAttack, Tensor, Tensor]:
         """Return a batch's attack, and its inputs and labels as that attack takes them."""
         x, needs_labels = as_tensor("x", x), not self.settings.task.trains_without_labels
-        y = as_tensor("y", y) if needs_labels else blank_labels(x)
-        attack = self._attack_for(x, y)
+        y = self.task.encoded(y) if needs_labels else blank_labels(x)
+        attack = self._attack_for(x, y, SideInputs.of(side_inputs, len(x)))
         x, y = attack.prepare(x, y, self._tally, owns_weights=owns_weights)
         return attack, x, y if needs_labels else self._references(attack, x)
 
-    def _attack_for(self, x: Tensor, y: Tensor) -> TrainingAttack:
+    def _attack_for(self, x: Tensor, y: Tensor, side: SideInputs | None = None) -> TrainingAttack:
         """Return the attack for this batch. It is built anew only if the inputs' form changes."""
         if x.numel() == 0:
             raise InputError("The batch is empty. Skip it.")
-        if self._attack is None or not self._attack.suits(x):
-            self._attack = TrainingAttack(self.predictor(), self.settings, x, y)
-        elif self._is_review_due:
-            self._attack.review(x)
+        if self._attack is None or not self._attack.suits(x, side):
+            self._attack = TrainingAttack(self.predictor(), self.settings, x, y, side)
+        else:
+            self._attack.take_side_inputs(side)
+            if self._is_review_due:
+                self._attack.review(x)
         self._is_review_due = False
         return self._attack
 
     def _behind_preprocess(self, model: nn.Module) -> nn.Module:
         preprocess = self.preprocess
-        return model if preprocess is None else Wrapped(lambda x: model(preprocess(x)), model)
+        return (
+            model
+            if preprocess is None
+            else Wrapped(lambda x, **side: model(preprocess(x), **side), model)
+        )
 
     def _synchronised(self) -> nn.Module:
         """Return the model whose backward pass averages over the ranks."""

@@ -8,6 +8,7 @@ where the minimum-norm search has no gradient, or a bad one, the ensemble does i
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -163,8 +164,8 @@ class RadiusSearch:
     record: RadiusRecord
     radii: Radii
     plan: Plan
-    policy: Policy
-    """The ensemble, which attacks below the examples."""
+    attack: Callable[[Sweep, Plan], Work[None]]
+    """Runs the ensemble, which attacks below the examples."""
     seeds: Tensor
     clean_margin: Tensor
     one_radius_at_a_time: bool = False
@@ -172,8 +173,8 @@ class RadiusSearch:
 
     @property
     def can_shorten(self) -> bool:
-        """Whether the minimum-norm search applies. It follows one margin alone."""
-        return not self.problem.goal.is_joint
+        """Whether the minimum-norm search applies. It follows one margin to its zero."""
+        return self.problem.goal.margin_decides and not self.problem.goal.is_joint
 
     def unsettled(self) -> Tensor:
         """Return a mask of the samples for which a nearer example would change the answer."""
@@ -253,14 +254,17 @@ class RadiusSearch:
             for samples in indices(evidence.unbroken).split(self.model.batch_size):
                 batch = problem.feasible.batch(samples)
                 evidence.unbroken[samples] = (batch.floor < batch.ceiling).any(1).cpu()
-            verifier = replace(Verifier.empty(problem), margin=self.clean_margin.clone())
+            verifier = replace(
+                Verifier.empty(problem, self.nearest.most_draws), margin=self.clean_margin.clone()
+            )
             record.sweep = SweepRecord(radius=radius, evidence=evidence, verifier=verifier)
         evidence, plan = record.sweep.evidence, self._plan_below()
         below = record.sweep.verifier
         assert below is not None
         sweep = Sweep(self.model, problem, below, evidence, self.ledger)
-        yield from sweep.run(self._pull_examples_inside(evidence))
-        yield from sweep.run(self.policy(evidence, plan))
+        if not self.model.randomised:  # whose verdicts are taken once, when its search has ended
+            yield from sweep.run(self._pull_examples_inside(evidence))
+        yield from self.attack(sweep, plan)
 
         broken = below.broken
         found = count_findings(evidence, plan)

@@ -19,6 +19,7 @@ from fw_plugins.evaluation.result.words import radius_text
 from fw_plugins.evaluation.run import run_in_memory
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.wrapping import UserModel
+from fw_plugins.problem.side_inputs import GivenSideInputs
 from fw_plugins.problem.threat import Numbers
 from fw_plugins.tasks import Task, task_of
 
@@ -99,6 +100,7 @@ def smallest_perturbation(
     bounds: Bounds = "data",
     normalization: tuple[Numbers, Numbers] | None = None,
     levels: int | None = None,
+    side_inputs: GivenSideInputs | None = None,
     batch_size: int | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
@@ -122,6 +124,7 @@ def smallest_perturbation(
         normalization: The per-channel ``(mean, std)`` that the inputs have had applied already.
             Distances and bounds are in the units from before it.
         levels: Keep examples on this many evenly spaced values, such as 256 for 8-bit images.
+        side_inputs: The model's further arguments by name, each with a row for each sample.
         batch_size: The number of inputs in one model call. None chooses it.
         chunk_size: The number of samples in one unit of work. None chooses it.
         progress: Whether to show a progress bar.
@@ -133,7 +136,9 @@ def smallest_perturbation(
         InputError: If a setting is not valid, or the data has no labels or does not fit the model.
     """
     task = task_of(task)
-    dataset = as_dataset(data, model, normalization=normalization, task=task)
+    dataset = as_dataset(
+        data, model, normalization=normalization, task=task, side_inputs=side_inputs
+    )
     dataset.require_labels()
     settings = EvaluationSettings.of(
         finds_distances=True,
@@ -186,7 +191,8 @@ def auto_radii(model: UserModel, data: Dataset, settings: EvaluationSettings) ->
     search = replace(search, baselines=False, autoattack=0)
     if (first := next(data.chunks(FIRST_SAMPLES, seed=search.seed), None)) is None:
         raise NoSamplesError
-    distance = nearest_examples(search, model, (first.x, first.y)).distance.cpu()
+    nearest = nearest_examples(search, model, (first.x, first.y), side_inputs=first.side_inputs)
+    distance = nearest.distance.cpu()
     found = distance[(distance > 0) & distance.isfinite()]
     if len(found) == 0:
         raise InputError(

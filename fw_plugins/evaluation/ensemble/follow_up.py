@@ -128,7 +128,7 @@ class _NeverMet(Goal):
 
     @classmethod
     def of(cls, goal: Goal) -> "_NeverMet":
-        return cls(goal.labels, goal)
+        return cls(goal.labels, goal, side_inputs=goal.side_inputs)
 
     @property
     def margin_count(self) -> int:

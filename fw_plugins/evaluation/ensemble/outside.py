@@ -26,6 +26,7 @@ from fw_plugins.models.model import Model, NoGradientError
 from fw_plugins.models.outputs import parts_of
 from fw_plugins.models.wrapping import Wrapped
 from fw_plugins.problem.feasible_set import FeasibleBatch, FeasibleSet
+from fw_plugins.problem.goals import Goal
 from fw_plugins.problem.threat import Threat
 from fw_plugins.problem.verifier import Problem, Verifier
 
@@ -191,7 +192,7 @@ def fgsm_examples(model: Model, problem: Problem, samples: Tensor) -> Tensor:
     """Return the examples of FGSM (Goodfellow et al., 2015): one step of length eps."""
     feasible = problem.feasible.batch(samples)
     start = torch.zeros_like(feasible.clean)
-    return _ascend(model, feasible, problem.goal.labels[samples], start, steps=1, size=1)
+    return _ascend(model, feasible, select(problem.goal, samples), start, steps=1, size=1)
 
 
 def pgd_examples(seeds: Tensor, model: Model, problem: Problem, samples: Tensor) -> Tensor:
@@ -202,19 +203,20 @@ def pgd_examples(seeds: Tensor, model: Model, problem: Problem, samples: Tensor)
     if not region.is_box:
         start = region.unit_step(start) * uniform(derive(seeds, 0), 1).to(start)
     start = region.pull_inside(start * region.eps)
-    return _ascend(model, feasible, problem.goal.labels[samples], start, PGD_STEPS, PGD_STEP_SIZE)
+    return _ascend(model, feasible, select(problem.goal, samples), start, PGD_STEPS, PGD_STEP_SIZE)
 
 
 def _ascend(
-    model: Model, feasible: FeasibleBatch, labels: Tensor, point: Tensor, steps: int, size: float
+    model: Model, feasible: FeasibleBatch, goal: Goal, point: Tensor, steps: int, size: float
 ) -> Tensor:
     """Return the inputs after projected steps up the cross-entropy, of ``size`` times eps."""
-    labels = labels.to(model.device)
+    labels = goal.labels.to(model.device)
     for _ in range(steps):
         with suppress(NoGradientError):
             _, (gradient,) = model.gradients(
                 feasible.inputs(point),
                 lambda logits: cross_entropy(logits, labels, reduction="none")[:, None],
+                goal=goal,
             )
             direction = feasible.pull_back(gradient).nan_to_num(0, 0, 0)
             point = feasible.region.projected_step(point, direction, size)

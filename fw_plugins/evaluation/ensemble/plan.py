@@ -196,6 +196,23 @@ class Plan:
     refined_places: int = 12
     place_steps: int = 7
 
+    # A randomised model.
+    stochastic_steps: int = 80
+    """With one draw each, on every sample that some draw gets right."""
+    further_steps: int = 24
+    """With more draws where the gradient is noisy, and towards the other likely targets."""
+    least_signal: float = 0.5
+    """The draws grow until their mean gradient would have this share in common with any other."""
+    most_draws: int = 2
+    """For one step. More steps serve as well, since the momentum averages their draws too."""
+    settled_chance: float = 0.02
+    """A sample whose draws are nearly all right or all wrong has little to gain from more."""
+    search_votes: int = 15
+    """The draws by which the searches choose among their own candidates."""
+
+    faint_noise: float = 0.05
+    """Where the draws spread by less than this share of the gain, the ensemble is stronger."""
+
     # The relaxed model. Its widths are shares of a step of the model.
     attempts: tuple[Attempt, ...] = (
         Attempt(steps=30, targets=9, reach=1.5, widths=(0.3, 0.01)),
@@ -257,6 +274,7 @@ PLANS: dict[str, Plan] = {
         rounds=1,
         ray_steps=500,
         long_steps=0,
+        stochastic_steps=30,
         local_searches=(),
         place_share=0.0,
         for_figures=WorstCaseBudget(20, 10, 1, (8, 16), 192),
@@ -268,6 +286,9 @@ PLANS: dict[str, Plan] = {
     "thorough": Plan(
         for_figures=WorstCaseBudget(300, 100, 16, (128, 32), 3072),
         for_metrics=WorstCaseBudget(32, 16, 16, (32, 32), 3072),
+        stochastic_steps=300,
+        further_steps=100,
+        most_draws=8,
         audited_bound=0.0,
     ),
     "reference": Plan(),

@@ -72,7 +72,10 @@ def solve_if_possible(evidence: Evidence, plan: Plan) -> Stage[None]:
     """Break or prove the samples of a model that an exact solver can read."""
 
     def solve(model: Model, problem: Problem, verifier: Verifier, samples: Tensor) -> None:
-        if problem.feasible.space.has_constraints or estimator_of(model.module) is not None:
+        may_be_read = (
+            problem.feasible.space.has_constraints or estimator_of(model.module) is not None
+        )
+        if may_be_read and model.side_inputs is None:
             from fw_plugins.tables import solve_exactly
 
             reason = solve_exactly(model, problem, verifier, samples)

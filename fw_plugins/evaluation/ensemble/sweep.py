@@ -129,7 +129,10 @@ class Sweep:
         """
         draws = self.model.draws
         costs = torch.cat(
-            [torch.full_like(jobs.slack, jobs.most_passes * draws) for _, jobs in tables]
+            [
+                torch.full_like(jobs.slack, jobs.most_passes * (jobs.search.calls or draws))
+                for _, jobs in tables
+            ]
         )
         if costs.sum() <= self.ledger.passes_left:
             return (yield from self._round(tables))

@@ -42,6 +42,8 @@ class GainMethod(Method):
     """A method for which every gain counts. Its first round is a trial, and its second is full."""
 
     start: Start = "clean"
+    aims_at_all: bool = False
+    """Whether its full round goes to every likely target, whatever its margin."""
     spreads_to: Tensor
     """The samples that get the full round."""
 
@@ -64,7 +66,9 @@ class GainMethod(Method):
                 )
                 could_gain = plan.forecast_headroom * share.clamp_min(1)[:, None] * linear.gap
                 could_win = linear.margin + could_gain > evidence.margin[:, None]
-                chosen |= evidence.mask_of(ranked) & (could_win | evidence.suspect[:, None])
+                chosen |= evidence.mask_of(ranked) & (
+                    could_win | evidence.suspect[:, None] | self.aims_at_all
+                )
             if self.required_for is not None:  # then its first round was a full one already
                 chosen &= ~record.aimed & ~record.no_gradient[:, None]
             samples, targets = (chosen & wanted[:, None]).nonzero().unbind(1)
@@ -90,13 +94,15 @@ class WorstCase:
 
     Attributes:
         objectives: What the task says to maximise.
-        is_graded: Whether the worst case is the figure itself, and not only a metric.
+        is_long: Whether a figure depends on a long search, and not only a metric on a short one.
+        is_blind: Whether the margins only guide, so that none says how close a sample is.
         model: The model, which holds the user's surrogate.
         outside: Further attacks, each with its stage's name.
     """
 
     objectives: WorstCaseObjectives
-    is_graded: bool
+    is_long: bool
+    is_blind: bool
     model: Model
     outside: Sequence[tuple[str, BatchAttack]] = ()
 
@@ -104,13 +110,11 @@ class WorstCase:
     def of(
         cls, task: Task, model: Model, outside: Sequence[tuple[str, BatchAttack]]
     ) -> "WorstCase":
-        """Return the policy for a task. Unless that is graded, the ensemble has run ``outside``."""
-        return cls(
-            task.worst_case_objectives(model),
-            task.is_graded,
-            model,
-            outside if task.is_graded else (),
-        )
+        """Return the policy for a task. Before a short search, the ensemble has run ``outside``."""
+        is_blind = not task.margin_decides
+        is_long = task.is_graded or is_blind
+        objectives = task.worst_case_objectives(model)
+        return cls(objectives, is_long, is_blind, model, outside if is_long else ())
 
     def __call__(self, evidence: Evidence, plan: Plan) -> Stage[None]:
         """Attack one chunk. Started again on saved evidence, it goes on where it was."""
@@ -125,7 +129,7 @@ class WorstCase:
             yield from attack_in_batches(evidence, f"outside {number}", name, attack)
 
     def _budget(self, plan: Plan) -> WorstCaseBudget:
-        return plan.for_figures if self.is_graded else plan.for_metrics
+        return plan.for_figures if self.is_long else plan.for_metrics
 
     def _ascent(
         self, evidence: Evidence, plan: Plan, steps: int, kinds: frozenset[Obstacle] = frozenset()
@@ -139,7 +143,11 @@ class WorstCase:
             torch.ones_like(evidence.unbroken),
             self._ascent(evidence, plan, self._budget(plan).steps),
         )
-        yield _method(evidence, "plain", STAGE, search, every, required_for=every)
+        options: dict[str, Any] = {"aims_at_all": self.is_blind}
+        yield _method(evidence, "plain", STAGE, search, every, required_for=every, **options)
+        if self.is_blind and not evidence.traits.is_sparse:  # nothing says which pace suits it
+            slow = replace(search, rule=Linear(plan.long_step_size), momentum=plan.long_momentum)
+            yield _method(evidence, "slow", STAGE, slow, every, **options)
         if evidence.traits.is_sparse:  # the ascent's last steps are too short to reach a vertex
             search = FrankWolfe(steps=2, objective=self.objectives.ascent)
             yield _method(evidence, "vertex", STAGE, search, every, start="best")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
+import torch
 from torch import Tensor
 
 CONFIDENCE = 0.95
@@ -78,3 +79,20 @@ def share_interval(right: Tensor, parts: Tensor) -> tuple[float, float]:
     error = float((right - share * parts).std() / parts.mean()) / len(parts) ** 0.5
     reach = error * float(stdtrit(len(parts) - 1, (1 + CONFIDENCE) / 2))
     return max(share - reach, 0.0), min(share + reach, 1.0)
+
+
+def mean_interval(shares: Tensor) -> tuple[float, float]:
+    """Return a 95% interval for the mean of the samples' shares, each of which may be an estimate.
+
+    One share of 0 and one of 1 join them, or shares that are all alike would leave no doubt.
+    """
+    from scipy.special import stdtrit
+
+    padded = torch.cat([shares, shares.new_tensor([0, 1])])
+    reach = (
+        float(padded.std())
+        / math.sqrt(len(padded))
+        * float(stdtrit(len(padded) - 1, (1 + CONFIDENCE) / 2))
+    )
+    low, high = float(padded.mean()) - reach, float(padded.mean()) + reach
+    return max(min(low, float(shares.mean())), 0.0), min(max(high, float(shares.mean())), 1.0)

@@ -17,6 +17,7 @@ from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result.confidence import (
     Audit,
     could_fall,
+    mean_interval,
     share_interval,
 )
 from fw_plugins.evaluation.result.findings import VOIDING, FindingKind, describe
@@ -43,6 +44,7 @@ TABLE_FACTS = ("columns ", "constraints", "categories", "one-hot groups", "whole
 MOST_PRINTED = 8
 
 
+TRIES = 10
 BASELINES = ("FGSM", "PGD-20")
 
 
@@ -85,6 +87,8 @@ class Evaluation:
         task: What the model's output means.
         worst_prediction: For several labels, each label's answer under an attack of its own. For
             a regression, the outputs at the sample's worst error. Otherwise it has no columns.
+        draws: For a randomised model, the share of the clean input's draws that were right and
+            their number, and then the same for the example. Otherwise it has no columns.
     """
 
     norm: str
@@ -101,6 +105,7 @@ class Evaluation:
     proved: Tensor
     counted: Tensor
     worst_prediction: Tensor
+    draws: Tensor
     stages: dict[str, Cost]
     finding_counts: Counter[FindingKind]
     audits: tuple[Audit, ...]
@@ -170,8 +175,32 @@ class Evaluation:
 
     @property
     def metrics(self) -> Metrics:
-        """The task's own figures by name, such as the mean IoU. Each task lists its own."""
-        return self.task.metrics(self.answers) if len(self) else {}
+        """The task's own figures by name, such as the mean IoU. Each task lists its own.
+
+        A randomised model adds ``clean_mean_accuracy`` and ``attacked_mean_accuracy``, the shares
+        of fresh draws that are right, and ``right_in_10_draws``, the share of the samples that ten
+        tries with their example would not break.
+        """
+        shares = {name: float(own.mean()) for name, own in self._draw_shares().items()}
+        return self.task.metrics(self.answers) | shares if len(self) else {}
+
+    @property
+    def metric_intervals(self) -> dict[str, tuple[float, float]]:
+        """The 95% intervals of a randomised model's metrics, for the samples and the draws."""
+        return {name: mean_interval(own) for name, own in self._draw_shares().items()}
+
+    def _draw_shares(self) -> dict[str, Tensor]:
+        if not self.draws.numel():
+            return {}
+        clean, _, right, count = self.draws[self.counted].cpu().double().T
+        # The chance that ten of the draws, taken at random, are all right has no bias.
+        taken = torch.arange(TRIES, device="cpu")[:, None]
+        survives = ((right * count - taken).clamp_min(0) / (count - taken).clamp_min(1)).prod(0)
+        return {
+            "clean_mean_accuracy": clean,
+            "attacked_mean_accuracy": right,
+            "right_in_10_draws": survives,
+        }
 
     @property
     def clean_interval(self) -> tuple[float, float]:
@@ -314,7 +343,10 @@ class Evaluation:
         for name, curve in self.baselines.items():
             for eps, share in curve.items():
                 lines.append(f"{f'{name} at {self.eps_text(eps)}':<21} {share:8.2%}")
-        for name, value in self.metrics.items():
+        metrics, intervals = self.metrics, self.metric_intervals
+        for name, (low, high) in intervals.items():
+            lines.append(f"{name:<22}{metrics.pop(name):8.2%}   {low:.1%} to {high:.1%}")
+        for name, value in metrics.items():
             shown = value[:MOST_PRINTED] if isinstance(value, list) else [value]
             more = " ..." if isinstance(value, list) and len(value) > len(shown) else ""
             lines.append(f"{name:<21} {' '.join(f'{one:8.4g}' for one in shown)}{more}")
@@ -371,6 +403,11 @@ class Evaluation:
         if not self.is_reliable:
             return (
                 f"{proofs}No bound is known on what another attack would break: see the findings."
+            )
+        if self.draws.numel() and not any(audit.sampled for audit in self.audits):
+            return (
+                "Each example was judged once, on draws that no search has seen. No bound is known "
+                "on what a longer search would add."
             )
         most = round(self.could_fall * self.samples)
         if not any(audit.spared for audit in self.audits):
@@ -582,6 +619,7 @@ class Evaluation:
             ),
             # It was found within the largest radius.
             worst_prediction=self.worst_prediction[:, : None if keeps_largest else 0],
+            draws=self.draws[:, : None if keeps_largest else 0],
             margin=self.margin.masked_fill(beyond, torch.nan),
             distance=self.distance.masked_fill(beyond, torch.nan),
             stages={name: replace(cost, broken=broken[name]) for name, cost in self.stages.items()},

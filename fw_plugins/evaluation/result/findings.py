@@ -60,8 +60,8 @@ WORDING: dict[FindingKind, str] = {
         "plain one promised, so the search was widened. A longer search may break a few more."
     ),
     "randomised": (
-        "The model is randomised. Gradients were averaged over its draws, and a sample counts as "
-        "broken when most fresh draws misclassify it, so a single draw can be wrong more often."
+        "The model is randomised. The robust accuracy counts a sample as broken when most fresh "
+        "draws are wrong. An attacker who may try again does better: see right_in_10_draws."
     ),
 }
 OBSTACLES: dict[FindingKind, str] = {

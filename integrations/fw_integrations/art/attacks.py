@@ -54,10 +54,10 @@ class _GradientAttack(HostAttack):
         }
 
     def _run(
-        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
+        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], **options: Any
     ) -> fw_plugins.AttackResult:
         attack: Attack = self._core(threat)
-        return attack.call_with(self._cache, model, x, y, mask=mask)
+        return attack.call_with(self._cache, model, x, y, **options)
 
 
 class StochasticFrankWolfe(_GradientAttack):
@@ -123,13 +123,13 @@ class StochasticFrankWolfe(_GradientAttack):
         return min(self.decay, MOST_MOMENTUM)
 
     def _run(
-        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
+        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], **options: Any
     ) -> fw_plugins.AttackResult:
         if self.random_eps:
             eps = as_tensor("eps", self._core(threat).eps).cpu().numpy()
             share = truncnorm.rvs(0, 2, scale=0.5, size=eps.shape, random_state=self.seed)
             threat = threat | {"eps": eps * share}
-        return super()._run(model, x, y, threat, mask)
+        return super()._run(model, x, y, threat, **options)
 
 
 class AutoStochasticFrankWolfe(_GradientAttack):

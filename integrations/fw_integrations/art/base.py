@@ -72,7 +72,9 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
         return self._cache.execution
 
     @abstractmethod
-    def _run(self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any) -> Any: ...
+    def _run(
+        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], **options: Any
+    ) -> Any: ...
 
     @abstractmethod
     def _core(self, threat: dict[str, Any]) -> Any: ...
@@ -89,15 +91,15 @@ class HostAttack(EvasionAttack):  # type: ignore[misc]
             self.__dict__.update(before)
             raise
 
-    def run(self, x: Any, y: Any = None, *, mask: Any = None) -> Any:
+    def run(self, x: Any, y: Any = None, *, mask: Any = None, side_inputs: Any = None) -> Any:
         """Like ``generate``, but return the whole result instead of the examples alone."""
-        return self._run(as_module(self.estimator, self.task), x, y, self._threat(), mask)
+        model = as_module(self.estimator, self.task)
+        return self._run(model, x, y, self._threat(), mask=mask, side_inputs=side_inputs)
 
     def generate(self, x: Any, y: Any = None, **kwargs: Any) -> NDArray[Any]:
-        """Return an example for each of ``x``. ``mask`` is 0 where a value must not change."""
-        adversarial: NDArray[Any] = (
-            self.run(x, y, mask=kwargs.get("mask")).adversarial.cpu().numpy()
-        )
+        """Return an example for each of ``x``. It takes ``mask`` and ``side_inputs`` too."""
+        options = {name: kwargs.get(name) for name in ("mask", "side_inputs")}
+        adversarial: NDArray[Any] = self.run(x, y, **options).adversarial.cpu().numpy()
         return adversarial
 
     def _threat(self) -> dict[str, Any]:

@@ -101,10 +101,10 @@ class FrankWolfeAutoAttack(HostAttack):
             self._check_members(getattr(attack, "attacks", None) or ())
 
     def _run(
-        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
+        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], **options: Any
     ) -> Evaluation:
         result = run_in_memory(
-            self._core(threat), model, (np.asarray(x), y), cache=self._cache, mask=mask
+            self._core(threat), model, (np.asarray(x), y), cache=self._cache, **options
         )
         warn_of(result.finding_counts)
         return result
@@ -173,10 +173,10 @@ class FrankWolfeMinimumNorm(HostAttack):
         )
 
     def _run(
-        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], mask: Any
+        self, model: nn.Module, x: Any, y: Any, threat: dict[str, Any], **options: Any
     ) -> SmallestPerturbation:
         result = nearest_examples(
-            self._core(threat), model, (np.asarray(x), y), cache=self._cache, mask=mask
+            self._core(threat), model, (np.asarray(x), y), cache=self._cache, **options
         )
         warn_of(result.finding_counts)
         return result

@@ -41,7 +41,9 @@ def as_module(estimator: Any, task: Task | None = None) -> nn.Module:
         inner = getattr(estimator, "model", None)
         owner = inner if isinstance(inner, nn.Module) else None
         return Wrapped(partial(_through_numpy, estimator), owner)
-    return Wrapped(lambda x: _postprocess(defences, model(_preprocess(estimator, x))), model)
+    return Wrapped(
+        lambda x, **side: _postprocess(defences, model(_preprocess(estimator, x), **side)), model
+    )
 
 
 def _postprocess(defences: list[Any], output: Any) -> Any:

@@ -47,7 +47,8 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         Args:
             images: The clean inputs.
             labels: Their labels. None takes the model's own predictions.
-            **options: ``mask``, which is 0 where a value must not change.
+            **options: ``mask``, which is 0 where a value must not change, and ``side_inputs``, the
+                model's further arguments by name.
         """
         images = as_inputs(images)
         images = images.to(device_of(self.model, self.device or images.device))
@@ -122,10 +123,10 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         finally:
             self._set_normalization_applied(True)
 
-    def get_logits(self, inputs: Tensor, labels: Tensor | None = None) -> Any:
+    def get_logits(self, inputs: Tensor, labels: Tensor | None = None, **side_inputs: Any) -> Any:
         if self._normalization_applied is False:
             inputs = self.normalize(inputs).to(inputs.dtype)
-        return self.model(inputs)
+        return self.model(inputs, **side_inputs)
 
     def get_output_with_eval_nograd(self, inputs: Tensor) -> Tensor:
         model = Wrapped(self.get_logits, self.model)
