@@ -1,20 +1,23 @@
-# ResNet-18 on CIFAR-10 at 8/255, built for speed on one GPU. The goal is 50% robust accuracy
-# within five minutes on an H100. It has not been run on a GPU, so neither figure is known.
+# A pre-activation ResNet-18 on CIFAR-10 at 8/255, built for speed on one GPU. docs/gpu.md has the
+# measurements that chose these settings. The recipe itself has not been timed on a GPU.
 #   fw-plugins train --config examples/recipes/record_cifar10.yaml
 # The data and its augmentation stay on the device.
-model: examples/recipes/networks.py:cifar10_resnet18
+model: examples/recipes/networks.py:preactivation_resnet18
 data: cifar10
 augment: crop-flip
 eps: 8/255
 precision: bf16
 channels_last: true
-epochs: 60
-batch_size: 512
-lr: 0.2
-weight_decay: 1e-3
-lr_warmup: 3
-schedule: cosine
+compile: true
+epochs: 30
+batch_size: 500
+spectral_lr: 0.006
+lr: 0.4
+weight_decay: 5e-4
+label_smoothing: 0.3
+lr_warmup: 4.5
+schedule: linear
 average: 0.995
-validation: 512
+validation: 500
 test_samples: 10000
 out: runs/record-cifar10

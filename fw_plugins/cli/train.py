@@ -1,6 +1,7 @@
 """The command ``fw-plugins train``."""
 
 import shlex
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +24,8 @@ from fw_plugins.cli.settings import Train
 from fw_plugins.cli.training_data import leave_out_test_split, model_and_data
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
-from fw_plugins.core.devices import chosen_device, loading_options
+from fw_plugins.core.devices import chosen_device
+from fw_plugins.data.convert import as_dataset
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.result.findings import FindingWarning, describe
@@ -45,6 +47,8 @@ from fw_plugins.training.trainer import AdversarialTrainer
 from fw_plugins.training.update import Weights, copied
 
 HELD_OUT = "held-out samples, which chose the best epoch (for others, add --test-data)"
+# So many samples tell whether the starting weights have learned anything.
+READ_SAMPLES = 128
 
 
 def run(settings: Train) -> None:
@@ -55,7 +59,7 @@ def run(settings: Train) -> None:
     require_count("test_samples", settings.test_samples, 0)
     method = recipes.trainer_settings(settings, imported)
     task = named_task(settings, settings.task_threshold, "--task-threshold") or Classification()
-    device = chosen_device(settings.device)
+    device, started = chosen_device(settings.device), time.perf_counter()
     with distributed.joined(device), seeded(settings.seed + distributed.rank(), device):
         with seeded(settings.seed, device):  # every rank starts from the same weights
             model, data = model_and_data(settings, task)
@@ -76,7 +80,7 @@ def run(settings: Train) -> None:
             **method,
         )
         trainer.threat.require_room()
-        data = data.decoded(loading_options(device, settings.workers)["num_workers"])
+        data = data.decoded(settings.workers)
         workers = 0 if data.fits_in_memory else settings.workers
         checking = EvaluationSettings(threat=trainer.threat, task=task, progress=True)
         check = partial(data_fingerprint, checking, model, workers=workers)
@@ -94,7 +98,7 @@ def run(settings: Train) -> None:
             "held out": len(validation),
             "seed": settings.seed,
         }
-        start = copied(trainer.network)
+        start, loaded = copied(trainer.network), time.perf_counter()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FindingWarning)  # the summary says the same
             trainer.fit(
@@ -110,12 +114,20 @@ def run(settings: Train) -> None:
             )
         if distributed.rank() > 0:
             return
+        fitted = time.perf_counter()
         if test is not None:
             _summarise(settings, trainer, start, test, "test samples")
         else:
             held_out = validation.part(slice(settings.test_samples))
             _summarise(settings, trainer, start, held_out, HELD_OUT)
         write_report(out)
+        validating = sum(epoch.validation_seconds for epoch in trainer.history)
+        say(
+            f"Seconds: {loaded - started:,.0f} to load and check, {fitted - loaded:,.0f} to fit, "
+ f"and {time.perf_counter() - fitted:,.0f} for the closing evaluation and the report. "
+            f"All epochs so far took {sum(epoch.seconds for epoch in trainer.history):,.0f} to "
+            f"train, and {validating:,.0f} to validate."
+        )
         weights = str(out / (BEST if trainer.best_epoch else LAST))
         source = source_flags(replace(settings, weights=weights, weights_key=None), model)
         flags = shlex.join(f"--{key}={value}" for key, value in source.items() if key != "data")
@@ -151,15 +163,20 @@ def _summarise(
     if len(data):
         labelled = trainer.labelled(data)
         best = trainer.best_weights or copied(trainer.network)
-        before, after = (_evaluated(trainer, w, labelled, settings.seed) for w in (start, best))
-        # Findings about a figure near chance would blame the data, where training is the cause.
-        figures = [replace(Accuracies.of(r), findings=_findings(r)) for r in (before, after)]
-        comparison = BeforeAndAfter(words, *figures)
+        trainer.network.load_state_dict(start)
+        first = next(as_dataset(labelled, task=trainer.task).chunks(READ_SAMPLES))
+        # An untrained network, or a new head, has no accuracy to lose.
+        has_before = trainer.has_learned(first.x, first.y)
+        before = _evaluated(trainer, start, labelled, settings.seed) if has_before else None
+        after = _evaluated(trainer, best, labelled, settings.seed)
+        comparison = BeforeAndAfter(
+            words, None if before is None else _figures(before), _figures(after)
+        )
         limit = limit_words(trainer.norm, radius_text(trainer.eps), after.adversarial.shape[1:])
         threat = scaled_words(limit, trainer.scale is not None)
         lines = [
             f"On {len(data):,} {words}, if {threat}:",
-            *_lines("before", before),
+            *([] if before is None else _lines("before", before)),
             *_lines("after", after),
         ]
     record = history_record(trainer.history, trainer.best_epoch, comparison)
@@ -174,6 +191,11 @@ def _evaluated(
     trainer.network.load_state_dict(weights)
     settings = EvaluationSettings(threat=trainer.threat, task=trainer.task, seed=seed)
     return run_in_memory(settings, trainer.predictor(), data)
+
+
+def _figures(result: Evaluation) -> Accuracies:
+    # Findings about a figure near chance would blame the data, where training is the cause.
+    return replace(Accuracies.of(result), findings=_findings(result))
 
 
 def _findings(result: Evaluation) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """The data of ``fw-plugins train``: to train on, to hold out, to mix in and to test on."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +26,8 @@ MOST_HELD_OUT = 1000
 # Inputs up to this size in all, such as CIFAR-10's, are decoded once and kept on the device.
 MOST_HELD_BYTES = 2**30
 COMPARED_SAMPLES = 8
+# Fewer files are decoded before the workers have started.
+FEWEST_FOR_WORKERS = 4096
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,16 @@ class TrainingData:
         count = len(self.whole) + len(self.extra or ())
         return count * self.whole[0][0].nbytes <= MOST_HELD_BYTES
 
-    def decoded(self, workers: int) -> "TrainingData":
+    def decoded(self, workers: int | None) -> "TrainingData":
         """Return the same data with each input read once, if that fits in memory."""
         if not self.fits_in_memory:
             return self
         extra = None if self.extra is None else _decoded(self.extra, workers)
-        return replace(self, whole=_decoded(self.whole, workers), extra=extra)
+        test = self.test
+        if test is not None and len(test) <= len(self.whole):
+            with suppress(InputError):  # which the check of the test data reports
+                test = _decoded(test, workers)
+        return TrainingData(_decoded(self.whole, workers), extra, test)
 
     def split(self, held_out: int | None) -> tuple[IndexedDataset, IndexedDataset]:
         """Return the samples to train on, and those that are held out."""
@@ -124,12 +132,15 @@ def leave_out_test_split(error: InputError, settings: Train) -> None:
         say(f"The test split is left out. {error}")
 
 
-def _decoded(data: IndexedDataset, workers: int) -> IndexedDataset:
+def _decoded(data: IndexedDataset, workers: int | None) -> IndexedDataset:
+    if workers is None:  # nothing else needs the cores yet
+        is_slow = bool(data.files) and len(data) >= FEWEST_FOR_WORKERS
+        workers = max((os.cpu_count() or 1) // distributed.count(), 1) if is_slow else 0
     parts: list[Tensor] = []
     is_hidden = distributed.rank() > 0 or None
     with tqdm(total=len(data), desc="load data", leave=False, disable=is_hidden) as bar:
         for chunk in data.chunks(num_workers=workers):
-            parts += chunk.x.unbind()
+            parts += chunk.x.clone().unbind()  # out of the workers' shared memory
             bar.update(len(chunk.x))
     return replace(data, read=dict(zip(data.rows, parts, strict=True)).__getitem__)
 

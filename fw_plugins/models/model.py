@@ -249,6 +249,13 @@ class Model:
             change(self, "_may_compile", may_compile, undo)
             yield
 
+    @contextmanager
+    def training_pass(self, dtype: torch.dtype | None) -> Iterator[None]:
+        """Run the model as training does: under autocast to ``dtype``, and compiled if it is."""
+        with self.lowered(dtype), ExitStack() as undo:
+            change(self, "_may_compile", True, undo)
+            yield
+
     def give_up_half_precision(self, reason: str) -> None:
         """Let the searches run at the model's own precision from now on."""
         self.search_dtype, self.search_error = None, self.own_error

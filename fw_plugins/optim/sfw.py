@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from fw_plugins.core.checks import require_choice, require_flag, require_number
-from fw_plugins.core.regions import Norm
 from fw_plugins.errors import InputError
-from fw_plugins.optim.balls import BALLS, length
+from fw_plugins.optim.balls import BALLS
 
 # Room for the rounding that a long run leaves in weights on the ball's surface.
 TOLERANCE = 1e-4
 
 Group = dict[str, Any]
+WeightNorm = Literal["L2", "Linf", "L1", "spectral"]
 
 
 class SFW(Optimizer):
@@ -29,7 +29,8 @@ class SFW(Optimizer):
         params: The parameters, or groups of them, as for any torch optimizer.
         lr: The share of the way to the oracle's vertex that a step goes, from 0 to 1.
         momentum: The weight of the earlier gradients in the direction, from 0 to below 1.
-        norm: "L2", "Linf" or "L1".
+        norm: "L2", "Linf", "L1" or "spectral". The last bounds each matrix or filter apart, and
+            uses Nesterov's momentum. For it, try ``lr=0.006`` and ``radius=5``.
         radius: The radius of the ball.
         per_tensor: Give each tensor a ball of its own.
 
@@ -42,7 +43,7 @@ class SFW(Optimizer):
         params: ParamsT,
         lr: float = 0.1,
         momentum: float = 0.9,
-        norm: Norm = "L2",
+        norm: WeightNorm = "L2",
         radius: float = 300.0,
         *,
         per_tensor: bool = False,
@@ -67,8 +68,11 @@ class SFW(Optimizer):
                 _require_inside(group)  # weights are often loaded after the optimizer is built
                 group["checked_for"] = ball
         for group, weights, radius in self._balls():
-            slopes = self._slopes(weights, group["momentum"])
-            BALLS[group["norm"]].mix(weights, slopes, radius, float(group["lr"]))
+            kind, momentum = BALLS[group["norm"]], group["momentum"]
+            slopes = self._slopes(weights, momentum)
+            if kind.looks_ahead:
+                slopes = list(torch._foreach_lerp(_gradients(weights), slopes, momentum))
+            kind.mix(weights, slopes, radius, float(group["lr"]))
         return loss
 
     @torch.no_grad()
@@ -108,13 +112,17 @@ class SFW(Optimizer):
 
 @torch.no_grad()
 def move_inside(
-    params: Iterable[Tensor], norm: Norm = "L2", radius: float = 300.0, *, per_tensor: bool = False
+    params: Iterable[Tensor],
+    norm: WeightNorm = "L2",
+    radius: float = 300.0,
+    *,
+    per_tensor: bool = False,
 ) -> None:
     """Move weights into a ball, in place: for Linf by clamping them, and otherwise by scaling.
 
     Args:
         params: The weights.
-        norm: "L2", "Linf" or "L1".
+        norm: "L2", "Linf", "L1" or "spectral".
         radius: The radius of the ball.
         per_tensor: Give each tensor a ball of its own.
 
@@ -160,7 +168,7 @@ def _check_settings(group: Group) -> None:
 def _require_inside(group: Group) -> None:
     norm, radius = group["norm"], group["radius"]
     for members in _members(group["params"], group["per_tensor"]):
-        size = float(length(members, BALLS[norm].order))
+        size = BALLS[norm].size(members)
         if not size <= radius * (1 + max(TOLERANCE, torch.finfo(members[0].dtype).eps)):
             raise InputError(
                 f"The weights start outside the ball: their {norm} norm is {size:.4g}, and the "

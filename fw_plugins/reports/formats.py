@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -11,6 +11,10 @@ LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textascii
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 MISSING = "n/a"
+# In LaTeX a column of figures takes this share of the line, with its padding, and so many fit.
+FIGURE_WIDTH, FIGURES_ACROSS = 0.15, 5
+# A letter of a label takes about this share.
+LETTER_WIDTH = 0.014
 
 
 class Number(NamedTuple):
@@ -29,16 +33,14 @@ class Share(NamedTuple):
     Attributes:
         value: The accuracy, or None if it was not measured.
         interval: Its 95% interval.
-        beside: In place of an interval, a second accuracy to show in parentheses.
+        is_best: Whether it is the highest of several figures that can be compared.
     """
 
     value: float | None
     interval: Sequence[float] | None = None
-    beside: float | None = None
+    is_best: bool = False
 
     def __str__(self) -> str:
-        if self.beside is not None:
-            return f"{percent(self.value)} ({percent(self.beside)})"
         if self.interval is None:
             return percent(self.value)
         low, high = self.interval
@@ -109,22 +111,22 @@ def as_markdown(table: ReportTable) -> str:
 
 
 def as_latex(table: ReportTable) -> str:
-    """Return a table with its notes, to ``\\input`` in a paper. It needs no package."""
-    columns = ("l" * table.text_columns).ljust(len(table.titles), "c")
-    lines = [
-        r"{\small\setlength{\tabcolsep}{3pt}\renewcommand{\arraystretch}{1.3}",
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\hline",
-        *_latex_header(table),
-        r"\hline",
-        *(_latex_row(map(_latex_cell, row)) for row in table.rows),
-        r"\hline",
-        r"\end{tabular}\par}",
+    """Return a table with its notes, to ``\\input`` in a paper. It needs the package booktabs.
+
+    Columns that do not fit the line go on in a further block below.
+    """
+    lines = [r"{\footnotesize\setlength{\tabcolsep}{2pt}\renewcommand{\arraystretch}{1.3}"]
+    blocks = _blocks(table)
+    room = (0.99 - FIGURE_WIDTH * max(map(len, blocks))) / max(table.text_columns, 1)
+    widths = [
+        min(room, LETTER_WIDTH * (2 + max(len(str(row[n])) for row in (table.titles, *table.rows))))
+        for n in range(table.text_columns)
     ]
+    for block in blocks:
+        lines += _latex_block(table, block, [*widths, *[FIGURE_WIDTH] * len(block)])
     if table.notes:
-        notes = "\n".join(map(_latex_text, table.notes))
-        lines.append(rf"\smallskip{{\footnotesize {notes}\par}}")
-    return "\n".join(lines)
+        lines.append(rf"\noindent {' '.join(map(_latex_text, table.notes))}\par")
+    return "\n".join(lines) + "}"
 
 
 FORMATS: dict[str, Callable[[ReportTable], str]] = {
@@ -145,18 +147,57 @@ def _markdown(cell: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(str(cell).split()))
 
 
-def _latex_header(table: ReportTable) -> list[str]:
-    """Return one row of titles, or two if a group has several columns."""
-    if all(width == 1 for title, width in table.spans if title):
-        groups = table.groups or [""] * len(table.titles)
-        pairs = zip(groups, table.titles, strict=True)
-        return [_latex_row(_latex_title(group or title) for group, title in pairs)]
-    upper = (rf"\multicolumn{{{n}}}{{c}}{{{_latex_title(title)}}}" for title, n in table.spans)
-    return [_latex_row(upper), _latex_row(map(_latex_title, table.titles))]
+def _blocks(table: ReportTable) -> list[list[int]]:
+    """Return the columns of figures in blocks that fit the line, and keep a group together."""
+    across = FIGURES_ACROSS - max(table.text_columns - 1, 0)
+    blocks: list[list[int]] = [[]]
+    columns = range(table.text_columns, len(table.titles))
+    for _, group in groupby(columns, lambda n: table.groups[n] if table.groups else n):
+        members = list(group)
+        for first in range(0, len(members), across):
+            part = members[first : first + across]
+            if len(blocks[-1]) + len(part) > across:
+                blocks.append([])
+            blocks[-1] += part
+    return blocks
 
 
-def _latex_row(cells: Any) -> str:
-    return " & ".join(cells) + r" \\"
+def _latex_block(table: ReportTable, block: list[int], widths: list[float]) -> list[str]:
+    columns = [*range(table.text_columns), *block]
+    groups = [table.groups[n] if table.groups else "" for n in columns]
+    spans = [(title, len(list(members))) for title, members in groupby(groups)]
+
+    def wrapped(width: float) -> str:
+        return rf"p{{\dimexpr{width:.3f}\linewidth-4pt}}"
+
+    def row(cells: Iterable[str]) -> str:
+        aligned = (
+            (r"\raggedright " if n < table.text_columns else r"\centering ") + cell
+            for n, cell in zip(columns, cells, strict=True)
+        )
+        return " & ".join(aligned) + r" \tabularnewline"
+
+    header, titles = [], [table.titles[n] for n in columns]
+    if all(count == 1 for title, count in spans if title):
+        titles = [group or title for group, title in zip(groups, titles, strict=True)]
+    else:  # an upper row names the groups
+        upper, rules, first = [], "", 0
+        for title, count in spans:
+            form, text = wrapped(sum(widths[first : first + count])), _latex_title(title)
+            upper.append(rf"\multicolumn{{{count}}}{{{form}}}{{\centering {text}}}")
+            rules += rf"\cmidrule(lr){{{first + 1}-{first + count}}}" if title else ""
+            first += count
+        header = [" & ".join(upper) + r" \tabularnewline", rules]
+    return [
+        rf"\noindent\begin{{tabular}}{{{''.join(map(wrapped, widths))}}}",
+        r"\toprule",
+        *header,
+        row(map(_latex_title, titles)),
+        r"\midrule",
+        *(row(_latex_cell(cells[n]) for n in columns) for cells in table.rows),
+        r"\bottomrule",
+        r"\end{tabular}\par\smallskip",
+    ]
 
 
 def _latex_title(title: str) -> str:
@@ -171,8 +212,7 @@ def _latex_cell(cell: object) -> str:
     if cell.value is None:
         return "--"
     figure = f"{100 * cell.value:.1f}"
-    if cell.beside is not None:
-        return f"${figure}$ (${100 * cell.beside:.1f}$)"
+    figure = rf"\mathbf{{{figure}}}" if cell.is_best else figure
     if cell.interval is None:
         return f"${figure}$"
     below, above = (100 * abs(end - cell.value) for end in cell.interval)
@@ -180,4 +220,14 @@ def _latex_cell(cell: object) -> str:
 
 
 def _latex_text(cell: object) -> str:
-    return " ".join(str(cell).split()).translate(str.maketrans(LATEX))
+    words = str(cell).split()
+    return " ".join(r"\allowbreak{}".join(map(_latex_piece, _pieces(word))) for word in words)
+
+
+def _pieces(word: str) -> list[str]:
+    """Return the parts of a long name between which a line may end."""
+    return [word] if len(word) <= 16 else re.findall(r"[^_/:-]{0,15}.", word)
+
+
+def _latex_piece(text: str) -> str:
+    return text.translate(str.maketrans(LATEX))

@@ -114,9 +114,11 @@ def _curves_figure(comparison: Comparison) -> Figure:
     for place, columns in enumerate(comparison.curves):
         axes = figure.add_subplot(down, across, place + 1)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.set(ylabel="" if place % across else "accuracy", ylim=(0, 1))
+        axes.set(ylabel="" if place % across else "accuracy")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         _draw_curves(axes, comparison, columns)
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, 0), min(high, 1))
     return figure
 
 

@@ -119,7 +119,8 @@ def training_summary(manifest: Manifest, history: Mapping[str, Any] | None) -> S
     result = epochs[number - 1] if number else {}
     if compared is not None:
         result = _with_intervals(compared["after"])
-        compared = {**compared, "before": _with_intervals(compared["before"]), "after": result}
+        before = compared["before"] and _with_intervals(compared["before"])
+        compared = {**compared, "before": before, "after": result}
     norm, eps = manifest.identity["norm"], manifest.identity["eps"]
     is_scaled = bool(manifest.identity.get("scaled"))
     return {

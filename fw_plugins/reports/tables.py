@@ -41,27 +41,41 @@ def accuracy_table(comparison: Comparison, *, without_notes: bool = False) -> Re
     titles, groups = (list(part) for part in zip(*columns, strict=True))
     cells = list(columns.values())
     for column, threat in comparison.columns.items():
-        figures = [_figures(*row.cells[column]) if column in row.cells else {} for row in rows]
+        figures = [
+            _figures(*row.cells[column], without_notes) if column in row.cells else {}
+            for row in rows
+        ]
         for attack in (*ATTACKS, *IN_PLACE_OF_NOTES) if without_notes else ATTACKS:
             if any(attack in found for found in figures):
                 titles.append(attack)
                 groups.append(threat)
                 cells.append([found.get(attack, Share(None)) for found in figures])
+    if len(rows) > 1 and len(counts) == 1 and not marks:  # only like is compared with like
+        cells = [
+            _with_best(own) if title in ("Clean", "Robust") else own
+            for title, own in zip(titles, cells, strict=True)
+        ]
     size = f" on {min(counts):,} samples" if len(counts) == 1 else ""
     notes = [f"Accuracy in %{size}, with 95% intervals.", *_accuracy_notes(comparison)]
     return ReportTable(titles, list(zip(*cells, strict=True)), len(words), notes, groups)
 
 
-def _figures(result: Evaluation, eps: float) -> dict[str, Share | Number]:
+def _figures(result: Evaluation, eps: float, without_notes: bool) -> dict[str, Share | Number]:
     figures: dict[str, Share | Number] = {"Robust": Share(result.curve[eps], result.intervals[eps])}
     figures |= {name: Share(curve[eps]) for name, curve in result.baselines.items()}
     if (compared := result.autoattack) is not None and eps == result.radii[-1]:
         count = len(compared)
         theirs, ours = int(compared.robust.sum()) / count, int(compared.ours.sum()) / count
         # A figure on fewer samples than its neighbours has meaning only beside ours on the same.
-        figures["AutoAttack"] = Share(theirs, beside=ours if count < len(result) else None)
+        if without_notes or count == len(result):
+            figures["AutoAttack"] = Share(theirs)
         figures |= dict(zip(IN_PLACE_OF_NOTES, (_count(count), Share(ours)), strict=True))
     return figures
+
+
+def _with_best(cells: Sequence[Share]) -> Sequence[Share]:
+    values = [cell.value for cell in cells if cell.value is not None]
+    return [cell._replace(is_best=len(values) > 1 and cell.value == max(values)) for cell in cells]
 
 
 def _accuracy_notes(comparison: Comparison) -> list[str]:
@@ -70,10 +84,11 @@ def _accuracy_notes(comparison: Comparison) -> list[str]:
     for row in comparison.rows:
         notes = [note for run in row.runs for note in _notes_on(run)]
         for result in row.results:
-            if 0 < (count := len(result.autoattack or ())) < len(result):
+            if (compared := result.autoattack) is not None and len(compared) < len(result):
                 notes.append(
-                    f"AutoAttack ran on the first {count:,} samples, and fw-plugins' own figure on "
-                    "those is in parentheses."
+                    f"On the first {len(compared):,} samples at "
+                    f"{result.threat_label(result.radii[-1])}, AutoAttack leaves "
+                    f"{int(compared.robust.sum())} and fw-plugins {int(compared.ours.sum())}."
                 )
         for note in dict.fromkeys(notes):
             labels.setdefault(note, []).append(row.label)

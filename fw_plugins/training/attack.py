@@ -76,6 +76,7 @@ class TrainingAttack:
         model: The probed model.
         feasible: The feasible set around the first sample, which says what all batches share.
         execution: How the steps of all batches so far have run.
+        why_eager: Why the settings allow no graph, if they do not.
     """
 
     def __init__(
@@ -105,7 +106,7 @@ class TrainingAttack:
             reason = "a graph would freeze what the objective reads from Python, such as a schedule"
         if side is not None:
             reason = "each batch has side inputs of its own"
-        self._side = mapped(lambda part: upload(part, self.device), side)
+        self._side, self.why_eager = mapped(lambda part: upload(part, self.device), side), reason
         self._cache, self._batch_size = EngineCache(pads=False, reason=reason), len(x)
         self._engine: Engine | None = None
         self._buffers: dict[object, _BatchBuffers] = {}
@@ -129,11 +130,14 @@ class TrainingAttack:
     @contextmanager
     def _engine_for(self, x: Tensor, *, may_wait: bool) -> Iterator[Engine]:
         options: dict[str, Any] = {"readout": self._readout, "side_inputs": self._side}
+        if self.settings.compile:
+            options |= {"precision": "model", "compiles": True}
         with self._cache.engine_for(
             self.module, x, self._batch_size, may_wait=may_wait, **options
         ) as engine:
             # Training keeps its rows in order, so every call can take the batch's side inputs.
             engine.model.side_inputs = self._side
+            engine.model.pads = False
             yield engine
 
     def take_side_inputs(self, side: SideInputs | None) -> None:
@@ -362,7 +366,7 @@ class _BatchBuffers:
     def _step(self) -> None:
         """Take step k of Algorithm 1 in Tsiligkaridis and Roberts (2021)."""
         feasible, point, budget = self._feasible, self._point, self._budget
-        with self._model.lowered(self._precision):
+        with self._model.training_pass(self._precision):
             inputs, goal = feasible.inputs(point), self._targets.goal
             _, [gradient] = self._model.gradients(inputs, self._ascended, goal=goal)
         direction = feasible.pull_back(gradient).nan_to_num(0.0, 1.0, -1.0)

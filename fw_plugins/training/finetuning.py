@@ -1,4 +1,4 @@
-"""Which weights of a pretrained model are trained, and how fast."""
+"""Which weights of a model are trained, how fast, and by which optimizer."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -136,3 +136,21 @@ def _is_stack(module: nn.Module) -> bool:
         return False
     blocks = (block for block in module if any(map(_has_weights, block.children())))
     return any(count > 1 for count in Counter(map(type, blocks)).values())
+
+
+def inner_matrices(model: nn.Module) -> list[nn.Parameter]:
+    """Return the trained matrices and filters between the first layer and the last.
+
+    Embeddings, the filters of a single channel and the strided shortcuts are left out too.
+    """
+    kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, nn.Embedding
+    layers = [module for module in model.modules() if isinstance(module, kinds)]
+    outer = {weight for layer in layers[:1] + layers[-1:] for weight in layer.parameters()}
+    for layer in layers:
+        is_shortcut = isinstance(layer, nn.modules.conv._ConvNd) and max(
+            layer.kernel_size
+        ) == 1 < max(layer.stride)
+        if is_shortcut or isinstance(layer, nn.Embedding):
+            outer.update(layer.parameters())
+    weights = dict.fromkeys(w for layer in layers for w in layer.parameters() if w not in outer)
+    return [w for w in weights if w.requires_grad and w.ndim > 1 and w.shape[1] > 1]

@@ -63,12 +63,12 @@ class BeforeAndAfter:
 
     Attributes:
         data: What the samples are, such as "test samples".
-        before: The figures of the starting weights.
+        before: The figures of the starting weights, or None if those had learned nothing.
         after: Those of the best epoch's weights.
     """
 
     data: str
-    before: Accuracies
+    before: Accuracies | None
     after: Accuracies
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -24,6 +25,7 @@ from fw_plugins.core.checks import as_tensor
 from fw_plugins.data.batches import is_pair, unpack
 from fw_plugins.data.dataset import InMemoryDataset
 from fw_plugins.models.isolation import seeded
+from fw_plugins.optim.combined import Combined
 from fw_plugins.runs.format import plain
 from fw_plugins.runs.identity import Digest
 from fw_plugins.settings.values import settings_of
@@ -89,7 +91,7 @@ def identity_of(
         "beta": objective.beta if isinstance(objective, Trades) else None,
         "extra_share": extra and extra.share,
         "parameters": sum(weight.numel() for weight in network.parameters()),
-        "optimizer": type(update.optimizer).__name__,
+        "optimizer": " and ".join(type(part).__name__ for part in _parts(update.optimizer)),
         "scheduler": update.scheduler and type(update.scheduler).__name__,
         "optimizer settings": {
             key: float(built[key]) for key in OPTIMIZER_SETTINGS if built.get(key)
@@ -132,11 +134,16 @@ def _layers(model: nn.Module) -> str:
     return str(digest)
 
 
+def _parts(optimizer: Optimizer) -> Sequence[Optimizer]:
+    return optimizer.parts if isinstance(optimizer, Combined) else [optimizer]
+
+
 def _update(update: Update) -> dict[str, Any]:
     setup = _described("the scheduler", update.scheduler) | _described("plateau", update.plateau)
     setup["scheduler_interval"] = update.interval
+    owners = [part for part in _parts(update.optimizer) for _ in part.param_groups]
     for number, group in enumerate(update.optimizer.param_groups):
-        settings = _arguments(update.optimizer, group) | {"tensors": len(group["params"])}
+        settings = _arguments(owners[number], group) | {"tensors": len(group["params"])}
         if update.scheduler is not None:
             # The same objects may serve a second call, after the scheduler has moved these.
             moved = ("lr", "momentum", "betas") if "max_momentum" in group else ("lr",)

@@ -42,6 +42,12 @@ class TrainerKeys:
     max_grad_norm: float | None = setting(None, "clip the gradient to this length", number)
     precision: Literal["model", "bf16", "fp16"] = setting("model", "mixed precision")
     lr_warmup: float = setting(0.0, "the epochs over which the learning rate rises to lr", number)
+    label_smoothing: float | None = setting(
+        None,
+        "the share of each label that the update spreads over all classes, such as 0.1",
+        number,
+    )
+    compile: bool = setting(False, "train the compiled model", on_change="ignore")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,13 +120,23 @@ class Recipe(TrainerKeys):
         None, "5e-4 for sgd, 0.01 for adamw", number, of="optimizer"
     )
     radius: float | None = setting(
-        None, "for sfw, the radius of the weights' ball: 300", number, of="optimizer"
+        None,
+        "the radius of the weights' ball: 300 for sfw, 5 for spectral_lr",
+        number,
+        of="optimizer",
+    )
+    spectral_lr: float | None = setting(
+        None,
+        "train the inner layers by Frank-Wolfe on the spectral ball at this rate, such as 0.006, "
+        "and only the rest by sgd or adamw",
+        number,
+        of="optimizer",
     )
     weight_norm: Literal["Linf", "L2", "L1"] | None = setting(
         None, "for sfw, its norm: L2", of="optimizer"
     )
-    schedule: Literal["constant", "cosine", "steps", "harmonic", "power"] | None = setting(
-        None, "the learning rate's course: steps if there are milestones, or else constant"
+    schedule: Literal["constant", "linear", "cosine", "steps", "harmonic", "power"] | None = (
+        setting(None, "the learning rate's course: steps if there are milestones, or else constant")
     )
     milestones: tuple[float, ...] | None = setting(
         None, "the epochs after which the learning rate decays, such as 15,25", numbers

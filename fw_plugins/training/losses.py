@@ -254,3 +254,8 @@ def check_labels(task: Task, model: Model, y: Any, count: int) -> None:
             checked_labels(leading_classes(y, model.classes), count, model.classes)
     elif not task.trains_without_labels:
         task.labels(y, count, model)
+
+
+def smoothed(shares: Tensor, smoothing: float | None) -> Tensor:
+    """Return rows of class shares, with this share of each spread evenly over the classes."""
+    return shares * (1 - smoothing) + smoothing / shares.shape[1] if smoothing else shares

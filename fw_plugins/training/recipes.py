@@ -12,11 +12,12 @@ from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
 from fw_plugins.errors import InputError
 from fw_plugins.optim import SFW, GrowingBatchSampler, PowerLR
+from fw_plugins.optim.combined import Combined
 from fw_plugins.settings.values import settings_of
 from fw_plugins.training.batches import checked_share
 from fw_plugins.training.budgets import AdaptE, Budget, Fixed, named_budget
 from fw_plugins.training.callbacks import EarlyStopping, TensorBoard
-from fw_plugins.training.finetuning import parameter_groups
+from fw_plugins.training.finetuning import inner_matrices, parameter_groups
 from fw_plugins.training.keys import Recipe, TrainerKeys
 from fw_plugins.training.losses import NAMES, Trades, UserObjective
 from fw_plugins.training.settings import TrainingSettings
@@ -25,6 +26,7 @@ BUDGET_KEYS = settings_of(Recipe, of="budget")
 OPTIMIZER_KEYS = settings_of(Recipe, of="optimizer")
 FINETUNING_KEYS = settings_of(Recipe, of="layers")
 RATE_KEYS = ("head_lr", "layer_decay")
+SPECTRAL_RADIUS = 5.0
 OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "sgd": (SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}),
     "adamw": (AdamW, {"lr": 1e-3, "weight_decay": 0.01}),
@@ -82,17 +84,34 @@ def optimizer_of(recipe: Recipe, model: nn.Module) -> Optimizer:
     """Freeze what the recipe says, and return its optimizer for the rest of the model."""
     name, values = recipe.optimizer or "sgd", given(recipe, OPTIMIZER_KEYS)
     kind, defaults = OPTIMIZERS[name]
+    spectral: dict[str, Any] = {}
+    if kind is not SFW and "spectral_lr" in values:
+        spectral = {
+            "lr": values.pop("spectral_lr"),
+            "radius": values.pop("radius", SPECTRAL_RADIUS),
+        }
     _require_known(f"the optimizer {name}", values, defaults)
     options = {key.replace("weight_norm", "norm"): v for key, v in (defaults | values).items()}
+    if spectral and recipe.layer_decay is not None:
+        raise InputError("spectral_lr gives all inner layers one rate. Omit it or layer_decay.")
     if kind is SFW and given(recipe, RATE_KEYS):
         raise InputError(
             "head_lr and layer_decay would give sfw several balls. Choose adamw or sgd."
         )
     groups = parameter_groups(model, options["lr"], **given(recipe, FINETUNING_KEYS))
+    inner = dict.fromkeys(inner_matrices(model) if spectral else ())
+    if spectral and not inner:
+        raise InputError(
+            "spectral_lr needs trained layers between the first and the last. Omit it."
+        )
+    for group in groups:
+        group["params"] = [weight for weight in group["params"] if weight not in inner]
     try:
         optimizer: Optimizer = kind(groups, **options)
     except ValueError as error:
         raise InputError(f"The optimizer {name} cannot be built: {error}") from None
+    if spectral:
+        return Combined(optimizer, SFW(list(inner), norm="spectral", **spectral))
     return optimizer
 
 
@@ -113,6 +132,11 @@ def scheduler_of(recipe: Recipe, optimizer: Optimizer) -> lr_scheduler.LRSchedul
         return lr_scheduler.MultiStepLR(optimizer, [int(e) for e in milestones], recipe.decay)
     if recipe.schedule == "cosine":
         return lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs)
+    if recipe.schedule == "linear":  # from the warm-up's end, as of the middle of each epoch
+        epochs, falling = recipe.epochs, max(recipe.epochs - recipe.lr_warmup, 0.5)
+        return lr_scheduler.LambdaLR(
+            optimizer, lambda epoch: min(max(epochs - epoch - 0.5, 0) / falling, 1)
+        )
     return None
 
 
@@ -147,6 +171,6 @@ def recipe_identity(recipe: Recipe) -> dict[str, Any]:
         for name in settings_of(Recipe, on_change="refuse", of=part)
     ]
     identity = {name: getattr(recipe, name) for name in (*names, "weight_norm")}
-    if recipe.schedule == "cosine":  # otherwise epochs may be added
-        identity["the cosine schedule's length"] = recipe.epochs
+    if recipe.schedule in ("linear", "cosine"):  # otherwise epochs may be added
+        identity[f"the {recipe.schedule} schedule's length"] = recipe.epochs
     return {name: value for name, value in identity.items() if name not in settings_of(TrainerKeys)}

@@ -7,7 +7,13 @@ from typing import Any, Literal, get_args
 
 from torch import Tensor
 
-from fw_plugins.core.checks import as_tensor, require_choice, require_count, require_number
+from fw_plugins.core.checks import (
+    as_tensor,
+    require_choice,
+    require_count,
+    require_flag,
+    require_number,
+)
 from fw_plugins.core.devices import PRECISIONS
 from fw_plugins.errors import InputError, InputTypeError
 from fw_plugins.problem.threat import Numbers, Threat
@@ -66,6 +72,13 @@ class TrainingSettings(TrainerKeys):
         require_choice("augment", self.augment, get_args(Augment))
         require_number("lr_warmup", self.lr_warmup, 0)
         require_choice("precision", self.precision, PRECISIONS)
+        _require_share("label_smoothing", self.label_smoothing, usual=0.1)
+        if self.label_smoothing and (self.loss is not None or not self.task.has_classes):
+            raise InputError(
+                "label_smoothing needs class labels and the trainer's own loss. Omit it, and "
+                "smooth the labels in your loss."
+            )
+        require_flag("compile", self.compile)
         _require_share("average", self.average, usual=0.999)
         _require_share("weight_perturbation", self.weight_perturbation, usual=0.005)
         require_count("accumulate", self.accumulate)

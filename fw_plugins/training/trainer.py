@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from operator import attrgetter
 from os import PathLike
 from pathlib import Path
@@ -41,6 +42,7 @@ from fw_plugins.settings.values import arguments_of, settings_of
 from fw_plugins.tables.constraints import Constraints
 from fw_plugins.tasks import Task, task_of
 from fw_plugins.training.attack import TrainingAttack
+from fw_plugins.training.backward import ReplayedBackward
 from fw_plugins.training.batches import (
     Augment,
     ExtraData,
@@ -64,7 +66,7 @@ from fw_plugins.training.history import (
     validated,
 )
 from fw_plugins.training.identity import identity_of
-from fw_plugins.training.losses import UserObjective, class_shares, targets_of
+from fw_plugins.training.losses import UserObjective, class_shares, smoothed, targets_of
 from fw_plugins.training.recipes import refuse_unread
 from fw_plugins.training.references import References, Unlabelled, blank_labels, with_references
 from fw_plugins.training.settings import EpsRamp, TrainingSettings
@@ -123,6 +125,9 @@ class AdversarialTrainer:
         precision: ``"model"``, or ``"bf16"`` or ``"fp16"`` for mixed precision.
         accumulate: The number of batches per update.
         max_grad_norm: The length to which the gradient is clipped.
+        label_smoothing: The share of each label that the update spreads over all classes.
+        compile: Run the attack and the update on the compiled model. If compiling fails or
+            disagrees, training goes on without it, and ``execution`` says so.
         bounds: The valid range of the inputs, or None.
         normalization: The ``(mean, std)`` that has already been applied to the inputs.
         scale: A factor on ``eps`` for each feature. 0 freezes a feature.
@@ -162,6 +167,8 @@ class AdversarialTrainer:
         precision: Precision = "model",
         accumulate: int = 1,
         max_grad_norm: float | None = None,
+        label_smoothing: float | None = None,
+        compile: bool = False,
         bounds: tuple[Numbers, Numbers] | None = (0.0, 1.0),
         normalization: tuple[Numbers, Numbers] | None = None,
         scale: Numbers | None = None,
@@ -194,6 +201,7 @@ class AdversarialTrainer:
             if set(self.update.weights).isdisjoint(model.parameters()):
                 raise InputError("The optimizer holds none of the model's parameters. Rebuild it.")
         self._attack: TrainingAttack | None = None
+        self._backward = ReplayedBackward()
         self._is_review_due = False
         self._references = References()
         self._tally = Tally()
@@ -254,8 +262,11 @@ class AdversarialTrainer:
 
     @property
     def execution(self) -> Execution | None:
-        """How many of the attack's steps were replayed as graphs, or why none was."""
-        return None if self._attack is None else self._attack.execution
+        """How many of the attack's and the update's steps were replayed as graphs, or why not."""
+        if self._attack is None:
+            return None
+        attack, update = self._attack.execution, self._backward.execution
+        return attack if update is None else attack + update
 
     @property
     def comparison(self) -> BeforeAndAfter | None:
@@ -482,6 +493,18 @@ class AdversarialTrainer:
         first = mapped(lambda part: part[:PROBED_SAMPLES], side)
         self._attack_for(x[:PROBED_SAMPLES], y[:PROBED_SAMPLES], first).check(x, y)
 
+    def has_learned(self, x: Tensor, y: Any) -> bool:
+        """Return False if the model does no better than chance on clean samples, as a new one.
+
+        Args:
+            x: A batch of inputs.
+            y: Their labels.
+        """
+        y = self.task.encoded(y)
+        attack, x, y = self._attack_for(x, y), x.to(self.device), y.to(self.device)
+        found = attack.read(x, x, y)
+        return not found.is_informative or found.has_learned or found.skill > found.margin_of_error
+
     def perturb(
         self, x: Any, y: Any = None, *, side_inputs: GivenSideInputs | None = None
     ) -> Tensor:
@@ -532,32 +555,53 @@ class AdversarialTrainer:
         update.warmth = self.step_schedule.share_of(self.lr_warmup)
         found = self.steering.attack(attack, x, y, self._tally, len(self.history) + 1, update)
 
-        def loss(model: nn.Module = self.model) -> Tensor:
-            self._tally.passes += (4 if self.settings.reads_clean else 2) * len(x)
+        def loss(model: nn.Module, examples: Tensor, x: Tensor, y: Tensor) -> Tensor:
             # Inside the caller's autocast, casts of weights that have since moved would be reused.
             torch.clear_autocast_cache()
-            value = self._loss(attack, model, found.examples, x, y)
+            value = self._loss(attack, model, examples, x, y)
             return value.mean() if value.ndim else value
 
+        passes = (4 if self.settings.reads_clean else 2) * len(x)
+        batch = found.examples, x, y
         with in_training(self.model), ExitStack() as shifted:
             if size := self.weight_perturbation:
-                shifted.enter_context(perturbed(self.model, lambda: update.scaled(loss()), size))
-            value = update.add(loss(model), len(x))
+                scaled = lambda: update.scaled(loss(self.model, *batch))  # noqa: E731
+                shifted.enter_context(perturbed(self.model, scaled, size))
+            backward = partial(update.backward, partial(loss, model))
+            value = self._backward.run(attack.model, backward, batch, self._why_eager(attack))
+            value = update.add(value, len(x))
+        self._tally.passes += 2 * passes if size else passes
         update.finish_if_due()
         self._tally.add_update(value, len(x))
         self.batches += 1
-        batch = Batch(self.batches, value, found.steps, found.examples, found.distortion)
+        record = Batch(self.batches, value, found.steps, found.examples, found.distortion)
         for callback in self.callbacks:
-            callback.on_batch_end(self, batch)
+            callback.on_batch_end(self, record)
         return value
+
+    def _why_eager(self, attack: TrainingAttack) -> str | None:
+        """Return what keeps the update's passes from being replayed, as far as the settings say."""
+        reasons = {
+            "the ranks exchange their gradients": self._parallel is not None,
+            "gradients are accumulated": self.accumulate > 1,
+            "the weights are perturbed": bool(self.weight_perturbation),
+            "a graph would freeze what the loss reads from Python": self._has_foreign_loss,
+        }
+        return attack.why_eager or next((why for why, holds in reasons.items() if holds), None)
+
+    @property
+    def _has_foreign_loss(self) -> bool:
+        return self.loss is not None
 
     def _loss(
         self, attack: TrainingAttack, model: nn.Module, examples: Tensor, x: Tensor, y: Tensor
     ) -> Tensor:
         """Return the user's loss, the objective or the task's loss, by sample or as a mean."""
         settings, reader = self.settings, attack.reader_of(self._behind_preprocess(model))
+        if settings.label_smoothing:
+            y = smoothed(class_shares(y, reader.classes), settings.label_smoothing)
         objective, targets = settings.checked_objective, targets_of(settings.task, reader, y)
-        with reader.lowered(attack.precision), reader.autocast():
+        with reader.training_pass(attack.precision), reader.autocast():
             if settings.loss is not None:
                 return torch.as_tensor(settings.loss(reader.output(examples), y))
             # In one call, BatchNorm moves once, and DistributedDataParallel meets one graph.

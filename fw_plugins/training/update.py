@@ -259,12 +259,16 @@ class Update:
         """Return the loss times the loss scale, which is 1 unless the precision is fp16."""
         return self.scaler.scale(loss)
 
-    def add(self, loss: Tensor, samples: int) -> Tensor:
-        """Back-propagate one batch's mean loss, and return its mean over all the ranks."""
+    def backward(self, loss_of: Callable[..., Tensor], *batch: Tensor) -> Tensor:
+        """Back-propagate one batch's mean loss, and return it."""
+        loss = loss_of(*batch)
         if self._pending_batches == 0:
             self.optimizer.zero_grad()
-        self.scaled(loss if self.accumulate == 1 else loss * samples).backward()
-        value = loss.detach().float()
+        self.scaled(loss if self.accumulate == 1 else loss * len(batch[0])).backward()
+        return loss.detach().float()
+
+    def add(self, value: Tensor, samples: int) -> Tensor:
+        """Count a batch whose gradients are in place, and return its loss over all the ranks."""
         count: Tensor | float = samples
         if distributed.is_joined():
             total, count = distributed.summed(

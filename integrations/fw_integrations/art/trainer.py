@@ -79,11 +79,16 @@ class ClassifierTrainer(AdversarialTrainer):
 
     def __init__(self, classifier: PyTorchClassifier, optimizer: Any, **settings: Any) -> None:
         is_plain = settings["objective"] == "ce" and task_of(settings["task"]).has_classes
-        loss = classifier.loss if is_plain else None
+        loss = classifier.loss if is_plain and not settings["label_smoothing"] else None
         super().__init__(classifier.model, optimizer, loss=loss, **settings)
         if self.augment != "none" and not classifier.channels_first:
             raise InputError("augment needs channels first. Omit it, and augment in a generator.")
         self.classifier = classifier
+
+    @property
+    def _has_foreign_loss(self) -> bool:
+        is_torch = type(self.loss).__module__.startswith("torch.nn.") or self.loss is None
+        return not is_torch or bool(self.classifier.preprocessing_defences)
 
     def predictor(self) -> nn.Module:
         return as_module(self.classifier, self.task)
@@ -161,6 +166,9 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         precision: ``"model"``, or ``"bf16"`` or ``"fp16"`` for mixed precision.
         accumulate: The number of batches per update.
         max_grad_norm: The length to which the gradient is clipped.
+        label_smoothing: The share of each label that the update spreads over all classes. The
+            update then lowers cross-entropy, in place of the classifier's loss.
+        compile: Train the compiled model, where that agrees with the plain one.
         out: A folder for checkpoints, from which a stopped run resumes.
         verbose: Whether to show progress.
 
@@ -198,6 +206,8 @@ class AdversarialTrainerFWAdapt(Trainer):  # type: ignore[misc]
         precision: Precision = "model",
         accumulate: int = 1,
         max_grad_norm: float | None = None,
+        label_smoothing: float | None = None,
+        compile: bool = False,
         out: str | None = None,
         verbose: bool = True,
     ) -> None:
