@@ -24,7 +24,7 @@ SOURCES = {
     for path in (base / package).rglob("*.py")
 }
 TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in SOURCES.items()}
-POLICY = ["policy", "stage", "targets", "schedule", "audit", "evidence", "estimates"]
+POLICY = ["policy", "stage", "targets", "schedule", "reach", "audit", "evidence", "estimates"]
 
 ROOMS = ["tables", "bpda", "sources", "runs", "reports", "checks", "training"]
 
@@ -113,7 +113,7 @@ def test_the_policy_names_no_method_no_norm_and_no_class():
         node
         for tree in TREES.values()
         for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Method"
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "MarginMethod"
     ]
     methods = set().union(
         *(strings_in(part.value) for call in made for part in call.keywords if part.arg == "name"),

@@ -88,10 +88,8 @@ def _methods(
         *gains, plain = (float(evidence.of(own).gain(0).nansum()) for own in names)
         says_nothing = plain <= 0 or not evidence.unbroken[evidence.of(names[0]).has_run(0)].any()
         order = sorted(range(len(searches)), key=lambda number: -gains[number])
-        winners = [number for number in order if gains[number] > (1 + plan.relaxed_gain) * plain]
-        ranked = order if record.is_required or says_nothing else winners or order
-        record.has_won |= says_nothing or bool(winners)
-        searches = [searches[number] for number in ranked]
+        record.has_won |= says_nothing or max(gains) > (1 + plan.relaxed_gain) * plain
+        searches = [searches[number] for number in order]
     yield [_Attempts(name=name, stage=STAGE, searches=searches, applies=every)]
 
 
@@ -179,9 +177,7 @@ def _first_record(
     # Under a choice the real margins are too coarse to compare, and a user's surrogate is wanted.
     # But a choice that only bends the scores, and leaves them a gradient, must win its trial.
     only_bends = "head" in evidence.obstacles and not evidence.no_gradient.any()
-    record.has_won = record.is_required = name == SURROGATE or (
-        "choice" in guide.kinds and not only_bends
-    )
+    record.has_won = name == SURROGATE or ("choice" in guide.kinds and not only_bends)
     return record
 
 

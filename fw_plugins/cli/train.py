@@ -124,7 +124,7 @@ def run(settings: Train) -> None:
         validating = sum(epoch.validation_seconds for epoch in trainer.history)
         say(
             f"Seconds: {loaded - started:,.0f} to load and check, {fitted - loaded:,.0f} to fit, "
- f"and {time.perf_counter() - fitted:,.0f} for the closing evaluation and the report. "
+            f"and {time.perf_counter() - fitted:,.0f} for the closing evaluation and the report. "
             f"All epochs so far took {sum(epoch.seconds for epoch in trainer.history):,.0f} to "
             f"train, and {validating:,.0f} to validate."
         )

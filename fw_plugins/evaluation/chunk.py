@@ -37,7 +37,7 @@ from fw_plugins.evaluation.ensemble.outside import (
 )
 from fw_plugins.evaluation.ensemble.plan import Plan, plan_for
 from fw_plugins.evaluation.ensemble.policy import ensemble
-from fw_plugins.evaluation.ensemble.randomised import attack_randomised
+from fw_plugins.evaluation.ensemble.randomised import StochasticRecord, attack_randomised
 from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work, first_evidence
 from fw_plugins.evaluation.ensemble.worst_case import WorstCase
 from fw_plugins.evaluation.result.evaluation import Evaluation
@@ -84,7 +84,7 @@ class ChunkRun:
         if settings.effort == "reference":
             attacks.append((AUTOATTACK, autoattack_examples))
         outside = [(name, partial(run_outside, attack)) for name, attack in attacks]
-        self._ensemble = partial(ensemble, outside=outside)
+        self._ensemble, self._has_outside = partial(ensemble, outside=outside), bool(outside)
         self._worst_case = WorstCase.of(settings.task, model, outside)
         self.submissions: list[Submission] = []
         self.is_done = False
@@ -154,7 +154,12 @@ class ChunkRun:
         """Attack a sweep's samples in the way that suits the task and the model."""
         policy = self._worst_case if self._raises_every_margin else self._ensemble
         if self._is_randomised:
-            yield from attack_randomised(sweep, plan, policy)
+            state = self._state
+            assert state is not None
+            record = state.stochastic or StochasticRecord.of(sweep.problem, sweep.evidence, plan)
+            state.stochastic = record
+            yield from attack_randomised(sweep, plan, record, policy, has_outside=self._has_outside)
+            state.stochastic = None
         else:
             sweep.update_evidence()
             yield from sweep.run(policy(sweep.evidence, plan))
@@ -313,6 +318,8 @@ class ChunkRun:
             radii=radii,
             plan=self._plan(problem),
             attack=self._run_policy,
+            is_smooth=not any(state.finding_counts.values())
+            and bool((~state.verifier.broken).any()),
             seeds=self._seeds,
             clean_margin=state.clean_margin,
             one_radius_at_a_time=self._settings.effort == "reference",

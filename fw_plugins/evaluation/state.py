@@ -17,11 +17,13 @@ from fw_plugins.evaluation.ensemble.evidence import (
     ProblemTraits,
 )
 from fw_plugins.evaluation.ensemble.follow_up import FollowUpRecord
+from fw_plugins.evaluation.ensemble.randomised import StochasticRecord
 from fw_plugins.evaluation.ensemble.sweep import Ledger
 from fw_plugins.evaluation.result.confidence import Audit
 from fw_plugins.evaluation.result.findings import FindingKind
 from fw_plugins.evaluation.result.records import AutoAttackComparison, Cost
 from fw_plugins.problem.verifier import Verifier
+from fw_plugins.search.stochastic import StochasticMeasures
 
 
 @dataclass(kw_only=True)
@@ -46,6 +48,7 @@ class ChunkState:
     norms_done: int = 0
     evidence: Evidence | None = None
     """The evidence of the sweep at the largest radius that is under way."""
+    stochastic: StochasticRecord | None = None
     follow_up: FollowUpRecord | None = None
     follow_ups_done: int = 0
     distances: RadiusRecord | None = None
@@ -72,6 +75,8 @@ RECORDS: tuple[type, ...] = (
     MethodRecord,
     RadiusRecord,
     SweepRecord,
+    StochasticMeasures,
+    StochasticRecord,
     ProblemTraits,
     Verifier,
 )

@@ -5,6 +5,7 @@ examples, and search what is open. An "unbroken" holds only for the search that 
 same release, the same state of the model, and at least the effort that is asked for.
 """
 
+import re
 import time
 import uuid
 import warnings
@@ -195,11 +196,18 @@ def _require_growth(
         new |= {"samples": old["samples"], "data": beginning}
     if set(old["eps"]) <= set(new["eps"]):
         new["eps"] = old["eps"]
+    if _as_attacks(old.get("members")) == _as_attacks(new["members"]):
+        new["members"] = old.get("members")
     # The effort of another search counts for nothing, so any effort adds to it.
     if _covers(new["effort"], old["effort"]) or stored.search != wanted.search:
         new["effort"] = old["effort"]
     searched_again = settings_of(EvaluationSettings, on_change="search again")
     require_same(folder.path, old, {name: new[name] for name in new if name not in searched_again})
+
+
+def _as_attacks(members: list[str] | None) -> list[str]:
+    """Return the members' words without the settings that only say how they run."""
+    return [re.sub(r", (batch_size|precision)=\w+", "", words) for words in members or ()]
 
 
 def _covers(effort: str, other: str) -> bool:

@@ -94,7 +94,7 @@ def test_a_compiled_model_sees_few_shapes_and_is_not_compiled_for_each(device):
     attacked = fw_plugins.ASFW(eps=0.01, batch_size=64)(counter, x, y)
     assert torch.equal(result.robust, best_margin(model, x, y, 0.01) <= 0)
     assert torch.equal(attacked.success, ~result.robust)
-    assert set(counter.forwards) <= {4, 8, 16, 32, 64}
+    assert set(counter.forwards) <= {2, 4, 8, 16, 32, 64}
     assert len(graphs) <= 3
 
 

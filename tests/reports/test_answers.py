@@ -12,6 +12,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import fw_plugins
+from fw_plugins.data.dataset import Chunk
 from fw_plugins.evaluation.ensemble.outside import pgd_examples
 from fw_plugins.evaluation.run import probed
 from fw_plugins.evaluation.settings import EvaluationSettings
@@ -44,7 +45,7 @@ def test_baselines_are_those_of_torchattacks(norm, eps, one_step, twenty):
 def test_pgd_in_l1_stays_inside_and_gains():
     (module, x, y), norm, eps = linear_problem(), "L1", 0.2
     settings, samples = EvaluationSettings.of(norm=norm, eps=eps), torch.arange(len(x))
-    with probed(settings, module, x) as engine:
+    with probed(settings, module, Chunk(0, 0, x, None)) as engine:
         problem = Problem(settings.threat.around(x, x.device), Misclassify(y, 2))
         examples = pgd_examples(samples, engine.model, problem, samples)
     assert (distance(examples, x, norm) <= eps * 1.0001).all()

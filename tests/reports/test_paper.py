@@ -61,14 +61,31 @@ def test_the_latex_table_has_the_users_labels_and_compiles(runs, tmp_path):
     labels = {"labels": LABELS, "threat_labels": ["Linf box", "Ball #2", "Sparse"]}
     fw_plugins.compare_runs(*runs, out=tmp_path / "table.tex", **labels)
     table = (tmp_path / "table.tex").read_text("utf-8")
-    assert r"Model & Clean & $\ell_\infty$ box & Ball \#2 & Sparse \\" in table
-    assert r"Plain\_net \& 100\% & $100.0^{+0.0}_{-11.4}$ & " in table
+    assert r"Model & Clean & $\ell_\infty$ box & Ball \#2 & Sparse" in table.replace(
+        r"\centering ", ""
+    )
+    assert r"Plain\_net \& 100\% & \centering $\mathbf{100.0}^{+0.0}_{-11.4}$ & " in table
     assert (table.count(r"\begin{tabular}"), "--" in table) == (1, False)
+    assert_fits_the_page(tmp_path)
+
+
+def assert_fits_the_page(folder):
     if shutil.which("pdflatex") is None:
         pytest.skip("LaTeX is not installed")
-    paper = r"\documentclass{article}\begin{document}\input{table}\end{document}"
-    done = subprocess.run(["pdflatex", "-halt-on-error", paper], cwd=tmp_path, capture_output=True)
+    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}"
+    command = ["pdflatex", "-halt-on-error", paper + r"\end{document}"]
+    done = subprocess.run(command, cwd=folder, capture_output=True)
     assert (done.returncode, b"Overfull" in done.stdout) == (0, False)
+
+
+def test_many_columns_and_long_names_go_on_below_and_fit_the_page(tmp_path):
+    model, x, y = linear_problem(count=8)
+    for norm in ("Linf", "L2"):
+        settings = {"norm": norm, "baselines": True, "about": {"model": "Wang2023_WRN-70-16" * 3}}
+        fw_plugins.run_evaluation(model, (x, y), tmp_path / norm, [0.01, 0.02], **settings, **QUICK)
+    fw_plugins.compare_runs(tmp_path / "Linf", tmp_path / "L2", out=tmp_path / "table.tex")
+    assert (tmp_path / "table.tex").read_text("utf-8").count(r"\toprule") > 1
+    assert_fits_the_page(tmp_path)
 
 
 def test_autoattack_on_fewer_samples_stands_beside_our_figure_on_those(tmp_path):
@@ -77,7 +94,9 @@ def test_autoattack_on_fewer_samples_stands_beside_our_figure_on_those(tmp_path)
     theirs, ours = torch.tensor([True, True, True, False]), torch.tensor([True, False] * 2)
     compared = AutoAttackComparison(theirs, ours, 900, 9.0, 10, 0.1)
     replace(result, autoattack=compared).save(tmp_path)
-    assert "$75.0$ ($50.0$)" in fw_plugins.compare_runs(tmp_path, format="latex")
+    table, notes = fw_plugins.compare_runs(tmp_path, format="latex").split(r"\bottomrule")
+    assert "AutoAttack" not in table
+    assert "first 4 samples at Linf 0.01, AutoAttack leaves 3 and fw-plugins 2." in notes
     report = json.loads((tmp_path / "report.json").read_text())["autoattack"]
     assert (report["unbroken"], report["our_unbroken"], report["only_we_broke"]) == (3, 2, [1])
     assert "left 3 unbroken in 900 passes" in (tmp_path / "report.html").read_text("utf-8")

@@ -14,6 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import fw_plugins
+from fw_plugins.data.dataset import Chunk
 from fw_plugins.evaluation.run import probed
 from fw_plugins.evaluation.settings import EvaluationSettings
 from fw_plugins.models.wrapping import as_module
@@ -106,7 +107,7 @@ KINDS = {
 
 def fingerprint(model, x=X):
     x = torch.as_tensor(x)
-    with probed(EvaluationSettings(), as_module(model), x) as engine:
+    with probed(EvaluationSettings(), as_module(model), Chunk(0, 0, x, None)) as engine:
         return state_fingerprint(engine.model, x)
 
 

@@ -60,13 +60,17 @@ def test_sums_in_another_order_are_not_randomness():
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
-def test_verdicts_are_taken_at_full_precision(request):
+def test_only_a_close_verdict_is_taken_at_full_precision(request):
     model, x, y = linear_problem()
     seen, switch = [], torch.backends.mkldnn.conv
     switch.fp32_precision = "tf32"
     request.addfinalizer(lambda: setattr(switch, "fp32_precision", "none"))
     watched = Then(model, lambda z: seen.append(switch.fp32_precision) or z)
-    fw_plugins.SFW(eps=0.01, steps=1)(nn.Sequential(watched), x, y)
+    attack, clean = fw_plugins.SFW(eps=0.01, steps=1), model(x).detach()
+    lead = 10 * clean.abs().max() * nn.functional.one_hot(y[:1], clean.shape[1])
+    attack(Then(watched, lambda z: z + lead), x[:1], y[:1])
+    assert seen[-1] == "tf32"
+    attack(Then(watched, lambda z: 1e-6 * z + 1), x[:1], y[:1])
     assert seen[-2:] == ["tf32", "ieee"]
     assert switch.fp32_precision == "tf32"
 

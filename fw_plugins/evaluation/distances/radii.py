@@ -136,7 +136,9 @@ def search_radii(search: "RadiusSearch") -> Work[None]:
     """Bring each sample's example as near as the radii of interest ask for."""
     if search.can_shorten:
         yield from search.shorten(shorten_from_clean, search.unsettled())
-        yield from search.shorten(shorten_by_target, search.unsettled())
+        # On a smooth model's curve, the ensemble tries the other targets for less.
+        if search.radii.is_exact or not search.is_smooth:
+            yield from search.shorten(shorten_by_target, search.unsettled())
     # A curve needs no fine distances, since the ensemble decides at each of its radii.
     if search.can_shorten and search.radii.is_exact:
         yield from search.refine("first")
@@ -168,6 +170,8 @@ class RadiusSearch:
     """Runs the ensemble, which attacks below the examples."""
     seeds: Tensor
     clean_margin: Tensor
+    is_smooth: bool = False
+    """The ensemble has found nothing at the largest radius that puts the gradient in doubt."""
     one_radius_at_a_time: bool = False
     """An outside attack in the ensemble knows only one radius for all samples."""
 
@@ -296,7 +300,8 @@ class RadiusSearch:
             return plan
         plan = plan.without_audit()  # an audit bounds only the figure at the largest radius
         if not self.radii.is_exact:
-            return plan
+            # On a smooth model, later rounds would add a hair's breadth at most.
+            return replace(plan, rounds=1, local_searches=()) if self.is_smooth else plan
         # Just below a distance every method would go to its last round, for a hair's breadth.
         # That is worth it only where the minimum-norm search, which tries every target, has failed.
         suspect = self.record.suspect[self._has_room()].float().mean()

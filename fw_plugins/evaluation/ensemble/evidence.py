@@ -121,8 +121,6 @@ class GuidedRecord:
     """How many runs each target has had."""
     has_gradient: bool = True
     """Whether the guide leads anywhere at all."""
-    is_required: bool = False
-    """Whether it goes to all samples, whatever its trial shows."""
     has_won: bool = False
     """Whether it goes to all: it is required, or has won its trial, or has broken a survivor."""
     confirmed: int = 0

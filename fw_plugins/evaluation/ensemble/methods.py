@@ -230,16 +230,18 @@ def _long_ascent(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> 
     """
     if not (plan.long_steps and (evidence.has_gradient or kinds & RESTORING)):
         return None
-    search = FrankWolfe(
-        steps=plan.long_steps,
-        rule=Linear(plan.long_step_size),
-        momentum=plan.long_momentum,
-        surrogates=kinds & RESTORING,
-    )
+    rounds = [(plan.long_steps, plan.long_step_size, plan.long_momentum)]
+    if evidence.has_working_surrogate:  # long steps jump between the pieces of a model with steps
+        rounds.append((plan.asfw_steps, 1.0, plan.momentum))
+    searches = [
+        FrankWolfe(steps=steps, rule=Linear(size), momentum=momentum, surrogates=kinds & RESTORING)
+        for steps, size, momentum in rounds
+    ]
     return MarginMethod(
         name="long ascent",
         stage="long search",
-        searches=[search],
+        searches=searches,
+        restarts=plan.restarts,
         applies=torch.ones_like(evidence.unbroken),
         trial_size=plan.closest_to_cross_check,
         reach=plan.reach,
@@ -409,7 +411,7 @@ def _square(
         trial_size=plan.closest,
         reach=plan.continuing_reach,
         continues=True,
-        prior=prior,
+        prior=prior * is_rough,
         lasting_prior=hope * is_rough * plan.prior_queries / (plan.prior_queries + queries),
         pays=is_paying,
         finding="rough",

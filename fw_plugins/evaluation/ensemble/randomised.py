@@ -4,113 +4,176 @@ Voting on one candidate after another would end with a lucky vote. So the search
 of their own, and only each sample's final example meets the real one.
 """
 
-import copy
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fw_plugins.core.random import derive
 from fw_plugins.core.rows import indices, select
+from fw_plugins.evaluation.ensemble.evidence import Evidence
 from fw_plugins.evaluation.ensemble.plan import Plan
-from fw_plugins.evaluation.ensemble.stage import Policy, Stage, run_jobs, run_side_by_side
+from fw_plugins.evaluation.ensemble.stage import Policy, Stage, once, run_jobs, run_side_by_side
 from fw_plugins.evaluation.ensemble.surrogates import find_obstacles
 from fw_plugins.evaluation.ensemble.sweep import Ledger, Sweep, Work
-from fw_plugins.models.model import DISCRETE, Obstacle
+from fw_plugins.models.isolation import reseed
+from fw_plugins.models.model import DISCRETE
 from fw_plugins.problem.draws import FIRST_DRAWS
-from fw_plugins.problem.verifier import Verifier
+from fw_plugins.problem.verifier import Problem, Verifier
 from fw_plugins.search.search import Jobs, Start
 from fw_plugins.search.stochastic import StochasticAscent, StochasticMeasures
 
 STAGE = "stochastic search"
+# The key that sets the judgement's draws apart from those of the searches.
+JUDGEMENT_DRAW = -9
 
 
-def attack_randomised(sweep: Sweep, plan: Plan, ensemble: Policy) -> Work[None]:
-    """Search the samples of a sweep, and judge their examples on fresh draws.
+@dataclass
+class StochasticRecord:
+    """What the searches on a randomised model have found so far.
 
-    It is not saved while it runs, so a resumed run repeats it.
+    Attributes:
+        verifier: Their own, which chooses among their candidates by a few draws.
+        samples: The samples that they attack. Those may be wrong in most draws already.
+        measures: What the first search has measured on each, or None without a gradient.
+        needs_ensemble: Whether the ensemble goes on from there. None until that is known.
+    """
+
+    verifier: Verifier
+    samples: Tensor
+    measures: StochasticMeasures | None = None
+    needs_ensemble: bool | None = None
+
+    @classmethod
+    def of(cls, problem: Problem, evidence: Evidence, plan: Plan) -> "StochasticRecord":
+        """Return the record before any search."""
+        return cls(Verifier.empty(problem, plan.search_votes), indices(evidence.unbroken))
+
+
+def attack_randomised(
+    sweep: Sweep, plan: Plan, record: StochasticRecord, ensemble: Policy, *, has_outside: bool
+) -> Work[None]:
+    """Search the samples of a record, and judge their examples on fresh draws.
 
     Args:
-        sweep: Its evidence says which samples to attack. They may be wrong in most draws already.
+        sweep: The sweep with the real verifier.
         plan: The budgets.
+        record: Started again on a saved one, the attack goes on where it was.
         ensemble: It takes over where the draws hardly differ, or the gradient leads nowhere.
+        has_outside: Whether it runs in any case, since the user has added attacks to it.
     """
-    model, problem, verifier = sweep.model, sweep.problem, sweep.verifier
-    samples = indices(sweep.evidence.unbroken)
-    if len(samples) == 0:
+    model, problem, verifier, account = sweep.model, sweep.problem, sweep.verifier, sweep.ledger
+    if len(record.samples) == 0:
         return
-    evidence, before = copy.deepcopy(sweep.evidence), verifier.broken
-    limit = sweep.ledger.passes_left - len(samples) * min(FIRST_DRAWS, verifier.most_draws)
-    ledger = Ledger(broken_by=[None] * len(problem), limit=limit, rounds=sweep.ledger.rounds)
-    searching = Sweep(model, problem, Verifier.empty(problem, plan.search_votes), evidence, ledger)
-    yield from searching.run(_search(searching, plan, ensemble, samples))
+    reserved = len(record.samples) * min(FIRST_DRAWS, verifier.most_draws)
+    # The costs are shared, but only the judgement may credit a break.
+    ledger = Ledger([None] * len(problem), account.costs, account.rounds, account.limit - reserved)
+    searching = Sweep(model, problem, record.verifier, sweep.evidence, ledger)
+    search = _Search(record, model.traits.draws_by_row)
+    for submissions in searching.run(search(sweep.evidence, plan, ensemble, has_outside)):
+        account.rounds = ledger.rounds
+        yield submissions
+    account.rounds = ledger.rounds
+    yield []  # a chance to save
 
-    with ledger.charging("judgement", model):
-        samples = samples[searching.verifier.margin[samples] > -torch.inf]
-        verifier.forget(samples)
-        verifier.verify_inputs(
-            model, problem, samples, select(searching.verifier.examples, samples)
-        )
-    for stage, cost in ledger.costs.items():
-        sweep.ledger.charge(stage, cost)
-    sweep.ledger.rounds, sweep.ledger.is_cut_short = ledger.rounds, ledger.is_cut_short
-    sweep.ledger.credit(STAGE, indices(verifier.broken & ~before))
-    vars(sweep.evidence).update(vars(evidence), unbroken=sweep.evidence.unbroken)
+    reseed(int(derive(sweep.evidence.seeds[0], JUDGEMENT_DRAW)), model.device)
+    found = indices(record.verifier.margin > -torch.inf)
+    judged = Verifier.empty(problem, verifier.most_draws)
+    with account.charging("judgement", model):
+        judged.verify_inputs(model, problem, found, select(record.verifier.examples, found))
+    found, before = found[judged.margin[found] > -torch.inf], verifier.broken
+    verifier.adopt(found, select(judged, found))
+    verifier.undefined.logical_or_(judged.undefined)
+    account.credit(STAGE, indices(verifier.broken & ~before))
+    account.is_cut_short |= ledger.is_cut_short
+    sweep.evidence.unbroken[record.samples] = True
     sweep.update_evidence()
 
 
-def _search(sweep: Sweep, plan: Plan, ensemble: Policy, samples: Tensor) -> Stage[None]:
-    evidence, verifier = sweep.evidence, sweep.verifier
-    kinds = frozenset[Obstacle]()
+@dataclass
+class _Search:
+    """The stages that search. ``by_row`` says whether each row of a batch has its own draw."""
 
-    def jobs_of(steps: int, draws: int, start: Start, rows: Tensor, **options: Any) -> Jobs:
-        by_row, targets = sweep.model.traits.draws_by_row, options.pop("targets", None)
-        search = StochasticAscent.of(steps, draws, by_row=by_row, surrogates=kinds, **options)
+    record: StochasticRecord
+    by_row: bool
+
+    def __call__(
+        self, evidence: Evidence, plan: Plan, ensemble: Policy, has_outside: bool
+    ) -> Stage[None]:
+        yield from find_obstacles(evidence, plan)
+        yield from once(self.take_single_draws)(evidence, plan)
+        yield from once(self.grow_draws)(evidence, plan)
+        if self.record.needs_ensemble is None:
+            self.record.needs_ensemble = has_outside or self._falls_short(evidence, plan)
+        if self.record.needs_ensemble:
+            yield from ensemble(evidence, plan)
+        else:
+            yield from once(self.try_other_targets)(evidence, plan)
+
+    def _jobs(
+        self,
+        evidence: Evidence,
+        start: Start,
+        rows: Tensor,
+        targets: Tensor | None = None,
+        **options: Any,
+    ) -> Jobs:
+        kinds = frozenset(evidence.obstacles) & (DISCRETE | {"detach", "function"})
+        search = StochasticAscent.of(by_row=self.by_row, surrogates=kinds, **options)
         return Jobs.of(search, start, rows, evidence.seeds[rows], targets)
 
-    yield from find_obstacles(evidence, plan)
-    kinds = frozenset(evidence.obstacles) & (DISCRETE | {"detach", "function"})
-    outcome = yield from run_jobs(STAGE, jobs_of(plan.stochastic_steps, 1, "clean", samples))
-    if outcome is None:
-        evidence.has_gradient = False
-        evidence.no_gradient[samples] = True
-        yield from ensemble(evidence, plan)
-        return
+    def _gains(self, evidence: Evidence) -> Tensor:
+        return evidence.margin - evidence.clean_margin
 
-    # The draws grow only where the gradient is noisy, and some draws may still go either way.
-    found: StochasticMeasures = outcome.measures
-    is_open = (found.chance - 0.5).abs() < 0.5 - plan.settled_chance
-    wanted = (plan.least_signal / found.signal).log2().ceil().clamp_max(math.log2(plan.most_draws))
-    tables = [
-        (
-            STAGE,
-            jobs_of(plan.further_steps, 2**level, "best", rows, earlier_steps=plan.further_steps),
-        )
-        for level in range(1, int(math.log2(plan.most_draws)) + 1)
-        if len(rows := samples[is_open & (wanted == level)])
-    ]
-    if tables:
-        verifier.forget(torch.cat([jobs.sample for _, jobs in tables]))
-        yield from run_side_by_side(tables)
-        evidence.unbroken[samples] = verifier.open[samples]
+    def take_single_draws(self, evidence: Evidence, plan: Plan) -> Stage[None]:
+        """Search every sample with one draw for a step."""
+        samples = self.record.samples
+        jobs = self._jobs(evidence, "clean", samples, steps=plan.stochastic_steps, draws=1)
+        if (outcome := (yield from run_jobs(STAGE, jobs))) is None:
+            evidence.has_gradient = False
+            evidence.no_gradient[samples] = True
+        else:
+            self.record.measures = outcome.measures
 
-    gains = (evidence.margin - evidence.clean_margin)[samples]
-    is_masked = not gains.median() > 0 or found.no_gradient.any()
-    if (
-        is_masked
-        or found.spread.median() < plan.faint_noise * gains.median()
-        or evidence.traits.counts_pixels
-    ):
-        yield from ensemble(evidence, plan)
-    elif evidence.traits.needed == 1 and evidence.candidates.sum(1).max() > 1:
-        # The search has followed the nearest rival, and a steeper one may get further.
+    def grow_draws(self, evidence: Evidence, plan: Plan) -> Stage[None]:
+        """Go on with more draws where the gradient is noisy, and some draws still go either way."""
+        if (found := self.record.measures) is None:
+            return
+        is_open = (found.chance - 0.5).abs() < 0.5 - plan.settled_chance
+        most = int(math.log2(plan.most_draws))
+        doublings = (plan.least_signal / found.signal).log2().ceil().clamp_max(most)
+        steps = {"steps": plan.further_steps, "earlier_steps": plan.further_steps}
+        tables = [
+            (STAGE, self._jobs(evidence, "best", rows, None, draws=2**level, **steps))
+            for level in range(1, most + 1)
+            if len(rows := self.record.samples[is_open & (doublings == level)])
+        ]
+        if tables:
+            samples, verifier = torch.cat([jobs.sample for _, jobs in tables]), self.record.verifier
+            verifier.forget(samples)
+            yield from run_side_by_side(tables)
+            evidence.unbroken[samples] = verifier.open[samples]
+
+    def _falls_short(self, evidence: Evidence, plan: Plan) -> bool:
+        """Return whether the gradient leads nowhere, or the draws hardly differ."""
+        if (found := self.record.measures) is None or evidence.traits.counts_pixels:
+            return True
+        gain = self._gains(evidence)[self.record.samples].median()
+        is_masked = not gain > 0 or found.no_gradient.any()
+        return bool(is_masked or found.spread.median() < plan.faint_noise * gain)
+
+    def try_other_targets(self, evidence: Evidence, plan: Plan) -> Stage[None]:
+        """The search has followed the nearest rival, and a steeper one may get further."""
+        if evidence.traits.needed > 1 or evidence.candidates.sum(1).max() <= 1:
+            return
         ranked = evidence.ranked(evidence.reached, plan.likeliest_targets)
-        behind = evidence.reached.gather(1, ranked[:, :1]) - evidence.reached.gather(
-            1, ranked[:, 1:]
-        )
-        reach = torch.zeros_like(evidence.margin).index_put((samples,), gains)[:, None]
-        is_due = evidence.unbroken[:, None] & (behind - evidence.margin[:, None] < reach)
+        reached = evidence.reached.gather(1, ranked)
+        shortfall = reached[:, :1] - reached[:, 1:] - evidence.margin[:, None]
+        is_due = evidence.unbroken[:, None] & (shortfall < self._gains(evidence)[:, None])
         rows, ranks = is_due.nonzero().unbind(1)
         if len(rows):
-            jobs = jobs_of(plan.further_steps, 1, "clean", rows, targets=ranked[rows, 1 + ranks])
+            targets = ranked[rows, 1 + ranks]
+            jobs = self._jobs(evidence, "clean", rows, targets, steps=plan.further_steps, draws=1)
             yield from run_jobs(STAGE, jobs)

@@ -69,7 +69,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_model_is_noticed(device, change, monkeypatch):
     monkeypatch.setitem(globals(), "SIGN", 1.0)
-    model, attack = Tempered().eval().to(device), fw_plugins.SFW(eps=EPS, steps=4, keep_modes=True)
+    model = Tempered().eval().to(device)
+    attack = fw_plugins.SFW(eps=EPS, steps=4, keep_modes=True, precision="model")
     before = attack(model, *batch())
     assert before.execution.replayed
     CHANGES[change](model)

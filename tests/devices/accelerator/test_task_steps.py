@@ -14,7 +14,7 @@ def dense():
 
 CASES = {
     "multi-label": (dense, tasks.MultiLabel(), lambda output: output > 0),
-    "regression": (dense, tasks.Regression(0.1), lambda output: output),
+    "regression": (dense, tasks.Regression(0.1), lambda output: output + 0.02),
     "similarity": (dense, tasks.Similarity(0.95), lambda output: output + 0.02),
     "margin": (dense, tasks.Margin(lambda output, y: output - y - 0.1), lambda output: output),
     "segmentation": (
@@ -35,7 +35,7 @@ def case(name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_tasks_steps_are_replayed(device, name):
     model, data, task = case(name)
-    attack = fw_plugins.SFW(steps=8, task=task)
+    attack = fw_plugins.SFW(steps=8, task=task, precision="model")
     expected = attack(model, *data)
     attack(model.to(device), *data)
     result = attack(model, *data)
