@@ -197,10 +197,19 @@ def unpack(batch: Any) -> tuple[Tensor, Tensor]:
 def joined(batches: Sequence[Parts]) -> Parts:
     """Return several batches as one."""
 
+    def form(batch: Parts) -> object:
+        parts = {"": batch[1], **batch[2]}
+        return frozenset((name, getattr(part, "shape", ())[1:]) for name, part in parts.items())
+
     def join(parts: list[Any]) -> Any:
         return torch.cat(parts) if isinstance(parts[0], Tensor) else [*chain(*parts)]
 
     x, y, sides = map(list, zip(*batches, strict=True))
+    if len(set(map(form, batches))) > 1:
+        raise InputError(
+            "The batches differ in their keys, or in the shape of a label or a side input. Give "
+            "all the same keys, and pad to one length."
+        )
     return join(x), join(y), {name: join([side[name] for side in sides]) for name in sides[0]}
 
 

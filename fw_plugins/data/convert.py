@@ -84,7 +84,7 @@ def as_dataset(
     if isinstance(dataset, BatchedDataset):
         raise InputError(
             "A loader's order may change, so side_inputs could not follow its samples. Have it "
-            "give dicts, with each side input under the name of the model's argument."
+            "give dicts, with each side input under a name that the model's forward lists."
         )
     return replace(dataset, side_inputs=checked_side_inputs(side_inputs, dataset.count))
 

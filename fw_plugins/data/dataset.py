@@ -127,12 +127,19 @@ class Dataset(ABC):
             The wanted chunks.
         """
         stream = self._chunks(size, wanted, loading)
+        shapes = set()
         while True:
             with seeded(seed, torch.device("cpu")):
                 chunk = next(stream, None)
                 seed = new_seed()
             if chunk is None:
                 return
+            shapes.add(None if chunk.y is None else chunk.y.shape[1:])
+            if len(shapes) > 1:
+                raise InputError(
+                    "The labels vary in shape. Pad them, or for tasks.Margin put each into a dict, "
+                    'such as {"boxes": boxes}.'
+                )
             rows = range(chunk.first, chunk.first + len(chunk.x))
             beside = {name: own[rows.start : rows.stop] for name, own in self.side_inputs.items()}
             yield replace(

@@ -46,8 +46,7 @@ from fw_plugins.problem.side_inputs import SideInputs
 SAMPLES = 4
 # A model that draws random numbers gets this many chances to show it in its output.
 DRAWS = 16
-# The most copies of one sample that show whether its position matters.
-MOST_COPIES = 32
+
 # Dynamic int8 layers scale by the whole batch, which shifts logits by up to this share.
 BATCH_NOISE = 0.05
 # The errors with which a model refuses a batch of the wrong size or type.
@@ -175,7 +174,8 @@ def _explained(error: Exception, sample: Tensor) -> Exception:
     if isinstance(error, TypeError) and "missing" in reason:
         return InputTypeError(
             f"The model needs more than one input ({reason}). Pass those with a row for each "
-            "sample as side_inputs={'name': rows}, and bind any others with functools.partial."
+            "sample as side_inputs={'name': rows}, and bind any others with functools.partial. "
+            "diagnose and check_attack take no side inputs."
         )
     if isinstance(error, TypeError) and "keyword argument" in reason:
         return InputTypeError(f"The model takes no such side input ({reason}). Name its arguments.")
@@ -309,13 +309,13 @@ def _refuse_positions(model: Model, sample: Tensor, count: int) -> None:
     """Refuse a model that answers copies of one sample differently, by their rows in the batch."""
     if model.traits.uses_random_numbers or model.traits.batch_noise:
         return
-    # A closure's rows may begin with a few that are alike.
+    # A closure's rows may begin with many that are alike.
     may_hold_rows = isinstance(model.module, Wrapped) or any(
         len(part) == count
         for part in state_of(model.module)
         if part.ndim and not isinstance(part, nn.Parameter)
     )
-    size = min(count, model.batch_size, MOST_COPIES) if may_hold_rows else 0
+    size = min(count, model.batch_size) if may_hold_rows else 0
     if (size := max(size, model.traits.fewest_rows)) < 2:
         return
     copies = model(sample[:1].expand(size, *sample.shape[1:])).logits

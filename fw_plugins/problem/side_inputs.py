@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -56,7 +57,9 @@ class SideInputs:
     def arguments(self) -> dict[str, Any]:
         """Return the arguments for the model. They are copies, which it may change."""
         own = (
-            self.values.clone() if self.items is None else [*map(self.items, self.values.tolist())]
+            self.values.clone()
+            if self.items is None
+            else [deepcopy(self.items(row)) for row in self.values.tolist()]
         )
         return {self.name: own} | ({} if self.rest is None else self.rest.arguments())
 

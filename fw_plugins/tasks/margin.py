@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Literal, NoReturn
@@ -23,6 +24,8 @@ from fw_plugins.problem.side_inputs import content_digest
 from fw_plugins.tasks.base import Answers, Metrics, Names, SampleColumns, Task
 
 MarginFunction = Callable[[Any, Any], Tensor]
+# The numbers that stand for other labels lie from here upwards, beyond any label of the user's own.
+KEY_OFFSET = 2**62
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,7 @@ class UserMargins(Readout):
     def _labels(self, rows: BatchFacts) -> Any:
         labels = self._encoded_labels(rows)
         return (
-            [self.objects[key] for key in labels.tolist()]
+            [deepcopy(self.objects[key]) for key in labels.tolist()]
             if self.objects and labels is not None
             else labels
         )
@@ -232,7 +235,7 @@ class Margin(Task):
         if isinstance(y, Tensor) or (are_numbers and not objects):
             with suppress(InputError):  # unless the rows differ in length
                 return as_tensor("y", y)
-        keys = [int.from_bytes(content_digest(label)[:7], "big") for label in y]
+        keys = [KEY_OFFSET + int.from_bytes(content_digest(label)[:7], "big") for label in y]
         objects.update(zip(keys, y, strict=True))
         return torch.tensor(keys, dtype=torch.long, device=HOST)
 
@@ -267,12 +270,10 @@ class Margin(Task):
     def sample_columns(
         self, answers: Answers, names: Names, verdicts: SampleColumns, measures: SampleColumns
     ) -> SampleColumns:
-        columns, objects = (
-            super().sample_columns(answers, names, verdicts, measures),
-            vars(self)["_objects"],
-        )
-        if objects:
-            columns["label"] = [f"{objects[key]!s:.200}" for key in answers.labels.tolist()]
+        columns = super().sample_columns(answers, names, verdicts, measures)
+        labels, objects = answers.labels, vars(self)["_objects"]
+        if labels.dtype == torch.long and (labels >= KEY_OFFSET).any():  # a folder keeps no objects
+            columns["label"] = [f"{objects.get(key, '')!s:.200}" for key in labels.tolist()]
         return columns
 
     def describe(self, names: Names) -> str:

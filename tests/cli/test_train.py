@@ -28,7 +28,8 @@ def files(command, without_pictures):
 
 @pytest.mark.parametrize("data", ["split.npz", "plain.npz --test-data other.npz"])
 def test_it_ends_with_the_test_accuracies_before_and_after(data, command, files):
-    torch.save(fw_plugins.load_model("networks:linear").network.state_dict(), "start.pt")
+    assert command(*FLAGS[:-1], "plain", "--data=split.npz", "--batch-size=4", "--eps=0")[0] == 0
+    Path("plain/last.pt").rename("start.pt")
     _, printed, _ = command(
         *FLAGS, "--weights", "start.pt", "--batch-size=4", "--data", *data.split()
     )
@@ -38,13 +39,18 @@ def test_it_ends_with_the_test_accuracies_before_and_after(data, command, files)
         found = fw_plugins.evaluate(model, files, 0.02, progress=False)
         expected = f"{name} +clean {found.clean_accuracy:.1%}, robust {found.robust_accuracy:.1%}"
         assert re.search(expected, printed)
+    assert "before: " in Path("run/report.html").read_text("utf-8")
 
 
-def test_the_report_has_the_trade_on_the_samples_that_evaluate_takes(command, files):
+def test_a_new_network_is_evaluated_only_afterwards_on_the_samples_that_evaluate_takes(
+    command, files
+):
     x, y = files
     np.savez("sorted.npz", x=x[y.argsort()], y=y.sort().values)
     flags = "--data=plain.npz", "--test-data=sorted.npz", "--test-samples=18", "--batch-size=4"
-    assert command(*FLAGS, *flags)[0] == 0
+    status, printed, _ = command(*FLAGS, *flags)
+    assert (status, "before" in printed) == (0, False)
+    assert re.search(r"Seconds: \d+ to load and check, \d+ to fit", printed)
     flags = "--weights=run/best.pt", "--data=sorted.npz", "--n=18", "--eps=0.02", "--out=again"
     assert command("evaluate", "--model=networks:linear", *flags)[0] == 0
     trained, again = (json.loads(Path(f, "report.json").read_bytes()) for f in ("run", "again"))
@@ -57,9 +63,9 @@ def test_the_report_has_the_trade_on_the_samples_that_evaluate_takes(command, fi
         "robust_interval",
     ):
         assert after[key] == again[key]
-    assert before["clean_interval"][0] <= before["clean_accuracy"] < trained["clean_accuracy"]
+    assert before is None
     page = Path("run/report.html").read_text("utf-8")
-    assert "before: " in page
+    assert "before: " not in page
     assert "18 test samples" in page
 
 

@@ -29,9 +29,12 @@ class Coupled(nn.Module):
         return torch.stack([torch.zeros_like(lead), lead], 1)
 
 
-def coupled_trainer():
+def coupled_trainer(is_spectral=False):
     model = Coupled()
-    return AdversarialTrainer(model, SGD(model.parameters(), 0), eps=0.5, budget=Auto(4, 0.9, 3))
+    optimizer = SGD(model.parameters(), 0)
+    if is_spectral:
+        optimizer = fw_plugins.optim.SFW(model.parameters(), 0, norm="spectral", radius=20)
+    return AdversarialTrainer(model, optimizer, eps=0.5, budget=Auto(4, 0.9, 3))
 
 
 def read(schedule, *gains):
@@ -76,13 +79,16 @@ def test_by_default_a_linear_model_gets_one_step_in_every_norm(norm, eps):
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
-def test_a_collapse_raises_the_steps_and_restores_the_weights_within_the_epoch(is_resumed):
-    trainer = coupled_trainer()
+@pytest.mark.parametrize("is_spectral", [False, True])
+def test_a_collapse_raises_the_steps_and_restores_the_weights_within_the_epoch(
+    is_resumed, is_spectral
+):
+    trainer = coupled_trainer(is_spectral)
     trainer.step(X, Y)
     assert trainer.step_schedule.steps == 1
     trainer.model.coupling.data.fill_(10)
     if is_resumed:
-        state, trainer = trainer.state_dict(), coupled_trainer()
+        state, trainer = trainer.state_dict(), coupled_trainer(is_spectral)
         trainer.load_state_dict(state)
     couplings = []
     for _ in range(30):

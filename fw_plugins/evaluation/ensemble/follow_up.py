@@ -144,6 +144,9 @@ class _NeverMet(Goal):
     def met(self, scores: Tensor) -> Tensor:
         return torch.zeros_like(scores[..., 0], dtype=torch.bool)
 
+    def blank_predictions(self) -> Tensor:
+        return self.inner.blank_predictions()
+
     def is_defined(self, scores: Tensor) -> Tensor:
         return self.inner.is_defined(scores)
 

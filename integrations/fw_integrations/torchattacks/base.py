@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,14 +14,17 @@ from fw_plugins.core.checks import as_inputs, checked_labels
 from fw_plugins.engine.cache import EngineCache
 from fw_plugins.engine.executors import Execution
 from fw_plugins.errors import InputError, InputTypeError
-from fw_plugins.models.isolation import eval_mode, modes_restored, set_mode
+from fw_plugins.models.isolation import change, eval_mode, modes_restored, set_mode
 from fw_plugins.models.probe import probe
 from fw_plugins.models.wrapping import Wrapped, device_of
+from fw_plugins.problem.side_inputs import GivenSideInputs, SideInputs
 from fw_plugins.tasks import task_of
 
 
 class HostAttack(Attack, ABC):  # type: ignore[misc]
     """The base of our attacks in torchattacks. Settings are attributes, read at each call."""
+
+    _side_inputs: SideInputs | None = None
 
     _normalization_applied: bool | None
 
@@ -55,7 +58,7 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
         with modes_restored(self.model):
             self._change_model_mode(self.model.training)
             if self.targeted and len(images) and task_of(self.task).has_classes:
-                labels = self._targets(images, labels)
+                labels = self._targets(images, labels, options.get("side_inputs"))
             return self._run(self._attacked_model(), images, labels, **options)
 
     @property
@@ -102,14 +105,17 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
     def _manner(self) -> dict[str, Any]:
         return {"progress": verbosity(self.verbose), "keep_modes": self._model_training}
 
-    def _targets(self, images: Tensor, labels: Any) -> Any:
+    def _targets(self, images: Tensor, labels: Any, side_inputs: GivenSideInputs | None) -> Any:
         if self.attack_mode == "targeted(label)":
             return labels
-        if labels is not None:
-            classes = self.get_output_with_eval_nograd(images[:1]).shape[1]
-            labels = checked_labels(labels, len(images), classes).to(images.device)
-        with self._raw(images) as raw:
-            return self.get_target_label(raw, labels)
+        with ExitStack() as undo:
+            # The host's target functions pass only the images on.
+            change(self, "_side_inputs", SideInputs.of(side_inputs, len(images)), undo)
+            if labels is not None:
+                shown = images if side_inputs else images[:1]
+                classes = self.get_output_with_eval_nograd(shown).shape[1]
+                labels = checked_labels(labels, len(images), classes).to(images.device)
+            return self.get_target_label(undo.enter_context(self._raw(images)), labels)
 
     @contextmanager
     def _raw(self, images: Tensor) -> Iterator[Tensor]:
@@ -131,7 +137,8 @@ class HostAttack(Attack, ABC):  # type: ignore[misc]
     def get_output_with_eval_nograd(self, inputs: Tensor) -> Tensor:
         model = Wrapped(self.get_logits, self.model)
         with eval_mode(model), torch.no_grad():
-            return probe(model, inputs, len(inputs), pads=False).scores(inputs).logits
+            probed = probe(model, inputs, len(inputs), pads=False, side_inputs=self._side_inputs)
+            return probed.scores(inputs).logits
 
     def save(
         self,
