@@ -73,7 +73,7 @@ def test_the_plainest_evaluation_enters_no_room_that_it_does_not_need():
     entered = {name.split(".")[1] for name in modules if name.startswith("fw_plugins.")}
     assert "evaluation" in entered
     assert not entered & {"tables", "sources", "runs", "reports", "checks", "training"}
-    assert "fw_plugins.bpda.guide" not in modules
+    assert not {"fw_plugins.bpda.guide", "scipy.stats", "torch._dynamo"} & set(modules)
 
 
 @pytest.mark.parametrize("room", ROOMS)

@@ -55,7 +55,9 @@ class ReferencePass:
         self.model = executor.model
         self.sample = upload(pad(sample, 2)[: self.model.batch_size], self.model.device).clone()
         self.answer = self._eager().clone()
-        self._step = Step(self._record, [self.answer], [self.answer])
+        # Without a cycle, the graph is freed as soon as its owner is.
+        record = partial(ReferencePass._record, weakref.proxy(self))
+        self._step = Step(record, [self.answer], [self.answer])
         for _ in range(ATTEMPTS + self.model.is_compiled):
             if (
                 executor.may_capture

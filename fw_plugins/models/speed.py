@@ -39,7 +39,7 @@ class _Answer(NamedTuple):
 
     def error(self, exact: "_Answer") -> float:
         errors = (self.scores - exact.scores).where(exact.scores.isfinite(), 0)
-        return float(errors.abs().nan_to_num(torch.inf).max())
+        return float(errors.abs().nan_to_num(torch.inf, torch.inf).max())
 
     def disagreement(self, exact: "_Answer") -> str | None:
         """Return in words how it departs from the exact answer, or None if it agrees."""

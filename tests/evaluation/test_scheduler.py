@@ -356,3 +356,45 @@ def test_the_local_search_never_returns_a_worse_point_than_its_start(norm, eps):
         end = margins_after(LocalSearch(steps=72), "best")
     assert (end >= start - 1e-4).all()
     assert (end > start + 0.01).any()
+
+
+class Listener(nn.Module):
+    """Tells three classes apart by a waveform's log power spectrogram."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("window", torch.hann_window(32))
+        self.frames, self.head = nn.Conv1d(17, 8, 2), nn.Linear(8, 3)
+
+    def forward(self, waves):
+        spectrum = torch.stft(waves, 32, 16, window=self.window, return_complex=True)
+        return self.head(self.frames((spectrum.abs() ** 2 + 1e-6).log()).relu().mean(2))
+
+
+def margin_after_pgd(model, x, y, eps, steps=60):
+    """The highest margin in one run of sign steps on it, whose size falls to zero."""
+    change, best = torch.zeros_like(x), torch.full((len(x),), -torch.inf)
+    for step in range(steps):
+        logits = model(x + change.requires_grad_())
+        leads = logits - logits.gather(1, y[:, None])
+        margin = leads.scatter(1, y[:, None], -torch.inf).amax(1)
+        (gradient,) = torch.autograd.grad(margin.sum(), change)
+        change = change.detach() + 0.3 * eps * (1 - step / steps) * gradient.sign()
+        change, best = change.clamp(-eps, eps), best.maximum(margin.detach())
+    return best
+
+
+def test_waveforms_fall_wherever_one_run_of_pgd_on_the_margin_breaks_them():
+    torch.manual_seed(3)
+    model, eps = Listener().requires_grad_(False), 0.004
+    pitch = 0.6 + 0.3 * torch.rand(12, 1)
+    x, y = (
+        0.06 * torch.sin(pitch * torch.arange(256)) + 0.012 * torch.randn(12, 256),
+        torch.zeros(12),
+    )
+    model.head.bias[0] += 10  # which leaves room for any gain
+    margin = margin_after_pgd(model, x, y.long(), eps)
+    model.head.bias[0] += (middle := float(margin.quantile(0.5)))
+    result = evaluate(model, x, y.long(), eps, bounds=(-1, 1))
+    assert result.clean_accuracy == 1
+    assert not result.robust[margin > middle].any()

@@ -66,11 +66,11 @@ def test_only_a_close_verdict_is_taken_at_full_precision(request):
     switch.fp32_precision = "tf32"
     request.addfinalizer(lambda: setattr(switch, "fp32_precision", "none"))
     watched = Then(model, lambda z: seen.append(switch.fp32_precision) or z)
-    attack, clean = fw_plugins.SFW(eps=0.01, steps=1), model(x).detach()
-    lead = 10 * clean.abs().max() * nn.functional.one_hot(y[:1], clean.shape[1])
-    attack(Then(watched, lambda z: z + lead), x[:1], y[:1])
+    attack = fw_plugins.SFW(eps=0.0001, steps=1)
+    attack(nn.Sequential(watched), x[:1], y[:1])
     assert seen[-1] == "tf32"
-    attack(Then(watched, lambda z: 1e-6 * z + 1), x[:1], y[:1])
+    model[1].bias.data[y[0]] += best_margin(model, x[:1], y[:1], 0.0001).item()
+    attack(nn.Sequential(watched), x[:1], y[:1])
     assert seen[-2:] == ["tf32", "ieee"]
     assert switch.fp32_precision == "tf32"
 

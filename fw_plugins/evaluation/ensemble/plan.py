@@ -180,6 +180,8 @@ class Plan:
     """Short enough for a gradient that turns within a fraction of eps, as a spectrogram's does."""
     long_momentum: float = 0.6
     """It averages the gradients from both sides of a ridge."""
+    longer_momentum: float = 0.9
+    """For a second, longer run, where the first has paid."""
     local_searches: tuple[tuple[int, int], ...] = ((106, 4), (177, 6), (2000, 1))
     """The steps of each round of the iterated local search, and a sample's jobs in it. Only a
     rough model gets the last."""

@@ -143,3 +143,12 @@ def test_a_regression_whose_labels_equal_its_outputs_is_attacked_from_the_tie(de
     attack = fw_plugins.SFW(eps=EPS, steps=4, task=tasks.Regression(0.1))
     result = attack(model.to(device), x, y)
     torch.testing.assert_close(result.margin, (error / 0.1 - 1).expand(4), atol=1e-4, rtol=0)
+
+
+def test_an_attacks_graphs_go_with_the_attack(device, graphs):
+    model, x, y = linear_problem(2, count=8)
+    attack = fw_plugins.SFW(eps=EPS, steps=4)
+    attack(model.to(device), x, y)
+    assert graphs()
+    del attack
+    assert not graphs()

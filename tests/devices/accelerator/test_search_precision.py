@@ -119,3 +119,11 @@ def test_a_model_that_overflows_fp16_falls_back_by_itself(device, first, reason)
     assert reason in result.execution.remark
     assert torch.equal(result.robust, lead < 0)
     assert not result.findings
+
+
+def test_fp16_that_was_asked_for_falls_back_where_the_scores_overflow(device):
+    model, x, _ = linear_problem(2, count=8)
+    model[1].weight.data.abs_()  # so that the scores overflow to infinity, and not to NaN
+    data, settings = (1e4 * x, model(1e4 * x).argmax(1)), {"bounds": None, "precision": "fp16"}
+    result = fw_plugins.evaluate(model.to(device), data, 1.0, effort="quick", **settings)
+    assert "own precision" in result.execution.remark
