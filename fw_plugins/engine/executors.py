@@ -20,9 +20,9 @@ from fw_plugins.errors import first_line
 from fw_plugins.models.model import Model
 from fw_plugins.models.snapshot import Snapshot
 
-# A step must be expected to run this often to get a graph. A capture costs as much as ten eager
-# steps of a small model, but an attack or a trainer uses its graphs again for each batch.
-FEWEST_RUNS, FEWEST_RUNS_IN_ONE_CALL = 3, 12
+# A step must be expected to run this often to get a graph. A capture costs as much as five eager
+# steps of a ResNet, but an attack or a trainer uses its graphs again for each batch.
+FEWEST_RUNS, FEWEST_RUNS_IN_ONE_CALL = 3, 6
 # The first attempt may fail only because the model sets something up, such as a cache.
 ATTEMPTS = 2
 # A GPU adds in no fixed order, which turns the sign of a few tiny gradients. So a replay may

@@ -246,7 +246,8 @@ def _long_ascent(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> 
         searches=searches,
         restarts=plan.restarts,
         applies=torch.ones_like(evidence.unbroken),
-        trial_size=plan.closest_to_cross_check,
+        # An audit measures its gain anyway, and a trial ahead of that would only add to the wait.
+        trial_size=plan.closest_to_cross_check if plan.audited_bound is None else 0,
         reach=plan.reach,
         continues=True,
         smoothing=0.0,
