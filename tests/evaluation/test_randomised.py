@@ -194,7 +194,7 @@ def test_a_checkpointed_purification_gives_the_same_result(problem):
     """The steps bend, so a backward pass that drew other noise would get another gradient."""
 
     def step(x):
-        return x.lerp((4 * (x + NOISE * torch.randn_like(x)) - 2).sigmoid(), 0.8)
+        return x + NOISE * (20 * x + torch.randn_like(x)).sin()
 
     def saving_step(x):
         return checkpoint(step, x, use_reentrant=False)
