@@ -13,12 +13,13 @@ from torch import Tensor
 
 from fw_plugins.core.rows import copy_where
 from fw_plugins.core.step_rules import per_job
-from fw_plugins.problem.goals import pick
+from fw_plugins.models.model import Model
+from fw_plugins.problem.goals import Output, pick
 from fw_plugins.search.frank_wolfe import FrankWolfeMeasures, frank_wolfe_step
 from fw_plugins.search.search import Response, Search, State
 
-# The step size is c / (c + t), and a new gradient has the weight (t + 1) to the minus this power.
-STEP_CONSTANT, WEIGHT_POWER = 4.0, 2 / 3
+# The step size is c / (c + t).
+STEP_CONSTANT = 4.0
 # The sigmoid's width, as a share of the margin's spread over the draws. Where the draws are all on
 # one side, it is this share of the mean margin, so that they all still count.
 SPREAD_SHARE, MEAN_SHARE = 0.5, 0.33
@@ -26,7 +27,7 @@ SPREAD_SHARE, MEAN_SHARE = 0.5, 0.33
 
 @dataclass(frozen=True)
 class StochasticState(State):
-    """The state of such jobs. Each mean is a running one, like the direction.
+    """The state of such jobs. Each mean is over all steps so far.
 
     Attributes:
         direction: The mean of the gradients.
@@ -47,7 +48,7 @@ class StochasticState(State):
 
 @dataclass(frozen=True)
 class StochasticMeasures(FrankWolfeMeasures):
-    """What such jobs report, each as of their last steps.
+    """What such jobs report.
 
     Attributes:
         chance: The share of the draws that were wrong.
@@ -65,10 +66,10 @@ class StochasticAscent(Search[StochasticState]):
     """The search. A job raises its target's margin, or without one the margin that decides.
 
     Attributes:
-        earlier_steps: The steps that an earlier job has taken on the way to this one's start.
+        follows_surrogate: Whether it asks the user's surrogate in the model's place.
     """
 
-    earlier_steps: int = 0
+    follows_surrogate: bool = False
     calls: int | None = 1
 
     has_gradient = True
@@ -96,28 +97,44 @@ class StochasticAscent(Search[StochasticState]):
     def propose(self, state: StochasticState) -> Tensor:
         return state.point.expand(self.width, -1, -1)
 
+    def query(
+        self, state: StochasticState, model: Model, inputs: Tensor
+    ) -> tuple[Output, list[Tensor]]:
+        if not self.follows_surrogate or (guide := model.surrogate) is None:
+            return super().query(state, model, inputs)
+        before = guide.passes
+        found = super().query(state, guide, inputs)
+        model.passes += guide.passes - before
+        return found
+
     def _margins(self, state: StochasticState, logits: Tensor) -> Tensor:
         margins, target = state.goal.margins(logits), state.target[:, 0]
         return state.goal.combine(margins).where(target < 0, pick(margins, target.clamp_min(0)))
 
     def losses(self, state: StochasticState, logits: Tensor) -> Tensor:
-        margins = self._margins(state, logits.unflatten(0, (self.width, -1)))
+        goal, logits = state.goal, logits.unflatten(0, (self.width, -1))
+        margins = self._margins(state, logits)
         width = (SPREAD_SHARE * state.variance.sqrt()).maximum(MEAN_SHARE * state.mean.abs())
         width = width.where(state.step > 0, margins.detach().abs()).clamp_min(1e-12)
-        return ((margins / width).sigmoid() * width).reshape(-1, 1)
+        scaled = margins / width
+        if goal.needed == 1 and not goal.is_joint:  # any rival that is near may win a draw
+            soft = (goal.margins(logits) / width[..., None]).logsumexp(-1)
+            scaled = soft.where(state.target[:, 0] < 0, scaled)
+        return (scaled.sigmoid() * width).reshape(-1, 1)
 
     def update(self, state: StochasticState, points: Tensor, response: Response) -> None:
         running, dtype = ~state.done, state.point.dtype
         gradient = response.gradients[0].view(points.shape).mean(0).nan_to_num(0.0, 1.0, -1.0)
         margins = self._margins(state, response.logits).to(dtype).nan_to_num(0, 0, 0)
-        weight = (state.step + 1).to(dtype) ** -WEIGHT_POWER * running
+        # A momentum that forgets sooner leaves more noise, and ends higher behind a purifier.
+        weight = running / (state.step + 1).to(dtype)
         state.mean.lerp_(margins.mean(0), weight)
         state.variance.lerp_((margins - state.mean).square().mean(0), weight)
         state.chance.lerp_(response.fooled.to(dtype).mean(0), weight)
         state.power.lerp_(gradient.square().sum(1), weight)
         state.direction.lerp_(gradient, weight[:, None])
 
-        size = STEP_CONSTANT / (STEP_CONSTANT + self.earlier_steps + state.step) * running
+        size = STEP_CONSTANT / (STEP_CONSTANT + state.step) * running
         gap = frank_wolfe_step(
             state.feasible.region, state.point, state.direction, size.to(dtype)[:, None]
         )

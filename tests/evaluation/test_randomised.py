@@ -206,3 +206,31 @@ def test_a_checkpointed_purification_gives_the_same_result(problem):
     assert torch.equal(saving.adversarial, plain.adversarial)
     assert torch.equal(saving.draws, plain.draws)
     assert saving.findings == plain.findings
+
+
+def purified(linear, steps, run=lambda step, x: step(x)):
+    """The steps' noise adds up to NOISE, however many they are."""
+
+    def step(x):
+        return x + NOISE / steps**0.5 * torch.randn_like(x)
+
+    def purify(x):
+        for _ in range(steps):
+            x = run(step, x)
+        return x
+
+    return Then(linear, before=purify)
+
+
+def test_a_shorter_purification_serves_as_the_surrogate(problem):
+    long, short = (Counter(purified(problem.linear, steps)) for steps in (8, 2))
+    result = problem.evaluate(long, surrogate=short)
+    problem.assert_optimal(result.adversarial)
+    problem.assert_true_figures(result, 0.03)
+    assert sum(long.backwards) < sum(short.backwards) / 10
+
+
+def test_a_surrogate_that_misleads_gives_way_to_the_models_own_gradient(problem):
+    half = Then(problem.linear, before=lambda x: x.where(x > 0.5, x.detach()))
+    result = problem.evaluate(purified(problem.linear, 2), surrogate=purified(half, 2))
+    problem.assert_true_figures(result, 0.03)

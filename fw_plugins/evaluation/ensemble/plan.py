@@ -199,14 +199,14 @@ class Plan:
     place_steps: int = 7
 
     # A randomised model.
-    stochastic_steps: int = 80
+    stochastic_steps: int = 130
     """With one draw each, on every sample that some draw gets right."""
     further_steps: int = 24
-    """With more draws where the gradient is noisy, and towards the other likely targets."""
-    least_signal: float = 0.5
-    """The draws grow until their mean gradient would have this share in common with any other."""
-    most_draws: int = 2
-    """For one step. More steps serve as well, since the momentum averages their draws too."""
+    """Towards each of the other likely targets."""
+    least_signal: float = 2.0
+    """The draws grow until a run's mean gradient has this many times the square of mere noise."""
+    most_draws: int = 4
+    """For one step."""
     settled_chance: float = 0.02
     """A sample whose draws are nearly all right or all wrong has little to gain from more."""
     search_votes: int = 15
@@ -290,7 +290,7 @@ PLANS: dict[str, Plan] = {
         for_metrics=WorstCaseBudget(32, 16, 16, (32, 32), 3072),
         stochastic_steps=300,
         further_steps=100,
-        most_draws=8,
+        most_draws=16,
         audited_bound=0.0,
     ),
     "reference": Plan(),

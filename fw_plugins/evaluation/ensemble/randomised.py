@@ -105,6 +105,7 @@ class _Search:
         yield from find_obstacles(evidence, plan)
         yield from once(self.take_single_draws)(evidence, plan)
         yield from once(self.grow_draws)(evidence, plan)
+        yield from once(self.try_own_gradient)(evidence, plan)
         if self.record.needs_ensemble is None:
             self.record.needs_ensemble = has_outside or self._falls_short(evidence, plan)
         if self.record.needs_ensemble:
@@ -121,7 +122,10 @@ class _Search:
         **options: Any,
     ) -> Jobs:
         kinds = frozenset(evidence.obstacles) & (DISCRETE | {"detach", "function"})
-        search = StochasticAscent.of(by_row=self.by_row, surrogates=kinds, **options)
+        if options.setdefault("follows_surrogate", evidence.traits.has_surrogate):
+            search = StochasticAscent.of(by_row=False, **options)
+        else:
+            search = StochasticAscent.of(by_row=self.by_row, surrogates=kinds, **options)
         return Jobs.of(search, start, rows, evidence.seeds[rows], targets)
 
     def _gains(self, evidence: Evidence) -> Tensor:
@@ -131,22 +135,22 @@ class _Search:
         """Search every sample with one draw for a step."""
         samples = self.record.samples
         jobs = self._jobs(evidence, "clean", samples, steps=plan.stochastic_steps, draws=1)
-        if (outcome := (yield from run_jobs(STAGE, jobs))) is None:
+        if (outcome := (yield from run_jobs(STAGE, jobs))) is not None:
+            self.record.measures = outcome.measures
+        elif not evidence.traits.has_surrogate:
             evidence.has_gradient = False
             evidence.no_gradient[samples] = True
-        else:
-            self.record.measures = outcome.measures
 
     def grow_draws(self, evidence: Evidence, plan: Plan) -> Stage[None]:
-        """Go on with more draws where the gradient is noisy, and some draws still go either way."""
+        """Search again with more draws where the mean gradient was noise, and draws disagree."""
         if (found := self.record.measures) is None:
             return
         is_open = (found.chance - 0.5).abs() < 0.5 - plan.settled_chance
         most = int(math.log2(plan.most_draws))
-        doublings = (plan.least_signal / found.signal).log2().ceil().clamp_max(most)
-        steps = {"steps": plan.further_steps, "earlier_steps": plan.further_steps}
+        steps = plan.stochastic_steps
+        doublings = (plan.least_signal / (steps * found.signal)).log2().ceil().clamp_max(most)
         tables = [
-            (STAGE, self._jobs(evidence, "best", rows, None, draws=2**level, **steps))
+            (STAGE, self._jobs(evidence, "clean", rows, steps=steps, draws=2**level))
             for level in range(1, most + 1)
             if len(rows := self.record.samples[is_open & (doublings == level)])
         ]
@@ -155,6 +159,25 @@ class _Search:
             verifier.forget(samples)
             yield from run_side_by_side(tables)
             evidence.unbroken[samples] = verifier.open[samples]
+
+    def try_own_gradient(self, evidence: Evidence, plan: Plan) -> Stage[None]:
+        """After a surrogate, follow the model itself on a few samples, and on all if that pays."""
+        if not evidence.traits.has_surrogate or self.record.measures is None:
+            return
+        options: dict[str, Any] = {
+            "steps": plan.stochastic_steps,
+            "draws": 1,
+            "follows_surrogate": False,
+        }
+        tried = indices(evidence.closest(evidence.unbroken, plan.closest_to_cross_check))
+        before = self._gains(evidence)[tried].mean()
+        outcome = yield from run_jobs(STAGE, self._jobs(evidence, "clean", tried, None, **options))
+        if (
+            outcome is not None
+            and self._gains(evidence)[tried].mean() > (1 + plan.telling_gain) * before
+        ):
+            rest = self._jobs(evidence, "clean", self.record.samples, None, **options)
+            yield from run_jobs(STAGE, rest)
 
     def _falls_short(self, evidence: Evidence, plan: Plan) -> bool:
         """Return whether the gradient leads nowhere, or the draws hardly differ."""
