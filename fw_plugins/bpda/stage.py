@@ -210,6 +210,10 @@ def _due(evidence: Evidence, plan: Plan, name: str) -> tuple[int, Tensor]:
             return number - 1, due
         is_closest = evidence.mask_of(evidence.ranked(record.reached, attempt.targets))
         is_in_reach = (-record.reached < attempt.reach * gain) | (is_audited & (number == 1))
+        if any(later.search for later in plan.attempts[number:]):
+            # Another search may rank the targets otherwise, so the likeliest waits for it too.
+            first = evidence.mask_of(likeliest[:, :1]) & is_in_reach.any(1, keepdim=True)
+            is_closest, is_in_reach = is_closest | first, is_in_reach | first
         due = is_open[:, None] & (record.attempts == number) & is_closest & is_in_reach
     return int(record.attempts[due].max()) if due.any() else 0, due
 
