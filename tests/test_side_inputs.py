@@ -90,15 +90,18 @@ def test_arrays_and_tuples_serve_too(case, mask, prompt):
     assert torch.equal(result.robust, case.distance > EPS)
 
 
-def test_the_items_of_a_list_may_differ_in_length(case):
+def test_the_items_of_a_list_may_differ_in_length_and_are_never_changed(case):
     def model(tokens, kept, prompt):
         mask = torch.stack([torch.bincount(places, minlength=6) for places in kept])
+        for places in kept:
+            places.zero_()
         return case.model(tokens, mask, prompt)
 
     kept = [row.nonzero()[:, 0] for row in case.side["attention_mask"]]
     side = {"kept": kept, "prompt": case.side["prompt"]}
     result = evaluate(model, (case.x, case.y), EPS, side_inputs=side, chunk_size=5)
     assert torch.equal(result.robust, case.distance > EPS)
+    assert torch.equal(torch.cat(kept), case.side["attention_mask"].nonzero()[:, 1])
 
 
 @pytest.mark.parametrize("batch_size", [None, 5], ids=["data set", "loader"])
@@ -185,6 +188,13 @@ def test_an_attack_that_is_called_again_takes_the_new_side_inputs(case, kind):
         side = {name: own[rows] for name, own in case.side.items()}
         result = attack(case.model, case.x[rows], side_inputs=side)
         assert_close(result.margin, case.best_margin(EPS)[rows])
+
+
+def test_torchattacks_chooses_its_targets_with_them(case):
+    attack = torchattacks.SFW(case.model, eps=EPS, steps=5)
+    attack.set_mode_targeted_least_likely(quiet=True)
+    examples = attack(case.x, case.y, side_inputs=case.side)
+    assert_close(margin_at(examples, case), case.best_margin(EPS))
 
 
 # Training
@@ -305,6 +315,14 @@ def test_every_entry_notices_that_a_rows_position_matters(case, entry):
         ENTRIES[entry](model, case.x, case.y, None)
 
 
+def test_a_closure_is_noticed_though_most_of_its_rows_are_alike():
+    case = masked_problem(60, prompts=False)
+    mask = case.side["attention_mask"]
+    mask[:-1] = 1
+    with pytest.raises(InputError, match="position"):
+        evaluate(lambda x: case.model(x, mask[: len(x)]), (case.x, case.y), EPS, batch_size=60)
+
+
 MASK = torch.ones(12, 6)
 UNFIT = {
     "none": (None, r"more than one input.*attention_mask.*side_inputs="),
@@ -397,6 +415,24 @@ def test_a_verdict_that_is_never_met_leaves_every_sample(case):
     task = tasks.Margin(lead_of_the_other_word, lambda scores, words: [False] * len(words))
     result = evaluate(case.model, (case.x, words_of(case)), 0.2, task=task, side_inputs=case.side)
     assert result.robust_accuracy == 1
+
+
+@pytest.mark.parametrize("is_wrong", [None, says_the_other_word])
+@pytest.mark.usefixtures("without_pages")
+def test_measures_are_taken_at_the_worst_case_and_survive_a_folder(case, tmp_path, is_wrong):
+    measures = {"lead": lead_of_the_other_word, "errors": says_the_other_word}
+    expected = {
+        "clean_lead": -float(case.lead.mean()),
+        "attacked_lead": float(case.best_margin(EPS).mean()),
+        "clean_errors": 0,
+        "attacked_errors": float((case.distance < EPS).float().mean()),
+    }
+    for _ in "begun", "resumed":
+        task, data = tasks.Margin(lead_of_the_other_word, is_wrong, measures), words_of(case)
+        settings = {"task": task, "side_inputs": case.side}
+        result = run(case.model, (case.x, data), tmp_path, EPS, **settings)
+        assert result.metrics == pytest.approx(expected, abs=1e-4)
+    assert fw_plugins.load_evaluation(tmp_path).metrics == result.metrics
 
 
 @pytest.mark.usefixtures("without_pages")
