@@ -458,3 +458,13 @@ def test_an_unfit_verdict_or_measure_is_refused(case, settings, words):
     data, task = (case.x, words_of(case)), partial(tasks.Margin, lead_of_the_other_word)
     with pytest.raises(InputError, match=words):
         evaluate(case.model, data, EPS, task=task(**settings), side_inputs=case.side)
+
+
+def test_a_broken_samples_measures_are_taken_where_it_is_wrong():
+    def is_wrong(output, y):
+        return (output[:, 0] > 0.52) & (output[:, 0] < 0.598)
+
+    task = fw_plugins.tasks.Margin(lambda output, y: output[:, 0], is_wrong, {"wrong": is_wrong})
+    data = torch.full((2, 1), 0.5), torch.zeros(2)
+    result = fw_plugins.evaluate(torch.nn.Identity(), data, 0.1, task=task, progress=False)
+    assert (result.robust_accuracy, result.metrics["attacked_wrong"]) == (0, 1)

@@ -189,7 +189,7 @@ class Margin(Task):
             The margins only guide, and every sample gets a long search.
         measures: By name, functions like it that return a number for each sample, such as a word
             error rate. The metrics are their means: ``clean_NAME``, and ``attacked_NAME`` at each
-            sample's highest margin.
+            sample's highest margin, among its wrong answers if it has any.
 
     Raises:
         InputError: If one of the functions cannot be called.

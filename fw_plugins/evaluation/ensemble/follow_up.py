@@ -106,6 +106,9 @@ class FollowUp:
             verifier.verify_inputs(self.model, problem, samples, select(found.examples, samples))
         for predictions in (earlier, found.prediction):
             is_worse = goal.margin(predictions) > goal.margin(record.predictions)
+            if not goal.margin_decides:  # then a wrong answer is worse than any right one
+                is_wrong, was_wrong = goal.met(predictions), goal.met(record.predictions)
+                is_worse = is_worse.where(is_wrong == was_wrong, is_wrong)
             record.predictions[is_worse] = predictions[is_worse]
         self.ledger.credit("worst case", indices(verifier.broken & ~before))
         self.ledger.add("worst case", sweep.ledger)

@@ -420,6 +420,10 @@ class Evaluation:
                 "Another attack may break more."
             )
         if not (sampled := sum(audit.sampled for audit in self.audits)):
+            if not self.task.margin_decides:
+                return (
+                    "Your own verdict says nothing of how close a call was, so no bound is known."
+                )
             is_quick = self.record.identity.get("effort") == "quick"
             return (
                 f"{proofs}No audit covers this figure, so no bound is known on what a longer "
