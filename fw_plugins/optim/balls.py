@@ -166,7 +166,7 @@ class SpectralBall(Ball):
         for numbers in alike.values():  # which share their launches
             own = [points[number] for number in numbers]
             stacked = torch.stack([slopes[number] for number in numbers])
-            matrices = stacked.view(len(own), *_as_matrix(own[0]).shape)
+            matrices = stacked.reshape(len(own), *_as_matrix(own[0]).shape)
             vertices = polar(matrices).to(stacked).reshape(stacked.shape) * -radius
             has_slope = matrices.any((1, 2)).view(-1, *[1] * own[0].ndim)
             torch._foreach_lerp_(own, vertices.where(has_slope, torch.stack(own)).unbind(), rate)

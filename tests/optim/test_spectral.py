@@ -31,7 +31,8 @@ def test_it_finds_the_nearest_point_of_its_ball_and_the_gap_bounds_the_excess():
     torch.manual_seed(0)
     targets = [torch.randn(shape) for shape in [(4, 2, 2, 2), (4, 2, 2, 2), (7, 3), (5,)]]
     weights = [nn.Parameter(torch.zeros_like(target)) for target in targets]
-    weights[0].data = weights[0].data.to(memory_format=torch.channels_last)
+    for weight in weights[:2]:
+        weight.data = weight.data.to(memory_format=torch.channels_last)
     nearest = []
     for target in targets:
         u, values, vt = torch.linalg.svd(

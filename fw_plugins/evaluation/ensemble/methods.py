@@ -230,11 +230,11 @@ def _long_ascent(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> 
     """
     if not (plan.long_steps and (evidence.has_gradient or kinds & RESTORING)):
         return None
-    is_paying = pays(evidence, plan, "long ascent", by_shortfall=False)
     rounds = [(plan.long_steps, plan.long_step_size, plan.long_momentum)]
     if evidence.has_working_surrogate:  # long steps jump between the pieces of a model with steps
         rounds.append((plan.asfw_steps, 1.0, plan.momentum))
-    elif is_paying:  # the gradient turns quickly, and its mean over many steps leads further
+    elif pays(evidence, plan, "long ascent") or evidence.plateau.any():
+        # The gradient turns quickly, and its mean over many steps leads further.
         rounds.append((plan.asfw_steps, plan.long_step_size, plan.longer_momentum))
     searches = [
         FrankWolfe(steps=steps, rule=Linear(size), momentum=momentum, surrogates=kinds & RESTORING)
@@ -251,7 +251,7 @@ def _long_ascent(evidence: Evidence, plan: Plan, kinds: frozenset[Obstacle]) -> 
         reach=plan.reach,
         continues=True,
         smoothing=0.0,
-        pays=is_paying,
+        pays=pays(evidence, plan, "long ascent", by_shortfall=False),
         finding="rough",
     )
 
