@@ -139,7 +139,7 @@ ABLATIONS = {
     "No pruning by the gap": {"least_slack": 1e9, "later_slack": 1e9},
     "No widening": {"reach": 0.0, "continuing_reach": 0.0},
     "No later searches": {"reach": 0.0, "continuing_reach": 0.0, "closest": 0}
-    | {"audited": 0, "audited_share": 0.0, "audited_bound": None},
+    | {"closest_to_cross_check": 0, "audited_bound": None},
 }
 
 

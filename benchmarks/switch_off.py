@@ -40,7 +40,7 @@ def no_stage(*arguments):
 
 def without_stage(name):
     def switch(patch):
-        # The audit runs the guides and the escalation again, and would make up for them.
+        # The audit runs the guides and the methods again, and would make up for them.
         for module in (policy, audit):
             if module is policy or hasattr(module, name):
                 patch.setattr(module, name, no_stage)
@@ -89,7 +89,9 @@ def without_plateaus(patch):
 def switches():
     """The parts are read from the source, so that a new one shows up as unnoticed."""
     stages = re.findall(r"yield from (\w+)\(evidence, plan\)", inspect.getsource(policy.ensemble))
-    builders = re.findall(r"^ +(_\w+)\(", inspect.getsource(methods.applicable_methods), re.M)
+    lists = map(inspect.getsource, (methods.applicable_methods, methods.finishing_methods))
+    builders = re.findall(r"^ +(_\w+)\(", "".join(lists), re.M)
+    builders.remove("_exact_finish")  # which only an accelerator needs
     entries = surrogates.PLAIN, *surrogates.ENTRIES, surrogates.WIDE
     assert stages
     assert builders

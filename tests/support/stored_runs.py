@@ -17,7 +17,9 @@ import fw_plugins
 TRAIN = "train --model networks:linear --data digits --n 200 --validation 20 --batch-size 20"
 TRAIN += " --eps 0.05 --test-samples 6"
 # Release 0.1.0 had another default budget.
-TRAIN_FLAGS = {"0.1.0": "--budget adapt-e", "0.2.0": "--average 0.5", "0.3.0": "--average 0.5"}
+TRAIN_FLAGS = {"0.1.0": "--budget adapt-e"} | dict.fromkeys(
+    ["0.2.0", "0.3.0", "0.4.0"], "--average 0.5"
+)
 
 
 def digits(model, count):
