@@ -17,7 +17,7 @@ from models import best_margin, linear_problem
 
 STORED = Path(__file__).parents[1] / "stored"
 FINISHED = sorted(path.parent for path in STORED.glob("0.*/*/report.json"))
-RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.3.0", "0.4.0"]
 FIGURES = ["clean_accuracy", "robust_accuracy", "passes", "norm", "eps", "settings", "versions"]
 LATER_FIGURES = ["threat", "could_fall", "stages", "metrics", "autoattack"]
 
@@ -88,10 +88,10 @@ def test_a_folder_opens_with_the_figures_that_it_had(stored, tmp_path, without_p
         assert result.counted.tolist() == (result.labels != 0).tolist()
         if stored.parent.name == "0.2.0":  # which counted the samples of class 0 as robust
             return
-    if stored.parent.name == "0.3.0":
+    if stored.parent.name in RELEASES[2:]:
         for key in LATER_FIGURES:
             assert_holds(now[key], then[key])
-    if stored.name == "table":  # whose columns are no part of the settings any more
+    if stored.match("0.3.0/table"):  # whose columns are no part of the settings any more
         then["settings"]["other settings"] = None
     assert [now[key] for key in FIGURES] == [then[key] for key in FIGURES]
     assert now["classes"] == then["classes"]
@@ -165,7 +165,7 @@ def test_an_old_unbroken_is_searched_again_and_its_examples_stay(release, tmp_pa
     assert json.loads((folder / "run.json").read_text())["format_version"] == 3
 
 
-@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"], indirect=True)
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -285,7 +285,7 @@ def test_an_old_run_of_another_task_resumes(release, tmp_path, without_pages):
     assert_examples_stay(before, after)
 
 
-@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"], indirect=True)
 def test_an_old_interrupted_run_keeps_the_examples_in_flight(release, tmp_path, without_pages):
     model, data = release
     folder = RunFolder(tmp_path / "interrupted")
