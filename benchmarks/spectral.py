@@ -25,7 +25,7 @@ from reference import zoo
 RECIPES = Path(__file__).parents[1] / "examples/recipes"
 VARIANTS = {
     "spectral": {},
-    **{f"SGD {rate}": {"lr": rate, "spectral_lr": None} for rate in (0.1, 0.2, 0.4)},
+    **{f"SGD {rate}": {"lr": rate, "spectral_lr": None} for rate in (0.2, 0.4, 0.8)},
 }
 
 
