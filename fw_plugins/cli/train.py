@@ -25,7 +25,6 @@ from fw_plugins.cli.training_data import leave_out_test_split, model_and_data
 from fw_plugins.core import distributed
 from fw_plugins.core.checks import require_count
 from fw_plugins.core.devices import chosen_device
-from fw_plugins.data.convert import as_dataset
 from fw_plugins.errors import InputError
 from fw_plugins.evaluation.result.evaluation import Evaluation
 from fw_plugins.evaluation.result.findings import FindingWarning, describe
@@ -98,7 +97,9 @@ def run(settings: Train) -> None:
             "held out": len(validation),
             "seed": settings.seed,
         }
-        start, loaded = copied(trainer.network), time.perf_counter()
+        # An untrained network, or a new head, has no accuracy to lose.
+        has_start = _has_learned(trainer, test or validation or train)
+        start, loaded = copied(trainer.network) if has_start else None, time.perf_counter()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FindingWarning)  # the summary says the same
             trainer.fit(
@@ -137,6 +138,13 @@ def run(settings: Train) -> None:
         say(f"Report: {out / HTML}\nNext, with {needed}: fw-plugins evaluate {flags}")
 
 
+def _has_learned(trainer: AdversarialTrainer, data: IndexedDataset) -> bool:
+    if trainer.task.trains_without_labels:
+        return True
+    first = next(data.spread().chunks(READ_SAMPLES))
+    return trainer.has_learned(first.x, first.y)
+
+
 def _preprocessing(settings: Train) -> dict[str, Any]:
     """Return the arguments of ``load_model`` without which the weights would get other inputs."""
     return {name: getattr(settings, name) for name in PREPROCESSING_KEYS}
@@ -156,18 +164,18 @@ def _sound_test_data(
 
 
 def _summarise(
-    settings: Train, trainer: AdversarialTrainer, start: Weights, data: IndexedDataset, words: str
+    settings: Train,
+    trainer: AdversarialTrainer,
+    start: Weights | None,
+    data: IndexedDataset,
+    words: str,
 ) -> None:
     """Compare the starting weights with those of the best checkpoint, and say how the run went."""
     comparison, lines = trainer.comparison, []
     if len(data):
         labelled = trainer.labelled(data)
         best = trainer.best_weights or copied(trainer.network)
-        trainer.network.load_state_dict(start)
-        first = next(as_dataset(labelled, task=trainer.task).chunks(READ_SAMPLES))
-        # An untrained network, or a new head, has no accuracy to lose.
-        has_before = trainer.has_learned(first.x, first.y)
-        before = _evaluated(trainer, start, labelled, settings.seed) if has_before else None
+        before = None if start is None else _evaluated(trainer, start, labelled, settings.seed)
         after = _evaluated(trainer, best, labelled, settings.seed)
         comparison = BeforeAndAfter(
             words, None if before is None else _figures(before), _figures(after)

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from fw_plugins.cli.loading import data_of, model_of, say
 from fw_plugins.cli.settings import Train
 from fw_plugins.core import distributed
-from fw_plugins.core.devices import loading_options
+from fw_plugins.core.devices import LOADING_WORKERS, loading_options
 from fw_plugins.errors import InputError, NoSplitError
 from fw_plugins.models.loaded import LoadedModel
 from fw_plugins.sources.requests import model_sources
@@ -135,7 +135,7 @@ def leave_out_test_split(error: InputError, settings: Train) -> None:
 def _decoded(data: IndexedDataset, workers: int | None) -> IndexedDataset:
     if workers is None:  # nothing else needs the cores yet
         is_slow = bool(data.files) and len(data) >= FEWEST_FOR_WORKERS
-        workers = max((os.cpu_count() or 1) // distributed.count(), 1) if is_slow else 0
+        workers = min(os.cpu_count() or 1, LOADING_WORKERS) if is_slow else 0
     parts: list[Tensor] = []
     is_hidden = distributed.rank() > 0 or None
     with tqdm(total=len(data), desc="load data", leave=False, disable=is_hidden) as bar:

@@ -254,12 +254,12 @@ class ChunkRun:
         plan = replace(self._plan(problem), run_samples=self._run_samples)
         is_settled = self._is_settled(state)
         if state.evidence is None:
-            # The mean accuracy of a randomised model counts the draws of every sample.
-            is_open = (
-                verifier.fooled < 1
-                if self._is_randomised and not state.norms_done
-                else ~verifier.broken
-            )
+            is_open = ~verifier.broken
+            if self._is_randomised:  # whose mean accuracy counts the draws of every sample
+                is_open = verifier.fooled < 1
+                earlier = self._earlier if self._is_same_search else None
+                if earlier is not None and earlier.radii[-1] >= self._settings.radii[-1]:
+                    is_open[: len(earlier)] &= ~verifier.broken[: len(earlier)]
             is_due = is_open & ~is_settled & feasible.allows_change
             if state.norms_done and is_due.any():
                 with state.ledger.charging("clean", model):
@@ -272,7 +272,9 @@ class ChunkRun:
         else:
             found = count_findings(state.evidence, plan)
         if self._is_randomised:
-            state.draws[:, 2:] = torch.stack([1 - verifier.fooled, verifier.draws], 1)
+            latest = torch.stack([1 - verifier.fooled, verifier.draws], 1)
+            is_worst = (latest[:, 0] < state.draws[:, 2]) | (state.norms_done == 0)
+            state.draws[is_worst, 2:] = latest[is_worst]
         state.finding_counts = dict(Counter(state.finding_counts) | found)
         state.audits.append(audit_counts(state.evidence, is_rough=found["rough"] > 0))
         state.proved &= is_settled | verifier.proved

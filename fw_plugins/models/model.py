@@ -288,7 +288,9 @@ class Model:
     def output(self, inputs: Tensor) -> object:
         """Return whatever the module returns."""
         with torch.set_grad_enabled(torch.is_grad_enabled()):  # which the model may switch
-            return self.module(self.handed_over(inputs), **self._side_arguments(None, len(inputs)))
+            handed, side = self.handed_over(inputs), self._side_arguments(None, len(inputs))
+            returned = None if side else self._compiled_answer(handed, None)
+            return self.module(handed, **side) if returned is None else returned
 
     def handed_over(self, inputs: Tensor) -> Tensor:
         """Count a call, and return a copy of the inputs: some models change them in place."""

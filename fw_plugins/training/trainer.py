@@ -6,7 +6,7 @@ The method is from Tsiligkaridis and Roberts, "On Frank-Wolfe Adversarial Traini
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from functools import partial
 from operator import attrgetter
 from os import PathLike
@@ -67,6 +67,7 @@ from fw_plugins.training.history import (
 )
 from fw_plugins.training.identity import identity_of
 from fw_plugins.training.losses import UserObjective, class_shares, smoothed, targets_of
+from fw_plugins.training.radius import Reading
 from fw_plugins.training.recipes import refuse_unread
 from fw_plugins.training.references import References, Unlabelled, blank_labels, with_references
 from fw_plugins.training.settings import EpsRamp, TrainingSettings
@@ -498,12 +499,14 @@ class AdversarialTrainer:
         """Return False if the model does no better than chance on clean samples, as a new one.
 
         Args:
-            x: A batch of inputs.
+            x: Some inputs. All ranks must ask together.
             y: Their labels.
         """
         y = self.task.encoded(y)
-        attack, x, y = self._attack_for(x, y), x.to(self.device), y.to(self.device)
-        found = attack.read(x, x, y)
+        attack = self._attack_for(x[:PROBED_SAMPLES], y[:PROBED_SAMPLES])
+        parts = (part.to(self.device).split(PROBED_SAMPLES) for part in (x, y))
+        readings = [astuple(attack.read(a, a, b)) for a, b in zip(*parts, strict=True)]
+        found = Reading(*map(sum, zip(*readings, strict=True)))
         return not found.is_informative or found.has_learned or found.skill > found.margin_of_error
 
     def perturb(

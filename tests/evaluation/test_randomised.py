@@ -234,3 +234,42 @@ def test_a_surrogate_that_misleads_gives_way_to_the_models_own_gradient(problem)
     half = Then(problem.linear, before=lambda x: x.where(x > 0.5, x.detach()))
     result = problem.evaluate(purified(problem.linear, 2), surrogate=purified(half, 2))
     problem.assert_true_figures(result, 0.03)
+
+
+def shattered(problem, noise):
+    def before(x):
+        drawn = x + noise * torch.randn_like(x)
+        return drawn + 0.001 * torch.sin(6e4 * drawn)
+
+    return Then(problem.linear, before=before)
+
+
+def test_a_gradient_that_is_all_noise_hands_over_to_the_ensemble():
+    problem = NoisyProblem.with_chances(chances(0.3, each=3))
+    result = problem.evaluate(shattered(problem, 0.005), effort="quick")
+    assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
+
+
+def test_a_second_search_that_is_cut_short_loses_no_example(problem):
+    result = problem.evaluate(shattered(problem, NOISE), effort="quick", max_passes=400)
+    assert "cut short" in " ".join(result.finding_counts)
+    moved = (result.adversarial != problem.x).flatten(1).any(1)
+    assert moved[result.draws[:, 0] > 0.5].all()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_union_has_the_mean_accuracy_of_its_stronger_norm(problem, order):
+    eps = dict([("Linf", EPS), ("L2", 1e-4)][::order])
+    data = problem.x, problem.y
+    result = fw_plugins.evaluate(problem.model, data, eps, effort="quick", progress=False)
+    problem.assert_true_figures(result, 0.04)
+
+
+def test_a_folder_that_grows_judges_no_sample_again(problem, tmp_path, without_pages):
+    before, after = (
+        fw_plugins.run_evaluation(
+            problem.model, (problem.x[:n], problem.y[:n]), tmp_path, EPS, effort="quick"
+        )
+        for n in (18, 20)
+    )
+    assert torch.equal(after.draws[:18], before.draws)

@@ -11,6 +11,9 @@ from torch import nn
 
 import fw_plugins
 from fw_plugins.budgets import AdaptE, Auto
+from fw_plugins.cli.main import main
+from fw_plugins.training.keys import Recipe
+from fw_plugins.training.recipes import optimizer_of
 
 out = Path(sys.argv[1])
 dist.init_process_group("gloo")
@@ -41,7 +44,8 @@ def with_recipes(folder, epochs):
     model[0].unused = nn.Linear(2, 2)  # a head that gets no gradient
     recipe = {"objective": "trades", "average": 0.9, "weight_perturbation": 0.01, "eps_ramp": 1}
     recipe["budget"] = Auto(4, check_every=2)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model.insert(3, nn.Linear(8, 8))
+    optimizer = optimizer_of(Recipe(spectral_lr=0.01), model)
     trainer = fw_plugins.AdversarialTrainer(model, optimizer, **threat, **recipe)
     trainer.fit(batches[:3], epochs, extra_data=batches[-1], out=out / folder, progress=False)
     return model.state_dict() | {"gains": torch.tensor(trainer.step_schedule.gains)}
@@ -50,6 +54,9 @@ def with_recipes(folder, epochs):
 with_recipes("broken", 1)
 found |= {"resumed": with_recipes("broken", 2), "whole": with_recipes("whole", 2)}
 torch.save(found, out / f"{rank}.pt")
+flags = "--model networks:linear --data digits --n 40 --epochs 1 --eps 0.02 --test-samples 4"
+assert main(["train", *flags.split(), "--out", str(out / "command")]) == 0
+dist.barrier()
 # While DistributedDataParallel holds the group, its threads run on and can abort the exit.
 trainer = None
 gc.collect()

@@ -204,6 +204,7 @@ def test_two_ranks_keep_equal_weights_and_equal_step_counts(tmp_path):
     assert first["steps"] == second["steps"]
     assert set(first["steps"]) == {10, 3}
     assert first["alone"] != second["alone"]
+    assert (tmp_path / "command/report.html").exists()
     for other in (first["resumed"], second["resumed"], second["whole"]):
         assert_equal_weights(first["whole"], other)
 

@@ -208,7 +208,7 @@ class Plan:
     most_draws: int = 4
     """For one step."""
     settled_chance: float = 0.02
-    """A sample whose draws are nearly all right or all wrong has little to gain from more."""
+    """A sample whose draws are nearly all wrong has little to gain from more."""
     search_votes: int = 15
     """The draws by which the searches choose among their own candidates."""
 

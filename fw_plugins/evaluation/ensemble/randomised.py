@@ -79,11 +79,16 @@ def attack_randomised(
     yield []  # a chance to save
 
     reseed(int(derive(sweep.evidence.seeds[0], JUDGEMENT_DRAW)), model.device)
-    found = indices(record.verifier.margin > -torch.inf)
+    is_searched = record.verifier.margin > -torch.inf
+    is_searched[record.samples] |= record.measures is not None  # if a second search was cut short
+    found = indices(is_searched)
     judged = Verifier.empty(problem, verifier.most_draws)
     with account.charging("judgement", model):
         judged.verify_inputs(model, problem, found, select(record.verifier.examples, found))
-    found, before = found[judged.margin[found] > -torch.inf], verifier.broken
+    before = verifier.broken
+    # An earlier break, as under another norm, gives way only to a stronger one.
+    is_kept = (judged.margin > -torch.inf) & (~before | (judged.fooled > verifier.fooled))
+    found = indices(is_kept)
     verifier.adopt(found, select(judged, found))
     verifier.undefined.logical_or_(judged.undefined)
     account.credit(STAGE, indices(verifier.broken & ~before))
@@ -142,10 +147,10 @@ class _Search:
             evidence.no_gradient[samples] = True
 
     def grow_draws(self, evidence: Evidence, plan: Plan) -> Stage[None]:
-        """Search again with more draws where the mean gradient was noise, and draws disagree."""
+        """Search again with more draws where the mean gradient was noise, and some are right."""
         if (found := self.record.measures) is None:
             return
-        is_open = (found.chance - 0.5).abs() < 0.5 - plan.settled_chance
+        is_open = found.chance < 1 - plan.settled_chance
         most = int(math.log2(plan.most_draws))
         steps = plan.stochastic_steps
         doublings = (plan.least_signal / (steps * found.signal)).log2().ceil().clamp_max(most)
@@ -184,7 +189,8 @@ class _Search:
         if (found := self.record.measures) is None or evidence.traits.counts_pixels:
             return True
         gain = self._gains(evidence)[self.record.samples].median()
-        is_masked = not gain > 0 or found.no_gradient.any()
+        is_noise = plan.stochastic_steps * found.signal.median() < plan.least_signal
+        is_masked = is_noise or not gain > 0 or found.no_gradient.any()
         return bool(is_masked or found.spread.median() < plan.faint_noise * gain)
 
     def try_other_targets(self, evidence: Evidence, plan: Plan) -> Stage[None]:

@@ -110,7 +110,7 @@ class ClassifierTrainer(AdversarialTrainer):
         if self.loss is None:
             return super()._loss(attack, model, examples, x, shares)
         reader, loss = attack.reader_of(model), self.classifier.loss
-        with reader.lowered(attack.precision), reader.autocast():
+        with reader.training_pass(attack.precision), reader.autocast():
             output: Any = reader.output(examples)
         output = output[-1] if isinstance(output, list) else output
         if isinstance(output, Tensor):
