@@ -468,3 +468,10 @@ def test_a_broken_samples_measures_are_taken_where_it_is_wrong():
     data = torch.full((2, 1), 0.5), torch.zeros(2)
     result = fw_plugins.evaluate(torch.nn.Identity(), data, 0.1, task=task, progress=False)
     assert (result.robust_accuracy, result.metrics["attacked_wrong"]) == (0, 1)
+
+
+@pytest.mark.parametrize("model", [lambda x, attention_mask=None: x, lambda x, **others: x])
+def test_a_mask_that_the_model_would_not_get_is_refused(model):
+    batches = [{"x": torch.rand(4, 3), "mask": torch.ones(4, 3), "label": torch.zeros(4).long()}]
+    with pytest.raises(fw_plugins.InputError, match="key 'mask' is none of the names"):
+        fw_plugins.evaluate(model, batches, 0.1)

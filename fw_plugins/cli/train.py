@@ -126,8 +126,8 @@ def run(settings: Train) -> None:
         say(
             f"Seconds: {loaded - started:,.0f} to load and check, {fitted - loaded:,.0f} to fit, "
             f"and {time.perf_counter() - fitted:,.0f} for the closing evaluation and the report. "
-            f"All epochs so far took {sum(epoch.seconds for epoch in trainer.history):,.0f} to "
-            f"train, and {validating:,.0f} to validate."
+            f"Over the whole run, the epochs took {sum(e.seconds for e in trainer.history):,.0f}, "
+            f"and their validation {validating:,.0f}."
         )
         weights = str(out / (BEST if trainer.best_epoch else LAST))
         source = source_flags(replace(settings, weights=weights, weights_key=None), model)

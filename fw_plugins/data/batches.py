@@ -28,6 +28,7 @@ from fw_plugins.data.dataset import (
 )
 from fw_plugins.data.labels import LABEL_KEYS, key_among
 from fw_plugins.errors import InputError, InputTypeError, listing
+from fw_plugins.models.wrapping import ANY_NAME
 from fw_plugins.problem.side_inputs import GivenSideInputs, checked_side_inputs
 
 if TYPE_CHECKING:
@@ -150,7 +151,17 @@ class BatchReader:
                 else {}
             )
         own = key_among(item, INPUT_KEYS), key_among(item, LABEL_KEYS)
-        return {name: item[name] for name in self.side_names if name in item and name not in own}
+        side = {name: item[name] for name in self.side_names if name in item and name not in own}
+        # Without its mask, a model that has a default for it would give other answers in silence.
+        unused = [key for key in item if "mask" in str(key) and key not in (*own, *side)]
+        wanted = [name for name in self.side_names if "mask" in name or name == ANY_NAME]
+        if unused and wanted and not side.keys() & set(wanted):
+            raise InputError(
+                f"The batches' key {unused[0]!r} is none of the names that the model's forward "
+                f"lists ({listing(self.side_names)}), so the model would not get it. Give the key "
+                "and the argument one name, or drop the key."
+            )
+        return side
 
     def whole_batch(self, item: Any) -> tuple[Tensor, Tensor, GivenSideInputs]:
         """Return the inputs, the labels and the side inputs of a batch."""

@@ -86,6 +86,10 @@ def as_module(model: UserModel, columns: Sequence["Column"] = ()) -> nn.Module:
     return unwrapped(Wrapped(model, owners[0] if len(owners) == 1 else nn.ModuleList(owners)))
 
 
+# Stands for ``**kwargs`` among the names of a model's arguments.
+ANY_NAME = "**"
+
+
 def further_arguments(model: object) -> tuple[str, ...]:
     """Return the names of the arguments that a model takes beside its input."""
     for inner in ("network", "module", "_orig_mod"):  # which pass their arguments on
@@ -93,9 +97,11 @@ def further_arguments(model: object) -> tuple[str, ...]:
             return further_arguments(getattr(model, inner))
     with suppress(TypeError, ValueError):
         _, *others = inspect.signature(getattr(model, "forward", model)).parameters.values()  # type: ignore[arg-type]
-        return tuple(
-            one.name for one in others if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)
+        kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+        takes_any = any(one.kind is one.VAR_KEYWORD for one in others) and not (
+            isinstance(model, nn.Module) and _passes_on(model)
         )
+        return (*(one.name for one in others if one.kind in kinds), *[ANY_NAME] * takes_any)
     return ()
 
 

@@ -123,7 +123,7 @@ def as_latex(table: ReportTable) -> str:
         for n in range(table.text_columns)
     ]
     for block in blocks:
-        lines += _latex_block(table, block, [*widths, *[FIGURE_WIDTH] * len(block)])
+        lines += _latex_block(table, block, [*widths, *[FIGURE_WIDTH] * max(map(len, blocks))])
     if table.notes:
         lines.append(rf"\noindent {' '.join(map(_latex_text, table.notes))}\par")
     return "\n".join(lines) + "}"
@@ -170,12 +170,12 @@ def _latex_block(table: ReportTable, block: list[int], widths: list[float]) -> l
     def wrapped(width: float) -> str:
         return rf"p{{\dimexpr{width:.3f}\linewidth-4pt}}"
 
-    def row(cells: Iterable[str]) -> str:
+    def row(cells: Iterable[str], padding: str = "") -> str:
         aligned = (
             (r"\raggedright " if n < table.text_columns else r"\centering ") + cell
             for n, cell in zip(columns, cells, strict=True)
         )
-        return " & ".join(aligned) + r" \tabularnewline"
+        return " & ".join(aligned) + padding + r" \tabularnewline"
 
     header, titles = [], [table.titles[n] for n in columns]
     if all(count == 1 for title, count in spans if title):
@@ -192,11 +192,12 @@ def _latex_block(table: ReportTable, block: list[int], widths: list[float]) -> l
         rf"\noindent\begin{{tabular}}{{{''.join(map(wrapped, widths))}}}",
         r"\toprule",
         *header,
-        row(map(_latex_title, titles)),
+        # Empty cells give all blocks one width.
+        row(map(_latex_title, titles), " &" * (len(widths) - len(columns))),
         r"\midrule",
         *(row(_latex_cell(cells[n]) for n in columns) for cells in table.rows),
         r"\bottomrule",
-        r"\end{tabular}\par\smallskip",
+        r"\end{tabular}\par\medskip",
     ]
 
 

@@ -41,6 +41,7 @@ def evaluation_summary(manifest: Manifest, result: Evaluation) -> Summary:
         "threat_label": result.threat_label(result.radii[-1]),
         "task": result.task.record(),
         "metrics": {name: _finite(value) for name, value in result.metrics.items()},
+        "metric_intervals": result.metric_intervals,
         "scales": dict(manifest.threat.scales),
         "columns": column_use(result),
         "headline": result.headline,

@@ -15,7 +15,7 @@ from fw_plugins.data.labels import as_name
 from fw_plugins.errors import InputError, InputTypeError, listing, suggestion
 from fw_plugins.tables.cells import FLAGS
 from fw_plugins.tables.columns import EMPTY, Column
-from fw_plugins.tables.dummies import dummy_groups, has_single_one, shows_one_category
+from fw_plugins.tables.dummies import dummy_groups, has_single_one, lone_dummies, shows_one_category
 from fw_plugins.tables.pipelines import are_numbers
 from fw_plugins.tables.rules import LinearRule, parse_rules
 
@@ -140,6 +140,8 @@ class Constraints:
                 groups[name] = [columns[n].name for n in group]
             for n in () if is_certain else group:
                 columns[n] = replace(columns[n], is_guessed=True)
+        for n in lone_dummies(columns, free, rows, groups):
+            columns[n] = replace(columns[n], is_guessed=True)
         named = replace(self, columns=tuple(columns), names=(), one_hot=groups | dict(self.one_hot))
         limits = named.limits(len(columns))
         dropped = [

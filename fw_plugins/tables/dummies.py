@@ -1,6 +1,6 @@
 """Finds the one-hot groups that ``pandas.get_dummies`` has made, such as job_clerk and job_cook."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,10 @@ def dummy_groups(
         p: own for p, own in found.items() if len(own) > 1 and has_single_one(rows[:, own]).all()
     }
 
-    def rank(prefix: str) -> tuple[bool, int, str]:
+    def rank(prefix: str) -> tuple[bool, int, int, str]:
         """Rank the smallest full group first, and then the largest: job_part_a is of job too."""
         is_full = bool((rows[:, found[prefix]] == 1).any(1).all())
-        return not is_full, -len(prefix) if is_full else len(prefix), prefix
+        return not is_full, 0 if is_full else -len(found[prefix]), -len(prefix), prefix
 
     groups: dict[str, list[int]] = {}
     for prefix in sorted(found, key=rank):
@@ -43,6 +43,24 @@ def dummy_groups(
         if len(own) > 1:
             groups[prefix] = own
     return groups
+
+
+def lone_dummies(
+    columns: Sequence[Column],
+    among: Sequence[int],
+    rows: NDArray[Any],
+    groups: Mapping[str, Sequence[str]],
+) -> list[int]:
+    """Return the columns of numbers outside the ``groups`` that may be one dummy, such as sex_m."""
+    grouped = {name for names in groups.values() for name in names}
+    return [
+        n
+        for n in among
+        if columns[n].kind != "category"
+        and "_" in columns[n].name
+        and columns[n].name not in grouped
+        if has_single_one(rows[:, [n]]).all()
+    ]
 
 
 def has_single_one(rows: NDArray[Any]) -> NDArray[np.bool_]:

@@ -170,7 +170,7 @@ def recipe_identity(recipe: Recipe) -> dict[str, Any]:
         for part in (None, "layers")
         for name in settings_of(Recipe, on_change="refuse", of=part)
     ]
-    identity = {name: getattr(recipe, name) for name in (*names, "weight_norm")}
+    identity = {name: getattr(recipe, name) for name in (*names, "weight_norm", "spectral_lr")}
     if recipe.schedule in ("linear", "cosine"):  # otherwise epochs may be added
         identity[f"the {recipe.schedule} schedule's length"] = recipe.epochs
     return {name: value for name, value in identity.items() if name not in settings_of(TrainerKeys)}

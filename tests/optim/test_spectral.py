@@ -103,7 +103,7 @@ def test_in_art_a_resumed_run_equals_an_unbroken_one(tmp_path, without_pages):
     whole, _ = trained(2, "whole"), trained(1, "parts")
     torch.testing.assert_close(trained(2, "parts"), whole, rtol=0, atol=0)
     assert not torch.equal(whole["2.weight"], network()[2].weight)
-    with pytest.raises(fw_plugins.InputError, match="lr of parameter group 1"):
+    with pytest.raises(fw_plugins.InputError, match="spectral_lr was"):
         trained(3, "parts", spectral_lr=0.03)
 
 

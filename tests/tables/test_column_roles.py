@@ -163,3 +163,27 @@ def test_a_run_on_a_table_grows_by_rows(table, tmp_path, without_pages):
     assert result.robust.equal(evaluate(model, table[:40], eps=0.3).robust)
     with pytest.raises(InputError, match="data was different then"):
         fw_plugins.run_evaluation(model, (table[1:41], labels[1:41]), tmp_path, 0.3)
+
+
+@pytest.mark.parametrize("dtype", [int, float])
+def test_a_lone_dummy_of_numbers_gives_no_proof_until_it_is_named(dtype):
+    number = np.arange(60)
+    words = {
+        "home_type": np.array(["a", "b", "c"])[number % 3],
+        "sex": np.where(number % 2, "m", "f"),
+    }
+    rows = pd.get_dummies(
+        pd.DataFrame({"age": number + 0.5, **words}), drop_first=True, dtype=dtype
+    )
+    model = LogisticRegression().fit(rows, number % 2)
+
+    def evaluate(**settings):
+        constraints = fw_plugins.Constraints(category_changes=1, frozen=["home_type"], **settings)
+        return fw_plugins.evaluate(
+            model, (rows, number % 2), 1, scale={"age": 1}, constraints=constraints, effort="quick"
+        )
+
+    unsure = evaluate()
+    assert not unsure.proved.any()
+    assert "sex_m" in " ".join(unsure.findings)
+    assert evaluate(one_hot={"sex": ["sex_m"]}).robust_accuracy == 0

@@ -420,6 +420,8 @@ class Evaluation:
                 "Another attack may break more."
             )
         if not (sampled := sum(audit.sampled for audit in self.audits)):
+            if self.draws.numel():
+                return "No audit bounds a randomised model's figure. Thorough effort may lower it."
             if not self.task.margin_decides:
                 return (
                     "Your own verdict says nothing of how close a call was, so no bound is known."

@@ -61,7 +61,7 @@ WORDING: dict[FindingKind, str] = {
     ),
     "randomised": (
         "The model is randomised. The robust accuracy counts a sample as broken when most fresh "
-        "draws are wrong. An attacker who may try again does better: see right_in_10_draws."
+        "draws are wrong. An attacker who may try again does better."
     ),
 }
 OBSTACLES: dict[FindingKind, str] = {
