@@ -269,6 +269,7 @@ def _local_search(
     kinds = (kinds & RESTORING) | (frozenset(evidence.obstacles) & {"relu"})
     record = evidence.of("long ascent")
     is_rough = evidence.has_working_surrogate or pays(evidence, plan, "relu", by_shortfall=False)
+    is_rough |= plan.audited_bound == 0  # thorough effort takes no model for smooth
     rounds = plan.local_searches if is_rough else plan.local_searches[:-1]
     hope = typical_gain(evidence, record.gain(0)).fmax(plan.carried_roughness * roughness)
     return MarginMethod(
