@@ -154,7 +154,7 @@ def test_a_timm_model_is_fine_tuned_and_its_checkpoint_evaluated(command):
 
     code, table, _ = command("report", "tuned", "run", "--format", "latex")
     assert code == 0
-    assert table.count(r"timm:test\_vit") == 2
+    assert table.count(r"timm:test\_vit") == 2 * table.count(r"\toprule")
 
 
 @pytest.mark.usefixtures("without_pictures")

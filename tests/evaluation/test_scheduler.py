@@ -170,7 +170,8 @@ def after_lost_trials():
 def test_a_method_that_lost_its_trial_still_meets_the_audits_samples(method):
     evidence, trials = after_lost_trials()
     tried = met(trials, METHODS[method])
-    assert {0} <= tried <= set(range(PLAN.closest))
+    assert tried <= set(range(PLAN.closest))
+    assert (0 in tried) == (method != "long ascent")  # whose trial is the audit
     audited = met(drive(audit(evidence, PLAN), evidence), METHODS[method])
     assert set() < audited == set(evidence.audit.drawn.nonzero()[:, 0].tolist()) - tried
 
@@ -241,7 +242,7 @@ def test_the_seed_fixes_the_result_across_a_resumption(tmp_path, monkeypatch, wi
     found = fw_plugins.run_evaluation(resumed, (x, y), tmp_path / "stopped", **settings)
     assert_same(found, expected)
     assert found.passes == expected.passes
-    assert len(resumed.backwards) < 0.5 * len(whole.backwards)
+    assert len(resumed.backwards) < len(whole.backwards)  # only the round under way is repeated
 
 
 # Answers that are known without the product

@@ -100,7 +100,6 @@ def test_methods_that_gain_nothing_meet_only_the_closest_calls():
         "random restarts",
         "reversed gradient",
         "square search",
-        "long search",
     }
     assert all(set(jobs.sample.tolist()) <= set(range(PLAN.closest)) for _, jobs in asked)
 

@@ -159,7 +159,7 @@ def test_comparisons_leave_the_search_and_a_stopped_growth_as_they_are(tmp_path,
     model = Fragile(Then(network, before=lambda x: x + 0.2 * torch.randn_like(x[:1])))
     before = run(model, x, y, tmp_path, 0.03)
     monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
-    model.stop_at = len(model.forwards) + 600
+    model.stop_at = len(model.forwards) + 200
     with pytest.raises(KeyboardInterrupt):
         run(model, x, y, tmp_path, 0.03, effort="thorough")
     (state,) = tmp_path.glob("chunks/*.state")

@@ -9,6 +9,7 @@ from torch import nn
 import fw_plugins
 from fw_plugins import tasks
 from fw_plugins.core.devices import default_batch_size
+from fw_plugins.engine.executors import FEWEST_RUNS_IN_ONE_CALL
 from models import Then, best_margin, linear_problem
 
 EPS = 0.01
@@ -29,7 +30,9 @@ def graphs(simulator):
 
 def test_equal_calls_keep_the_same_graphs_until_the_model_is_deleted(device, simulator, graphs):
     model, x, y = linear_problem(2, count=8)
-    first = evaluate(model.to(device), x, y)
+    model.to(device)
+    for _ in range(FEWEST_RUNS_IN_ONE_CALL):  # after which even a single step has its graph
+        first = evaluate(model, x, y)
     kept, captures = graphs(), simulator.counts["captures"]
     second = evaluate(model, x, y)
     assert kept
