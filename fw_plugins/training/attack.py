@@ -76,8 +76,6 @@ class TrainingAttack:
         model: The probed model.
         feasible: The feasible set around the first sample, which says what all batches share.
         execution: How the steps of all batches so far have run.
-        is_undisturbed: Whether it runs on a CPU, and none of the user's code has run since the
-            last batch. Then the model is not checked for changes.
         why_eager: Why the settings allow no graph, if they do not.
     """
 
@@ -111,7 +109,7 @@ class TrainingAttack:
         self._side, self.why_eager = mapped(lambda part: upload(part, self.device), side), reason
         self._cache, self._batch_size = EngineCache(pads=False, reason=reason), len(x)
         self._engine: Engine | None = None
-        self.is_undisturbed = False
+
         self._buffers: dict[object, _BatchBuffers] = {}
         self._checked_labels: tuple[torch.Size, torch.dtype] | None = None
         self.execution = Execution(str(self.device))
@@ -132,12 +130,6 @@ class TrainingAttack:
 
     @contextmanager
     def _engine_for(self, x: Tensor, *, may_wait: bool) -> Iterator[Engine]:
-        if self.is_undisturbed and not may_wait and (engine := self._engine) is not None:
-            # Without graphs, nothing but the user's own code could outdate the probe.
-            with eval_mode(self.module, restores_tensors=engine.model.traits.writes_tensors):
-                engine.executor.eager = 0
-                yield engine
-            return
         options: dict[str, Any] = {"readout": self._readout, "side_inputs": self._side}
         if self.settings.compile:
             options |= {"precision": "model", "compiles": True}

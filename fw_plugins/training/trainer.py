@@ -397,9 +397,8 @@ class AdversarialTrainer:
         batches = batches if extra is None else extra.mixed_into(batches)
         is_hidden = not progress or None  # None hides it in a log, where it could not be erased
         with tqdm(batches, title, count, leave=False, disable=is_hidden) as bar:
-            for number, (x, y, side_inputs) in enumerate(bar):
-                is_undisturbed = number > 0 and not self.callbacks
-                loss = self._step(x, y, side_inputs, is_undisturbed=is_undisturbed)
+            for x, y, side_inputs in bar:
+                loss = self._step(x, y, side_inputs)
                 if loss.is_cpu or self.batches % BATCHES_BETWEEN_LOOKS == 0:
                     self._tally.require_sound()
                     bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
@@ -532,7 +531,6 @@ class AdversarialTrainer:
                 "you. Drop them, or give the trainer an optimizer and call step."
             )
         attack, x, y = self._prepared(x, y, side_inputs, owns_weights=False)
-        attack.is_undisturbed = False
         return self.steering.attack(attack, x, y, self._tally, len(self.history) + 1, None).examples
 
     def step(self, x: Any, y: Any = None, *, side_inputs: GivenSideInputs | None = None) -> float:
@@ -552,14 +550,11 @@ class AdversarialTrainer:
         """
         return float(self._step(x, y, side_inputs))
 
-    def _step(
-        self, x: Any, y: Any, side_inputs: GivenSideInputs | None, *, is_undisturbed: bool = False
-    ) -> Tensor:
+    def _step(self, x: Any, y: Any, side_inputs: GivenSideInputs | None) -> Tensor:
         """Do ``step``, but leave the loss on the device, so that the host need not wait."""
         update = self._require_update()
         model = self._synchronised()
         attack, x, y = self._prepared(x, y, side_inputs, owns_weights=True)
-        attack.is_undisturbed = is_undisturbed and x.is_cpu
         update.warmth = self.step_schedule.share_of(self.lr_warmup)
         found = self.steering.attack(attack, x, y, self._tally, len(self.history) + 1, update)
 
