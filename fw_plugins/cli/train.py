@@ -35,9 +35,9 @@ from fw_plugins.models.isolation import seeded
 from fw_plugins.reports.building import HTML, write_report
 from fw_plugins.runs.folder import RunFolder
 from fw_plugins.runs.identity import code_fingerprint, data_fingerprint, weights_fingerprint
-from fw_plugins.runs.migrations import PREPROCESSING_KEYS
 from fw_plugins.sources.models import imported
 from fw_plugins.sources.samples import IndexedDataset
+from fw_plugins.sources.weights import PREPROCESSING_KEYS
 from fw_plugins.tasks import Classification
 from fw_plugins.training import recipes
 from fw_plugins.training.checkpoints import BEST, LAST, history_record

@@ -16,14 +16,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from fw_plugins.errors import InputError
-from fw_plugins.settings.values import number, numbers
+from fw_plugins.settings.values import number
 
 FORMAT_VERSION = 3
 
 FileKind = Literal["manifest", "chunk", "state", "checkpoint", "history"]
 Content = dict[str, Any]
-# The flags of ``train`` that a checkpoint keeps.
-PREPROCESSING_KEYS = ("mean", "std", "size", "preprocessing")
 
 STAGES_OF_FORMAT_1 = {
     "opening": "cross-entropy",
@@ -59,23 +57,6 @@ def migrated(kind: FileKind, content: Mapping[str, Any], path: Path | None = Non
         if kind in STEPS[old]:
             result = STEPS[old][kind](result, path or Path())
     return result | {"format_version": FORMAT_VERSION}
-
-
-def schema_of(checkpoint: Mapping[str, Any], path: Path) -> Content:
-    """Return what a checkpoint of any format says of its training data.
-
-    Before format 3, only the run's manifest has the flags that set the preprocessing.
-    """
-    schema, manifest = dict(checkpoint.get("schema") or {}), path.with_name("run.json")
-    if checkpoint["format_version"] < 3 and manifest.is_file():
-        flags = json.loads(manifest.read_bytes()).get("about", {})
-        if " " in flags.get("preprocessing", ""):  # the report's own words have taken its place
-            del flags["preprocessing"]
-        readers: Content = {"mean": numbers, "std": numbers, "size": int, "preprocessing": str}
-        schema["preprocessing"] = {
-            n: readers[n](flags[n]) for n in PREPROCESSING_KEYS if n in flags
-        }
-    return schema
 
 
 def _manifest_from_1(manifest: Content, path: Path) -> Content:

@@ -3,6 +3,7 @@
 No code in the file is ever run.
 """
 
+import json
 import pickle
 import re
 from collections import Counter
@@ -18,9 +19,11 @@ from torch import Tensor, nn
 
 from fw_plugins.errors import InputError
 from fw_plugins.models.loaded import LoadedModel, Normalize
-from fw_plugins.runs.migrations import schema_of
+from fw_plugins.settings.values import numbers
 from fw_plugins.sources.programs import format_of
 
+# The arguments of ``load_model`` that a checkpoint of ours keeps.
+PREPROCESSING_KEYS = ("mean", "std", "size", "preprocessing")
 # Plain values that training scripts leave beside the weights, by the names that files give them.
 PATHS = "Path PosixPath WindowsPath PurePath PurePosixPath PureWindowsPath"
 PLAIN = {
@@ -141,7 +144,7 @@ class Checkpoint:
         """Read the file at ``path``, from which the user wants the weights under ``key``."""
         content = read_checkpoint(path)
         is_ours = isinstance(content, Mapping) and "format_version" in content
-        schema = schema_of(content, path) if is_ours else {}
+        schema = _schema_of(content, path) if is_ours else {}
         if is_ours and key is None:
             content = content.get("model", content)
         if not (state_dicts := dict(_state_dicts(content))):
@@ -282,3 +285,25 @@ def _is_training_state(name: str, others: StateDict) -> bool:
     module, _, last = name.rpartition(".")
     is_lone_vector = others[name].ndim == 1 and len(_under(f"{module}.", others)) == 1
     return bool(TRAINING_STATE.search(name)) or (last == "weight" and is_lone_vector)
+
+
+def _schema_of(checkpoint: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Return what a checkpoint of any format says of its training data.
+
+    Before format 3, only the run's manifest has the flags that set the preprocessing.
+    """
+    schema, manifest = dict(checkpoint.get("schema") or {}), path.with_name("run.json")
+    if checkpoint["format_version"] < 3 and manifest.is_file():
+        flags = json.loads(manifest.read_bytes()).get("about", {})
+        if " " in flags.get("preprocessing", ""):  # the report's own words have taken its place
+            del flags["preprocessing"]
+        readers: dict[str, Any] = {
+            "mean": numbers,
+            "std": numbers,
+            "size": int,
+            "preprocessing": str,
+        }
+        schema["preprocessing"] = {
+            n: readers[n](flags[n]) for n in PREPROCESSING_KEYS if n in flags
+        }
+    return schema
